@@ -1,0 +1,53 @@
+cmake_minimum_required(VERSION 3.18)
+project(kvpass LANGUAGES CXX)
+
+option(KVPASS_EMULATE_AVX512 "Build the AVX-512 kernels on SIMDe, to test them on a CPU with only AVX2" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(OpenMP COMPONENTS CXX)
+
+set(SOURCES ${CMAKE_CURRENT_SOURCE_DIR}/kvpass/kernels/cpu/csrc)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN kvpass
+  ${SOURCES}/module.cpp ${SOURCES}/executor.cpp ${SOURCES}/resolve.cpp
+  ${SOURCES}/step.cpp ${SOURCES}/team.cpp ${SOURCES}/dispatch.cpp)
+target_compile_options(_native PRIVATE -Wall -Wextra)
+if(OpenMP_CXX_FOUND)
+  # The loader finds the runtime of this name that torch has already loaded, so both share one pool.
+  target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
+endif()
+
+function(add_variant name)
+  add_library(${name} OBJECT ${SOURCES}/variant.cpp)
+  target_compile_definitions(${name} PRIVATE KVPASS_VARIANT=${name} KVPASS_SIMD="simd/${name}.h")
+  # With contraction off, only the kernels' own madd() fuses, so every code path rounds alike.
+  target_compile_options(${name} PRIVATE -O2 -ffp-contract=off -fno-math-errno -Wall -Wextra ${ARGN})
+  target_sources(_native PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+add_variant(generic)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_compile_definitions(_native PRIVATE KVPASS_X86)
+  set(AVX2 -mavx2 -mfma -mf16c)
+  if(KVPASS_EMULATE_AVX512)
+    target_compile_definitions(_native PRIVATE KVPASS_EMULATE_AVX512)
+    set(AVX512 ${AVX2} -Wno-psabi -include ${CMAKE_CURRENT_SOURCE_DIR}/tests/kernels/emulate_avx512.h)
+    set(AVX512_BF16 ${AVX512})
+  else()
+    set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+    if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+      list(APPEND AVX512 -Wno-maybe-uninitialized) # GCC 12 warns about its own intrinsics
+    endif()
+    set(AVX512_BF16 ${AVX512} -mavx512bf16)
+  endif()
+  add_variant(avx2 ${AVX2})
+  add_variant(avx512 ${AVX512})
+  add_variant(avx512_bf16 ${AVX512_BF16})
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION kvpass/kernels/cpu)

@@ -1,0 +1,40 @@
+"""What keeps a model off the fast path before capture is even tried."""
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationMixin, PreTrainedModel
+
+from kvpass.errors import Unsupported
+from kvpass.passes.graph import FLOAT_DTYPES
+from kvpass.torch_private import forward_hooks
+from kvpass.transformers_private import attention_implementation, has_original_loop, is_output_recorder
+
+_PLAIN_ATTENTION = ("eager", "sdpa", "flash_attention", "flex_attention")
+
+
+def check_capturable(model: PreTrainedModel) -> None:
+    if type(model).generate is not GenerationMixin.generate or not has_original_loop(model):
+        raise Unsupported("its class has its own generate")
+    implementation = attention_implementation(model.config) or "eager"
+    if not implementation.startswith(_PLAIN_ATTENTION):
+        raise Unsupported(f"it uses the custom attention {implementation!r}")
+    for name, module in model.named_modules():
+        where = f"the module {name!r}" if name else "the model"
+        if not all(map(is_output_recorder, forward_hooks(module))):
+            raise Unsupported(f"{where} has a forward hook")
+        for method in ("forward", "prepare_inputs_for_generation"):
+            if _is_replaced(module, method):
+                raise Unsupported(f"{where} has had its {method} replaced")
+    for name, parameter in model.named_parameters():
+        if type(parameter.data) is not Tensor or type(parameter) is not nn.Parameter:
+            raise Unsupported(f"the parameter {name!r} is a {type(parameter).__name__}")
+        if parameter.dtype not in FLOAT_DTYPES or parameter.layout != torch.strided:
+            raise Unsupported(f"the parameter {name!r} is not a dense fp32, bf16 or fp16 tensor")
+        if parameter.is_meta or parameter.device != model.device:
+            raise Unsupported("its weights are not all in the memory of one device")
+
+
+def _is_replaced(module: nn.Module, method: str) -> bool:
+    # Libraries that patch a method for a while put the original back as an instance attribute.
+    own = vars(module).get(method)
+    return own is not None and getattr(own, "__func__", own) is not getattr(type(module), method, None)

@@ -1,0 +1,39 @@
+"""What every backend offers."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvpass.debug import OpTimes
+from kvpass.kernels.plan import Plan, Slot
+from kvpass.kernels.step import Step
+
+
+class Backend(ABC):
+    """Runs any range of a plan's segments. One step at a time, its ranges in order."""
+
+    def __init__(self, name: str, plan: Plan, device: torch.device) -> None:
+        self.name = name
+        self.plan = plan
+        self.device = device
+
+    @abstractmethod
+    def bind(self, slot: Slot, tensor: Tensor) -> None:
+        """Supplies or replaces a constant, the position table, or a part of the pool."""
+
+    @abstractmethod
+    def run(self, step: Step, segments: range, times: OpTimes | None = None) -> None: ...
+
+    @abstractmethod
+    def logits(self, step: Step) -> Tensor:
+        """After the last segment of a step that wants rows: their logits, the caller's to keep."""
+
+    @property
+    def ops_left_to_torch(self) -> list[str]:
+        return []
+
+    def step_inputs(self, step: Step) -> dict[Slot, Any]:
+        token_ids, positions = torch.tensor([step.token_ids, step.positions], device=self.device)[..., None]
+        return {self.plan.token_ids: token_ids, self.plan.positions: positions, self.plan.step: step}

@@ -1,0 +1,140 @@
+"""Runs a plan on the native executor: one call for a whole range, unless torch ops interrupt it."""
+
+import itertools
+import time
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx.node import map_aggregate
+
+from kvpass.debug import OpTimes
+from kvpass.kernels.backend import Backend
+from kvpass.kernels.cpu.buffers import assign_buffers
+from kvpass.kernels.cpu.program import NATIVE_OPS, Columns, Pool, Program
+from kvpass.kernels.cpu.variants import native_backends
+from kvpass.kernels.interpreter import interpret
+from kvpass.kernels.plan import Instruction, Plan, Slot
+from kvpass.kernels.step import Step
+
+# What flattening wraps around an op that has no kernel. Naming them would only hide that op.
+_RESHAPES = {"aten.reshape.default", "aten.movedim.int", "getitem", "gather", "narrow", "select_rows"}
+
+
+class _Stretch(NamedTuple):
+    """Consecutive instructions that all run natively, from the program's `first`, or all on torch."""
+
+    instructions: list[Instruction]
+    first: int | None
+
+
+class CpuBackend(Backend):
+    def __init__(self, name: str, plan: Plan) -> None:
+        super().__init__(name, plan, torch.device("cpu"))
+        self._program = Program(native_backends()[name])
+        self._places, self._buffers = assign_buffers(list(plan.instructions()), plan.logits)
+        self._capacity = {False: 0, True: 0}  # rows in the buffers, by `on_wanted`
+        self._computed = {instruction.out for instruction in plan.instructions()}
+        self._bound: dict[Slot, Tensor] = {}
+        self._torch_values: dict[Slot, Any] = {}  # this step's values that have no buffer
+        self._stretches: dict[range, list[_Stretch]] = {}
+
+    def bind(self, slot: Slot, tensor: Tensor) -> None:
+        self._bound[slot] = tensor
+        if slot in self._read_natively or slot.index in self._buffers:
+            self._program.bind(slot.index, tensor)
+
+    def run(self, step: Step, segments: range, times: OpTimes | None = None) -> None:
+        self._reserve_rows(len(step.token_ids), on_wanted=False)
+        self._reserve_rows(len(step.wanted), on_wanted=True)
+        if segments not in self._stretches:
+            self._stretches[segments] = self._compile(segments)
+        for instructions, first in self._stretches[segments]:
+            if first is None:
+                seconds = [self._run_on_torch(instruction, step) for instruction in instructions]
+            else:
+                seconds = self._program.run(first, first + len(instructions), step, timed=times is not None)
+            if times is not None:
+                for instruction, taken in zip(instructions, seconds, strict=True):
+                    times.add(instruction.label, taken)
+
+    def logits(self, step: Step) -> Tensor:
+        self._torch_values.clear()
+        return self._rows(self.plan.logits, step).clone()
+
+    @property
+    def ops_left_to_torch(self) -> list[str]:
+        ops = {i.op for i in self.plan.instructions() if self._has_work(i) and not self._is_native(i)}
+        return sorted(ops - _RESHAPES or ops)
+
+    @cached_property
+    def _read_natively(self) -> set[Slot]:
+        return {slot for i in self.plan.instructions() if self._is_native(i) for slot in i.inputs}
+
+    @staticmethod
+    def _has_work(instruction: Instruction) -> bool:
+        return not (instruction.op == "narrow" and instruction.width)
+
+    def _is_native(self, instruction: Instruction) -> bool:
+        if instruction.op == "embedding":
+            return instruction.kwargs["indices"] in (self.plan.token_ids, self.plan.positions)
+        return instruction.op in NATIVE_OPS and (instruction.width > 0 or instruction.op == "store_kv")
+
+    def _compile(self, segments: range) -> list[_Stretch]:
+        work = [i for index in segments for i in self.plan.segments[index] if self._has_work(i)]
+        stretches = []
+        for is_native, group in itertools.groupby(work, self._is_native):
+            stretches.append(_Stretch(list(group), self._program.length if is_native else None))
+            for instruction in stretches[-1].instructions if is_native else ():
+                out = self._places.get(instruction.out)
+                self._program.add(instruction.op, out, self._operands(instruction), instruction.on_wanted)
+        return stretches
+
+    def _operands(self, instruction: Instruction) -> dict[str, Any]:
+        def locate(value: Any) -> Any:
+            if not isinstance(value, Slot):
+                return value
+            if value in self._places:
+                return self._places[value]
+            shape = self._bound[value].shape
+            return Pool(value.index, shape[1:]) if len(shape) == 4 else Columns(value.index, 0, shape[-1])
+
+        arguments = {name: value for name, value in instruction.kwargs.items() if name != "step"}
+        if instruction.op == "embedding":
+            arguments["by_position"] = arguments.pop("indices") == self.plan.positions
+        return dict(map_aggregate(arguments, locate))
+
+    def _reserve_rows(self, rows: int, on_wanted: bool) -> None:
+        if rows <= self._capacity[on_wanted]:
+            return
+        capacity = 1 << (rows - 1).bit_length()
+        for slot, buffer in self._buffers.items():
+            if buffer.on_wanted == on_wanted:
+                self.bind(Slot(slot), torch.empty(capacity, buffer.width, dtype=torch.float32, device="cpu"))
+        self._capacity[on_wanted] = capacity
+
+    def _rows(self, value: Slot, step: Step) -> Tensor:
+        slot, offset, width = self._places[value]
+        rows = step.wanted if self._buffers[slot].on_wanted else step.token_ids
+        return self._bound[Slot(slot)][: len(rows), offset : offset + width]
+
+    def _run_on_torch(self, instruction: Instruction, step: Step) -> float:
+        """Returns the seconds that it took."""
+        start = time.perf_counter()
+        if step.wanted or not instruction.on_wanted:
+            values = {slot: self._read(slot, step) for slot in instruction.inputs}
+            interpret([instruction], values, self.device)
+            if instruction.width:
+                self._rows(instruction.out, step).copy_(values[instruction.out])
+            else:
+                self._torch_values[instruction.out] = values[instruction.out]
+        return time.perf_counter() - start
+
+    def _read(self, slot: Slot, step: Step) -> Any:
+        if slot in self._places:
+            # A view of the buffer itself could outlive the buffer's turn.
+            return self._rows(slot, step).clone()
+        if slot in self._computed:
+            return self._torch_values[slot]
+        return self._bound[slot] if slot in self._bound else self.step_inputs(step)[slot]

@@ -1,0 +1,77 @@
+#include "executor.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "require.h"
+
+namespace kvpass {
+namespace {
+
+constexpr Index kMaxSlots = 1 << 20;
+constexpr int kMaxThreads = 4096;
+constexpr Index kPage = 4096;
+
+Index whole_pages(Index bytes) { return (bytes + kPage - 1) / kPage * kPage; }
+
+}  // namespace
+
+void Executor::append(Instruction instruction, bool on_wanted) {
+  program_.push_back({std::move(instruction), on_wanted});
+}
+
+void Executor::bind(Index slot, const Slot& matrix) {
+  require(slot >= 0 && slot < kMaxSlots, "a slot is out of range");
+  if (slot >= Index(slots_.size())) slots_.resize(slot + 1);
+  slots_[slot] = matrix;
+}
+
+void Executor::clear() {
+  program_.clear();
+  slots_.clear();
+}
+
+char* Executor::reserve_scratch(Index bytes) {
+  if (!scratch_ || bytes > scratch_bytes_) {
+    scratch_.reset();
+    scratch_.reset(new char[bytes + kPage]);
+    scratch_bytes_ = bytes;
+  }
+  return scratch_.get() + (kPage - reinterpret_cast<std::uintptr_t>(scratch_.get()) % kPage);
+}
+
+std::vector<double> Executor::run(Index first, Index last, const Step& step, int threads, bool timed) {
+  require(0 <= first && first <= last && last <= Index(program_.size()), "no such range of instructions");
+  require(threads >= 1 && threads <= kMaxThreads, "the thread count must lie between 1 and 4096");
+  const auto rows_of = [&](const Entry& entry) -> Index {
+    return entry.on_wanted ? step.wanted.size() : step.token_ids.size();
+  };
+
+  Scratch most;
+  for (Index i = first; i < last; ++i) {
+    Entry& entry = program_[i];
+    if (rows_of(entry) == 0) continue;
+    resolve(entry.instruction, slots_, step, rows_of(entry));
+    const Scratch needed = variant_.scratch(entry.instruction, step, rows_of(entry), threads);
+    most = {std::max(most.shared, whole_pages(needed.shared)), std::max(most.own, whole_pages(needed.own))};
+  }
+  char* scratch = reserve_scratch(most.shared + threads * most.own);
+
+  using Clock = std::chrono::steady_clock;
+  std::vector<double> seconds(timed ? last - first : 0);
+  Team::run(threads, [&](Team& team, int thread) {
+    Worker worker{team, thread, scratch, scratch + most.shared + thread * most.own};
+    const bool keeps_time = timed && thread == 0;
+    for (Index i = first; i < last; ++i) {
+      const Entry& entry = program_[i];
+      if (rows_of(entry) == 0) continue;
+      const auto start = keeps_time ? Clock::now() : Clock::time_point();
+      variant_.run(entry.instruction, step, rows_of(entry), worker);
+      team.barrier();
+      if (keeps_time) seconds[i - first] = std::chrono::duration<double>(Clock::now() - start).count();
+    }
+  });
+  return seconds;
+}
+
+}  // namespace kvpass

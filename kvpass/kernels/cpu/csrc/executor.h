@@ -1,0 +1,39 @@
+// Runs a range of instructions in one parallel region. Not for two threads at once.
+#pragma once
+
+#include <memory>
+
+#include "resolve.h"
+#include "variant.h"
+
+namespace kvpass {
+
+class Executor {
+ public:
+  explicit Executor(const std::string& variant) : variant_(find_variant(variant)) {}
+
+  // The instruction acts on the step's wanted rows if `on_wanted`, and otherwise on all its tokens.
+  void append(Instruction instruction, bool on_wanted);
+  void bind(Index slot, const Slot& matrix);
+  // Forgets the instructions and slots, but keeps the scratch memory.
+  void clear();
+
+  // Runs instructions [first, last), and returns the seconds that each took if `timed`.
+  std::vector<double> run(Index first, Index last, const Step& step, int threads, bool timed);
+
+ private:
+  struct Entry {
+    Instruction instruction;
+    bool on_wanted;
+  };
+
+  char* reserve_scratch(Index bytes);
+
+  const Variant& variant_;
+  std::vector<Entry> program_;
+  std::vector<Slot> slots_;
+  std::unique_ptr<char[]> scratch_;
+  Index scratch_bytes_ = 0;
+};
+
+}  // namespace kvpass

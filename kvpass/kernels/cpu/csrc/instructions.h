@@ -1,0 +1,112 @@
+// What the executor runs. An instruction names its operands by slot; resolve() checks them against
+// the bound tensors before every run, and fills in the pointers that the kernels read.
+#pragma once
+
+#include <cstdint>
+#include <variant>
+#include <vector>
+
+namespace kvpass {
+
+using Index = std::int64_t;
+
+// Positions in one block of the KV pool.
+constexpr Index kBlockSize = 64;
+
+enum class DType { f32, bf16, f16 };
+enum class Activation { identity, relu, relu_squared, silu, gelu, gelu_tanh, quick_gelu, sigmoid, tanh };
+enum class Operation { add, sub, mul, div };
+
+// Columns [offset, offset + width) of the matrix in a slot. A negative slot is an absent operand.
+struct Operand {
+  Index slot = -1;
+  Index offset = 0;
+  Index width = 0;
+
+  void* data = nullptr;
+  DType dtype = DType::f32;
+  Index rows = 0;
+  Index stride = 0;  // in elements; 0 where one row serves every token
+};
+
+// out = table[token id], or table[position]
+struct Embedding {
+  Operand out, table;
+  bool by_position;
+};
+
+// out = activation(x @ weights^T + bias) + residual, the weights' outputs side by side.
+// If gated, there are two weights and out = activation(first) * second + residual.
+struct Linear {
+  Operand out, x;
+  std::vector<Operand> weights;
+  Operand bias, residual;
+  Activation activation;
+  bool gated;
+  bool round_inputs;  // x may be rounded to bf16 where that is faster
+};
+
+// RMS norm of each run of `size` columns; layer norm if centred.
+struct Norm {
+  Operand out, x, weight, bias;
+  Index size;
+  float eps;
+  bool centred;
+};
+
+struct Activate {
+  Operand out, x;
+  Activation activation;
+};
+
+struct Arithmetic {
+  Operand out, x, y;
+  Operation operation;
+};
+
+// out = (the sources side by side)[:, columns]
+struct Gather {
+  Operand out;
+  std::vector<Operand> sources;
+  std::vector<Index> columns;
+};
+
+// out = x[the step's wanted rows]
+struct SelectRows {
+  Operand out, x;
+};
+
+// In each head, y[j] = x[first[j]] * cos[j] + x[second[j]] * sin[j]. Absent if cos is.
+struct Rotary {
+  Operand cos, sin;
+  std::vector<Index> first, second;
+};
+
+// One layer of the pool, a block a row: keys as [kv_heads, key_size, kBlockSize] and values as
+// [kv_heads, kBlockSize, value_size], so that attention only ever sums across rows of a tile.
+struct LayerKV {
+  Operand keys, values;
+  Index kv_heads, key_size, value_size;
+};
+
+// Rotates the step's keys, and writes keys and values to their slots.
+struct StoreKV {
+  Operand k, v;
+  Rotary rotary;
+  LayerKV kv;
+};
+
+// Each query reads its sequence's positions up to its own: the last `window` of them, or all if 0.
+struct Attend {
+  Operand out, q;
+  Rotary rotary;
+  LayerKV kv;
+  Operand bias;  // [tokens, positions], added to the scores
+  Index heads, window;
+  float scale, softcap;
+};
+
+using Instruction =
+    std::variant<Embedding, Linear, Norm, Activate, Arithmetic, Gather, SelectRows, StoreKV, Attend>;
+
+}  // namespace kvpass

@@ -1,0 +1,244 @@
+// Flash attention over the paged pool.
+//
+// The context is cut into spans at fixed positions. A query takes a softmax within each span, and
+// merges the spans from first to last. One thread may do all of a query's spans, or many threads
+// one each: the arithmetic is the same.
+#pragma once
+
+#include "outer_product.h"
+#include "store_kv.h"
+
+namespace kvpass::KVPASS_VARIANT {
+
+constexpr Index kSpan = 4 * kBlockSize;
+constexpr float kMasked = -__builtin_inff();
+
+class AttentionKernel {
+ public:
+  AttentionKernel(const Attend& op, const Step& step, int threads, Carver& shared, Carver& own)
+      : op_(op),
+        step_(step),
+        group_(op.heads / op.kv.kv_heads),
+        padded_size_(round_up(op.kv.value_size, kLanes)),
+        state_size_(padded_size_ + kLanes),
+        units_(Index(step.tiles.size()) * op.kv.kv_heads),
+        spans_(step.last_position / kSpan + 1),
+        split_(threads > 1 && spans_ > 1 && units_ < 4 * threads) {
+    Index most_tokens = 0;
+    for (const QueryTile& tile : step.tiles) most_tokens = greater(most_tokens, tile.rows);
+    most_queries_ = most_tokens * group_;
+    span_states_ = split_ ? shared.take<float>(units_ * spans_ * most_queries_ * state_size_) : nullptr;
+    queries_ = own.take<float>(most_queries_ * op.kv.key_size);
+    scores_ = own.take<float>(kOuterRows * kSpan);
+    latest_ = own.take<float>(most_queries_ * state_size_);
+    merged_ = own.take<float>(most_queries_ * state_size_);
+  }
+
+  void run(Worker& worker) const {
+    if (split_) {
+      for_each_task(worker, units_ * spans_, [&](Index task) {
+        const Unit unit = unit_at(task / spans_);
+        if (!reads(unit, task % spans_)) return;
+        load_queries(unit);
+        attend(unit, task % spans_, span_states(task / spans_, task % spans_));
+      });
+      worker.team.barrier();
+    }
+    for_each_task(worker, units_, [&](Index task) {
+      const Unit unit = unit_at(task);
+      if (!split_) load_queries(unit);
+      for (Index query = 0; query < unit.queries; ++query) clear(merged_ + query * state_size_);
+      for (Index span = 0; span < spans_; ++span) {
+        if (!reads(unit, span)) continue;
+        float* states = split_ ? span_states(task, span) : latest_;
+        if (!split_) attend(unit, span, states);
+        for (Index query = 0; query < unit.queries; ++query) {
+          merge(merged_ + query * state_size_, states + query * state_size_);
+        }
+      }
+      write_outputs(unit);
+    });
+  }
+
+ private:
+  // The queries of one tile that share a KV head, token by token.
+  struct Unit {
+    const QueryTile& tile;
+    Index kv_head, queries;
+  };
+
+  struct Range {
+    Index begin, end;
+  };
+
+  // Late tiles have the most to read, so they go first.
+  Unit unit_at(Index i) const {
+    const QueryTile& tile = step_.tiles[step_.tiles.size() - 1 - i / op_.kv.kv_heads];
+    return {tile, i % op_.kv.kv_heads, tile.rows * group_};
+  }
+
+  Index token_of(const Unit& unit, Index query) const { return unit.tile.first_row + query / group_; }
+  Index head_of(const Unit& unit, Index query) const { return unit.kv_head * group_ + query % group_; }
+
+  // A query's state is its weighted sum of values, then its largest score and its sum of weights.
+  float& largest(float* state) const { return state[padded_size_]; }
+  float& total(float* state) const { return state[padded_size_ + 1]; }
+
+  void clear(float* state) const {
+    for (Index j = 0; j < state_size_; j += kLanes) store(state + j, Vec{});
+    largest(state) = kMasked;
+  }
+
+  float* span_states(Index unit, Index span) const {
+    return span_states_ + (unit * spans_ + span) * most_queries_ * state_size_;
+  }
+
+  // The positions that a token reads in a span, counted from the span's start.
+  Range visible(Index token, Index span) const {
+    const Index end = step_.positions[token] + 1 - span * kSpan;
+    return {op_.window ? greater(0, end - op_.window) : 0, lesser(end, kSpan)};
+  }
+
+  bool reads(const Unit& unit, Index span) const {
+    for (Index i = 0; i < unit.tile.rows; ++i) {
+      const Range range = visible(unit.tile.first_row + i, span);
+      if (range.begin < range.end) return true;
+    }
+    return false;
+  }
+
+  void load_queries(const Unit& unit) const {
+    const Index size = op_.kv.key_size;
+    for (Index query = 0; query < unit.queries; ++query) {
+      const Index token = token_of(unit, query);
+      rotate(op_.rotary, token, row(op_.q, token) + head_of(unit, query) * size, queries_ + query * size,
+             size);
+    }
+  }
+
+  void attend(const Unit& unit, Index span, float* states) const {
+    with_type(op_.kv.keys.dtype, [&](auto type) {
+      for (Index first = 0; first < unit.queries; first += kOuterRows) {
+        with_count<kOuterRows>(unit.queries - first, [&](auto rows) {
+          attend_rows<decltype(type), rows>(unit, span, first, states + first * state_size_);
+        });
+      }
+    });
+  }
+
+  template <class T, int Rows>
+  void attend_rows(const Unit& unit, Index span, Index first, float* states) const {
+    const LayerKV& kv = op_.kv;
+    Range ranges[Rows], any{kSpan, 0};
+    for (int r = 0; r < Rows; ++r) {
+      clear(states + r * state_size_);
+      ranges[r] = visible(token_of(unit, first + r), span);
+      if (ranges[r].begin >= ranges[r].end) continue;
+      any = {lesser(any.begin, ranges[r].begin), greater(any.end, ranges[r].end)};
+    }
+    if (any.begin >= any.end) return;
+    const Range whole_vectors{any.begin / kLanes * kLanes, round_up(any.end, kLanes)};
+    const Index* blocks = step_.blocks[unit.tile.sequence].data() + span * (kSpan / kBlockSize);
+
+    for_each_block(whole_vectors, [&](Index start, Index count) {
+      const T* keys = block_keys<T>(kv, blocks[start / kBlockSize], unit.kv_head) + start % kBlockSize;
+      OuterProduct<T>{queries_ + first * kv.key_size,
+                      kv.key_size,
+                      keys,
+                      kBlockSize,
+                      scores_ + start,
+                      kSpan,
+                      kv.key_size,
+                      false}
+          .template run<Rows>(count);
+    });
+    for (int r = 0; r < Rows; ++r) {
+      const float* bias = op_.bias.data ? row(op_.bias, token_of(unit, first + r)) + span * kSpan : nullptr;
+      weigh(scores_ + r * kSpan, whole_vectors, ranges[r], bias, states + r * state_size_);
+    }
+    // Not in whole vectors: a slot past the last position may hold anything, and 0 * NaN is NaN.
+    for_each_block(any, [&](Index start, Index count) {
+      const T* values = block_values<T>(kv, blocks[start / kBlockSize], unit.kv_head);
+      OuterProduct<T>{scores_ + start, kSpan,  values + start % kBlockSize * kv.value_size,
+                      kv.value_size,   states, state_size_,
+                      count,           true}
+          .template run<Rows>(kv.value_size);
+    });
+  }
+
+  template <class Body>
+  static KVPASS_INLINE void for_each_block(Range range, Body body) {
+    for (Index start = range.begin, end; start < range.end; start = end) {
+      end = lesser(range.end, round_up(start + 1, kBlockSize));
+      body(start, end - start);
+    }
+  }
+
+  // Turns a query's scores into softmax weights, which are zero outside `visible`.
+  void weigh(float* scores, Range computed, Range visible, const float* bias, float* state) const {
+    const float scale = op_.scale, softcap = op_.softcap;
+    Vec top = splat(kMasked);
+    for (Index j = computed.begin; j < computed.end; j += kLanes) {
+      Vec score = load(scores + j) * scale;
+      if (softcap > 0) score = tanh(score / softcap) * softcap;
+      if (bias) score += load(bias + j, visible.end - j);
+      if (j < visible.begin || j + kLanes > visible.end) {
+        const Vec at = lane_numbers() + float(j);
+        score = (at >= float(visible.begin)) & (at < float(visible.end)) ? score : splat(kMasked);
+      }
+      top = larger(score, top);
+      store(scores + j, score);
+    }
+    largest(state) = largest_lane(top);
+    const float shift = largest(state) == kMasked ? 0 : largest(state);
+    Vec sum{};
+    for (Index j = computed.begin; j < computed.end; j += kLanes) {
+      const Vec weight = exp(load(scores + j) - shift);
+      sum += weight;
+      store(scores + j, weight);
+    }
+    total(state) = sum_lanes(sum);
+  }
+
+  void merge(float* into, float* from) const {
+    if (total(from) == 0) return;
+    const float top = largest(into) > largest(from) ? largest(into) : largest(from);
+    const Vec old_share = exp(splat(largest(into) - top)), new_share = exp(splat(largest(from) - top));
+    for (Index j = 0; j < padded_size_; j += kLanes) {
+      store(into + j, madd(load(from + j), new_share, load(into + j) * old_share));
+    }
+    total(into) = total(into) * old_share[0] + total(from) * new_share[0];
+    largest(into) = top;
+  }
+
+  void write_outputs(const Unit& unit) const {
+    const Index size = op_.kv.value_size;
+    for (Index query = 0; query < unit.queries; ++query) {
+      float* state = merged_ + query * state_size_;
+      float* out = row(op_.out, token_of(unit, query)) + head_of(unit, query) * size;
+      // A query that the bias hides from every key yields zeros, as in torch.
+      const float scale = total(state) == 0 ? 0 : 1 / total(state);
+      for (Index j = 0; j < size; j += kLanes) store(out + j, load(state + j) * scale, size - j);
+    }
+  }
+
+  const Attend& op_;
+  const Step& step_;
+  Index group_, padded_size_, state_size_, units_, spans_;
+  bool split_;  // too few units to keep the threads busy, so each span is a task
+  Index most_queries_;
+  float *span_states_, *queries_, *scores_, *latest_, *merged_;
+};
+
+inline Scratch scratch(const Attend& op, const Step& step, Index, int threads) {
+  Carver shared, own;
+  AttentionKernel(op, step, threads, shared, own);
+  return {shared.used, own.used};
+}
+
+inline void run(const Attend& op, const Step& step, Index, Worker& worker) {
+  Carver shared{worker.shared}, own{worker.own};
+  AttentionKernel(op, step, worker.team.size, shared, own).run(worker);
+}
+
+}  // namespace kvpass::KVPASS_VARIANT

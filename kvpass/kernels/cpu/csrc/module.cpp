@@ -1,0 +1,149 @@
+// The Python face of the executor. Tensors arrive through DLPack, so nothing here links to torch.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include <unordered_map>
+
+#include "executor.h"
+#include "require.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace kvpass {
+namespace {
+
+using Tensor = nb::ndarray<nb::ndim<2>, nb::device::cpu>;
+
+DType dtype_of(const Tensor& tensor) {
+  using Code = nb::dlpack::dtype_code;
+  const auto is = [&](Code code, std::uint8_t bits) {
+    return tensor.dtype() == nb::dlpack::dtype{std::uint8_t(code), bits, 1};
+  };
+  if (is(Code::Float, 32)) return DType::f32;
+  if (is(Code::Float, 16)) return DType::f16;
+  require(is(Code::Bfloat, 16), "a tensor must be fp32, bf16 or fp16");
+  return DType::bf16;
+}
+
+Slot slot_of(const Tensor& tensor) {
+  const Index rows = tensor.shape(0), columns = tensor.shape(1);
+  require(rows <= kMaxSize && columns <= kMaxSize, "a tensor is too large");
+  require(columns <= 1 || tensor.stride(1) == 1, "a tensor's rows must be contiguous");
+  require(rows <= 1 || tensor.stride(0) >= columns, "a tensor's rows must not overlap");
+  return {rows && columns ? tensor.data() : nullptr, dtype_of(tensor), rows, columns, tensor.stride(0)};
+}
+
+// Keeps bound tensors alive, and refuses any call made while a run has the GIL released.
+class GuardedExecutor {
+ public:
+  explicit GuardedExecutor(const std::string& variant) : executor_(variant) {}
+
+  void append(Instruction instruction, bool on_wanted) {
+    Exclusive use(busy_);
+    executor_.append(std::move(instruction), on_wanted);
+  }
+
+  void bind(Index slot, const Tensor& tensor) {
+    Exclusive use(busy_);
+    executor_.bind(slot, slot_of(tensor));
+    owners_[slot] = tensor;
+  }
+
+  void clear() {
+    Exclusive use(busy_);
+    executor_.clear();
+    owners_.clear();
+  }
+
+  std::vector<double> run(Index first, Index last, const Step& step, int threads, bool timed) {
+    Exclusive use(busy_);
+    nb::gil_scoped_release released;
+    return executor_.run(first, last, step, threads, timed);
+  }
+
+ private:
+  struct Exclusive {
+    explicit Exclusive(std::atomic<bool>& flag) : busy(flag) {
+      require(!busy.exchange(true), "the executor is in use by another thread");
+    }
+    ~Exclusive() { busy = false; }
+    std::atomic<bool>& busy;
+  };
+
+  Executor executor_;
+  std::unordered_map<Index, Tensor> owners_;
+  std::atomic<bool> busy_{false};
+};
+
+void define_instructions(nb::module_& m) {
+  using Indices = std::vector<Index>;
+  using Operands = std::vector<Operand>;
+  using O = Operand;
+
+  nb::enum_<Activation>(m, "Activation")
+      .value("identity", Activation::identity)
+      .value("relu", Activation::relu)
+      .value("relu_squared", Activation::relu_squared)
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("quick_gelu", Activation::quick_gelu)
+      .value("sigmoid", Activation::sigmoid)
+      .value("tanh", Activation::tanh);
+  nb::enum_<Operation>(m, "Operation")
+      .value("add", Operation::add)
+      .value("sub", Operation::sub)
+      .value("mul", Operation::mul)
+      .value("div", Operation::div);
+
+  nb::class_<O>(m, "Operand")
+      .def(nb::init<>())
+      .def(nb::init<Index, Index, Index>(), "slot"_a, "offset"_a, "width"_a);
+  nb::class_<Rotary>(m, "Rotary")
+      .def(nb::init<O, O, Indices, Indices>(), "cos"_a, "sin"_a, "first"_a, "second"_a);
+  nb::class_<LayerKV>(m, "LayerKV")
+      .def(nb::init<O, O, Index, Index, Index>(), "keys"_a, "values"_a, "kv_heads"_a, "key_size"_a,
+           "value_size"_a);
+
+  nb::class_<Embedding>(m, "Embedding").def(nb::init<O, O, bool>(), "out"_a, "table"_a, "by_position"_a);
+  nb::class_<Linear>(m, "Linear")
+      .def(nb::init<O, O, Operands, O, O, Activation, bool, bool>(), "out"_a, "x"_a, "weights"_a, "bias"_a,
+           "residual"_a, "activation"_a, "gated"_a, "round_inputs"_a);
+  nb::class_<Norm>(m, "Norm").def(nb::init<O, O, O, O, Index, float, bool>(), "out"_a, "x"_a, "weight"_a,
+                                  "bias"_a, "size"_a, "eps"_a, "centred"_a);
+  nb::class_<Activate>(m, "Activate").def(nb::init<O, O, Activation>(), "out"_a, "x"_a, "activation"_a);
+  nb::class_<Arithmetic>(m, "Arithmetic")
+      .def(nb::init<O, O, O, Operation>(), "out"_a, "x"_a, "y"_a, "operation"_a);
+  nb::class_<Gather>(m, "Gather").def(nb::init<O, Operands, Indices>(), "out"_a, "sources"_a, "columns"_a);
+  nb::class_<SelectRows>(m, "SelectRows").def(nb::init<O, O>(), "out"_a, "x"_a);
+  nb::class_<StoreKV>(m, "StoreKV").def(nb::init<O, O, Rotary, LayerKV>(), "k"_a, "v"_a, "rotary"_a, "kv"_a);
+  nb::class_<Attend>(m, "Attend")
+      .def(nb::init<O, O, Rotary, LayerKV, O, Index, Index, float, float>(), "out"_a, "q"_a, "rotary"_a,
+           "kv"_a, "bias"_a, "heads"_a, "window"_a, "scale"_a, "softcap"_a);
+}
+
+}  // namespace
+}  // namespace kvpass
+
+NB_MODULE(_native, m) {
+  using namespace kvpass;
+  using Indices = std::vector<Index>;
+
+  // A model that is still alive when the interpreter exits is no leak.
+  nb::set_leak_warnings(false);
+  m.attr("BLOCK_SIZE") = kBlockSize;
+  m.def("supported_variants", &supported_variants);
+  define_instructions(m);
+  nb::class_<Step>(m, "Step").def(nb::init<Indices, Indices, Indices, std::vector<Indices>, Indices>(),
+                                  "token_ids"_a, "positions"_a, "lengths"_a, "blocks"_a, "wanted"_a);
+  nb::class_<GuardedExecutor>(m, "Executor")
+      .def(nb::init<std::string>(), "variant"_a)
+      .def("append", &GuardedExecutor::append, "instruction"_a, "on_wanted"_a = false)
+      .def("bind", &GuardedExecutor::bind, "slot"_a, "tensor"_a.noconvert())
+      .def("clear", &GuardedExecutor::clear)
+      .def("run", &GuardedExecutor::run, "first"_a, "last"_a, "step"_a, "threads"_a, "timed"_a = false);
+}

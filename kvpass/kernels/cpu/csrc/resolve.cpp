@@ -1,0 +1,181 @@
+#include "resolve.h"
+
+#include "require.h"
+
+namespace kvpass {
+namespace {
+
+// Limits on heads and head sizes keep scratch sizes far from overflow.
+constexpr Index kMaxHeads = 1 << 12;
+constexpr Index kMaxHeadSize = 1 << 12;
+
+class Resolver {
+ public:
+  Resolver(const std::vector<Slot>& slots, const Step& step, Index rows)
+      : slots_(slots), step_(step), rows_(rows) {}
+
+  void operator()(Embedding& op) const {
+    require_every_token();
+    matrix(op.table);
+    activations(op.out, op.table.width);
+    if (op.by_position) {
+      require(step_.last_position < op.table.rows, "a position is past the position table");
+    } else {
+      require(step_.last_token_id < op.table.rows, "a token id is outside the vocabulary");
+    }
+  }
+
+  void operator()(Linear& op) const {
+    require(!op.weights.empty(), "a linear needs a weight");
+    activations(op.x, op.x.width);
+    Index outputs = 0;
+    for (Operand& weight : op.weights) {
+      matrix(weight);
+      require(weight.width == op.x.width, "a weight does not match its input");
+      require(weight.dtype == op.weights[0].dtype, "the weights of one linear differ in dtype");
+      outputs += weight.rows;
+    }
+    require(!op.gated || (op.weights.size() == 2 && op.weights[0].rows == op.weights[1].rows),
+            "a gated linear needs two weights of one shape");
+    activations(op.out, op.gated ? outputs / 2 : outputs);
+    if (present(op.bias)) repeatable(op.bias, outputs);
+    if (present(op.residual)) activations(op.residual, op.out.width);
+  }
+
+  void operator()(Norm& op) const {
+    activations(op.x, op.x.width);
+    activations(op.out, op.x.width);
+    require(op.size > 0 && op.x.width % op.size == 0, "a norm's size does not divide its input");
+    if (present(op.weight)) repeatable(op.weight, op.size);
+    if (present(op.bias)) repeatable(op.bias, op.size);
+  }
+
+  void operator()(Activate& op) const {
+    activations(op.x, op.x.width);
+    activations(op.out, op.x.width);
+  }
+
+  void operator()(Arithmetic& op) const {
+    activations(op.out, op.out.width);
+    repeatable(op.x, op.out.width);
+    repeatable(op.y, op.out.width);
+  }
+
+  void operator()(Gather& op) const {
+    Index width = 0;
+    for (Operand& source : op.sources) {
+      repeatable(source, source.width);
+      width += source.width;
+    }
+    activations(op.out, op.columns.size());
+    require_below(op.columns, width);
+  }
+
+  void operator()(SelectRows& op) const {
+    require(rows_ == Index(step_.wanted.size()), "selecting rows yields the wanted rows");
+    activations(op.out, op.x.width);
+    floats(op.x, op.x.width);
+    require(op.x.rows >= Index(step_.token_ids.size()), "a buffer has too few rows");
+  }
+
+  void operator()(StoreKV& op) const {
+    layer(op.kv);
+    activations(op.k, op.kv.kv_heads * op.kv.key_size);
+    activations(op.v, op.kv.kv_heads * op.kv.value_size);
+    rotary(op.rotary, op.kv.key_size);
+  }
+
+  void operator()(Attend& op) const {
+    layer(op.kv);
+    require(op.heads > 0 && op.heads <= kMaxHeads && op.heads % op.kv.kv_heads == 0,
+            "the heads are no multiple of the KV heads, or more than 4096");
+    require(op.window >= 0 && op.window <= kMaxSize, "a window is out of range");
+    activations(op.q, op.heads * op.kv.key_size);
+    activations(op.out, op.heads * op.kv.value_size);
+    rotary(op.rotary, op.kv.key_size);
+    if (present(op.bias)) {
+      repeatable(op.bias, op.bias.width);
+      require(step_.last_position < op.bias.width, "the mask is shorter than the keys");
+    }
+  }
+
+ private:
+  static bool present(const Operand& operand) { return operand.slot >= 0; }
+
+  static void require_below(const std::vector<Index>& indices, Index end) {
+    for (Index index : indices) require(index >= 0 && index < end, "a column index is out of range");
+  }
+
+  void require_every_token() const {
+    require(rows_ == Index(step_.token_ids.size()), "this instruction acts on every token of a step");
+  }
+
+  void matrix(Operand& operand) const {
+    require(present(operand) && operand.slot < Index(slots_.size()) && slots_[operand.slot].data,
+            "an operand's slot is not bound");
+    const Slot& slot = slots_[operand.slot];
+    require(operand.offset >= 0 && operand.width > 0 && operand.width <= slot.columns &&
+                operand.offset <= slot.columns - operand.width,
+            "an operand's columns lie outside its slot");
+    operand.data = static_cast<char*>(slot.data) + operand.offset * (slot.dtype == DType::f32 ? 4 : 2);
+    operand.dtype = slot.dtype;
+    operand.rows = slot.rows;
+    operand.stride = slot.stride;
+  }
+
+  void floats(Operand& operand, Index width) const {
+    matrix(operand);
+    require(operand.dtype == DType::f32, "activations must be fp32");
+    require(operand.width == width, "an operand has the wrong width");
+  }
+
+  void activations(Operand& operand, Index width) const {
+    floats(operand, width);
+    require(operand.rows >= rows_, "a buffer has too few rows");
+  }
+
+  // A row for each token, or one row for all.
+  void repeatable(Operand& operand, Index width) const {
+    floats(operand, width);
+    if (operand.rows == 1) operand.stride = 0;
+    require(operand.rows == 1 || operand.rows >= rows_, "a buffer has too few rows");
+  }
+
+  void rotary(Rotary& rotary, Index size) const {
+    if (!present(rotary.cos)) return;
+    activations(rotary.cos, size);
+    activations(rotary.sin, size);
+    require(Index(rotary.first.size()) == size && Index(rotary.second.size()) == size,
+            "a rotation does not match the head size");
+    require_below(rotary.first, size);
+    require_below(rotary.second, size);
+  }
+
+  void layer(LayerKV& kv) const {
+    require_every_token();
+    require(kv.kv_heads > 0 && kv.kv_heads <= kMaxHeads && kv.key_size > 0 && kv.key_size <= kMaxHeadSize &&
+                kv.value_size > 0 && kv.value_size <= kMaxHeadSize,
+            "head counts and sizes must lie between 1 and 4096");
+    matrix(kv.keys);
+    matrix(kv.values);
+    require(kv.keys.dtype == kv.values.dtype, "keys and values differ in dtype");
+    require(kv.keys.width == kv.kv_heads * kv.key_size * kBlockSize &&
+                kv.values.width == kv.kv_heads * kv.value_size * kBlockSize,
+            "the pool's blocks have the wrong size");
+    require(step_.blocks_cover_positions, "a position has no block");
+    require(step_.last_block < kv.keys.rows && step_.last_block < kv.values.rows,
+            "a block lies outside the pool");
+  }
+
+  const std::vector<Slot>& slots_;
+  const Step& step_;
+  Index rows_;
+};
+
+}  // namespace
+
+void resolve(Instruction& instruction, const std::vector<Slot>& slots, const Step& step, Index rows) {
+  std::visit(Resolver(slots, step, rows), instruction);
+}
+
+}  // namespace kvpass

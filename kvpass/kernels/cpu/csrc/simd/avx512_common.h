@@ -1,0 +1,59 @@
+// The vector layer for AVX-512 F, BW, DQ and VL: 32 registers of 16 floats.
+#pragma once
+
+#include <immintrin.h>
+
+#include "halves.h"
+
+namespace kvpass::KVPASS_VARIANT {
+
+constexpr int kLanes = 16;
+constexpr int kAccumulators = 24;
+// A linear's register tile: weight rows by tokens.
+constexpr int kTileRows = 4, kTileTokens = 6;
+// The most bytes of one token's input in a slab, so that a tile's inputs stay in the L1 cache.
+constexpr int kSlabBytes = 2560;
+
+using Vec = float __attribute__((vector_size(64)));
+
+KVPASS_INLINE Vec splat(float x) { return _mm512_set1_ps(x); }
+KVPASS_INLINE Vec madd(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+
+// Keeps the compiler from loading a value again for each product that uses it.
+template <class Register>
+KVPASS_INLINE Register in_register(Register x) {
+  asm("" : "+v"(x));
+  return x;
+}
+
+KVPASS_INLINE __m256i load_halves(const void* p) {
+  return _mm256_loadu_si256(static_cast<const __m256i*>(p));
+}
+
+KVPASS_INLINE Vec load(const BF16* p) {
+  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_halves(p)), 16));
+}
+
+KVPASS_INLINE Vec load(const F16* p) { return _mm512_cvtph_ps(load_halves(p)); }
+
+KVPASS_INLINE void store(F16* p, Vec x) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+// Lane i of the result is the sum of v[i]'s lanes, each summed in the same order.
+KVPASS_INLINE Vec sum_each(const Vec* v) {
+  const auto of_two = [](Vec a, Vec b) -> Vec { return _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b); };
+  const auto of_four = [&](const Vec* w) -> Vec {
+    const Vec a = of_two(w[0], w[1]), b = of_two(w[2], w[3]);
+    return _mm512_shuffle_ps(a, b, 0x44) + _mm512_shuffle_ps(a, b, 0xee);
+  };
+  const auto fold_quarters = [](Vec a, Vec b) -> Vec {
+    return _mm512_shuffle_f32x4(a, b, 0x88) + _mm512_shuffle_f32x4(a, b, 0xdd);
+  };
+  return fold_quarters(fold_quarters(of_four(v), of_four(v + 4)),
+                       fold_quarters(of_four(v + 8), of_four(v + 12)));
+}
+
+}  // namespace kvpass::KVPASS_VARIANT
+
+#include "vector.h"

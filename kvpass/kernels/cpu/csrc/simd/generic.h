@@ -1,0 +1,67 @@
+// The vector layer for any CPU, in the compiler's own vectors of 4 floats.
+#pragma once
+
+#include "halves.h"
+
+namespace kvpass::KVPASS_VARIANT {
+
+constexpr int kLanes = 4;
+constexpr int kAccumulators = 12;
+// A linear's register tile: weight rows by tokens.
+constexpr int kTileRows = 3, kTileTokens = 3;
+// The most bytes of one token's input in a slab, so that a tile's inputs stay in the L1 cache.
+constexpr int kSlabBytes = 4096;
+
+using Vec = float __attribute__((vector_size(16)));
+using Words = std::uint32_t __attribute__((vector_size(16)));
+using Halves = std::uint16_t __attribute__((vector_size(8)));
+
+KVPASS_INLINE Vec splat(float x) { return Vec{x, x, x, x}; }
+KVPASS_INLINE Vec madd(Vec a, Vec b, Vec c) { return a * b + c; }
+KVPASS_INLINE Vec in_register(Vec x) { return x; }
+
+KVPASS_INLINE Words load_halves(const void* p) {
+  Halves halves;
+  __builtin_memcpy(&halves, p, sizeof halves);
+  return __builtin_convertvector(halves, Words);
+}
+
+KVPASS_INLINE Vec load(const BF16* p) { return Vec(load_halves(p) << 16); }
+
+// fp16's exponent bias is 112 less than fp32's, and its fraction 13 bits shorter.
+constexpr std::uint32_t kF16Rebias = 112u << 23;
+
+KVPASS_INLINE Vec load(const F16* p) {
+  const Words half = load_halves(p), magnitude = half & 0x7fff;
+  const Words normal = (magnitude << 13) + kF16Rebias;
+  // A subnormal counts units of 2^-24, which is also the spacing of the floats above 0.5.
+  const Words subnormal = Words(Vec(magnitude | Words(splat(0.5f))) - 0.5f);
+  const Words widened = magnitude < 0x0400 ? subnormal : magnitude < 0x7c00 ? normal : normal + kF16Rebias;
+  return Vec(widened | (half & 0x8000) << 16);
+}
+
+KVPASS_INLINE void store(F16* p, Vec x) {
+  const Words magnitude = Words(x) & 0x7fffffff;
+  const Words normal = (magnitude - kF16Rebias + 0x0fff + (magnitude >> 13 & 1)) >> 13;
+  const Words subnormal = Words(Vec(magnitude) + 0.5f) - Words(splat(0.5f));
+  const Words not_finite = 0x7c00 | (Words(magnitude > 0x7f800000) & 0x0200);
+  const Words narrowed = Vec(magnitude) < 0x1p-14f  ? subnormal
+                         : Vec(magnitude) < 0x1p16f ? normal
+                                                    : not_finite;
+  const Halves halves = __builtin_convertvector(narrowed | (Words(x) >> 16 & 0x8000), Halves);
+  __builtin_memcpy(p, &halves, sizeof halves);
+}
+
+// Lane i of the result is the sum of v[i]'s lanes, each summed in the same order.
+KVPASS_INLINE Vec sum_each(const Vec* v) {
+  const auto lane = [&](int i) { return Vec{v[0][i], v[1][i], v[2][i], v[3][i]}; };
+  return (lane(0) + lane(2)) + (lane(1) + lane(3));
+}
+
+}  // namespace kvpass::KVPASS_VARIANT
+
+#include "vector.h"
+
+namespace kvpass::KVPASS_VARIANT {
+using RoundedDot = FloatDot;
+}

@@ -1,0 +1,88 @@
+// The part of the vector layer that reads the same on every instruction set. Each set's header
+// includes it after defining Vec, splat, madd, in_register, sum_each and the 16-bit conversions.
+#pragma once
+
+#include "../instructions.h"
+
+namespace kvpass::KVPASS_VARIANT {
+
+using Bits = std::uint32_t __attribute__((vector_size(sizeof(Vec))));
+
+KVPASS_INLINE Vec load(const float* p) {
+  Vec x;
+  __builtin_memcpy(&x, p, sizeof x);
+  return x;
+}
+
+KVPASS_INLINE void store(float* p, Vec x) { __builtin_memcpy(p, &x, sizeof x); }
+
+// Rounds to nearest, ties to even.
+KVPASS_INLINE void store(BF16* p, Vec x) {
+  using Narrow = std::uint16_t __attribute__((vector_size(sizeof(Vec) / 2)));
+  const Bits bits = Bits(x);
+  const Bits rounded = x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x00400000;
+  const Narrow narrow = __builtin_convertvector(rounded >> 16, Narrow);
+  __builtin_memcpy(p, &narrow, sizeof narrow);
+}
+
+// With `available` elements left at p: never reads past them, and fills the other lanes with zero.
+template <class T>
+KVPASS_INLINE Vec load(const T* p, Index available) {
+  if (available >= kLanes) return load(p);
+  T padded[kLanes] = {};
+  for (Index i = 0; i < available; ++i) padded[i] = p[i];
+  return load(padded);
+}
+
+template <class T>
+KVPASS_INLINE void store(T* p, Vec x, Index available) {
+  if (available >= kLanes) return store(p, x);
+  T padded[kLanes];
+  store(padded, x);
+  for (Index i = 0; i < available; ++i) p[i] = padded[i];
+}
+
+// Both return b if either is NaN.
+KVPASS_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+KVPASS_INLINE Vec smaller(Vec a, Vec b) { return a < b ? a : b; }
+
+KVPASS_INLINE Vec lane_numbers() {
+  Vec numbers;
+  KVPASS_UNROLL for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
+template <class Combine>
+KVPASS_INLINE float fold_lanes(Vec x, Combine combine) {
+  float lanes[kLanes];
+  store(lanes, x);
+  KVPASS_UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
+    KVPASS_UNROLL for (int i = 0; i < half; ++i) lanes[i] = combine(lanes[i], lanes[i + half]);
+  }
+  return lanes[0];
+}
+
+KVPASS_INLINE float sum_lanes(Vec x) {
+  return fold_lanes(x, [](float a, float b) { return a + b; });
+}
+
+KVPASS_INLINE float largest_lane(Vec x) {
+  return fold_lanes(x, [](float a, float b) { return a > b ? a : b; });
+}
+
+// How a linear multiplies: read() turns kStep stored elements into a register, and accumulate()
+// adds two registers' products to a sum. Each instruction set also names a RoundedDot, for bf16
+// weights whose inputs may be rounded.
+struct FloatDot {
+  using Element = float;
+  using Register = Vec;
+  static constexpr int kStep = kLanes;
+
+  template <class T>
+  static KVPASS_INLINE Register read(const T* p) {
+    return load(p);
+  }
+  static KVPASS_INLINE Vec accumulate(Register a, Register b, Vec sum) { return madd(a, b, sum); }
+};
+
+}  // namespace kvpass::KVPASS_VARIANT

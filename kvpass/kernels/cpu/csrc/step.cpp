@@ -1,0 +1,50 @@
+#include "step.h"
+
+#include <algorithm>
+
+#include "require.h"
+
+namespace kvpass {
+namespace {
+
+Index largest_index(const std::vector<Index>& values, const char* complaint) {
+  Index largest = -1;
+  for (Index value : values) {
+    require(value >= 0 && value <= kMaxSize, complaint);
+    largest = std::max(largest, value);
+  }
+  return largest;
+}
+
+}  // namespace
+
+Step::Step(std::vector<Index> token_ids_, std::vector<Index> positions_, const std::vector<Index>& lengths,
+           std::vector<std::vector<Index>> blocks_, std::vector<Index> wanted_)
+    : token_ids(std::move(token_ids_)),
+      positions(std::move(positions_)),
+      blocks(std::move(blocks_)),
+      wanted(std::move(wanted_)) {
+  const Index tokens = token_ids.size();
+  require(tokens <= kMaxSize && positions.size() == token_ids.size(), "each token needs one position");
+  require(lengths.size() == blocks.size(), "each sequence needs one block table");
+  last_token_id = largest_index(token_ids, "a token id is out of range");
+  last_position = largest_index(positions, "a position is out of range");
+  require(largest_index(wanted, "a wanted row is out of range") < tokens, "a wanted row is out of range");
+
+  Index start = 0;
+  for (Index sequence = 0; sequence < Index(lengths.size()); ++sequence) {
+    require(lengths[sequence] >= 0 && lengths[sequence] <= tokens - start, "the sequences exceed the tokens");
+    last_block = std::max(last_block, largest_index(blocks[sequence], "a block is out of range"));
+    const Index end = start + lengths[sequence];
+    for (Index row = start; row < end; row += kQueryTile) {
+      const Index rows = std::min(kQueryTile, end - row);
+      const Index last = *std::max_element(positions.begin() + row, positions.begin() + row + rows);
+      tiles.push_back({sequence, row, rows, last});
+      blocks_cover_positions &= last / kBlockSize < Index(blocks[sequence].size());
+    }
+    start = end;
+  }
+  require(start == tokens, "a token belongs to no sequence");
+}
+
+}  // namespace kvpass

@@ -1,0 +1,30 @@
+// The tokens of one step, and where their sequences keep their KV.
+#pragma once
+
+#include "instructions.h"
+
+namespace kvpass {
+
+// Queries of one sequence that attention takes together.
+constexpr Index kQueryTile = 16;
+
+struct QueryTile {
+  Index sequence, first_row, rows;
+  Index last_position;
+};
+
+struct Step {
+  // Throws std::invalid_argument unless the parts agree. A sequence with no blocks has no KV.
+  Step(std::vector<Index> token_ids, std::vector<Index> positions, const std::vector<Index>& lengths,
+       std::vector<std::vector<Index>> blocks, std::vector<Index> wanted);
+
+  std::vector<Index> token_ids, positions;  // [tokens]
+  std::vector<std::vector<Index>> blocks;   // [sequences][position / kBlockSize]
+  std::vector<Index> wanted;                // rows whose logits are wanted
+
+  std::vector<QueryTile> tiles;
+  Index last_token_id = -1, last_position = -1, last_block = -1;
+  bool blocks_cover_positions = true;
+};
+
+}  // namespace kvpass

@@ -1,0 +1,33 @@
+// The kernels, compiled for one instruction set.
+#pragma once
+
+#include <string>
+
+#include "step.h"
+#include "team.h"
+
+namespace kvpass {
+
+// Bytes of working memory that an instruction needs: for the whole team, and for each thread.
+struct Scratch {
+  Index shared = 0, own = 0;
+};
+
+struct Worker {
+  Team& team;
+  int thread;
+  char* shared;
+  char* own;
+};
+
+// `rows` is the number of tokens that the instruction acts on.
+struct Variant {
+  Scratch (*scratch)(const Instruction&, const Step&, Index rows, int threads);
+  void (*run)(const Instruction&, const Step&, Index rows, Worker&);
+};
+
+// The variants that this CPU can run, fastest first.
+std::vector<std::string> supported_variants();
+const Variant& find_variant(const std::string& name);
+
+}  // namespace kvpass

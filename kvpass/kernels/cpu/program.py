@@ -1,0 +1,166 @@
+"""Turns calls of the op set into the executor's instructions."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import kvpass.kernels.cpu._native as native
+from kvpass.kernels.step import Step
+
+
+class Columns(NamedTuple):
+    """A run of columns of the matrix in one of the executor's slots."""
+
+    slot: int
+    offset: int
+    width: int
+
+
+class Pool(NamedTuple):
+    """The keys or the values of one layer."""
+
+    slot: int
+    block_shape: tuple[int, ...]
+
+
+class Program:
+    """An executor being filled. Methods named after ops take those ops' arguments, and an `out`."""
+
+    def __init__(self, variant: str) -> None:
+        self._executor = native.Executor(variant)
+        self.length = 0
+
+    def bind(self, slot: int, tensor: Tensor) -> None:
+        self._executor.bind(slot, as_matrix(tensor.detach()))
+
+    def add(self, op: str, out: Columns | None, arguments: dict[str, Any], on_wanted: bool = False) -> None:
+        results = {} if out is None else {"out": out}
+        self._executor.append(_BUILDERS[op](**results, **arguments), on_wanted)
+        self.length += 1
+
+    def run(self, first: int, last: int, step: Step, timed: bool = False) -> list[float]:
+        """Runs instructions [first, last), and returns the seconds of each if timed."""
+        tokens = native.Step(step.token_ids, step.positions, step.lengths, step.blocks, step.wanted)
+        return self._executor.run(first, last, tokens, torch.get_num_threads(), timed)
+
+    def clear(self) -> None:
+        self._executor.clear()
+        self.length = 0
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    """A vector as one row, and a pool as a block a row. Never a copy."""
+    return (
+        tensor
+        if tensor.dim() == 2
+        else tensor.view(1, -1)
+        if tensor.dim() < 2
+        else tensor.view(len(tensor), -1)
+    )
+
+
+def _operand(columns: Columns | None) -> Any:
+    return native.Operand() if columns is None else native.Operand(*columns)
+
+
+def _embedding(out: Columns, table: Columns, by_position: bool) -> Any:
+    return native.Embedding(_operand(out), _operand(table), by_position)
+
+
+def _linear(
+    out: Columns,
+    x: Columns,
+    weights: Sequence[Columns],
+    bias: Columns | None = None,
+    activation: str = "identity",
+    residual: Columns | None = None,
+    round_inputs: bool = False,
+    gated: bool = False,
+) -> Any:
+    operands = _operand(out), _operand(x), list(map(_operand, weights)), _operand(bias), _operand(residual)
+    return native.Linear(*operands, native.Activation[activation], gated, round_inputs)
+
+
+def _gated_linear(**arguments: Any) -> Any:
+    return _linear(**arguments, gated=True)
+
+
+def _norm(
+    out: Columns,
+    x: Columns,
+    size: int,
+    eps: float,
+    centred: bool,
+    weight: Columns | None = None,
+    bias: Columns | None = None,
+) -> Any:
+    return native.Norm(*map(_operand, (out, x, weight, bias)), size, eps, centred)
+
+
+def _activate(out: Columns, x: Columns, activation: str) -> Any:
+    return native.Activate(_operand(out), _operand(x), native.Activation[activation])
+
+
+def _arithmetic(out: Columns, x: Columns, y: Columns, operation: str) -> Any:
+    return native.Arithmetic(*map(_operand, (out, x, y)), native.Operation[operation])
+
+
+def _gather(out: Columns, sources: Sequence[Columns], columns: list[int]) -> Any:
+    return native.Gather(_operand(out), list(map(_operand, sources)), columns)
+
+
+def _select_rows(out: Columns, x: Columns) -> Any:
+    return native.SelectRows(_operand(out), _operand(x))
+
+
+def _rotary(
+    cos: Columns | None = None,
+    sin: Columns | None = None,
+    first: Sequence[int] = (),
+    second: Sequence[int] = (),
+) -> Any:
+    return native.Rotary(_operand(cos), _operand(sin), list(first), list(second))
+
+
+def _layer(keys: Pool, values: Pool) -> Any:
+    pools = (native.Operand(pool.slot, 0, torch.Size(pool.block_shape).numel()) for pool in (keys, values))
+    return native.LayerKV(*pools, *keys.block_shape[:2], values.block_shape[2])
+
+
+def _store_kv(k: Columns, v: Columns, keys: Pool, values: Pool, **rotation: Any) -> Any:
+    return native.StoreKV(_operand(k), _operand(v), _rotary(**rotation), _layer(keys, values))
+
+
+def _attend(
+    out: Columns,
+    q: Columns,
+    keys: Pool,
+    values: Pool,
+    scale: float,
+    window: int = 0,
+    softcap: float = 0.0,
+    bias: Columns | None = None,
+    **rotation: Any,
+) -> Any:
+    operands = _operand(out), _operand(q), _rotary(**rotation), _layer(keys, values), _operand(bias)
+    return native.Attend(*operands, q.width // keys.block_shape[1], window, scale, softcap)
+
+
+_BUILDERS: dict[str, Any] = {
+    builder.__name__[1:]: builder
+    for builder in (
+        _embedding,
+        _linear,
+        _gated_linear,
+        _norm,
+        _activate,
+        _arithmetic,
+        _gather,
+        _select_rows,
+        _store_kv,
+        _attend,
+    )
+}
+NATIVE_OPS = frozenset(_BUILDERS)

@@ -1,0 +1,130 @@
+"""The op set one call at a time, on tensors, for graphs that `torch.compile` runs itself."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvpass.kernels import reference
+from kvpass.kernels.cpu.program import Columns, Pool, Program
+from kvpass.kernels.cpu.variants import native_backends
+from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
+
+
+class _Call:
+    """Binds tensors to consecutive slots of a program."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._slots = 0
+
+    def matrix(self, tensor: Tensor) -> Columns:
+        self.program.bind(self._slots, tensor)
+        self._slots += 1
+        return Columns(self._slots - 1, 0, tensor.shape[-1])
+
+    def rows(self, tensor: Tensor) -> Columns:
+        return self.matrix(tensor.reshape(-1, tensor.shape[-1]).float().contiguous())
+
+    def pool(self, blocks: int, block_shape: tuple[int, int, int], like: Tensor) -> Pool:
+        return Pool(self.matrix(like.new_empty(blocks, *block_shape)).slot, block_shape)
+
+    def run(self, op: str, out: Tensor | None, arguments: dict[str, Any], step: Step) -> None:
+        self.program.add(op, None if out is None else self.rows(out), arguments)
+        self.program.run(self.program.length - 1, self.program.length, step)
+
+
+class SingleOps:
+    """Each method takes the arguments of the reference op of its name."""
+
+    def __init__(self, backend: str) -> None:
+        self._variant = native_backends()[backend]
+        self._local = threading.local()
+
+    def replacements(self) -> dict[Callable[..., Any], Callable[..., Any]]:
+        return {
+            reference.linear: self.linear,
+            reference.gated_linear: self.gated_linear,
+            reference.norm: self.norm,
+            reference.masked_attention: self.masked_attention,
+        }
+
+    def linear(self, x: Tensor, weights: Sequence[Tensor], **arguments: Any) -> Tensor:
+        return self._product(reference.linear, sum(map(len, weights)), x, weights, arguments)
+
+    def gated_linear(self, x: Tensor, weights: Sequence[Tensor], **arguments: Any) -> Tensor:
+        return self._product(reference.gated_linear, len(weights[0]), x, weights, arguments)
+
+    def norm(self, x: Tensor, **arguments: Any) -> Tensor:
+        return self._row_by_row("norm", x.shape[-1], x, arguments)
+
+    def masked_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+    ) -> Tensor:
+        batch, heads, tokens, key_size = q.shape
+        _, kv_heads, length, value_size = v.shape
+        if not (q.numel() and v.numel()):
+            return reference.masked_attention(q, k, v, mask, causal, scale)
+        each = blocks_for(length)
+        blocks = [list(range(row * each, (row + 1) * each)) for row in range(batch)]
+
+        def step(positions: list[int]) -> Step:
+            return Step([0] * len(positions) * batch, positions * batch, [len(positions)] * batch, blocks, [])
+
+        out = q.new_empty(batch, tokens, heads * value_size, dtype=torch.float32)
+        with self._call() as call:
+            pools = {
+                "keys": call.pool(batch * each, (kv_heads, key_size, BLOCK_SIZE), k),
+                "values": call.pool(batch * each, (kv_heads, BLOCK_SIZE, value_size), k),
+            }
+            flat_q, flat_k, flat_v = (call.rows(x.transpose(1, 2).flatten(2)) for x in (q, k, v))
+            call.run("store_kv", None, {"k": flat_k, "v": flat_v, **pools}, step(list(range(length))))
+
+            arguments = {"q": flat_q, "scale": key_size**-0.5 if scale is None else scale, **pools}
+            if mask is not None:
+                bias = torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask
+                arguments["bias"] = call.rows(bias.expand(batch, 1, tokens, length))
+            last_read = [min(token, length - 1) if causal else length - 1 for token in range(tokens)]
+            call.run("attend", out, arguments, step(last_read))
+        return out.to(q.dtype).unflatten(2, (heads, value_size)).transpose(1, 2)
+
+    def _product(
+        self,
+        op: Callable[..., Tensor],
+        width: int,
+        x: Tensor,
+        weights: Sequence[Tensor],
+        arguments: dict[str, Any],
+    ) -> Tensor:
+        # Weights are graph inputs here, so a repacked copy would have to be made on every call.
+        if not all(weight.is_contiguous() and weight.numel() for weight in weights):
+            return op(x, weights, **arguments)
+        return self._row_by_row(op.__name__, width, x, arguments, weights)
+
+    def _row_by_row(
+        self, op: str, width: int, x: Tensor, arguments: dict[str, Any], weights: Sequence[Tensor] = ()
+    ) -> Tensor:
+        out = x.new_empty(*x.shape[:-1], width, dtype=torch.float32)
+        if zeros := [0] * x.shape[:-1].numel():
+            with self._call() as call:
+                operands = {
+                    name: call.rows(value) if isinstance(value, Tensor) else value
+                    for name, value in {"x": x, **arguments}.items()
+                }
+                if weights:
+                    operands["weights"] = [call.matrix(weight) for weight in weights]
+                call.run(op, out, operands, Step(zeros, zeros, [len(zeros)], [[]], []))
+        return out.to(x.dtype)
+
+    @contextmanager
+    def _call(self) -> Iterator[_Call]:
+        # One program a thread, kept for the sake of its scratch memory.
+        if not hasattr(self._local, "program"):
+            self._local.program = Program(self._variant)
+        try:
+            yield _Call(self._local.program)
+        finally:
+            self._local.program.clear()

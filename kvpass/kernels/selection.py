@@ -1,0 +1,25 @@
+"""Which backend runs a plan."""
+
+import torch
+
+from kvpass.errors import KVPassError
+from kvpass.kernels.backend import Backend
+from kvpass.kernels.cpu.backend import CpuBackend
+from kvpass.kernels.cpu.variants import native_backends
+from kvpass.kernels.plan import Plan
+from kvpass.kernels.torch_backend import TorchBackend
+
+
+def choose_backend(wanted: str, device: torch.device) -> str:
+    available = [*native_backends(), "torch"] if device.type == "cpu" else ["torch"]
+    if wanted == "auto":
+        return available[0]
+    if wanted not in available:
+        where = "this CPU" if device.type == "cpu" else f"the device {device}"
+        valid = ", ".join(map(repr, ["auto", *available]))
+        raise KVPassError(f"backend={wanted!r} cannot run on {where}. Valid values here: {valid}.")
+    return wanted
+
+
+def make_backend(name: str, plan: Plan, device: torch.device) -> Backend:
+    return TorchBackend(plan, device) if name == "torch" else CpuBackend(name, plan)

@@ -1,0 +1,45 @@
+"""The `torch` backend: the reference ops, on any device."""
+
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvpass.debug import OpTimes
+from kvpass.kernels.backend import Backend
+from kvpass.kernels.interpreter import interpret
+from kvpass.kernels.plan import Plan, Slot
+from kvpass.kernels.step import Step
+
+
+class TorchBackend(Backend):
+    def __init__(self, plan: Plan, device: torch.device) -> None:
+        super().__init__("torch", plan, device)
+        self._values: dict[Slot, Any] = {}
+        computed = {instruction.out for instruction in plan.instructions()}
+        self._last_reader = {
+            slot: instruction.out
+            for instruction in plan.instructions()
+            for slot in instruction.inputs
+            if slot in computed
+        }
+
+    def bind(self, slot: Slot, tensor: Tensor) -> None:
+        self._values[slot] = tensor
+
+    def run(self, step: Step, segments: range, times: OpTimes | None = None) -> None:
+        self._values |= self.step_inputs(step)
+        for index in segments:
+            for instruction in self.plan.segments[index]:
+                if step.wanted or not instruction.on_wanted:
+                    start = time.perf_counter()
+                    interpret([instruction], self._values, self.device)
+                    if times is not None:
+                        times.add(instruction.label, time.perf_counter() - start)
+                for slot in instruction.inputs:
+                    if self._last_reader.get(slot) == instruction.out:
+                        self._values.pop(slot, None)
+
+    def logits(self, step: Step) -> Tensor:
+        return self._values.pop(self.plan.logits)

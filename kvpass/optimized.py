@@ -1,0 +1,149 @@
+"""What `optimize` puts in the place of a model's `generate`."""
+
+import functools
+import threading
+import time
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationMixin, PreTrainedModel
+
+from kvpass.compiler import compile_model
+from kvpass.errors import Unsupported
+from kvpass.fallbacks import Fallbacks
+from kvpass.kernels.selection import choose_backend
+from kvpass.options import Options
+from kvpass.reporting import Call, Report
+from kvpass.runtime import calls
+from kvpass.runtime.engine import Engine
+from kvpass.runtime.generate import EngineLoop, Progress
+from kvpass.sizes import free_memory, parse_size
+from kvpass.weights.snapshot import Snapshot
+
+_SHARE_OF_FREE_MEMORY = 0.5
+
+
+class OptimizedGenerate:
+    """An object, not a closure, so that a copied or pickled model gets one of its own."""
+
+    def __init__(self, model: PreTrainedModel, options: Options, replaced: Any) -> None:
+        self.model = model
+        self.options = options
+        self.replaced = replaced  # the model's own instance attribute `generate`, if it had one
+        self._fallbacks = Fallbacks(options.strict)
+        self._lock = threading.RLock()
+        self._snapshot: Snapshot | None = None
+        self._engine: Engine | None = None
+        self._last: Call | None = None
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        # The copy compiles, from the stored plan, when it is first used.
+        return self.model, self.options, self.replaced
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        OptimizedGenerate.__init__(self, *state)
+
+    @functools.wraps(GenerationMixin.generate)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        started = time.perf_counter()
+        arguments = calls.by_name(args, kwargs)
+        calls.check_prompt(arguments)
+        loop = self._loop_for(arguments)
+        if loop is not None:
+            output = type(self.model).generate(self.model, **arguments | {"custom_generate": loop})
+        else:
+            output = (self.replaced or functools.partial(type(self.model).generate, self.model))(
+                *args, **kwargs
+            )
+        if loop is not None and loop.progress is not None:
+            self._last = _accelerated_call(loop.progress, started)
+        else:
+            self._last = _original_call(arguments, output, started)
+        return output
+
+    def current_engine(self) -> Engine | None:
+        """The engine for the model as it is now, or None if the model has to run on its original code."""
+        with self._lock:
+            if self._snapshot is None or not self._snapshot.is_current():
+                # Dropped first: they may be all that keeps the old weights in memory.
+                self._snapshot = self._engine = None
+                self._fallbacks.of_model.clear()
+                self._engine = self._compile()
+                # After compiling, as a forward pass may itself set attributes.
+                self._snapshot = Snapshot(self.model)
+            return self._engine
+
+    def report(self) -> Report:
+        engine = self.current_engine()
+        fallbacks = [*self._fallbacks.of_model, *self._fallbacks.of_calls]
+        if engine is None:
+            return Report(
+                "transformers", fallbacks, sum(p.nbytes for p in self.model.parameters()), 0, self._last
+            )
+        decoder = engine.decoder
+        return Report(
+            decoder.backend.name, fallbacks, decoder.weight_bytes, decoder.kv.bytes_per_token, self._last
+        )
+
+    def _compile(self) -> Engine | None:
+        note = functools.partial(self._fallbacks.add, self._fallbacks.of_model)
+        device = self.model.device
+        backend = choose_backend(self.options.backend, device)
+        try:
+            if self.replaced is not None:
+                raise Unsupported("its generate had already been replaced")
+            decoder = compile_model(self.model, backend)
+        except Unsupported as cause:
+            note(cause, f"{type(self.model).__name__} runs on its original code")
+            return None
+        if ops := decoder.backend.ops_left_to_torch:
+            note(f"there is no kernel for {', '.join(ops)}", "that part runs on torch")
+        if backend == "torch" and self.options.backend == "auto":
+            note(f"there are no kernels for the device {device.type}", "the torch backend runs the model")
+        cache_memory = parse_size(self.options.cache_memory) or int(
+            _SHARE_OF_FREE_MEMORY * free_memory(device)
+        )
+        return Engine(decoder, cache_memory)
+
+    def _loop_for(self, arguments: dict[str, Any]) -> EngineLoop | None:
+        engine = self.current_engine()
+        if engine is None:
+            return None
+        note = functools.partial(self._fallbacks.add, self._fallbacks.of_calls)
+        fall_back = functools.partial(note, consequence="the call runs on the original code")
+        try:
+            config = calls.check_settings(self.model, arguments)
+        except Unsupported as cause:
+            fall_back(cause)
+            return None
+        if config.guidance_scale not in (None, 1):
+            note("the call sets guidance_scale", "its unconditional pass runs on the original code")
+        return EngineLoop(engine, fall_back)
+
+
+def _accelerated_call(progress: Progress, started: float) -> Call:
+    later_tokens = progress.new_tokens - progress.first_tokens
+    tokens, since = (
+        (later_tokens, progress.first_token_at) if later_tokens else (progress.new_tokens, started)
+    )
+    return Call(
+        accelerated=True,
+        prompt_tokens=progress.prompt_tokens,
+        reused_tokens=0,
+        new_tokens=progress.new_tokens,
+        steps=progress.steps,
+        ttft_s=progress.first_token_at - started,
+        tokens_per_s=tokens / (time.perf_counter() - since),
+    )
+
+
+def _original_call(arguments: dict[str, Any], output: Any, started: float) -> Call:
+    prompt, mask = calls.prompt_of(arguments), arguments.get("attention_mask")
+    sequences = getattr(output, "sequences", output)
+    prompt_tokens = (
+        int(mask.count_nonzero()) if isinstance(mask, Tensor) else 0 if prompt is None else prompt.numel()
+    )
+    new_tokens = 0
+    if isinstance(sequences, Tensor):
+        new_tokens = sequences[..., 0 if prompt is None else prompt.shape[1] :].numel()
+    return Call(False, prompt_tokens, 0, new_tokens, None, None, new_tokens / (time.perf_counter() - started))

@@ -1,0 +1,94 @@
+import operator
+from typing import Any
+
+from torch.fx import Node
+
+from kvpass.kernels import reference
+from kvpass.passes.graph import (
+    FLOAT_DTYPES,
+    Pass,
+    arguments,
+    aten,
+    both_orders,
+    calls,
+    is_constant,
+    is_last_dim,
+    keywords,
+    replace,
+    val,
+)
+from kvpass.torch_private import named_arguments, same_sizes
+
+
+class FuseNorms(Pass):
+    """x * rsqrt(mean(x**2) + eps) * weight + bias  ->  norm(x, weight, bias)
+
+    One read of x in place of six. If x is y - mean(y), it is a layer norm of y.
+    """
+
+    def rewrite(self, node: Node) -> None:
+        if calls(node, operator.getitem) and calls(node.args[0], aten.native_layer_norm.default):
+            _fuse_layer_norm(node)
+        elif calls(node, aten.mul.Tensor):
+            for x, factor in both_orders(node):
+                if _fuse_scaling(node, x, factor) or _absorb(node, x, factor, "weight"):
+                    return
+        elif calls(node, aten.add.Tensor):
+            for x, term in both_orders(node):
+                if _absorb(node, x, term, "bias"):
+                    return
+
+
+def _fuse_layer_norm(node: Node) -> None:
+    call, output = arguments(node)
+    x, shape, weight, bias, eps = call.args
+    if output == 0 and len(shape) == 1 and all(p is None or is_constant(p) for p in (weight, bias)):
+        _replace_with_norm(node, x, eps, centred=True, weight=weight, bias=bias)
+
+
+def _fuse_scaling(node: Node, x: Any, factor: Any) -> bool:
+    is_power = calls(factor, aten.pow.Tensor_Scalar) and factor.args[1] == -0.5
+    if not (is_power or calls(factor, aten.rsqrt.default)):
+        return False
+    padded = factor.args[0]
+    if not calls(padded, aten.add.Tensor, aten.add.Scalar):
+        return False
+    for variance, eps in both_orders(padded):
+        if isinstance(eps, float) and _is_square(_averaged(variance), x):
+            centred = calls(x, aten.sub.Tensor) and not x.kwargs and _averaged(x.args[1]) is x.args[0]
+            return _replace_with_norm(node, x.args[0] if centred else x, eps, centred)
+    return False
+
+
+def _replace_with_norm(node: Node, x: Node, eps: float, centred: bool, **affine: Node | None) -> bool:
+    size = val(x).shape[-1]
+    if not isinstance(size, int) or val(x).dtype not in FLOAT_DTYPES or is_constant(x):
+        return False
+    replace(node, reference.norm, x=x, size=size, eps=eps, centred=centred, **affine)
+    return True
+
+
+def _averaged(node: Any) -> Node | None:
+    """The x of mean(x, -1, keepdim=True)."""
+    if not calls(node, aten.mean.dim):
+        return None
+    named = named_arguments(node)
+    dims = named["dim"] or []
+    return named["self"] if named["keepdim"] and len(dims) == 1 and is_last_dim(node, dims[0]) else None
+
+
+def _is_square(node: Any, x: Any) -> bool:
+    if calls(node, aten.pow.Tensor_Scalar):
+        return node.args == (x, 2)
+    return calls(node, aten.mul.Tensor) and node.args == (x, x)
+
+
+def _absorb(node: Node, norm: Any, vector: Any, name: str) -> bool:
+    if not (calls(norm, reference.norm) and len(norm.users) == 1 and is_constant(vector)):
+        return False
+    given = keywords(norm)
+    is_taken = given.get(name) is not None or given.get("bias") is not None
+    if is_taken or not same_sizes(val(vector).shape, (given["size"],)) or val(node).dtype != val(norm).dtype:
+        return False
+    replace(node, reference.norm, **given | {name: vector})
+    return True

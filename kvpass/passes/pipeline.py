@@ -1,0 +1,65 @@
+"""The order of the passes."""
+
+from collections.abc import Callable, Sequence
+
+from torch.fx import GraphModule
+
+from kvpass import debug
+from kvpass.passes.flatten_tokens import FlattenTokens
+from kvpass.passes.fold_positions import FoldPositions
+from kvpass.passes.freeze_length import FreezeLength
+from kvpass.passes.fuse_epilogues import FuseEpilogues
+from kvpass.passes.fuse_gated_mlp import FuseGatedMLP
+from kvpass.passes.fuse_norms import FuseNorms
+from kvpass.passes.fuse_rotary import FuseRotary
+from kvpass.passes.graph import Pass
+from kvpass.passes.inject_paged_attention import InjectPagedAttention
+from kvpass.passes.merge_linears import MergeLinears
+from kvpass.passes.recognize_activations import RecognizeActivations
+from kvpass.passes.recognize_linears import RecognizeLinears
+from kvpass.passes.remove_noops import RemoveNoops
+from kvpass.passes.select_wanted_rows import SelectWantedRows
+from kvpass.passes.share_duplicates import ShareDuplicates
+from kvpass.passes.split_linears import SplitLinears
+from kvpass.passes.swap_attention import SwapAttention
+from kvpass.passes.widen_activations import WidenActivations
+
+_FUSIONS = (FuseNorms, RecognizeActivations, SplitLinears, FuseGatedMLP, FuseEpilogues, MergeLinears)
+
+# From a captured model to the flat step.
+DECODER_PASSES: tuple[type[Pass], ...] = (
+    RemoveNoops,
+    RecognizeLinears,
+    WidenActivations,
+    FreezeLength,
+    ShareDuplicates,
+    *_FUSIONS,
+    FlattenTokens,
+    InjectPagedAttention,
+    FuseRotary,
+    ShareDuplicates,
+    SelectWantedRows,
+    FoldPositions,
+)
+
+# For any graph from `torch.compile`: its inputs, outputs and dtypes stay as they are.
+GRAPH_PASSES: tuple[type[Pass], ...] = (RemoveNoops, RecognizeLinears, *_FUSIONS, SwapAttention)
+
+
+def run_passes(
+    module: GraphModule, passes: Sequence[type[Pass]], on_pass: Callable[[str], None] = lambda name: None
+) -> GraphModule:
+    """Rewrites `module.graph` in place. The module's code is stale until it is recompiled."""
+    _show("captured", module)
+    for kind in passes:
+        on_pass(kind.__name__)
+        module = kind()(module, lint_and_recompile=False)
+        _show(f"after {kind.__name__}", module)
+    module.graph.lint()
+    return module
+
+
+def _show(title: str, module: GraphModule) -> None:
+    if debug.enabled("graphs"):
+        lines = (line if len(line) <= 240 else line[:237] + "..." for line in str(module.graph).splitlines())
+        debug.show(title, "\n".join(lines))

@@ -1,0 +1,52 @@
+"""What `report` returns."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from kvpass.sizes import format_size
+
+
+@dataclass(frozen=True)
+class Call:
+    """One finished `generate` call. Token counts are summed over the batch, without padding.
+
+    For a call that ran on the original code, `new_tokens` includes padding, `tokens_per_s` is over
+    the whole call, and `steps` and `ttft_s` are None.
+    """
+
+    accelerated: bool
+    prompt_tokens: int
+    reused_tokens: int
+    new_tokens: int
+    steps: int | None  # passes over the weights after prefill
+    ttft_s: float | None  # from the call's entry
+    tokens_per_s: float  # after the first token
+
+    def __str__(self) -> str:
+        text = f"{self.prompt_tokens} prompt tokens, {self.new_tokens} new"
+        if not self.accelerated:
+            return f"on the original code: {text}, {self.tokens_per_s:.1f} tokens/s"
+        return f"{text} in {self.steps} steps, first token in {self.ttft_s:.3f} s, then {self.tokens_per_s:.1f} tokens/s"
+
+
+@dataclass(frozen=True)
+class Report:
+    backend: str  # "transformers" if the whole model falls back
+    fallbacks: list[str]
+    weight_bytes: int
+    kv_bytes_per_token: int
+    last: Call | None
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __str__(self) -> str:
+        rows = {
+            "backend": self.backend,
+            "weights": format_size(self.weight_bytes),
+            "KV cache": f"{format_size(self.kv_bytes_per_token)} a token",
+            "fallbacks": ("\n" + " " * 13).join(self.fallbacks) or "none",
+            "last call": self.last or "none yet",
+        }
+        return "\n".join(["kvpass", *(f"  {name:<11}{value}" for name, value in rows.items())])

@@ -1,0 +1,111 @@
+"""Which `generate` calls the engine serves. Anything not known to be servable falls back."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers.generation import GenerationMode
+
+from kvpass.errors import KVPassError, Unsupported
+from kvpass.kernels.plan import Plan
+from kvpass.torch_private import has_global_forward_hooks
+from kvpass.transformers_private import merged_config
+
+_NAMED = [
+    name for name in inspect.signature(GenerationMixin.generate).parameters if name not in ("self", "kwargs")
+]
+_HARMLESS = {"input_ids", "attention_mask", "tokenizer", "trust_remote_code", "logits_to_keep"}
+_EXACT_CACHES = (None, "dynamic", "static", "offloaded", "offloaded_static")
+
+
+def by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A `generate` call's arguments, all as keywords."""
+    positional = dict(zip(_NAMED, args, strict=False))
+    if len(args) > len(_NAMED) or positional.keys() & kwargs.keys():
+        raise TypeError("generate() got too many positional arguments, or one of them twice")
+    return positional | kwargs
+
+
+def prompt_of(arguments: dict[str, Any]) -> Any:
+    return arguments.get("input_ids") if arguments.get("inputs") is None else arguments["inputs"]
+
+
+def check_prompt(arguments: dict[str, Any]) -> None:
+    prompt = prompt_of(arguments)
+    if prompt is None or arguments.get("inputs_embeds") is not None:
+        return
+    if isinstance(prompt, Tensor) and prompt.numel() == 0:
+        raise KVPassError("The prompt is empty. Give it at least one token, such as the tokenizer's BOS.")
+    if not isinstance(prompt, Tensor) or prompt.dim() != 2 or prompt.dtype not in (torch.int32, torch.int64):
+        given = (
+            f"{prompt.dtype} {list(prompt.shape)}" if isinstance(prompt, Tensor) else type(prompt).__name__
+        )
+        raise KVPassError(
+            f"input_ids must be an integer tensor of shape [batch, length], but is {given}. "
+            'Call generate(**tokenizer(text, return_tensors="pt")).'
+        )
+
+
+def check_settings(model: PreTrainedModel, arguments: dict[str, Any]) -> GenerationConfig:
+    """Returns the call's settings, or raises Unsupported. Must come before the streamer gets the prompt."""
+    for name in ("custom_generate", "assistant_model", "synced_gpus"):
+        if arguments.get(name) not in (None, False):
+            raise Unsupported(f"the call passes {name}")
+    rest = {name: value for name, value in arguments.items() if name not in _NAMED}
+    config, for_model = merged_config(model, arguments.get("generation_config"), rest)
+    mode = config.get_generation_mode()
+    if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
+        raise Unsupported(f"the call uses {mode.value.replace('_', ' ')}")
+    for name, value in for_model.items():
+        if value is not None and name not in _HARMLESS and not _is_plain_flag(name, value):
+            raise Unsupported(f"the call passes {name}")
+    caches = _EXACT_CACHES[:2] if config.return_dict_in_generate else _EXACT_CACHES
+    if config.cache_implementation not in caches:
+        raise Unsupported(f"the call sets cache_implementation={config.cache_implementation!r}")
+    for name in ("token_healing", "is_assistant"):
+        if getattr(config, name, False):
+            raise Unsupported(f"the call sets {name}")
+    if torch.is_autocast_enabled(model.device.type):
+        raise Unsupported("the call runs under autocast")
+    if has_global_forward_hooks():
+        raise Unsupported("a global forward hook is registered")
+    return config
+
+
+def _is_plain_flag(name: str, value: Any) -> bool:
+    return name in ("output_attentions", "output_hidden_states") and value is False
+
+
+def unpadded_prompts(
+    input_ids: Tensor, mask: Tensor | None, config: GenerationConfig, plan: Plan
+) -> list[list[int]]:
+    """Each row's real tokens. Raises Unsupported where dropping the others would change the answer."""
+    prompts = input_ids.tolist()
+    if mask is not None:
+        if mask.shape != input_ids.shape or not ((mask == 0) | (mask == 1)).all():
+            raise Unsupported("the attention mask is not a 0 or 1 for each token")
+        kept = mask.bool()
+        if not kept.any(1).all():
+            raise KVPassError(
+                "A prompt in the batch is empty: its attention mask is all zeros. Leave it out."
+            )
+        if not kept[:, -1].all():
+            raise Unsupported(
+                "the prompts are padded on the right (set the tokenizer's padding_side to 'left')"
+            )
+        # A window counts columns, masked or not.
+        if any(layer.window for layer in plan.layers) and (kept[:, :-1] & ~kept[:, 1:]).any():
+            raise Unsupported("the attention mask has holes, and the model has a sliding window")
+        prompts = [row[keep].tolist() for row, keep in zip(input_ids, kept.to(input_ids.device), strict=True)]
+    # The last token is returned but never computed.
+    longest = max(map(len, prompts)) + config.max_length - input_ids.shape[1] - 1
+    if plan.stable_length is not None and longest > plan.stable_length:
+        raise Unsupported(
+            f"the text may pass {plan.stable_length} tokens, where the model rescales its positions"
+        )
+    in_order = [layer.cache_index for layer in plan.layers] == list(range(len(plan.layers)))
+    if config.return_dict_in_generate and config.use_cache and not in_order:
+        raise Unsupported("return_dict_in_generate returns a cache, and this model's has a layout of its own")
+    return prompts

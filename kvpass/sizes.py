@@ -1,0 +1,44 @@
+"""Sizes in bytes: as people write them, as people read them, and how much the machine has left."""
+
+import re
+from pathlib import Path
+
+import psutil
+import torch
+
+_UNITS = {"": 1, "b": 1} | {
+    prefix + suffix: base ** (power + 1)
+    for power, prefix in enumerate("kmgt")
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def parse_size(size: object) -> int | None:
+    """The bytes in a number or a text such as "2GiB" or "1.5 GB", or None if it is no positive size."""
+    if isinstance(size, str) and (match := re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]*)\s*", size.lower())):
+        size = float(match[1]) * _UNITS.get(match[2], 0)
+    if isinstance(size, int | float) and not isinstance(size, bool) and 1 <= size < 2**63:
+        return int(size)
+    return None
+
+
+def format_size(size: float) -> str:
+    for unit in ("bytes", "KiB", "MiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:.4g} GiB"
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free: int = psutil.virtual_memory().available
+    try:
+        # A container sees the host's free memory, but is killed at its own limit.
+        limit = int((_CGROUP / "memory.max").read_text())
+        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        return min(free, max(0, limit - int(usage["anon"]) - int(usage["file_mapped"])))
+    except (OSError, ValueError, KeyError):
+        return free

@@ -1,0 +1,70 @@
+"""Every use of torch's private names, so that an upgrade has one file to check."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._ops import OpOverload
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["OpOverload", "TorchDispatchMode"]
+
+
+def version_of(tensor: Tensor) -> int:
+    """A count of in-place edits, which tensors made in inference mode do not keep."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def forward_hooks(module: nn.Module) -> Iterator[Callable[..., Any]]:
+    yield from module._forward_pre_hooks.values()
+    yield from module._forward_hooks.values()
+
+
+def has_global_forward_hooks() -> bool:
+    return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
+
+
+def without_compile_wrapper(module: nn.Module) -> nn.Module:
+    return getattr(module, "_orig_mod", module)
+
+
+def mutates(op: OpOverload) -> bool:
+    return op._schema.is_mutable
+
+
+def named_arguments(node: Node) -> dict[str, Any]:
+    """An ATen call's arguments by name, defaults included."""
+    assert isinstance(node.target, OpOverload)
+    schema = node.target._schema.arguments
+    named = {argument.name: argument.default_value for argument in schema}
+    return named | dict(zip((argument.name for argument in schema), node.args, strict=False)) | node.kwargs
+
+
+def same_sizes(first: Any, second: Any) -> bool:
+    """Whether two sizes or shapes are equal for certain, without adding a guard on symbolic ones."""
+    if isinstance(first, tuple):
+        return len(first) == len(second) and statically_known_true(sym_eq(tuple(first), tuple(second)))
+    return statically_known_true(first == second)
+
+
+def through_aten(
+    compiler: Callable[[GraphModule, list[Any]], Callable[..., Any]],
+    decompositions: Mapping[OpOverload, Callable[..., Any]],
+) -> Callable[..., Any]:
+    """A dynamo backend that hands `compiler` a functional ATen graph."""
+    return aot_autograd(fw_compiler=compiler, decompositions=dict(decompositions))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # The CPU allocator raises a plain RuntimeError.
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+
+
+def taking_a_list(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """Marks a compiled graph as one that takes its inputs as one list."""
+    function._boxed_call = True  # type: ignore[attr-defined]
+    return function

@@ -1,0 +1,73 @@
+"""Every use of transformers' private names, so that an upgrade has one file to check."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.generation.utils import GenerateDecoderOnlyOutput
+
+# Newer releases call `past_key_values` just `cache`.
+CACHE_ARGUMENT = (
+    "cache" if "cache" in inspect.signature(GenerateDecoderOnlyOutput).parameters else "past_key_values"
+)
+_MODE_ARGUMENTS = "_extract_generation_mode_kwargs"
+
+
+def attention_implementation(config: PreTrainedConfig) -> str | None:
+    return config._attn_implementation
+
+
+def set_attention_implementation(config: PreTrainedConfig, name: str) -> None:
+    config._attn_implementation = name
+
+
+def is_output_recorder(hook: Callable[..., Any]) -> bool:
+    """transformers leaves these hooks behind after `output_hidden_states=True`. They are idle otherwise."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
+def merged_config(
+    model: PreTrainedModel, config: GenerationConfig | None, arguments: dict[str, Any]
+) -> tuple[GenerationConfig, dict[str, Any]]:
+    """The settings that `generate` would use, and the arguments that are left for the model."""
+    return model._prepare_generation_config(config, **arguments)
+
+
+def pad_token(config: GenerationConfig) -> Tensor | None:
+    """The id that `generate` pads finished rows with, which may be an end id standing in."""
+    return config._pad_token_tensor
+
+
+def original_loop(model: PreTrainedModel, input_ids: Tensor, **arguments: Any) -> Any:
+    return type(model)._sample(model, input_ids, **arguments)
+
+
+def has_original_loop(model: PreTrainedModel) -> bool:
+    return type(model)._sample is GenerationMixin._sample
+
+
+class DecodingLoop:
+    """A `custom_generate` callable that gets the streamer, and lets `stop_strings` find the tokenizer.
+
+    transformers drops both for any other callable. `support_decoding_loops` must have been called.
+    """
+
+
+class _ModeArguments:
+    # A class, not a closure or bound method, so that it follows the model through deepcopy and pickle.
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model
+
+    def __call__(self, custom_generate: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        loop = None if isinstance(custom_generate, DecodingLoop) else custom_generate
+        return getattr(type(self.model), _MODE_ARGUMENTS)(self.model, loop, *args, **kwargs)
+
+
+def support_decoding_loops(model: PreTrainedModel) -> None:
+    setattr(model, _MODE_ARGUMENTS, _ModeArguments(model))
+
+
+def drop_decoding_loops(model: PreTrainedModel) -> None:
+    vars(model).pop(_MODE_ARGUMENTS, None)

@@ -1,0 +1,79 @@
+"""Gives a plan's constant slots their tensors, in the form that a backend reads."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvpass.kernels.interpreter import interpret, widen
+from kvpass.kernels.plan import Plan, Slot
+from kvpass.sizes import free_memory
+
+_ROWS_AT_ONCE = 1024
+
+
+@dataclass(frozen=True)
+class BoundWeights:
+    for_steps: dict[Slot, Tensor]
+    for_position_table: dict[Slot, Tensor]  # on the CPU
+    nbytes: int  # of the weights as a step reads them
+
+
+def bind_weights(
+    plan: Plan, tensors: Mapping[str, Tensor], device: torch.device, native: bool
+) -> BoundWeights:
+    """Matrices stay where they are, unless the native kernels need or gain from a copy."""
+    weights: dict[Slot, Any] = {slot: tensors[name].detach() for name, slot in plan.weights.items()}
+    constants = dict(weights)
+    interpret(plan.constants, constants, device)
+
+    groups = [i.kwargs["weights"] for i in plan.instructions() if i.op in ("linear", "gated_linear")]
+    tables = {i.kwargs["table"] for i in plan.instructions() if i.op == "embedding"}
+    matrices = tables.union(*groups)
+    read = {slot for instruction in plan.instructions() for slot in instruction.inputs if slot in constants}
+    bound = {
+        slot: constants[slot] if slot in matrices else widen(constants[slot]).contiguous() for slot in read
+    }
+
+    saved = 0
+    if native:
+        saved = _halve_losslessly(bound, groups, device)
+        # The kernels read along rows. GPT-2's matrices, for one, are stored the other way round.
+        bound |= {
+            slot: bound[slot].contiguous() for slot in matrices & read if not _has_whole_rows(bound[slot])
+        }
+
+    program = plan.position_table.program if plan.position_table else []
+    for_table = {slot: constants[slot].cpu() for i in program for slot in i.inputs if slot in constants}
+    parameters = (tensors[name] for name in plan.weights)
+    return BoundWeights(
+        bound, for_table, sum(t.nbytes for t in parameters if isinstance(t, torch.nn.Parameter)) - saved
+    )
+
+
+def _has_whole_rows(matrix: Tensor) -> bool:
+    return matrix.stride(1) == 1 and matrix.stride(0) >= matrix.shape[1]
+
+
+def _halve_losslessly(bound: dict[Slot, Tensor], groups: list[list[Slot]], device: torch.device) -> int:
+    """Swaps fp32 matrices that hold only bf16 values for bf16 copies, and returns the bytes saved.
+
+    Most fp32 models were saved as bf16. The kernels give the same bits from either form, and a step
+    reads half as much. The copies are made only if they leave at least as much memory free again.
+    """
+    wide = [group for group in groups if all(bound[slot].dtype == torch.float32 for slot in group)]
+    if sum(bound[slot].nbytes for group in wide for slot in group) > free_memory(device):
+        return 0
+    exact = {slot for group in wide for slot in group if _is_exactly_bf16(bound[slot])}
+    # The weights of one linear must share a dtype.
+    while mixed := [group for group in wide if exact.intersection(group) and not exact.issuperset(group)]:
+        exact.difference_update(*mixed)
+    for slot in exact:
+        bound[slot] = bound[slot].to(torch.bfloat16, memory_format=torch.contiguous_format)
+    return sum(bound[slot].nbytes for slot in exact)
+
+
+def _is_exactly_bf16(matrix: Tensor) -> bool:
+    return not any((rows.view(torch.int32) & 0xFFFF).count_nonzero() for rows in matrix.split(_ROWS_AT_ONCE))

@@ -1,0 +1,46 @@
+"""The parts of a model that its forward pass can read."""
+
+import copy
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+_MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+# What `generate` and `optimize` keep on a model.
+NOT_READ_BY_FORWARD = frozenset(
+    {"generation_config", "generate", "_extract_generation_mode_kwargs", "_cache"}
+)
+
+
+def named_tensors(model: nn.Module, remove_duplicate: bool = True) -> dict[str, Tensor]:
+    """Parameters, buffers (those that `state_dict` omits too) and plain tensor attributes."""
+    tensors: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=remove_duplicate))
+    tensors |= model.named_buffers(remove_duplicate=remove_duplicate)
+    for prefix, module in model.named_modules():
+        attributes = vars(module).items()
+        tensors |= {f"{prefix}.{name}": value for name, value in attributes if isinstance(value, Tensor)}
+    return tensors
+
+
+def module_settings(module: nn.Module) -> dict[str, Any]:
+    """A module's plain attributes, such as its eps, its config and whether it is training."""
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if name not in _MODULE_BOOKKEEPING and name not in NOT_READ_BY_FORWARD
+    }
+
+
+def configs_of(model: nn.Module) -> list[PreTrainedConfig]:
+    values = (value for module in model.modules() for value in vars(module).values())
+    return list({id(value): value for value in values if isinstance(value, PreTrainedConfig)}.values())
+
+
+def sharing_tensors(model: PreTrainedModel) -> PreTrainedModel:
+    """An unoptimized copy of the modules and configs, with the very same tensors."""
+    left_out = {id(vars(model)[name]): None for name in ("generate", "_cache") if name in vars(model)}
+    shared = {id(tensor): tensor for tensor in named_tensors(model).values()}
+    twin = copy.deepcopy(model, {**shared, **left_out})
+    vars(twin).pop("generate", None)
+    return twin
