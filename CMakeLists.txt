@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.18)
 project(kvpass LANGUAGES CXX)
 
-option(KVPASS_EMULATE_AVX512 "Build the AVX-512 kernels on SIMDe, to test them on a CPU with only AVX2" OFF)
+option(KVPASS_EMULATE_AVX512 "Emulate the AVX-512 kernels' intrinsics, to test them on a CPU with only AVX2" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -26,7 +26,8 @@ function(add_variant name)
   add_library(${name} OBJECT ${SOURCES}/variant.cpp)
   target_compile_definitions(${name} PRIVATE KVPASS_VARIANT=${name} KVPASS_SIMD="simd/${name}.h")
   # With contraction off, only the kernels' own madd() fuses, so every code path rounds alike.
-  target_compile_options(${name} PRIVATE -O2 -ffp-contract=off -fno-math-errno -Wall -Wextra ${ARGN})
+  target_compile_options(${name} PRIVATE -O2 -ffp-contract=off -fno-math-errno -fno-strict-aliasing
+    -Wall -Wextra ${ARGN})
   target_sources(_native PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 

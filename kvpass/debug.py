@@ -30,7 +30,6 @@ class OpTimes:
         lines = [f"{'op':<52}{'calls':>8}{'ms':>10}{'us/call':>10}{'share':>7}"]
         for op, seconds in sorted(self._seconds.items(), key=lambda item: -item[1]):
             calls = self._calls[op]
-            lines.append(
-                f"{op:<52}{calls:>8}{seconds * 1e3:>10.2f}{seconds * 1e6 / calls:>10.1f}{seconds / total:>7.1%}"
-            )
+            times = f"{seconds * 1e3:>10.2f}{seconds * 1e6 / calls:>10.1f}"
+            lines.append(f"{op:<52}{calls:>8}{times}{seconds / total:>7.1%}")
         return "\n".join(lines)

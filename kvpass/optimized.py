@@ -74,7 +74,10 @@ class OptimizedGenerate:
             return self._engine
 
     def report(self) -> Report:
-        engine = self.current_engine()
+        with self._lock:
+            # Only a copy that has never run needs compiling here, and a report should not raise.
+            is_new_copy = self._snapshot is None and not self._fallbacks.of_model
+            engine = self.current_engine() if is_new_copy else self._engine
         fallbacks = [*self._fallbacks.of_model, *self._fallbacks.of_calls]
         if engine is None:
             return Report(

@@ -27,7 +27,8 @@ class Call:
         text = f"{self.prompt_tokens} prompt tokens, {self.new_tokens} new"
         if not self.accelerated:
             return f"on the original code: {text}, {self.tokens_per_s:.1f} tokens/s"
-        return f"{text} in {self.steps} steps, first token in {self.ttft_s:.3f} s, then {self.tokens_per_s:.1f} tokens/s"
+        speed = f"first token in {self.ttft_s:.3f} s, then {self.tokens_per_s:.1f} tokens/s"
+        return f"{text} in {self.steps} steps, {speed}"
 
 
 @dataclass(frozen=True)

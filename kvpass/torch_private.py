@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import unset_fake_temporarily as with_real_tensors
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["OpOverload", "TorchDispatchMode"]
+__all__ = ["OpOverload", "TorchDispatchMode", "with_real_tensors"]
 
 
 def version_of(tensor: Tensor) -> int:

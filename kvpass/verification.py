@@ -160,10 +160,12 @@ def _first_difference(
 
 
 @torch.no_grad()
-def _errors(logits: Tensor, text: Tensor, exact: nn.Module, rounded: nn.Module) -> tuple[float, float]:
+def _errors(
+    logits: Tensor, text: Tensor, exact: PreTrainedModel, rounded: PreTrainedModel
+) -> tuple[float, float]:
     """All three see the same tokens, so the comparison holds even where their own texts would part."""
 
-    def logits_of(model: nn.Module) -> Tensor:
+    def logits_of(model: PreTrainedModel) -> Tensor:
         ids = text[:, :-1].to(model.device)
         return model(ids, use_cache=False, return_dict=True).logits[0, -len(logits) :].to(logits)
 
@@ -183,5 +185,8 @@ def _in_fp32(model: PreTrainedModel) -> PreTrainedModel:
         own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
         for name, tensor in own:
             if tensor.dtype in NARROW_DTYPES:
+                # A tensor object of its own, as registering counts as an edit of it.
+                is_parameter = isinstance(tensor, nn.Parameter)
+                setattr(module, name, nn.Parameter(tensor.data) if is_parameter else tensor.data)
                 parametrize.register_parametrization(module, name, _Widened(), unsafe=True)
     return twin

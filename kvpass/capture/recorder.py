@@ -35,7 +35,14 @@ class Recorder(TorchDispatchMode):
         # Each tensor's node, and how often its storage had been written when that was recorded.
         self._nodes = WeakIdKeyDictionary()
         self._writes: Counter[int] = Counter()
+        self._modules = [""]
         self._paused = False
+
+    def enter_module(self, name: str) -> None:
+        self._modules.append(name)
+
+    def leave_module(self) -> None:
+        self._modules.pop()
 
     def add_input(self, role: str, tensor: Tensor, depends_on: Depends) -> None:
         self._track(tensor, insert_input(self.graph, role, _describe(tensor), depends_on))
@@ -89,6 +96,7 @@ class Recorder(TorchDispatchMode):
         if target is not op:
             self._writes[_storage(result)] += 1
         node = insert(self._end, map_aggregate(result, _describe), target, *node_args, **node_kwargs)
+        node.meta["module"] = self._modules[-1]  # only for messages
         if isinstance(result, Tensor):
             self._track(result, node)
         elif isinstance(result, list | tuple):
@@ -132,6 +140,8 @@ class _NoEscape(TorchFunctionMode):
 
 
 def _refuse_unrepeatable(op: OpOverload) -> None:
+    if "scaled_dot_product" in op.__name__:
+        raise Unsupported("its attention does not go through transformers' AttentionInterface")
     # Before the op runs, so that capturing never draws from the user's generator.
     if torch.Tag.nondeterministic_seeded in op.tags:
         raise Unsupported(

@@ -1,17 +1,18 @@
 """Captures `(token_ids[1, T], positions[1, T]) -> logits`, without the cache."""
 
 import inspect
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
-from transformers import PreTrainedModel
+from transformers import DynamicCache, PreTrainedModel
 
 from kvpass.capture.attention import IMPLEMENTATION, capturing_attention
 from kvpass.capture.recorder import Recorder
 from kvpass.errors import Unsupported
 from kvpass.passes.captured_attention import causal_attention
-from kvpass.passes.graph import Depends
+from kvpass.passes.graph import Depends, calls, keywords
 from kvpass.transformers_private import set_attention_implementation
 from kvpass.weights.model_tensors import configs_of, named_tensors, sharing_tensors
 
@@ -33,12 +34,25 @@ def capture(model: PreTrainedModel) -> GraphModule:
         positions = torch.arange(_TOKENS, device=model.device)[None]
         recorder.add_input("token_ids", token_ids, Depends.TOKENS)
         recorder.add_input("positions", positions, Depends.POSITION)
+        for name, module in twin.named_modules():
+            module.register_forward_pre_hook(lambda *_, name=name: recorder.enter_module(name))
+            module.register_forward_hook(lambda *_: recorder.leave_module())
         with capturing_attention(recorder), recorder.recording():
             logits = forward_without_cache(twin, token_ids, positions)
         graph = recorder.finish(logits)
-    if not graph.find_nodes(op="call_function", target=causal_attention):
-        raise Unsupported("its attention does not go through transformers' AttentionInterface")
+    _check_layers(model, [keywords(node) for node in graph.nodes if calls(node, causal_attention)])
     return GraphModule(nn.Module(), graph)
+
+
+def _check_layers(model: PreTrainedModel, layers: list[dict[str, Any]]) -> None:
+    if not layers:
+        raise Unsupported("its attention does not go through transformers' AttentionInterface")
+    # The trace ran without a cache, and a sliding cache forgets keys whatever the mask says.
+    cached = DynamicCache(config=model.config.get_text_config(decoder=True)).layers
+    kept = {index: getattr(layer, "sliding_window", None) for index, layer in enumerate(cached)}
+    for layer in layers:
+        if (limit := kept.get(layer["cache_index"])) and not 0 < layer["window"] <= limit:
+            raise Unsupported("its cache keeps fewer keys than its attention mask shows")
 
 
 def forward_without_cache(model: PreTrainedModel, token_ids: Tensor, positions: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from kvpass.kernels import constants, reference
 from kvpass.kernels.plan import Instruction, Slot
 from kvpass.torch_private import OpOverload
 
-_NAMED_OPS: dict[str, Callable[..., Any]] = {
+_NAMED_OPS: dict[str, Any] = {
     op.__name__: op for op in (*reference.STEP_OPS, constants.literal, constants.guard, operator.getitem)
 }
 NARROW_DTYPES = (torch.bfloat16, torch.float16)
@@ -35,7 +35,7 @@ def widen(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype in NARROW_DTYPES else value
 
 
-def call(op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def call(op: Any, args: Any, kwargs: Any) -> Any:
     """Calls an op as a plan does: ATen ops compute in fp32, but a view of a weight stays a view."""
     if isinstance(op, OpOverload) and not op.is_view:
         args, kwargs = map_aggregate((args, kwargs), widen)

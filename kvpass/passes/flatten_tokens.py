@@ -211,4 +211,5 @@ def _as_function(node: Node, inputs: list[Node]) -> Callable[[list[Tensor]], Ten
 
 
 def _mixes_tokens(node: Node) -> NoReturn:
-    raise Unsupported(f"the op {name_of(node.target)} mixes tokens outside attention")
+    where = f" in {node.meta['module']}" if node.meta.get("module") else ""
+    raise Unsupported(f"the op {name_of(node.target)}{where} mixes tokens outside attention")

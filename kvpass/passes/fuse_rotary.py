@@ -24,7 +24,7 @@ _NO_FACTOR = -1
 
 
 class _Terms(NamedTuple):
-    """Column j is the sum over i of token column inputs[i, j] * position column factors[i, j] * scales[i, j]."""
+    """Column j sums token column inputs[i, j] * position column factors[i, j] * scales[i, j] over i."""
 
     inputs: np.ndarray
     factors: np.ndarray

@@ -106,7 +106,7 @@ def shaped(shape: Iterable[int], dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.empty(tuple(shape), dtype=dtype, device="meta")
 
 
-def insert(before: Node, result: Any, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Node:
+def insert(before: Node, result: Any, target: Any, /, *args: Any, **kwargs: Any) -> Node:
     """Adds a call whose value looks like `result`."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args, kwargs)

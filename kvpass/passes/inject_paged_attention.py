@@ -1,10 +1,10 @@
 from torch.fx import Graph
 
 from kvpass.kernels import reference
+from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.passes.captured_attention import causal_attention
 from kvpass.passes.graph import Pass, insert, insert_input, keywords, replace, shaped
 from kvpass.passes.layouts import width
-from kvpass.kernels.step import BLOCK_SIZE
 
 
 class InjectPagedAttention(Pass):

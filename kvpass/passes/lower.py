@@ -14,7 +14,7 @@ from kvpass.passes.graph import ancestors, arguments, calls, find_input, is_cons
 
 
 def lower(graph: Graph) -> Plan:
-    slots = {node: Slot(index) for index, node in enumerate(graph.nodes)}
+    slots: dict[Node, Any] = {node: Slot(index) for index, node in enumerate(graph.nodes)}
     logits, table_rows = arguments(graph.output_node())[0]
     ops = [node for node in graph.nodes if node.op == "call_function"]
     on_wanted: set[Node] = set()
@@ -95,5 +95,10 @@ def _cuts(step: list[Node]) -> list[int]:
     attends = [i for node, i in index.items() if calls(node, reference.attend)]
     head = max(i for node, i in index.items() if calls(node, reference.linear, reference.attend))
     first_product = min(i for node, i in index.items() if calls(node, reference.linear, reference.store_kv))
+    last_lookup = max(i for i, node in enumerate(step[:first_product]) if calls(node, reference.embedding))
     starts = [first_product, *stores[1:], max(head, attends[-1] + 1)]
-    return [0, *(cut(after, up_to) for after, up_to in zip([0, *attends], starts, strict=True)), len(step)]
+    return [
+        0,
+        *(cut(after, up_to) for after, up_to in zip([last_lookup, *attends], starts, strict=True)),
+        len(step),
+    ]

@@ -6,7 +6,7 @@ from torch.fx import Graph, Node
 
 from kvpass.kernels import reference
 from kvpass.passes.graph import FLOAT_DTYPES, Pass, evaluate, is_constant, replace, same_shape_and_dtype, val
-from kvpass.torch_private import OpOverload
+from kvpass.torch_private import OpOverload, with_real_tensors
 
 _MOST_OPS = 16
 
@@ -17,6 +17,7 @@ class RecognizeActivations(Pass):
     Models spell one function in many ways, so pointwise ops of one input are identified by their values.
     """
 
+    @with_real_tensors()  # torch.compile runs its backends on fake ones
     def rewrite_graph(self, graph: Graph) -> None:
         # Dense where activations bend, and far out, where a clipped one shows itself.
         near = torch.linspace(-12, 12, 481, dtype=torch.float64, device="cpu")

@@ -14,7 +14,7 @@ class SwapAttention(Pass):
     """
 
     def rewrite(self, node: Node) -> None:
-        if not calls(node, operator.getitem):
+        if not calls(node, operator.getitem) or not node.users:
             return
         attention, output = arguments(node)
         if output != 0 or not calls(attention, aten._scaled_dot_product_flash_attention_for_cpu.default):
@@ -26,3 +26,7 @@ class SwapAttention(Pass):
             q, k, v = named["query"], named["key"], named["value"]
             options = {"mask": mask, "causal": named["is_causal"], "scale": named["scale"]}
             replace(node, reference.masked_attention, q=q, k=k, v=v, **options)
+            # torch counts this op as random, so it would be kept, and run, even with no users.
+            if not any(output.users for output in attention.users):
+                for unused in [*attention.users, attention]:
+                    node.graph.erase_node(unused)

@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
@@ -33,5 +35,5 @@ class WidenActivations(Pass):
             node.replace_all_uses_with(arguments(node)[0])
 
 
-def _widened(value: Tensor) -> Tensor:
+def _widened(value: Any) -> Any:
     return shaped(value.shape) if isinstance(value, Tensor) and value.dtype in NARROW_DTYPES else value

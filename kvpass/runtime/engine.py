@@ -42,11 +42,12 @@ class Engine:
         """Computes the requests' pending tokens and sets their logits. Returns the steps that it ran."""
         for request in requests:
             self._check(request)
-        with self._exclusive():
+        # Always inference mode, as tensors made in it cannot be written outside it.
+        with self._lock, torch.inference_mode(), reporting_memory():
             self._admit(requests)
         steps = 0
         while True:
-            with self._exclusive():
+            with self._lock, torch.inference_mode(), reporting_memory():
                 # Another thread's step may have done the work.
                 if not any(request.pending for request in requests):
                     for request in requests:
@@ -112,12 +113,6 @@ class Engine:
             f"{format_size(own * self._block_bytes)} of KV cache{others}, but cache_memory is "
             f"{format_size(self._cache_memory)}. Raise cache_memory, or use fewer or shorter prompts."
         )
-
-    @contextmanager
-    def _exclusive(self) -> Iterator[None]:
-        # Always inference mode, as tensors made in it cannot be written outside it.
-        with self._lock, torch.inference_mode(), reporting_memory():
-            yield
 
 
 @contextmanager

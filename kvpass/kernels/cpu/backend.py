@@ -109,6 +109,7 @@ class CpuBackend(Backend):
         if rows <= self._capacity[on_wanted]:
             return
         capacity = 1 << (rows - 1).bit_length()
+        self._capacity[on_wanted] = 0  # if this is interrupted, the next step binds every buffer again
         for slot, buffer in self._buffers.items():
             if buffer.on_wanted == on_wanted:
                 self.bind(Slot(slot), torch.empty(capacity, buffer.width, dtype=torch.float32, device="cpu"))

@@ -23,14 +23,17 @@ class KVStorage:
         if blocks <= self._capacity:
             return
         capacity = min(max(blocks, 2 * self._capacity), limit)
+        self._capacity = 0  # if this is interrupted, the next call binds every tensor again
         # A tensor at a time, so that growing never needs room for two copies of the pool.
         for layer in self._layers:
             for slot, shape in layer.block_shapes.items():
-                grown = torch.empty(capacity, *shape, dtype=layer.dtype, device=self._backend.device)
-                if self._capacity:
-                    grown[: self._capacity] = self._tensors[slot][: self._capacity]
-                self._backend.bind(slot, grown)
-                self._tensors[slot] = grown
+                old = self._tensors.get(slot)
+                if old is None or len(old) < capacity:
+                    grown = torch.empty(capacity, *shape, dtype=layer.dtype, device=self._backend.device)
+                    if old is not None:
+                        grown[: len(old)] = old
+                    self._tensors[slot] = grown
+                self._backend.bind(slot, self._tensors[slot])
         self._capacity = capacity
 
     def read(self, blocks: list[int], length: int) -> Iterator[tuple[Tensor, Tensor]]:

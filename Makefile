@@ -1,0 +1,59 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+export PATH := $(abspath $(BIN)):$(PATH)
+
+NATIVE := $(shell find kvpass/kernels/cpu/csrc -type f)
+CPP := $(NATIVE) tests/kernels/emulate_avx512.h benchmarks/ceilings.cpp
+PYTEST := $(BIN)/pytest -q -n auto --dist loadgroup
+
+.PHONY: demo test test-avx512 test-package bench parity lint format install clean
+
+demo: install
+	$(BIN)/python examples/demo.py
+
+test: install
+	$(PYTEST)
+
+# Runs the AVX-512 kernels on any CPU with AVX2, with their intrinsics emulated.
+test-avx512: install
+	cmake -S . -B build/emulated -G Ninja -DCMAKE_BUILD_TYPE=Release -DKVPASS_EMULATE_AVX512=ON --log-level=WARNING \
+		-DPython_EXECUTABLE=$(abspath $(BIN))/python -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
+	cmake --build build/emulated
+	$(PYTEST) -p emulated_avx512 -k avx512 tests/kernels tests/test_parity.py
+
+# Installs a wheel, and the last commit through git, and runs the demo on each from outside the checkout.
+test-package: install
+	bash tests/check_package.sh
+
+bench: install
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+parity: install
+	$(BIN)/python -m benchmarks.parity $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@$(BIN)/clang-format --dry-run --Werror $(CPP)
+	$(BIN)/mypy
+
+format: $(VENV)/.tools
+	$(BIN)/ruff check --fix-only -q .
+	$(BIN)/ruff format -q .
+	@$(BIN)/clang-format -i $(CPP)
+
+install: $(VENV)/.kvpass
+
+$(VENV)/.tools: requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -r requirements-dev.txt
+	touch $@
+
+# The build folder is kept, so a changed kernel recompiles alone.
+$(VENV)/.kvpass: $(VENV)/.tools pyproject.toml CMakeLists.txt $(NATIVE)
+	$(BIN)/pip install -q --no-build-isolation -Cbuild-dir=build/editable -e .
+	touch $@
+
+clean:
+	rm -rf $(VENV) build dist

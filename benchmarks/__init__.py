@@ -1,0 +1,1 @@
+"""Measurements against peers and against unoptimized transformers. docs/performance.md has the method."""

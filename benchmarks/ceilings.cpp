@@ -1,0 +1,92 @@
+// Prints this machine's read bandwidth in GB/s, then its fp32 and bf16 peaks in GFLOP/s (bf16: 0 if
+// it has no such dot product). Built for the CPU at hand, and independent of kvpass's own kernels.
+#include <omp.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+
+#ifdef __AVX512F__
+#include <immintrin.h>
+constexpr int kLanes = 16;
+#elif defined(__AVX__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+
+constexpr long kBytes = 1L << 30, kIterations = 40'000'000;
+constexpr int kChains = kLanes == 16 ? 24 : 12;
+volatile float sink;
+
+// The median of five runs, as for the contestants.
+template <class Body>
+double seconds(int threads, Body body) {
+  double times[5];
+  for (double& time : times) {
+    const double start = omp_get_wtime();
+#pragma omp parallel num_threads(threads)
+    sink = body(omp_get_thread_num());
+    time = omp_get_wtime() - start;
+  }
+  std::sort(times, times + 5);
+  return times[2];
+}
+
+template <int Streams>
+double read_rate(const Vec* data, int threads) {
+  // Not a power of two, or the streams would fall in the same cache sets.
+  const long length = kBytes / sizeof(Vec) / threads / Streams - 88;
+  const double time = seconds(threads, [&](int thread) {
+    const Vec* own = data + thread * Streams * length;
+    Vec sums[Streams][2] = {};
+    for (long i = 0; i + 1 < length; i += 2) {
+      for (int s = 0; s < Streams; ++s)
+        sums[s][0] += own[s * length + i], sums[s][1] += own[s * length + i + 1];
+    }
+    Vec total{};
+    for (auto& pair : sums) total += pair[0] + pair[1];
+    return total[sink != 0];
+  });
+  return length * sizeof(Vec) * Streams * threads / time / 1e9;
+}
+
+template <class Step>
+double arithmetic_rate(int threads, int flops_per_lane, Step step) {
+  const double time = seconds(threads, [&](int) {
+    Vec sums[kChains], factor = Vec{} + sink * 0;
+    for (int c = 0; c < kChains; ++c) sums[c] = factor + float(c);
+    for (long i = 0; i < kIterations; ++i) {
+#pragma GCC unroll 24
+      for (int c = 0; c < kChains; ++c) sums[c] = step(sums[c], factor);
+    }
+    Vec total{};
+    for (Vec sum : sums) total += sum;
+    return total[sink != 0];
+  });
+  return 1e-9 * threads * kIterations * kChains * kLanes * flops_per_lane / time;
+}
+
+int main(int argc, char** argv) {
+  const int threads = argc > 1 ? std::atoi(argv[1]) : omp_get_max_threads();
+  void* memory = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (threads < 1 || memory == MAP_FAILED) return 1;
+#ifdef MADV_HUGEPAGE
+  madvise(memory, kBytes, MADV_HUGEPAGE);
+#endif
+  const Vec* data = static_cast<const Vec*>(std::memset(memory, 0x3c, kBytes));
+
+  const double fp32 = arithmetic_rate(threads, 2, [](Vec sum, Vec x) { return sum * x + x; });
+  double bf16 = 0;
+#ifdef __AVX512BF16__
+  bf16 = arithmetic_rate(
+      threads, 4, [](Vec sum, Vec x) -> Vec { return _mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(x)); });
+#endif
+  // One stream rarely fills the memory bus, so the best of several counts.
+  const double read =
+      std::max({read_rate<1>(data, threads), read_rate<2>(data, threads), read_rate<4>(data, threads)});
+  std::printf("%f %f %f\n", read, fp32, bf16);
+}

@@ -1,0 +1,54 @@
+"""The prompts that parity is measured on."""
+
+import json
+from pathlib import Path
+
+BUILT_IN = [
+    "The history of the printing press begins",
+    "Write a short story about a lighthouse keeper who is afraid of the dark.",
+    'def parse_config(path):\n    """Read key=value lines into a dict."""\n',
+    "SELECT customers.name, COUNT(*) FROM orders",
+    "Question: What is 17 times 23? Work it out step by step.\nAnswer:",
+    "Translate into French: The museum is closed on Mondays.",
+    "Der schnellste Weg von Hamburg nach München führt",
+    "春眠不觉晓\uff0c处处闻啼鸟。",
+    "Ingredients: flour, water, salt, yeast.\nMethod:\n1.",
+    '{"id": 4021, "name": "Harbour bridge", "tags": [',
+    "Photosynthesis is the process by which",
+    "Dear hiring committee,\n\nI am writing to apply for",
+    "A",
+    "1, 1, 2, 3, 5, 8, 13,",
+    "User: My laptop will not turn on. 😩 What should I try?\nAssistant:",
+    "Theorem. There are infinitely many primes.\nProof.",
+    "#include <stdio.h>\n\nint main(int argc, char **argv) {",
+    "Arguments for and against a four-day working week:\n-",
+    "O wind of autumn, over fields of grain,\n",
+    "Minutes of the meeting. "
+    + "The committee heard a report on the bridge and adjourned. " * 30
+    + "In summary,",
+]
+
+
+def read_prompts(path: Path) -> list[str]:
+    """JSON Lines in Spec-Bench's form, in any Unicode encoding: the first of each line's "turns"."""
+    try:
+        data = path.read_bytes()
+        lines = data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    except (OSError, UnicodeError) as error:
+        raise SystemExit(
+            f"Cannot read {path}: {error}. Give a JSON Lines file in UTF-8 or UTF-16."
+        ) from error
+    prompts = []
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            turns = json.loads(line)["turns"]
+        except (ValueError, KeyError, TypeError):
+            turns = None
+        if not (isinstance(turns, list) and turns and isinstance(turns[0], str) and turns[0]):
+            raise SystemExit(f'{path}, line {number}: expected an object such as {{"turns": ["a prompt"]}}.')
+        prompts.append(turns[0])
+    if not prompts:
+        raise SystemExit(f"{path} holds no prompts.")
+    return prompts

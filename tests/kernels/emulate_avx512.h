@@ -1,0 +1,86 @@
+// The AVX-512 intrinsics that the kernels use, lane by lane, after Intel's description of each.
+// With these the AVX-512 variants' tile shapes, sums and bf16 path can be tested on any AVX2 CPU.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstdint>
+
+namespace emulated {
+
+using Floats = float __attribute__((vector_size(64)));
+using Words = std::uint32_t __attribute__((vector_size(64)));
+using Pairs = std::uint16_t __attribute__((vector_size(64)));
+using Halves = std::uint16_t __attribute__((vector_size(32)));
+
+template <class Vector, class Lane>
+static Vector lanes(Lane lane) {
+  Vector result{};
+  for (unsigned i = 0; i < sizeof result / sizeof result[0]; ++i) result[i] = lane(i);
+  return result;
+}
+
+static inline Floats set1(float x) {
+  return lanes<Floats>([&](int) { return x; });
+}
+
+[[gnu::noinline]] static Floats fmadd(Floats a, Floats b, Floats c) {
+  return lanes<Floats>([&](int i) { return __builtin_fmaf(a[i], b[i], c[i]); });
+}
+
+static inline Floats unpack(Floats a, Floats b, int half) {
+  return lanes<Floats>([&](int i) { return (i % 2 ? b : a)[i / 4 * 4 + half + i % 4 / 2]; });
+}
+
+static inline Floats shuffle(Floats a, Floats b, int picks) {
+  return lanes<Floats>([&](int i) { return (i % 4 < 2 ? a : b)[i / 4 * 4 + (picks >> i % 4 * 2 & 3)]; });
+}
+
+static inline Floats shuffle_quarters(Floats a, Floats b, int picks) {
+  return lanes<Floats>([&](int i) { return (i < 8 ? a : b)[(picks >> i / 4 * 2 & 3) * 4 + i % 4]; });
+}
+
+[[gnu::noinline]] static Floats from_f16(__m256i x) {
+  return lanes<Floats>([&](int i) { return _cvtsh_ss(Halves(x)[i]); });
+}
+
+[[gnu::noinline]] static __m256i to_f16(Floats x) {
+  return __m256i(lanes<Halves>([&](int i) { return _cvtss_sh(x[i], _MM_FROUND_TO_NEAREST_INT); }));
+}
+
+// The second argument fills the low half.
+[[gnu::noinline, maybe_unused]] static Pairs to_bf16(Floats high, Floats low) {
+  return lanes<Pairs>([&](int i) {
+    const std::uint32_t bits = Words(i < 16 ? low : high)[i % 16];
+    return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  });
+}
+
+// The odd product is added first.
+[[gnu::noinline, maybe_unused]] static Floats dot_pairs(Floats sum, Pairs a, Pairs b) {
+  sum = fmadd(Floats(Words(a) & 0xffff0000), Floats(Words(b) & 0xffff0000), sum);
+  return fmadd(Floats(Words(a) << 16), Floats(Words(b) << 16), sum);
+}
+
+}  // namespace emulated
+
+// No register is this wide, so the kernels' hints to the register allocator must go.
+#define asm(...)
+#define __m512bh emulated::Pairs
+#define _mm512_set1_ps emulated::set1
+#define _mm512_fmadd_ps emulated::fmadd
+#define _mm512_unpacklo_ps(a, b) emulated::unpack(a, b, 0)
+#define _mm512_unpackhi_ps(a, b) emulated::unpack(a, b, 2)
+#undef _mm512_shuffle_ps
+#define _mm512_shuffle_ps emulated::shuffle
+#undef _mm512_shuffle_f32x4
+#define _mm512_shuffle_f32x4 emulated::shuffle_quarters
+#define _mm512_cvtepu16_epi32(x) __builtin_convertvector(emulated::Halves(x), emulated::Words)
+#undef _mm512_slli_epi32
+#define _mm512_slli_epi32(x, bits) ((x) << (bits))
+#define _mm512_castsi512_ps(x) emulated::Floats(x)
+#define _mm512_cvtph_ps emulated::from_f16
+#undef _mm512_cvtps_ph
+#define _mm512_cvtps_ph(x, rounding) emulated::to_f16(x)
+#define _mm512_cvtne2ps_pbh emulated::to_bf16
+#define _mm512_dpbf16_ps emulated::dot_pairs

@@ -1,0 +1,39 @@
+import pytest
+import torch
+
+from kvpass.compiler import compile_model
+from kvpass.kernels.cpu.buffers import assign_buffers
+from kvpass.kernels.step import Step
+
+import tiny
+
+
+@pytest.mark.parametrize("backend", tiny.BACKENDS)
+def test_running_a_plan_segment_by_segment_equals_running_it_whole(backend):
+    decoder = compile_model(tiny.model(num_hidden_layers=3), backend)
+    step = Step([5, 6, 7, 8], [0, 1, 2, 3], [4], [[0]], [1, 3])
+    with torch.inference_mode():
+        whole = decoder(step)
+        decoder(Step([9], [0], [1], [[0]], [0]))  # leaves other values in the buffers and the pool
+        for segment in range(len(decoder.plan.segments)):
+            decoder.backend.run(step, range(segment, segment + 1))
+        assert torch.equal(decoder.backend.logits(step), whole)
+
+
+def test_a_wholly_native_step_is_one_call_into_the_executor(monkeypatch):
+    decoder = compile_model(tiny.model("gemma2"), "generic")
+    calls = []
+    monkeypatch.setattr(
+        type(decoder.backend._program), "run", lambda _, first, last, *a, **k: calls.append(last - first)
+    )
+    with torch.inference_mode():
+        decoder(Step([5], [0], [1], [[0]], [0]))
+    assert calls == [sum(instruction.op != "narrow" for instruction in decoder.plan.instructions())]
+
+
+def test_layers_share_their_buffers():
+    def buffers(layers):
+        plan = compile_model(tiny.model(num_hidden_layers=layers), "generic").plan
+        return sorted(assign_buffers(list(plan.instructions()), plan.logits)[1].values())
+
+    assert buffers(3) == buffers(6)

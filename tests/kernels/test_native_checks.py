@@ -1,0 +1,112 @@
+"""Native code refuses every shape or index that would take it outside its tensors."""
+
+import pytest
+import torch
+
+from kvpass.kernels.cpu.program import Columns, Pool, Program
+from kvpass.kernels.step import BLOCK_SIZE, Step
+
+X, OUT, WEIGHT = Columns(0, 0, 8), Columns(1, 0, 8), Columns(2, 0, 8)
+POOLS = {"keys": Pool(3, (1, 8, BLOCK_SIZE)), "values": Pool(4, (1, BLOCK_SIZE, 8))}
+ATTEND = {"q": X, "scale": 1.0, **POOLS}
+STEP = {"token_ids": [0, 1], "positions": [0, 1], "lengths": [2], "blocks": [[0]], "wanted": [1]}
+
+
+@pytest.fixture
+def program():
+    program = Program("generic")
+    shapes = [(2, 8), (2, 8), (8, 8), (2, 1, 8, BLOCK_SIZE), (2, 1, BLOCK_SIZE, 8)]
+    for slot, shape in enumerate(shapes):
+        program.bind(slot, torch.ones(shape))
+    program.bind(5, torch.ones(2, 8, dtype=torch.bfloat16))
+    return program
+
+
+def assert_refused_and_still_usable(program, op, out, arguments, step, complaint):
+    program.add(op, out, arguments)
+    with pytest.raises(ValueError, match=complaint):
+        program.run(0, 1, Step(**STEP | step))
+    result = torch.zeros(2, 8)
+    program.bind(OUT.slot, result)
+    program.add("linear", OUT, {"x": X, "weights": [WEIGHT]})
+    program.run(1, 2, Step(**STEP))
+    assert (result == 8).all()
+
+
+@pytest.mark.parametrize(
+    ("op", "out", "arguments", "complaint"),
+    [
+        ("linear", OUT, {"x": Columns(9, 0, 8), "weights": [WEIGHT]}, "not bound"),
+        ("linear", OUT, {"x": Columns(0, 1, 8), "weights": [WEIGHT]}, "outside its slot"),
+        ("linear", OUT, {"x": Columns(0, -1, 8), "weights": [WEIGHT]}, "outside its slot"),
+        ("linear", OUT, {"x": Columns(0, 2**62, 2**62), "weights": [WEIGHT]}, "outside its slot"),
+        ("linear", OUT, {"x": Columns(0, 0, 4), "weights": [WEIGHT]}, "does not match"),
+        ("linear", OUT, {"x": X, "weights": [WEIGHT, WEIGHT]}, "wrong width"),
+        ("linear", OUT, {"x": X, "weights": []}, "needs a weight"),
+        ("linear", OUT, {"x": X, "weights": [WEIGHT, Columns(5, 0, 8)]}, "differ in dtype"),
+        ("linear", OUT, {"x": X, "weights": [WEIGHT], "bias": Columns(0, 0, 4)}, "wrong width"),
+        ("linear", OUT, {"x": Columns(5, 0, 8), "weights": [WEIGHT]}, "fp32"),
+        ("gated_linear", OUT, {"x": X, "weights": [WEIGHT]}, "two weights"),
+        ("norm", OUT, {"x": X, "size": 0, "eps": 0.1, "centred": False}, "does not divide"),
+        ("norm", OUT, {"x": X, "size": 3, "eps": 0.1, "centred": False}, "does not divide"),
+        ("gather", OUT, {"sources": [X], "columns": [8] * 8}, "out of range"),
+        ("gather", OUT, {"sources": [X], "columns": [-1] * 8}, "out of range"),
+        ("select_rows", OUT, {"x": X}, "wanted rows"),
+        ("attend", OUT, ATTEND | {"window": -1}, "window"),
+        ("attend", OUT, ATTEND | {"bias": Columns(0, 0, 1)}, "mask is shorter"),
+        ("attend", OUT, ATTEND | {"cos": X, "sin": X, "first": [0] * 8, "second": [8] * 8}, "out of range"),
+        ("attend", OUT, ATTEND | {"cos": X, "sin": X, "first": [0], "second": [0]}, "head size"),
+        ("attend", OUT, ATTEND | {"values": Pool(4, (1, 8, 16))}, "wrong size"),
+    ],
+)
+def test_a_bad_instruction_is_refused(program, op, out, arguments, complaint):
+    assert_refused_and_still_usable(program, op, out, arguments, {}, complaint)
+
+
+@pytest.mark.parametrize(
+    ("step", "complaint"),
+    [
+        ({"positions": [0]}, "one position"),
+        ({"positions": [0, -1]}, "out of range"),
+        ({"positions": [0, BLOCK_SIZE]}, "has no block"),
+        ({"blocks": [[2]]}, "outside the pool"),
+        ({"blocks": [[-1]]}, "out of range"),
+        ({"blocks": []}, "block table"),
+        ({"lengths": [3]}, "exceed"),
+        ({"lengths": [1]}, "no sequence"),
+        ({"wanted": [2]}, "wanted row"),
+        ({"token_ids": [0] * 3, "positions": [0, 1, 2], "lengths": [3]}, "too few rows"),
+    ],
+)
+@pytest.mark.parametrize("op", ["store_kv", "attend"])
+def test_a_bad_step_is_refused(program, op, step, complaint):
+    out, arguments = (OUT, ATTEND) if op == "attend" else (None, {"k": X, "v": X, **POOLS})
+    assert_refused_and_still_usable(program, op, out, arguments, step, complaint)
+
+
+@pytest.mark.parametrize(
+    ("by_position", "step", "complaint"),
+    [
+        (False, {"token_ids": [0, 8]}, "vocabulary"),
+        (False, {"token_ids": [0, -1]}, "out of range"),
+        (True, {"positions": [0, 8]}, "position table"),
+    ],
+)
+def test_a_look_up_past_its_table_is_refused(program, by_position, step, complaint):
+    arguments = {"table": WEIGHT, "by_position": by_position}
+    assert_refused_and_still_usable(program, "embedding", OUT, arguments, step, complaint)
+
+
+@pytest.mark.parametrize(
+    "tensor", [torch.ones(4, 8).T, torch.ones(1, 8).expand(4, 8), torch.ones(2, 2).double()]
+)
+def test_a_tensor_that_the_kernels_cannot_read_is_refused(program, tensor):
+    with pytest.raises(ValueError, match="a tensor"):
+        program.bind(0, tensor)
+
+
+def test_a_range_outside_the_program_and_an_unknown_variant_are_refused(program):
+    with pytest.raises(ValueError, match="no such range"):
+        program.run(0, 1, Step(**STEP))
+    with pytest.raises(ValueError, match="cannot run"):
+        Program("avx9000")

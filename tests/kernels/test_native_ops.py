@@ -1,0 +1,320 @@
+"""Each native kernel against its torch reference, in every variant that this CPU runs."""
+
+import math
+from itertools import pairwise
+
+import kvpass.kernels.cpu._native as native
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvpass.kernels import reference
+from kvpass.kernels.cpu.program import Columns, Pool, Program
+from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
+
+DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
+SEEDS = st.integers(0, 2**31)
+pytestmark = pytest.mark.parametrize("variant", native.supported_variants())
+
+
+def plain_step(tokens, wanted=()):
+    return Step([0] * tokens, [0] * tokens, [tokens], [[]], list(wanted))
+
+
+def run(variant, op, width, step, threads=1, on_wanted=False, **arguments):
+    """Runs one op natively. Its output lies between NaN margins, which must stay as they are."""
+    program, bound = Program(variant), []
+
+    def operand(value):
+        if isinstance(value, list) and isinstance(value[0], torch.Tensor):
+            return [operand(item) for item in value]
+        if not isinstance(value, torch.Tensor):
+            return value
+        program.bind(len(bound), value)
+        bound.append(value)
+        return (
+            Pool(len(bound) - 1, value.shape[1:])
+            if value.dim() == 4
+            else Columns(len(bound) - 1, 0, value.shape[-1])
+        )
+
+    rows = len(step.wanted if on_wanted else step.token_ids)
+    padded = torch.full((rows + 1, width + 20), math.nan)
+    out = Columns(operand(padded).slot, 3, width) if width else None
+    program.add(op, out, {name: operand(value) for name, value in arguments.items()}, on_wanted)
+    torch.set_num_threads(threads)
+    program.run(0, 1, step)
+    torch.set_num_threads(1)
+    result = padded[:rows, 3 : 3 + width].clone()
+    padded[:rows, 3 : 3 + width] = math.nan
+    assert padded.isnan().all()
+    return result
+
+
+def close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=2e-5, atol=2e-5)
+
+
+def test_python_and_native_code_agree_on_the_block_size(variant):
+    assert native.BLOCK_SIZE == BLOCK_SIZE
+
+
+@given(
+    seed=SEEDS,
+    tokens=st.sampled_from([1, 2, 3, 5, 7, 16, 17, 65, 70]),
+    inputs=st.one_of(st.integers(1, 70), st.sampled_from([640, 1031, 2600])),
+    outputs=st.lists(st.one_of(st.integers(1, 60), st.just(530)), min_size=1, max_size=3),
+    dtype=DTYPES,
+    activation=st.sampled_from(list(reference.ACTIVATIONS)),
+    extras=st.booleans(),
+    threads=st.integers(1, 3),
+)
+def test_linear_matches_its_reference(
+    variant, seed, tokens, inputs, outputs, dtype, activation, extras, threads
+):
+    torch.manual_seed(seed)
+    weights = [(torch.randn(rows, inputs) / inputs**0.5).to(dtype) for rows in outputs]
+    arguments = {"x": torch.randn(tokens, inputs), "weights": weights, "activation": activation}
+    if extras:
+        arguments |= {"bias": torch.randn(sum(outputs)), "residual": torch.randn(tokens, sum(outputs))}
+    close(
+        run(variant, "linear", sum(outputs), plain_step(tokens), threads, **arguments),
+        reference.linear(**arguments),
+    )
+
+
+@given(
+    seed=SEEDS,
+    tokens=st.sampled_from([1, 6, 67]),
+    inputs=st.integers(1, 90),
+    outputs=st.integers(1, 120),
+    dtype=DTYPES,
+)
+def test_gated_linear_matches_its_reference(variant, seed, tokens, inputs, outputs, dtype):
+    torch.manual_seed(seed)
+    weights = [(torch.randn(outputs, inputs) / inputs**0.5).to(dtype) for _ in range(2)]
+    arguments = {
+        "x": torch.randn(tokens, inputs),
+        "weights": weights,
+        "bias": torch.randn(2 * outputs),
+        "activation": "silu",
+    }
+    close(
+        run(variant, "gated_linear", outputs, plain_step(tokens), 2, **arguments),
+        reference.gated_linear(**arguments),
+    )
+
+
+@given(seed=SEEDS, tokens=st.sampled_from([1, 9, 67]), inputs=st.sampled_from([1, 31, 32, 33, 100, 1400]))
+def test_a_linear_that_may_round_its_inputs_rounds_to_nearest_or_not_at_all(variant, seed, tokens, inputs):
+    torch.manual_seed(seed)
+    x, weights = torch.randn(tokens, inputs), [(torch.randn(37, inputs) / inputs**0.5).bfloat16()]
+    seen = x.bfloat16().float() if variant.endswith("bf16") else x
+    close(
+        run(variant, "linear", 37, plain_step(tokens), x=x, weights=weights, round_inputs=True),
+        reference.linear(seen, weights),
+    )
+
+
+@pytest.mark.parametrize("round_inputs", [False, True])
+@pytest.mark.parametrize("inputs", [19, 960, 2563])
+def test_a_tokens_linear_is_the_same_bits_in_any_company(variant, inputs, round_inputs):
+    x, weights = (
+        torch.randn(70, inputs),
+        [torch.randn(101, inputs).bfloat16(), torch.randn(7, inputs).bfloat16()],
+    )
+    arguments = {"weights": weights, "activation": "silu", "round_inputs": round_inputs}
+    whole = run(variant, "linear", 108, plain_step(70), x=x, **arguments)
+    for tokens, threads in [(1, 1), (1, 3), (2, 2), (5, 1), (16, 4), (23, 2), (66, 3)]:
+        part = run(variant, "linear", 108, plain_step(tokens), threads, x=x[-tokens:], **arguments)
+        assert torch.equal(part, whole[-tokens:])
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_a_bf16_copy_of_fp32_weights_gives_the_same_bits(variant, tokens):
+    x, weight = torch.randn(tokens, 1203), torch.randn(50, 1203).bfloat16()
+    narrow, wide = (
+        run(variant, "linear", 50, plain_step(tokens), x=x, weights=[w]) for w in (weight, weight.float())
+    )
+    assert torch.equal(narrow, wide)
+
+
+@given(
+    seed=SEEDS,
+    size=st.integers(1, 100),
+    groups=st.integers(1, 3),
+    centred=st.booleans(),
+    affine=st.booleans(),
+)
+def test_norm_matches_its_reference(variant, seed, size, groups, centred, affine):
+    torch.manual_seed(seed)
+    arguments = {"x": torch.randn(5, size * groups) * 3 + 1, "size": size, "eps": 1e-2, "centred": centred}
+    if affine:
+        arguments |= {"weight": torch.randn(size), "bias": torch.randn(size)}
+    close(run(variant, "norm", size * groups, plain_step(5), 2, **arguments), reference.norm(**arguments))
+
+
+@pytest.mark.parametrize("activation", reference.ACTIVATIONS)
+def test_activations_are_accurate_near_and_far_and_keep_nan(variant, activation):
+    far = torch.logspace(-20, 15, 200)
+    x = torch.cat([torch.linspace(-100, 100, 20001), far, -far, torch.tensor([math.nan])])[None]
+    actual = run(variant, "activate", x.shape[1], plain_step(1), x=x, activation=activation)
+    expected = reference.activate(x.double(), activation).float()
+    torch.testing.assert_close(actual, expected, rtol=1e-6, atol=5e-7, equal_nan=True)
+
+
+def test_tanh_keeps_its_relative_accuracy_near_zero_as_soft_capping_needs(variant):
+    x = torch.logspace(-12, 0, 500)[None]
+    torch.testing.assert_close(
+        run(variant, "activate", 500, plain_step(1), x=x, activation="tanh"), x.tanh(), rtol=1e-6, atol=0
+    )
+
+
+@pytest.mark.parametrize("operation", reference.OPERATIONS)
+@pytest.mark.parametrize("rows", [(4, 4), (4, 1), (1, 4)])
+def test_arithmetic_matches_its_reference_exactly(variant, operation, rows):
+    arguments = {"x": torch.randn(rows[0], 21), "y": torch.randn(rows[1], 21), "operation": operation}
+    assert torch.equal(
+        run(variant, "arithmetic", 21, plain_step(4), **arguments), reference.arithmetic(**arguments)
+    )
+
+
+def test_gather_and_select_rows_match_their_references(variant):
+    arguments = {
+        "sources": [torch.randn(4, 5), torch.randn(1, 2), torch.randn(4, 3)],
+        "columns": [9, 0, 5, 5, 7, 4],
+    }
+    assert torch.equal(run(variant, "gather", 6, plain_step(4), **arguments), reference.gather(**arguments))
+    x, step = torch.randn(4, 19), plain_step(4, wanted=[3, 1])
+    assert torch.equal(
+        run(variant, "select_rows", 19, step, on_wanted=True, x=x), reference.select_rows(x, step)
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_16_bit_value_is_widened_exactly(variant, dtype):
+    table = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(2, -1)
+    step = Step([1, 0], [0, 0], [2], [[]], [])
+    actual = run(variant, "embedding", table.shape[1], step, table=table, by_position=False)
+    torch.testing.assert_close(actual, table.flip(0).float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_stored_values_are_rounded_as_torch_rounds(variant, dtype):
+    special = torch.tensor(
+        [0.0, 65504, 65519.9, 65520, 1e9, math.inf, math.nan, 2**-24, 2**-25, 1 + 2**-8, 1 + 2**-11]
+    )
+    spread = torch.randn(2000) * torch.logspace(-9, 5, 2000)
+    v = torch.cat([special, -special, spread])[None]
+    keys, values = (
+        torch.zeros(1, 1, 1, BLOCK_SIZE, dtype=dtype),
+        torch.zeros(1, 1, BLOCK_SIZE, v.shape[1], dtype=dtype),
+    )
+    run(
+        variant,
+        "store_kv",
+        0,
+        Step([0], [0], [1], [[0]], []),
+        k=torch.zeros(1, 1),
+        v=v,
+        keys=keys,
+        values=values,
+    )
+    torch.testing.assert_close(values[0, 0, :1], v.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+class Sequences:
+    """Random attention inputs for whole sequences, in shuffled blocks of a pool that starts as NaN."""
+
+    def __init__(self, lengths, kv_heads, group, key_size, value_size, dtype, rotary):
+        self.width = kv_heads * group * value_size
+        counts = [blocks_for(length) for length in lengths]
+        self.tables = [part.tolist() for part in torch.randperm(sum(counts)).split(counts)]
+        self.shapes = (
+            (sum(counts), kv_heads, key_size, BLOCK_SIZE),
+            (sum(counts), kv_heads, BLOCK_SIZE, value_size),
+        )
+        self.dtype = dtype
+        widths = {"q": kv_heads * group * key_size, "k": kv_heads * key_size, "v": kv_heads * value_size}
+        widths |= {"cos": key_size, "sin": key_size} if rotary else {}
+        self.inputs = [
+            {name: torch.randn(length, width) for name, width in widths.items()} for length in lengths
+        ]
+        self.order = (
+            {"first": list(range(key_size)), "second": torch.randperm(key_size).tolist()} if rotary else {}
+        )
+
+    def empty_pool(self):
+        keys, values = (torch.full(shape, math.nan, dtype=self.dtype) for shape in self.shapes)
+        return {"keys": keys, "values": values}
+
+    def part(self, ranges):
+        """The step and the inputs for a range of each sequence."""
+        positions = [position for part in ranges for position in part]
+        step = Step([0] * len(positions), positions, list(map(len, ranges)), self.tables, [])
+        joined = {
+            name: torch.cat(
+                [
+                    inputs[name][part.start : part.stop]
+                    for inputs, part in zip(self.inputs, ranges, strict=True)
+                ]
+            )
+            for name in self.inputs[0]
+        }
+        return step, joined.pop("q"), {"k": joined.pop("k"), "v": joined.pop("v")}, joined | self.order
+
+    def natively(self, variant, ranges, pool, threads=1, **scoring):
+        step, q, kv, rotation = self.part(ranges)
+        run(variant, "store_kv", 0, step, threads, **kv, **pool, **rotation)
+        return run(variant, "attend", self.width, step, threads, q=q, **pool, **rotation, **scoring)
+
+
+@given(
+    seed=SEEDS,
+    lengths=st.lists(st.sampled_from([1, 2, 17, 63, 64, 65, 257, 300]), min_size=1, max_size=3),
+    heads=st.sampled_from([(1, 1), (2, 3), (1, 7), (3, 2)]),
+    sizes=st.sampled_from([(2, 2), (10, 10), (24, 16), (64, 64), (80, 136)]),
+    dtype=DTYPES,
+    rotary=st.booleans(),
+    window=st.sampled_from([0, 1, 5, 64, 256]),
+    softcap=st.sampled_from([0.0, 2.0]),
+    threads=st.integers(1, 3),
+)
+def test_paged_attention_matches_its_reference(
+    variant, seed, lengths, heads, sizes, dtype, rotary, window, softcap, threads
+):
+    torch.manual_seed(seed)
+    sequences = Sequences(lengths, *heads, *sizes, dtype, rotary)
+    scoring = {"scale": sizes[0] ** -0.5, "window": window, "softcap": softcap}
+    ranges = [range(length) for length in lengths]
+    pool, expected_pool = sequences.empty_pool(), sequences.empty_pool()
+    actual = sequences.natively(variant, ranges, pool, threads, **scoring)
+
+    step, q, kv, rotation = sequences.part(ranges)
+    reference.store_kv(**kv, **expected_pool, step=step, **rotation)
+    torch.testing.assert_close(pool, expected_pool, rtol=0, atol=0, equal_nan=True)
+    close(actual, reference.attend(q, **expected_pool, step=step, **rotation, **scoring))
+
+
+@pytest.mark.parametrize("window", [0, 100, 300])
+def test_a_querys_attention_is_the_same_bits_however_it_is_chunked_or_threaded(variant, window):
+    sequences = Sequences([600], 2, 3, 24, 24, torch.bfloat16, rotary=True)
+    scoring = {"scale": 0.2, "window": window}
+    whole = sequences.natively(variant, [range(600)], sequences.empty_pool(), **scoring)
+    pool = sequences.empty_pool()
+    cuts = [0, 1, 3, 255, 256, 257, 270, 511, 513, 598, 599, 600]
+    for threads, (start, end) in enumerate(pairwise(cuts)):
+        part = sequences.natively(variant, [range(start, end)], pool, 1 + threads % 4, **scoring)
+        assert torch.equal(part, whole[start:end])
+
+
+def test_a_bias_masks_keys_and_a_query_with_none_left_yields_zeros(variant):
+    sequences = Sequences([300], 1, 2, 8, 8, torch.float32, rotary=False)
+    bias = torch.randn(300, 300).masked_fill(torch.rand(300, 300) < 0.3, -math.inf)
+    bias[5], bias[299, :256] = -math.inf, -math.inf
+    pool = sequences.empty_pool()
+    actual = sequences.natively(variant, [range(300)], pool, scale=0.3, bias=bias)
+    step, q, _, _ = sequences.part([range(300)])
+    close(actual, reference.attend(q, **pool, step=step, scale=0.3, bias=bias))
+    assert not actual[5].any()

@@ -1,0 +1,221 @@
+"""Promise 3: what cannot be served runs on the original code, with one warning that names the cause."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+import kvpass
+from kvpass.kernels.cpu import program
+
+import tiny
+
+INPUTS = tiny.prompts(9, 5)
+
+
+@contextlib.contextmanager
+def warns_once(model, cause):
+    with pytest.warns(kvpass.FallbackWarning) as caught:
+        yield
+    (warning,) = (w for w in caught if w.category is kvpass.FallbackWarning)
+    (reason,) = kvpass.report(model).fallbacks
+    assert cause in reason and reason in str(warning.message)
+
+
+CALLS = {
+    "beam search": lambda model: INPUTS | {"num_beams": 2},
+    "assisted generation": lambda model: tiny.prompts(9) | {"prompt_lookup_num_tokens": 2},
+    "assistant_model": lambda model: tiny.prompts(9) | {"assistant_model": tiny.model(seed=1)},
+    "past_key_values": lambda model: INPUTS | {"past_key_values": DynamicCache()},
+    "position_ids": lambda model: INPUTS | {"position_ids": torch.arange(5, 14).expand(2, -1)},
+    "inputs_embeds": lambda model: {"inputs_embeds": model.get_input_embeddings()(INPUTS["input_ids"])},
+    "output_hidden_states": lambda model: INPUTS | {"output_hidden_states": True},
+    "custom_generate": lambda model: INPUTS | {"custom_generate": type(model)._sample},
+    "padded on the right": lambda model: {name: tensor.flip(1) for name, tensor in INPUTS.items()},
+}
+
+
+@pytest.mark.parametrize("cause", CALLS)
+def test_a_call_that_is_not_served_falls_back_and_the_next_is_fast_again(cause):
+    optimized, baseline = tiny.pair()
+    with warns_once(optimized, cause):
+        for _ in range(2):
+            ours, theirs = (
+                model.generate(**CALLS[cause](model), max_new_tokens=5) for model in (optimized, baseline)
+            )
+            assert torch.equal(ours, theirs)
+    last = kvpass.report(optimized).last
+    assert not last.accelerated and last.new_tokens == 5 * len(ours)
+    tiny.assert_parity(optimized, baseline, INPUTS)
+
+
+@pytest.mark.parametrize("cause", CALLS)
+def test_strict_raises_instead(cause):
+    optimized, baseline = tiny.pair(options={"strict": True})
+    with pytest.raises(kvpass.KVPassError, match=cause):
+        optimized.generate(**CALLS[cause](optimized), max_new_tokens=5)
+    tiny.assert_parity(optimized, baseline, INPUTS)
+
+
+def test_a_streamer_gets_the_prompt_once_when_a_call_falls_back_late():
+    optimized, baseline = tiny.pair()
+    seen = {optimized: [], baseline: []}
+    with warns_once(optimized, "padded on the right"):
+        for model, calls in seen.items():
+            streamer = type("Streamer", (), {"put": calls.append, "end": lambda self: None})()
+            model.generate(**CALLS["padded on the right"](model), max_new_tokens=3, streamer=streamer)
+    assert [t.tolist() for t in seen[optimized]] == [t.tolist() for t in seen[baseline]]
+
+
+def test_holes_in_the_mask_fall_back_only_under_a_window():
+    inputs = tiny.prompts(12)
+    inputs["attention_mask"][0, 6:9] = 0
+    tiny.assert_parity(*tiny.pair(), inputs)
+    optimized, baseline = tiny.pair("mistral", sliding_window=5)
+    with warns_once(optimized, "holes"):
+        tiny.assert_parity(optimized, baseline, inputs, accelerated=False)
+
+
+def test_autocast_falls_back():
+    optimized, baseline = tiny.pair()
+    with warns_once(optimized, "autocast"), torch.autocast("cpu"):
+        tiny.assert_parity(optimized, baseline, INPUTS, accelerated=False)
+
+
+def test_guidance_is_served_and_its_second_pass_is_named():
+    optimized, baseline = tiny.pair()
+    with warns_once(optimized, "guidance_scale"):
+        tiny.assert_parity(optimized, baseline, tiny.prompts(9), guidance_scale=2.0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rope", "limit"),
+    [
+        # At exactly its maximum, dynamic RoPE keeps the frequencies of the call before.
+        ("llama", {"rope_type": "dynamic", "factor": 4.0}, 31),
+        ("phi3", {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [5.0] * 8}, 32),
+    ],
+)
+def test_rope_that_depends_on_the_length_is_served_up_to_its_switch(kind, rope, limit):
+    lengths = {"max_position_embeddings" if kind == "llama" else "original_max_position_embeddings": 32}
+    optimized, baseline = tiny.pair(kind, rope_parameters=dict(rope), **lengths)
+    tiny.assert_parity(optimized, baseline, tiny.prompts(20), max_new_tokens=limit - 19)
+    with warns_once(optimized, f"may pass {limit} tokens"):
+        for new in (limit - 18, 30):
+            tiny.assert_parity(optimized, baseline, tiny.prompts(20), accelerated=False, max_new_tokens=new)
+    tiny.assert_parity(optimized, baseline, tiny.prompts(20), max_new_tokens=limit - 19)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "cause"),
+    [
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "in model.layers.0.conv"),
+        ("mixtral", {}, "mixes tokens"),
+        ("gpt_oss", {"num_local_experts": 4}, "s_aux"),
+        (
+            "llama4_text",
+            {"attention_chunk_size": 1024, "moe_layers": []},
+            "neither causal nor a sliding window",
+        ),
+        ("llama", {"is_causal": False}, "not causal"),
+        ("llama", {"sliding_window": 4}, "cache keeps fewer keys"),
+        ("llama", {"dtype": torch.float64}, "fp32, bf16 or fp16"),
+        ("falcon", {"alibi": True}, "Falcon"),
+        ("bloom", {}, "position_ids"),
+    ],
+)
+def test_a_model_that_cannot_be_compiled_keeps_working(kind, settings, cause):
+    baseline = tiny.model(kind, **settings)
+    model = copy.deepcopy(baseline)
+    with pytest.raises(kvpass.KVPassError, match="strict=True"):
+        kvpass.optimize(model, strict=True)
+    assert "generate" not in vars(model)
+    with warns_once(model, cause):
+        tiny.assert_parity(kvpass.optimize(model), baseline, INPUTS, accelerated=False)
+    assert kvpass.report(model).backend == "transformers"
+
+
+@pytest.mark.parametrize("backend", tiny.NATIVE_BACKENDS)
+def test_an_op_with_no_kernel_runs_on_torch_between_native_stretches(backend):
+    baseline = tiny.model(hidden_act="mish")
+    model = copy.deepcopy(baseline)
+    with warns_once(model, "no kernel for aten.mish.default,"):
+        kvpass.optimize(model, backend=backend)
+    tiny.assert_parity(model, baseline, tiny.prompts(40, 3), prefill_chunk_size=16)
+
+
+@pytest.mark.parametrize(("kind", "settings"), [("gpt2", {}), ("llama", {"attention_dropout": 0.5})])
+def test_dropout_falls_back_with_the_baselines_draws_until_eval(kind, settings):
+    optimized, baseline = tiny.pair(kind, **settings)
+    texts = []
+    with warns_once(optimized, "model.eval()"):
+        for model in (optimized, baseline):
+            torch.manual_seed(1)
+            texts.append(model.train().generate(**INPUTS, max_new_tokens=5))
+    assert torch.equal(*texts)
+    tiny.assert_parity(optimized.eval(), baseline.eval(), INPUTS)
+    assert kvpass.report(optimized).fallbacks == []
+
+
+def test_training_mode_without_dropout_is_served():
+    optimized, baseline = tiny.pair()
+    tiny.assert_parity(optimized.train(), baseline.train(), INPUTS)
+
+
+def test_a_hook_added_later_is_called_until_it_is_removed():
+    optimized, baseline = tiny.pair()
+    handles = [
+        m.model.layers[0].mlp.register_forward_hook(lambda _, x, y: y * 2) for m in (optimized, baseline)
+    ]
+    with warns_once(optimized, "'model.layers.0.mlp' has a forward hook"):
+        tiny.assert_parity(optimized, baseline, INPUTS, accelerated=False)
+    for handle in handles:
+        handle.remove()
+    tiny.assert_parity(optimized, baseline, INPUTS)
+
+
+def test_a_global_hook_falls_back():
+    optimized, baseline = tiny.pair()
+    with (
+        torch.nn.modules.module.register_module_forward_hook(lambda *_: None),
+        warns_once(optimized, "global"),
+    ):
+        tiny.assert_parity(optimized, baseline, INPUTS, accelerated=False)
+
+
+def test_a_replaced_forward_falls_back():
+    optimized, baseline = tiny.pair()
+    for model in (optimized, baseline):
+        model.model.layers[1].mlp.forward = torch.zeros_like
+    with warns_once(optimized, "forward replaced"):
+        tiny.assert_parity(optimized, baseline, INPUTS, accelerated=False)
+
+
+def test_a_class_patched_later_is_compiled_again(monkeypatch):
+    optimized, baseline = tiny.pair()
+    monkeypatch.setattr(
+        type(baseline.model.layers[0].mlp), "forward", lambda self, x: self.down_proj(self.up_proj(x))
+    )
+    tiny.assert_parity(optimized, baseline, INPUTS)
+
+
+def test_the_users_own_attention_function_is_not_replaced():
+    AttentionInterface.register("users_own", sdpa_attention_forward)
+    AttentionMaskInterface.register("users_own", sdpa_mask)
+    model = tiny.model(attn_implementation="users_own")
+    with warns_once(model, "custom attention 'users_own'"):
+        kvpass.optimize(model)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_self_check_catches_a_miscompiled_model(monkeypatch, dtype):
+    attend = program._BUILDERS["attend"]
+    monkeypatch.setitem(program._BUILDERS, "attend", lambda **arguments: attend(**arguments | {"cos": None}))
+    baseline = tiny.model(dtype=dtype)
+    model = copy.deepcopy(baseline)
+    with warns_once(model, "self-check"):
+        tiny.assert_parity(kvpass.optimize(model), baseline, INPUTS, accelerated=False)

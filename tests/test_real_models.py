@@ -1,0 +1,65 @@
+"""Pretrained models, used as their users use them. benchmarks/parity.py runs the long version."""
+
+import runpy
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, TextIteratorStreamer, pipeline
+
+import kvpass
+
+pytestmark = [pytest.mark.real_model, pytest.mark.xdist_group("real_model")]
+SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+
+
+def load(name, dtype):
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    return kvpass.optimize(model, strict=True), AutoTokenizer.from_pretrained(name, padding_side="left")
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [(SMOL, torch.float32), (SMOL, torch.bfloat16), (GPT2, torch.float32)]
+)
+def test_a_pretrained_model_passes_verify(name, dtype):
+    verdict = kvpass.verify(*load(name, dtype), max_new_tokens=16)
+    assert verdict.ok, str(verdict)
+    assert all(comparison.accelerated for comparison in verdict.comparisons)
+
+
+def test_pipelines_stop_strings_sampling_and_streaming_work_as_without_kvpass():
+    model, tokenizer = load(SMOL, torch.float32)
+    chats = [
+        [{"role": "user", "content": text}] for text in ("Name three rivers.", "What is 2 + 2? Explain.")
+    ]
+    inputs = tokenizer("Counting: one, two, three,", return_tensors="pt")
+
+    def use(was_served):
+        torch.manual_seed(3)
+        results = [
+            pipeline("text-generation", model, tokenizer=tokenizer)(chats, batch_size=2, max_new_tokens=12)
+        ]
+        assert was_served()
+        streamer = TextIteratorStreamer(tokenizer, skip_prompt=True, timeout=120)
+        settings = {
+            "max_new_tokens": 30,
+            "stop_strings": ["six"],
+            "tokenizer": tokenizer,
+            "streamer": streamer,
+        }
+        with ThreadPoolExecutor(1) as thread:
+            call = thread.submit(model.generate, **inputs, **settings)
+            results += ["".join(streamer), call.result().tolist()]
+        assert was_served()
+        return results
+
+    ours = use(lambda: kvpass.report(model).last.accelerated)
+    kvpass.restore(model)
+    assert ours == use(lambda: True)
+    assert ours[1].endswith("six")
+
+
+def test_the_batch_example_runs(capsys):
+    runpy.run_path(str(Path(__file__).parents[1] / "examples" / "batch.py"))
+    assert "kvpass verify: ok" in capsys.readouterr().out

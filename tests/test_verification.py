@@ -1,0 +1,77 @@
+import json
+
+import pytest
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+import kvpass
+from kvpass.runtime.decoder import Decoder
+
+import tiny
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    characters = Tokenizer(models.WordLevel({chr(i): i for i in range(tiny.VOCABULARY)}, unk_token="?"))
+    characters.pre_tokenizer = pre_tokenizers.Split("", "isolated")
+    return PreTrainedTokenizerFast(tokenizer_object=characters, chat_template="{{ messages[0].content }}:")
+
+
+def distort(monkeypatch, change):
+    original = Decoder.__call__
+    monkeypatch.setattr(Decoder, "__call__", lambda *args: change(original(*args)))
+
+
+def test_an_fp32_model_is_judged_by_its_tokens(tokenizer):
+    verdict = kvpass.verify(tiny.pair()[0], tokenizer)
+    assert verdict.ok and "32 tokens identical" in str(verdict)
+    assert all(
+        c["accelerated"] and c["repeatable"] for c in json.loads(json.dumps(verdict.to_dict()))["comparisons"]
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_model_is_judged_by_its_distance_from_fp32(tokenizer, dtype):
+    optimized, baseline = tiny.pair("gemma2", dtype)
+    verdict = kvpass.verify(optimized, tokenizer, ["Hello", [{"role": "user", "content": "Hi"}]])
+    assert verdict.ok and all(0 < c.error < c.baseline_error for c in verdict.comparisons)
+    assert all(parameter.dtype == dtype for parameter in optimized.parameters())
+    against_a_copy = kvpass.verify(optimized, tokenizer, "Hello", baseline.float())
+    assert against_a_copy.comparisons[0].error == pytest.approx(verdict.comparisons[0].error, rel=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_wrong_logits_fail_and_show_the_first_token_with_its_margin(tokenizer, monkeypatch, dtype):
+    optimized, _ = tiny.pair(dtype=dtype)
+    distort(monkeypatch, lambda logits: logits + 100 * (torch.arange(tiny.VOCABULARY) == ord("x")))
+    verdict = kvpass.verify(optimized, tokenizer, "Hello")
+    difference = verdict.comparisons[0].difference
+    assert not verdict.ok and "FAILED" in str(verdict)
+    assert (difference.index, difference.token) == (0, "x") and difference.margin > 0.01
+
+
+def test_a_near_tie_is_shown_but_excused(tokenizer, monkeypatch):
+    model = tiny.model()
+    head = model.lm_head.weight.data
+    head[1::2] = head[:-1:2]  # each odd token ties with the one before it
+    head[-1] = 0
+    kvpass.optimize(model)
+    distort(monkeypatch, lambda logits: logits + 1e-5 * torch.arange(tiny.VOCABULARY))
+    verdict = kvpass.verify(model, tokenizer, "Hello")
+    assert verdict.ok and verdict.comparisons[0].difference.margin <= 1e-4
+
+
+def test_logits_that_change_between_runs_fail(tokenizer, monkeypatch):
+    optimized, _ = tiny.pair()
+    distort(monkeypatch, lambda logits: logits + 1e-5 * torch.rand(logits.shape))
+    verdict = kvpass.verify(optimized, tokenizer, "Hello")
+    assert not verdict.ok and "second run" in str(verdict)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "complaint"), [([], "no prompts"), ([""], "empty"), ([5], "must be a text")]
+)
+def test_bad_prompts_are_refused(tokenizer, prompts, complaint):
+    with pytest.raises(kvpass.KVPassError, match=complaint):
+        kvpass.verify(tiny.pair()[0], tokenizer, prompts)

@@ -1,0 +1,83 @@
+"""Tiny random-weight models, and their comparison with unoptimized transformers."""
+
+import copy
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import kvpass
+from kvpass.kernels.cpu.variants import native_backends
+
+NATIVE_BACKENDS = list(native_backends())
+BACKENDS = [*NATIVE_BACKENDS, "torch"]
+VOCABULARY = 131
+PAD, BOS = 0, 1
+
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 2048,
+    # Large, so that a wrong position moves the logits by whole units.
+    "initializer_range": 0.3,
+    "pad_token_id": PAD,
+    "bos_token_id": BOS,
+    "eos_token_id": None,
+}
+ODD = {
+    "hidden_size": 70,
+    "intermediate_size": 101,
+    "num_attention_heads": 7,
+    "num_key_value_heads": 1,
+    "head_dim": 10,
+}
+
+
+def model(kind="llama", dtype=torch.float32, seed=0, **overrides):
+    settings = _COMMON | overrides
+    if kind == "falcon":
+        del settings["head_dim"]  # a read-only property there
+    torch.manual_seed(seed)
+    made = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings), dtype=dtype).eval()
+    with torch.no_grad():
+        # At their initial ones and zeros, norm weights and biases hide mistakes.
+        for parameter in made.parameters():
+            if parameter.dim() == 1:
+                parameter.add_(torch.randn_like(parameter) * 0.2)
+    return made
+
+
+def pair(kind="llama", dtype=torch.float32, options=None, **overrides):
+    """An optimized model and its unoptimized twin."""
+    baseline = model(kind, dtype, **overrides)
+    return kvpass.optimize(copy.deepcopy(baseline), **options or {}), baseline
+
+
+def prompts(*lengths, seed=0):
+    """A left-padded batch."""
+    generator = torch.Generator().manual_seed(seed)
+    ids = torch.randint(3, VOCABULARY, (len(lengths), max(lengths)), generator=generator)
+    mask = (torch.arange(max(lengths)) >= max(lengths) - torch.tensor(lengths)[:, None]).long()
+    return {"input_ids": ids * mask, "attention_mask": mask}
+
+
+def detailed(made, inputs, **settings):
+    return made.generate(
+        **inputs, **{"max_new_tokens": 12} | settings, return_dict_in_generate=True, output_logits=True
+    )
+
+
+def logits(made, inputs, **settings):
+    """[batch, new tokens, vocabulary]"""
+    return torch.stack(detailed(made, inputs, **settings).logits, dim=1)
+
+
+def assert_parity(optimized, baseline, inputs, accelerated=True, **settings):
+    ours, theirs = detailed(optimized, inputs, **settings), detailed(baseline, inputs, **settings)
+    assert kvpass.report(optimized).last.accelerated is accelerated
+    assert torch.equal(ours.sequences, theirs.sequences)
+    torch.testing.assert_close(torch.stack(ours.logits), torch.stack(theirs.logits), rtol=0, atol=1e-3)
