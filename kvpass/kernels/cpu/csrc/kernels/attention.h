@@ -140,28 +140,37 @@ class AttentionKernel {
     const Range whole_vectors{any.begin / kLanes * kLanes, round_up(any.end, kLanes)};
     const Index* blocks = step_.blocks[unit.tile.sequence].data() + span * (kSpan / kBlockSize);
 
-    for_each_block(whole_vectors, [&](Index start, Index count) {
-      const T* keys = block_keys<T>(kv, blocks[start / kBlockSize], unit.kv_head) + start % kBlockSize;
+    const auto keys_at = [&](Index at) {
+      return block_keys<T>(kv, blocks[at / kBlockSize], unit.kv_head) + at % kBlockSize;
+    };
+    const auto values_at = [&](Index at) {
+      return block_values<T>(kv, blocks[at / kBlockSize], unit.kv_head) + at % kBlockSize * kv.value_size;
+    };
+
+    for_each_block(whole_vectors, [&](Index start, Index end) {
+      const T* next = end < any.end ? keys_at(end) : values_at(any.begin);
       OuterProduct<T>{queries_ + first * kv.key_size,
                       kv.key_size,
-                      keys,
+                      keys_at(start),
                       kBlockSize,
                       scores_ + start,
                       kSpan,
                       kv.key_size,
-                      false}
-          .template run<Rows>(count);
+                      false,
+                      next}
+          .template run<Rows>(end - start);
     });
     for (int r = 0; r < Rows; ++r) {
       const float* bias = op_.bias.data ? row(op_.bias, token_of(unit, first + r)) + span * kSpan : nullptr;
       weigh(scores_ + r * kSpan, whole_vectors, ranges[r], bias, states + r * state_size_);
     }
     // Not in whole vectors: a slot past the last position may hold anything, and 0 * NaN is NaN.
-    for_each_block(any, [&](Index start, Index count) {
-      const T* values = block_values<T>(kv, blocks[start / kBlockSize], unit.kv_head);
-      OuterProduct<T>{scores_ + start, kSpan,  values + start % kBlockSize * kv.value_size,
+    for_each_block(any, [&](Index start, Index end) {
+      const bool has_next_span = (span + 1) * kSpan <= unit.tile.last_position;
+      const T* next = end < any.end ? values_at(end) : keys_at(has_next_span ? kSpan : any.begin);
+      OuterProduct<T>{scores_ + start, kSpan,  values_at(start),
                       kv.value_size,   states, state_size_,
-                      count,           true}
+                      end - start,     true,   next}
           .template run<Rows>(kv.value_size);
     });
   }
@@ -170,7 +179,7 @@ class AttentionKernel {
   static KVPASS_INLINE void for_each_block(Range range, Body body) {
     for (Index start = range.begin, end; start < range.end; start = end) {
       end = lesser(range.end, round_up(start + 1, kBlockSize));
-      body(start, end - start);
+      body(start, end);
     }
   }
 

@@ -77,8 +77,14 @@ class LinearKernel {
   }
 
   void finish(Index first, Index count) const {
+    constexpr Index kLead = 8;
     const float* bias = op_.bias.data ? row(op_.bias, 0) + first : nullptr;
     for (Index token = 0; token < matmul_.tokens; ++token) {
+      // These short runs, a whole row apart, defeat the hardware's prefetcher.
+      for (Index at = 0; at < 4 * count + kCacheLine && token + kLead < matmul_.tokens; at += kCacheLine) {
+        prefetch(row(op_.out, token + kLead) + first, at);
+        if (op_.residual.data) prefetch(row(op_.residual, token + kLead) + first, at);
+      }
       for (Index i = 0; i < count; i += kLanes) {
         const Index left = count - i;
         Vec y = load(sums_ + token * most_rows_ + i, left);

@@ -49,6 +49,7 @@ struct Matmul {
     KVPASS_UNROLL for (int r = 0; r < kTileRows; ++r) {
       KVPASS_UNROLL for (int t = 0; t < Tokens; ++t) sums[r][t] = Vec{};
     }
+#pragma GCC unroll 4
     for (Index step = 0; step < count; ++step, x += Tokens) {
       Register w[kTileRows];
       KVPASS_UNROLL for (int r = 0; r < kTileRows; ++r) w[r] = in_register(weight(r, step));
@@ -128,10 +129,15 @@ struct Matmul {
         with_count<kTileTokens>(tokens - token, [&](auto n) {
           for (Index i = 0; i < count; i += kTileRows) {
             const Register* w = panel + i * length;
-            tile<n>(
-                inputs + token * steps + first_step * n, length,
-                [&](int r, Index step) { return w[step * kTileRows + r]; },
-                [&](int r, int t) -> Vec& { return lanes[t][i + r]; });
+            // The next tile's inputs are in the L3 cache at best. Each of these sweeps fetches a share.
+            constexpr Index kPitch = kTileTokens * sizeof(Register) * kTileRows / kPanelRows;
+            const Register* x = inputs + token * steps + first_step * n;
+            const Index ahead = kTileTokens * steps * sizeof(Register) + i / kTileRows * length * kPitch;
+            const auto weight_at = [&](int r, Index step) {
+              if (r == 0) prefetch(x, ahead + step * kPitch);
+              return w[step * kTileRows + r];
+            };
+            tile<n>(x, length, weight_at, [&](int r, int t) -> Vec& { return lanes[t][i + r]; });
           }
         });
         for (Index t = 0; t < tile_tokens(token); ++t) {

@@ -19,6 +19,7 @@ struct OuterProduct {
   Index out_stride;
   Index depth;
   bool add_to_out;
+  const T* next_b;  // fetched while this one is read: blocks are too short for the hardware to do it
 
   template <int Rows>
   void run(Index columns) const {
@@ -48,7 +49,11 @@ struct OuterProduct {
       }
     }
     const T* b_row = b + column;
+    const Index ahead = reinterpret_cast<std::intptr_t>(next_b) - reinterpret_cast<std::intptr_t>(b);
     for (Index i = 0; i < depth; ++i, b_row += b_stride) {
+      KVPASS_UNROLL for (Index at = 0; at < Vectors * kLanes * Index(sizeof(T)); at += kCacheLine) {
+        prefetch(b_row, ahead + at);
+      }
       // Hold the smaller side in registers and stream the other.
       if constexpr (Rows < Vectors) {
         Vec left[Rows];

@@ -18,6 +18,13 @@ KVPASS_INLINE T* row(const Operand& operand, Index i) {
   return static_cast<T*>(operand.data) + i * operand.stride;
 }
 
+constexpr Index kCacheLine = 64;
+
+// Only a hint, so the address need not be valid.
+KVPASS_INLINE void prefetch(const void* base, Index bytes_ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + bytes_ahead));
+}
+
 // Calls body(T{}) with the type that a dtype is stored as.
 template <class Body>
 KVPASS_INLINE void with_type(DType dtype, Body body) {
@@ -60,7 +67,7 @@ struct Carver {
   template <class T>
   T* take(Index count) {
     T* array = base ? reinterpret_cast<T*>(base + used) : nullptr;
-    used += round_up(count * Index(sizeof(T)), 64);
+    used += round_up(count * Index(sizeof(T)), kCacheLine);
     return array;
   }
 };
