@@ -1,11 +1,8 @@
-// Prints this machine's read bandwidth in GB/s, then its fp32 and bf16 peaks in GFLOP/s (bf16: 0 if
-// it has no such dot product). Built for the CPU at hand, and independent of kvpass's own kernels.
+// One short measurement a call of what this machine can read and compute. Built for the CPU at hand,
+// and independent of kvpass's own kernels.
 #include <omp.h>
 #include <sys/mman.h>
 
-#include <algorithm>
-#include <cstdio>
-#include <cstdlib>
 #include <cstring>
 
 #ifdef __AVX512F__
@@ -18,22 +15,25 @@ constexpr int kLanes = 4;
 #endif
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 
-constexpr long kBytes = 1L << 30, kIterations = 40'000'000;
+constexpr long kBytes = 1L << 30, kIterations = 20'000'000;
 constexpr int kChains = kLanes == 16 ? 24 : 12;
 volatile float sink;
 
-// The median of five runs, as for the contestants.
 template <class Body>
 double seconds(int threads, Body body) {
-  double times[5];
-  for (double& time : times) {
-    const double start = omp_get_wtime();
+  const double start = omp_get_wtime();
 #pragma omp parallel num_threads(threads)
-    sink = body(omp_get_thread_num());
-    time = omp_get_wtime() - start;
-  }
-  std::sort(times, times + 5);
-  return times[2];
+  sink = body(omp_get_thread_num());
+  return omp_get_wtime() - start;
+}
+
+const Vec* filled_memory() {
+  void* memory = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) return nullptr;
+#ifdef MADV_HUGEPAGE
+  madvise(memory, kBytes, MADV_HUGEPAGE);
+#endif
+  return static_cast<const Vec*>(std::memset(memory, 0x3c, kBytes));
 }
 
 template <int Streams>
@@ -70,23 +70,19 @@ double arithmetic_rate(int threads, int flops_per_lane, Step step) {
   return 1e-9 * threads * kIterations * kChains * kLanes * flops_per_lane / time;
 }
 
-int main(int argc, char** argv) {
-  const int threads = argc > 1 ? std::atoi(argv[1]) : omp_get_max_threads();
-  void* memory = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (threads < 1 || memory == MAP_FAILED) return 1;
-#ifdef MADV_HUGEPAGE
-  madvise(memory, kBytes, MADV_HUGEPAGE);
-#endif
-  const Vec* data = static_cast<const Vec*>(std::memset(memory, 0x3c, kBytes));
+// Each thread reads 1, 2 or 4 streams at once. Returns 0 if there is no memory to read.
+extern "C" double read_gb_s(int threads, int streams) {
+  static const Vec* data = filled_memory();
+  if (!data) return 0;
+  return (streams == 1 ? read_rate<1> : streams == 2 ? read_rate<2> : read_rate<4>)(data, threads);
+}
 
-  const double fp32 = arithmetic_rate(threads, 2, [](Vec sum, Vec x) { return sum * x + x; });
-  double bf16 = 0;
+// With bf16 dot products where the CPU has them, and otherwise in fp32.
+extern "C" double peak_gflop_s(int threads) {
 #ifdef __AVX512BF16__
-  bf16 = arithmetic_rate(
+  return arithmetic_rate(
       threads, 4, [](Vec sum, Vec x) -> Vec { return _mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(x)); });
+#else
+  return arithmetic_rate(threads, 2, [](Vec sum, Vec x) { return sum * x + x; });
 #endif
-  // One stream rarely fills the memory bus, so the best of several counts.
-  const double read =
-      std::max({read_rate<1>(data, threads), read_rate<2>(data, threads), read_rate<4>(data, threads)});
-  std::printf("%f %f %f\n", read, fp32, bf16);
 }

@@ -24,7 +24,7 @@ _LEFT_OUT = (
 
 
 class LlamaCpp:
-    """Timed by its own llama-bench, which leaves out sampling. Flash attention is on or off, whichever wins."""
+    """Timed by its own llama-bench, without sampling, and with flash attention if that is faster."""
 
     def __init__(self, source: str, file_type: str, threads: int) -> None:
         self.name = f"llama.cpp {file_type.upper()}"

@@ -1,12 +1,13 @@
 """What this machine is, and the most that it can read and compute."""
 
+import ctypes
 import os
 import platform
 import re
 import subprocess
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from statistics import harmonic_mean
 
 import platformdirs
 
@@ -14,15 +15,29 @@ import platformdirs
 WORK = Path(os.environ.get("KVPASS_PEERS") or platformdirs.user_cache_dir("kvpass-peers"))
 
 
-@dataclass(frozen=True)
 class Ceilings:
-    read_gb_s: float
-    fp32_gflop_s: float
-    bf16_gflop_s: float  # 0 without bf16 dot products
+    """Samples the machine's limits. A shared machine's swing by the second, so sample beside the work."""
 
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._reads: dict[int, list[float]] = {1: [], 2: [], 4: []}  # by the streams that a thread reads
+        self._peaks: list[float] = []
 
-def measure_ceilings(threads: int) -> Ceilings:
-    return Ceilings(*map(float, output_of(_ceilings_program(), threads).split()))
+    def sample_reads(self) -> None:
+        for streams, rates in self._reads.items():
+            rates.append(_library().read_gb_s(self._threads, streams))
+
+    def sample_arithmetic(self) -> None:
+        self._peaks += [_library().peak_gflop_s(self._threads) for _ in range(3)]
+
+    @property
+    def read_gb_s(self) -> float:
+        """Of the best way to read, averaged over time as a decode rate is."""
+        return max(map(harmonic_mean, self._reads.values()))
+
+    @property
+    def gflop_s(self) -> float:
+        return harmonic_mean(self._peaks)
 
 
 def describe_cpu() -> str:
@@ -43,9 +58,11 @@ def output_of(*command: object, env: dict[str, str] | None = None) -> str:
 
 
 @cache
-def _ceilings_program() -> Path:
+def _library() -> ctypes.CDLL:
     WORK.mkdir(parents=True, exist_ok=True)
-    source, program = Path(__file__).with_name("ceilings.cpp"), WORK / "ceilings"
-    flags = "-O3", "-std=c++17", "-march=native", "-ffp-contract=fast", "-fopenmp"
-    output_of(os.environ.get("CXX", "c++"), *flags, source, "-o", program)
-    return program
+    source, target = Path(__file__).with_name("ceilings.cpp"), WORK / "ceilings.so"
+    flags = "-O3", "-std=c++17", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"
+    output_of(os.environ.get("CXX", "c++"), *flags, source, "-o", target)
+    library = ctypes.CDLL(str(target))
+    library.read_gb_s.restype = library.peak_gflop_s.restype = ctypes.c_double
+    return library

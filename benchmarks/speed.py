@@ -13,7 +13,7 @@ import transformers
 import kvpass
 from benchmarks.contestants import Contestant, Generate
 from benchmarks.llama_cpp import LlamaCpp
-from benchmarks.machine import Ceilings, describe_cpu, measure_ceilings, output_of
+from benchmarks.machine import Ceilings, describe_cpu, output_of
 
 Rates = dict[str, list[float]]  # a contestant's tokens a second in each round
 
@@ -47,11 +47,13 @@ def main() -> None:
     prefill: Rates = defaultdict(list)
     for number in range(args.rounds):
         print(f"round {number + 1} of {args.rounds}", file=sys.stderr)
+        ceilings.append(machine := Ceilings(args.threads))
+        ours.interlude = machine.sample_reads
         for contestant in [ours, *peers][:: -1 if number % 2 else 1]:
-            # The machine's own speed drifts, so the ceilings are taken right before kvpass's turn.
-            if contestant is ours:
-                ceilings.append(measure_ceilings(args.threads))
             decode[contestant.name].append(contestant.decode(args.decode))
+        for contestant in [ours, *peers][:: -1 if number % 2 else 1]:
+            if contestant is ours:
+                machine.sample_arithmetic()
             prefill[contestant.name].append(contestant.prefill(args.prefill))
 
     backend = kvpass.report(ours.model).backend
@@ -104,7 +106,7 @@ def _print_shares(
 
     reads = [rate * step_bytes / 1e9 for rate in decode]
     flops = [rate * token_flops / 1e9 for rate in prefill]
-    peaks = [max(c.fp32_gflop_s, c.bf16_gflop_s) for c in ceilings]
+    peaks = [c.gflop_s for c in ceilings]
     print("\n" + line("Decode reads", "GB/s", reads, [c.read_gb_s for c in ceilings]), "read bandwidth.")
     print(line("Prefill computes", "GFLOP/s", flops, peaks), "arithmetic peak.")
 

@@ -1,5 +1,6 @@
 """The record of what did not run on kvpass's kernels."""
 
+import inspect
 import warnings
 
 from kvpass.errors import FallbackWarning, Unsupported
@@ -28,4 +29,14 @@ class Fallbacks:
             raise error from (cause if isinstance(cause, Unsupported) else None)
         if reason not in self._warned and len(self._warned) < _MOST_KEPT:
             self._warned.add(reason)
-            warnings.warn(f"kvpass: {reason}.", FallbackWarning, stacklevel=2)
+            warnings.warn(f"kvpass: {reason}.", FallbackWarning, stacklevel=_users_frame())
+
+
+def _users_frame() -> int:
+    """Python shows a warning once for each line that it points at, so it must point at the user's."""
+    level, frame = 1, inspect.currentframe()
+    while frame and (frame := frame.f_back):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("kvpass", "torch", "transformers"):
+            break
+        level += 1
+    return level

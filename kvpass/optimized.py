@@ -5,6 +5,7 @@ import threading
 import time
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import GenerationMixin, PreTrainedModel
 
@@ -17,10 +18,8 @@ from kvpass.reporting import Call, Report
 from kvpass.runtime import calls
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.generate import EngineLoop, Progress
-from kvpass.sizes import free_memory, parse_size
+from kvpass.sizes import parse_size
 from kvpass.weights.snapshot import Snapshot
-
-_SHARE_OF_FREE_MEMORY = 0.5
 
 
 class OptimizedGenerate:
@@ -47,14 +46,13 @@ class OptimizedGenerate:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         started = time.perf_counter()
         arguments = calls.by_name(args, kwargs)
-        calls.check_prompt(arguments)
+        calls.check_not_empty(arguments)
         loop = self._loop_for(arguments)
         if loop is not None:
             output = type(self.model).generate(self.model, **arguments | {"custom_generate": loop})
         else:
-            output = (self.replaced or functools.partial(type(self.model).generate, self.model))(
-                *args, **kwargs
-            )
+            original = self.replaced or functools.partial(type(self.model).generate, self.model)
+            output = original(*args, **kwargs)
         if loop is not None and loop.progress is not None:
             self._last = _accelerated_call(loop.progress, started)
         else:
@@ -70,7 +68,9 @@ class OptimizedGenerate:
                 self._fallbacks.of_model.clear()
                 self._engine = self._compile()
                 # After compiling, as a forward pass may itself set attributes.
-                self._snapshot = Snapshot(self.model)
+                self._snapshot = Snapshot(
+                    self.model, self._engine.decoder.copied_weights if self._engine else ()
+                )
             return self._engine
 
     def report(self) -> Report:
@@ -103,10 +103,7 @@ class OptimizedGenerate:
             note(f"there is no kernel for {', '.join(ops)}", "that part runs on torch")
         if backend == "torch" and self.options.backend == "auto":
             note(f"there are no kernels for the device {device.type}", "the torch backend runs the model")
-        cache_memory = parse_size(self.options.cache_memory) or int(
-            _SHARE_OF_FREE_MEMORY * free_memory(device)
-        )
-        return Engine(decoder, cache_memory)
+        return Engine(decoder, parse_size(self.options.cache_memory))
 
     def _loop_for(self, arguments: dict[str, Any]) -> EngineLoop | None:
         engine = self.current_engine()
@@ -119,6 +116,7 @@ class OptimizedGenerate:
         except Unsupported as cause:
             fall_back(cause)
             return None
+        calls.check_token_ids(arguments)
         if config.guidance_scale not in (None, 1):
             note("the call sets guidance_scale", "its unconditional pass runs on the original code")
         return EngineLoop(engine, fall_back)
@@ -142,11 +140,8 @@ def _accelerated_call(progress: Progress, started: float) -> Call:
 
 def _original_call(arguments: dict[str, Any], output: Any, started: float) -> Call:
     prompt, mask = calls.prompt_of(arguments), arguments.get("attention_mask")
+    ids = prompt if isinstance(prompt, Tensor) and prompt.dim() else torch.empty(0)
+    prompt_tokens = int(mask.count_nonzero()) if isinstance(mask, Tensor) else ids.numel()
     sequences = getattr(output, "sequences", output)
-    prompt_tokens = (
-        int(mask.count_nonzero()) if isinstance(mask, Tensor) else 0 if prompt is None else prompt.numel()
-    )
-    new_tokens = 0
-    if isinstance(sequences, Tensor):
-        new_tokens = sequences[..., 0 if prompt is None else prompt.shape[1] :].numel()
+    new_tokens = sequences[..., ids.shape[-1] :].numel() if isinstance(sequences, Tensor) else 0
     return Call(False, prompt_tokens, 0, new_tokens, None, None, new_tokens / (time.perf_counter() - started))

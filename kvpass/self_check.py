@@ -1,43 +1,64 @@
 """Runs a few tokens through both the original model and a new decoder, and compares."""
 
+from typing import Any
+
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
-from kvpass.capture.trace import forward_without_cache
+from kvpass.capture.trace import plain_forward
 from kvpass.errors import Unsupported
 from kvpass.kernels.step import Step
 from kvpass.runtime.decoder import Decoder
 
 # Not the number that models are captured with, so that anything baked in from that shows.
 _TOKENS = 5
-# The error allowed, as a share of the logits' spread. A 16-bit original is itself far from exact.
+# The error allowed, as a share of the values' spread. A 16-bit original is itself far from exact.
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.1, torch.bfloat16: 0.3}
 
 
 def self_check(model: PreTrainedModel, decoder: Decoder) -> None:
+    """Raises Unsupported if the logits differ, and sets `decoder.matches_own_cache`."""
     count = min(_TOKENS, decoder.positions.end, decoder.plan.stable_length or _TOKENS)
     tokens = [(2 * i + 1) * decoder.vocabulary // (2 * count + 7) for i in range(count)]
     positions = list(range(count))
     with torch.no_grad():
-        inputs = torch.tensor([[tokens], [positions]], device=model.device)
-        expected = forward_without_cache(model, *inputs)[0].float()
+        ids, numbers = torch.tensor([[tokens], [positions]], device=model.device)
+        original = plain_forward(model, ids, numbers, use_cache=True)
+    expected = original.logits[0].float()
 
     # In two steps, so that the last token reads the others from the pool.
     with torch.inference_mode():
         decoder.kv.reserve(1, limit=1)
-        parts = (slice(0, count - 1), slice(count - 1, count))
-        steps = [
-            Step(tokens[p], positions[p], [p.stop - p.start], [[0]], list(range(p.stop - p.start)))
-            for p in parts
-        ]
-        actual = torch.cat([decoder(step) for step in steps])  # type: ignore[misc]
+        earlier = decoder(Step(tokens[:-1], positions[:-1], [count - 1], [[0]], wanted=positions[:-1]))
+        last = decoder(Step(tokens[-1:], positions[-1:], [1], [[0]], wanted=[0]))
+    actual = torch.cat([earlier, last])
 
     # Some models forbid tokens with a huge negative logit, which would swamp the spread.
     usable = expected.abs() < 1e4
     if actual.shape != expected.shape or not usable.any() or not torch.equal(actual.abs() < 1e4, usable):
         raise Unsupported("the compiled model and the original disagree on which logits are finite")
-    error = (actual - expected)[usable].square().mean().sqrt()
-    spread = (expected - expected.nanmedian(-1, keepdim=True).values)[usable].square().mean().sqrt()
     tolerance = max(_TOLERANCE[parameter.dtype] for parameter in model.parameters())
-    if error > tolerance * spread:
+    middle = expected.nanmedian(-1, keepdim=True).values
+    if not _is_close((actual - middle)[usable], (expected - middle)[usable], tolerance):
         raise Unsupported("the compiled model's logits differ from the original's in the self-check")
+    cache = getattr(original, "past_key_values", None)
+    decoder.matches_own_cache = _holds_the_same(getattr(cache, "layers", []), decoder, count, tolerance)
+
+
+def _holds_the_same(cache_layers: list[Any], decoder: Decoder, count: int, tolerance: float) -> bool:
+    # Some models cache a compressed form, or let layers share one entry.
+    if len(cache_layers) != len(decoder.plan.layers):
+        return False
+    for index, layer in enumerate(cache_layers):
+        theirs = getattr(layer, "keys", None), getattr(layer, "values", None)
+        for ours, cached in zip(decoder.kv.read(index, [0], count), theirs, strict=True):
+            if not isinstance(cached, Tensor) or not _is_close(ours[:, -1:], cached[0, :, -1:], tolerance):
+                return False
+    return True
+
+
+def _is_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
+    if actual.shape != expected.shape:
+        return False
+    return bool((actual.float() - expected).norm() <= tolerance * expected.float().norm())

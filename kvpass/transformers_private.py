@@ -13,6 +13,22 @@ CACHE_ARGUMENT = (
     "cache" if "cache" in inspect.signature(GenerateDecoderOnlyOutput).parameters else "past_key_values"
 )
 _MODE_ARGUMENTS = "_extract_generation_mode_kwargs"
+# What `generate` and `optimize` keep on a model between calls. A forward pass reads none of it.
+GENERATION_STATE = frozenset(
+    {
+        "generate",
+        "generation_config",
+        _MODE_ARGUMENTS,
+        "_cache",
+        "_previous_max_cache_length",
+        "_compiled_call",
+        "_last_compile_config",
+    }
+)
+# Attributes of models and configs that say where a checkpoint came from, or how it was last saved.
+PROVENANCE = frozenset(
+    {"name_or_path", "_name_or_path", "_commit_hash", "architectures", "_is_hf_initialized"}
+)
 
 
 def attention_implementation(config: PreTrainedConfig) -> str | None:
@@ -23,9 +39,17 @@ def set_attention_implementation(config: PreTrainedConfig, name: str) -> None:
     config._attn_implementation = name
 
 
-def is_output_recorder(hook: Callable[..., Any]) -> bool:
-    """transformers leaves these hooks behind after `output_hidden_states=True`. They are idle otherwise."""
-    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+def is_idle_hook(hook: Callable[..., Any]) -> bool:
+    """What `output_hidden_states=True` and gradient checkpointing leave behind; idle in `generate`."""
+    module, name = getattr(hook, "__module__", None), getattr(hook, "__name__", None)
+    return module == "transformers.utils.output_capturing" or (
+        module == "transformers.modeling_utils" and name == "make_inputs_require_grads"
+    )
+
+
+def check_model_argument(model: PreTrainedModel, name: str, value: Any) -> None:
+    """Raises transformers' own error if the model takes no such argument."""
+    model._validate_model_kwargs({CACHE_ARGUMENT if name == "past_key_values" else name: value})
 
 
 def merged_config(

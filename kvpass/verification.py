@@ -95,6 +95,7 @@ def verify(
     prompts = _PROMPTS if prompts is None else [prompts] if isinstance(prompts, str) else prompts
     if not prompts:
         raise KVPassError("There are no prompts to verify. Pass at least one, or None for the built-in ones.")
+    is_compiled = generate.current_engine() is not None
     is_narrow = generate.model.dtype in NARROW_DTYPES
     # transformers' own 16-bit run sets the bar, whatever dtype a given baseline has.
     yardsticks = (_in_fp32(original), generate.model) if is_narrow else None
@@ -102,16 +103,15 @@ def verify(
     comparisons = []
     for prompt in prompts:
         ids = _encode(tokenizer, prompt).to(generate.model.device)
-        ours, again = (_greedy(generate, ids, max_new_tokens) for _ in range(2))
+        # To the engine, `use_cache` says only whether to return a copy of the KV.
+        ours, again = (_greedy(generate, ids, max_new_tokens, use_cache=not is_compiled) for _ in range(2))
         last = generate.report().last
         accelerated = last is not None and last.accelerated
-        theirs = _greedy(
-            functools.partial(type(original).generate, original), ids.to(original.device), max_new_tokens
-        )
+        unoptimized = functools.partial(type(original).generate, original)
+        theirs = _greedy(unoptimized, ids.to(original.device), max_new_tokens, use_cache=True)
         logits = torch.cat(ours.logits)
         errors = _errors(logits, ours.sequences, *yardsticks) if yardsticks and accelerated else (None, None)
-        # The torch backend and the original code promise no particular bits.
-        repeatable = not accelerated or torch.equal(logits, torch.cat(again.logits))
+        repeatable = torch.equal(logits, torch.cat(again.logits))
         text = prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))
         difference = _first_difference(ours, theirs, ids.shape[1], tokenizer)
         comparisons.append(Comparison(text, len(logits), accelerated, repeatable, difference, *errors))
@@ -119,6 +119,8 @@ def verify(
 
 
 def _judge(comparisons: list[Comparison]) -> Verdict:
+    if not any(c.accelerated for c in comparisons):
+        return Verdict(all(c.difference is None for c in comparisons), "nothing ran on kvpass", comparisons)
     if any(c.error is not None for c in comparisons):
         rule = "logits at least as close to fp32 as transformers' own"
         agree = sum(c.new_tokens * ((c.error or 0) - (c.baseline_error or 0)) for c in comparisons) <= 0
@@ -141,9 +143,14 @@ def _encode(tokenizer: PreTrainedTokenizerBase, prompt: Prompt) -> Tensor:
     return chat["input_ids"]
 
 
-def _greedy(generate: Callable[..., Any], ids: Tensor, max_new_tokens: int) -> Any:
+def _greedy(generate: Callable[..., Any], ids: Tensor, max_new_tokens: int, use_cache: bool) -> Any:
     plain = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "max_new_tokens": max_new_tokens}
-    details = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
+    details = {
+        "return_dict_in_generate": True,
+        "output_logits": True,
+        "output_scores": True,
+        "use_cache": use_cache,
+    }
     return generate(ids, attention_mask=torch.ones_like(ids), cache_implementation=None, **plain, **details)
 
 

@@ -219,3 +219,31 @@ def test_the_self_check_catches_a_miscompiled_model(monkeypatch, dtype):
     model = copy.deepcopy(baseline)
     with warns_once(model, "self-check"):
         tiny.assert_parity(kvpass.optimize(model), baseline, INPUTS, accelerated=False)
+
+
+def test_the_hook_that_gradient_checkpointing_leaves_is_no_obstacle():
+    baseline = tiny.model()
+    baseline.enable_input_require_grads()
+    tiny.assert_parity(kvpass.optimize(copy.deepcopy(baseline), strict=True), baseline, INPUTS)
+
+
+def test_a_misspelt_argument_is_transformers_error_and_no_fallback():
+    optimized, _ = tiny.pair(options={"strict": True})
+    with pytest.raises(ValueError, match="max_new_token"):
+        optimized.generate(**INPUTS, max_new_token=5)
+    assert kvpass.report(optimized).fallbacks == []
+
+
+def test_a_warning_points_at_the_callers_line():
+    optimized, _ = tiny.pair()
+    with pytest.warns(kvpass.FallbackWarning) as caught:
+        optimized.generate(**INPUTS, num_beams=2, max_new_tokens=2)
+        optimized.generate(**CALLS["padded on the right"](optimized), max_new_tokens=2)
+    assert [w.filename for w in caught if w.category is kvpass.FallbackWarning] == [__file__] * 2
+
+
+def test_a_cache_with_a_layout_of_its_own_is_only_ever_returned_by_the_original():
+    optimized, baseline = tiny.pair("diffllama")
+    tiny.assert_parity(optimized, baseline, INPUTS, use_cache=False)
+    with pytest.warns(kvpass.FallbackWarning, match="layout of its own"):
+        tiny.assert_parity(optimized, baseline, INPUTS, accelerated=False)

@@ -75,3 +75,9 @@ def test_logits_that_change_between_runs_fail(tokenizer, monkeypatch):
 def test_bad_prompts_are_refused(tokenizer, prompts, complaint):
     with pytest.raises(kvpass.KVPassError, match=complaint):
         kvpass.verify(tiny.pair()[0], tokenizer, prompts)
+
+
+def test_the_verdict_says_when_nothing_ran_on_kvpass(tokenizer):
+    with pytest.warns(kvpass.FallbackWarning):
+        optimized, _ = tiny.pair("bloom")
+    assert "nothing ran on kvpass" in str(kvpass.verify(optimized, tokenizer, "Hello")).splitlines()[0]

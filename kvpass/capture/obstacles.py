@@ -7,7 +7,7 @@ from transformers import GenerationMixin, PreTrainedModel
 from kvpass.errors import Unsupported
 from kvpass.passes.graph import FLOAT_DTYPES
 from kvpass.torch_private import forward_hooks
-from kvpass.transformers_private import attention_implementation, has_original_loop, is_output_recorder
+from kvpass.transformers_private import attention_implementation, has_original_loop, is_idle_hook
 
 _PLAIN_ATTENTION = ("eager", "sdpa", "flash_attention", "flex_attention")
 
@@ -20,7 +20,7 @@ def check_capturable(model: PreTrainedModel) -> None:
         raise Unsupported(f"it uses the custom attention {implementation!r}")
     for name, module in model.named_modules():
         where = f"the module {name!r}" if name else "the model"
-        if not all(map(is_output_recorder, forward_hooks(module))):
+        if not all(map(is_idle_hook, forward_hooks(module))):
             raise Unsupported(f"{where} has a forward hook")
         for method in ("forward", "prepare_inputs_for_generation"):
             if _is_replaced(module, method):

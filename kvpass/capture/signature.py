@@ -14,10 +14,9 @@ import xxhash
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from kvpass.transformers_private import PROVENANCE
 from kvpass.weights.model_tensors import module_settings, named_tensors
 
-# Where a checkpoint came from has no bearing on what the model computes.
-_IGNORED = {"name_or_path", "_name_or_path", "_commit_hash", "architectures", "_is_hf_initialized"}
 _DEEPEST = 6
 
 
@@ -45,14 +44,16 @@ class _Describer:
             return f"{value.dtype}{tuple(value.shape)}{value.stride()}"
         if isinstance(value, type | PreTrainedConfig):
             if id(value) not in self._shared:
-                text = _describe_class(value) if isinstance(value, type) else self(vars(value))
+                text = _describe_class(value) if isinstance(value, type) else self(_settings_of(value))
                 self._shared[id(value)] = xxhash.xxh3_128_hexdigest(text.encode(errors="backslashreplace"))
             return self._shared[id(value)]
         if depth > _DEEPEST or isinstance(value, nn.Module):
             return type(value).__qualname__
         inner = partial(self, depth=depth + 1)
         if isinstance(value, dict):
-            return str(sorted((str(key), inner(item)) for key, item in value.items() if key not in _IGNORED))
+            return str(
+                sorted((str(key), inner(item)) for key, item in value.items() if key not in PROVENANCE)
+            )
         if isinstance(value, list | tuple):
             return str(list(map(inner, value)))
         if isinstance(value, set | frozenset):
@@ -62,6 +63,11 @@ class _Describer:
         if callable(value) and hasattr(value, "__qualname__"):
             return _describe_function(value)
         return self(type(value))
+
+
+def _settings_of(config: PreTrainedConfig) -> dict[str, Any]:
+    # Saving rewrites `dtype`, and training switches `use_cache`. The tensors and the call decide both.
+    return {name: value for name, value in vars(config).items() if name not in ("dtype", "use_cache")}
 
 
 def _describe_class(kind: type) -> str:

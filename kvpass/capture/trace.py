@@ -38,7 +38,7 @@ def capture(model: PreTrainedModel) -> GraphModule:
             module.register_forward_pre_hook(lambda *_, name=name: recorder.enter_module(name))
             module.register_forward_hook(lambda *_: recorder.leave_module())
         with capturing_attention(recorder), recorder.recording():
-            logits = forward_without_cache(twin, token_ids, positions)
+            logits = plain_forward(twin, token_ids, positions, use_cache=False).logits
         graph = recorder.finish(logits)
     _check_layers(model, [keywords(node) for node in graph.nodes if calls(node, causal_attention)])
     return GraphModule(nn.Module(), graph)
@@ -55,10 +55,8 @@ def _check_layers(model: PreTrainedModel, layers: list[dict[str, Any]]) -> None:
             raise Unsupported("its cache keeps fewer keys than its attention mask shows")
 
 
-def forward_without_cache(model: PreTrainedModel, token_ids: Tensor, positions: Tensor) -> Tensor:
+def plain_forward(model: PreTrainedModel, token_ids: Tensor, positions: Tensor, use_cache: bool) -> Any:
     # With no mask, transformers would search the positions for packed sequences.
     mask = torch.ones(token_ids.shape, dtype=torch.long, device=token_ids.device)
-    outputs = model(
-        input_ids=token_ids, position_ids=positions, attention_mask=mask, use_cache=False, return_dict=True
-    )
-    return outputs.logits
+    inputs = {"input_ids": token_ids, "position_ids": positions, "attention_mask": mask}
+    return model(**inputs, use_cache=use_cache, return_dict=True)

@@ -47,7 +47,6 @@ class LayerKV:
     value_size: int
     dtype: torch.dtype
     window: int
-    cache_index: int | None  # its place in a transformers Cache, if the model says
 
     @property
     def bytes_per_token(self) -> int:

@@ -24,7 +24,6 @@ class InjectPagedAttention(Pass):
             values = insert_input(
                 graph, f"values.{layer}", shaped([0, kv_heads, BLOCK_SIZE, value_size], dtype)
             )
-            keys.meta["cache_index"] = given["cache_index"]
 
             paged = {"keys": keys, "values": values, "step": step}
             insert(node, None, reference.store_kv, k=given["k"], v=given["v"], **paged)

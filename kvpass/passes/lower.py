@@ -72,9 +72,7 @@ def _layer(attend: Node, slots: dict[Node, Slot]) -> LayerKV:
     keys, values = given["keys"], given["values"]
     _, kv_heads, key_size, _ = val(keys).shape
     sizes = kv_heads, key_size, val(values).shape[3]
-    return LayerKV(
-        slots[keys], slots[values], *sizes, val(keys).dtype, given["window"], keys.meta["cache_index"]
-    )
+    return LayerKV(slots[keys], slots[values], *sizes, val(keys).dtype, given["window"])
 
 
 def _cuts(step: list[Node]) -> list[int]:

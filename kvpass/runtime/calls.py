@@ -9,9 +9,9 @@ from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.generation import GenerationMode
 
 from kvpass.errors import KVPassError, Unsupported
-from kvpass.kernels.plan import Plan
+from kvpass.runtime.decoder import Decoder
 from kvpass.torch_private import has_global_forward_hooks
-from kvpass.transformers_private import merged_config
+from kvpass.transformers_private import check_model_argument, merged_config
 
 _NAMED = [
     name for name in inspect.signature(GenerationMixin.generate).parameters if name not in ("self", "kwargs")
@@ -32,12 +32,18 @@ def prompt_of(arguments: dict[str, Any]) -> Any:
     return arguments.get("input_ids") if arguments.get("inputs") is None else arguments["inputs"]
 
 
-def check_prompt(arguments: dict[str, Any]) -> None:
+def check_not_empty(arguments: dict[str, Any]) -> None:
     prompt = prompt_of(arguments)
-    if prompt is None or arguments.get("inputs_embeds") is not None:
-        return
-    if isinstance(prompt, Tensor) and prompt.numel() == 0:
+    # Other tensors, such as embeddings or an image, may stand in for the text.
+    is_alone = arguments.get("inputs_embeds") is None and arguments.get("pixel_values") is None
+    if isinstance(prompt, Tensor) and prompt.numel() == 0 and is_alone:
         raise KVPassError("The prompt is empty. Give it at least one token, such as the tokenizer's BOS.")
+
+
+def check_token_ids(arguments: dict[str, Any]) -> None:
+    prompt = prompt_of(arguments)
+    if prompt is None:
+        return
     if not isinstance(prompt, Tensor) or prompt.dim() != 2 or prompt.dtype not in (torch.int32, torch.int64):
         given = (
             f"{prompt.dtype} {list(prompt.shape)}" if isinstance(prompt, Tensor) else type(prompt).__name__
@@ -60,6 +66,7 @@ def check_settings(model: PreTrainedModel, arguments: dict[str, Any]) -> Generat
         raise Unsupported(f"the call uses {mode.value.replace('_', ' ')}")
     for name, value in for_model.items():
         if value is not None and name not in _HARMLESS and not _is_plain_flag(name, value):
+            check_model_argument(model, name, value)  # a misspelt name is an error, not a fallback
             raise Unsupported(f"the call passes {name}")
     caches = _EXACT_CACHES[:2] if config.return_dict_in_generate else _EXACT_CACHES
     if config.cache_implementation not in caches:
@@ -79,10 +86,10 @@ def _is_plain_flag(name: str, value: Any) -> bool:
 
 
 def unpadded_prompts(
-    input_ids: Tensor, mask: Tensor | None, config: GenerationConfig, plan: Plan
+    input_ids: Tensor, mask: Tensor | None, config: GenerationConfig, decoder: Decoder
 ) -> list[list[int]]:
     """Each row's real tokens. Raises Unsupported where dropping the others would change the answer."""
-    prompts = input_ids.tolist()
+    plan, prompts = decoder.plan, input_ids.tolist()
     if mask is not None:
         if mask.shape != input_ids.shape or not ((mask == 0) | (mask == 1)).all():
             raise Unsupported("the attention mask is not a 0 or 1 for each token")
@@ -105,7 +112,6 @@ def unpadded_prompts(
         raise Unsupported(
             f"the text may pass {plan.stable_length} tokens, where the model rescales its positions"
         )
-    in_order = [layer.cache_index for layer in plan.layers] == list(range(len(plan.layers)))
-    if config.return_dict_in_generate and config.use_cache and not in_order:
+    if config.return_dict_in_generate and config.use_cache and not decoder.matches_own_cache:
         raise Unsupported("return_dict_in_generate returns a cache, and this model's has a layout of its own")
     return prompts

@@ -22,6 +22,9 @@ class Decoder:
         for slot, tensor in weights.for_steps.items():
             self.backend.bind(slot, tensor)
         self.weight_bytes = weights.nbytes
+        self.copied_weights = weights.copied
+        # Whether the pool holds what the model's own transformers cache would. The self-check finds out.
+        self.matches_own_cache = False
         self.kv = KVStorage(self.backend)
         self.positions = PositionRows(self.backend, weights.for_position_table)
         lookups = (i.kwargs for i in plan.instructions() if i.op == "embedding")
@@ -29,8 +32,8 @@ class Decoder:
             len(weights.for_steps[i["table"]]) for i in lookups if i["indices"] == plan.token_ids
         )
 
-    def __call__(self, step: Step, times: OpTimes | None = None) -> Tensor | None:
+    def __call__(self, step: Step, times: OpTimes | None = None) -> Tensor:
         """Writes the step's KV, for which room must be reserved, and returns the wanted rows' logits."""
         self.positions.reserve(max(step.positions) + 1)
         self.backend.run(step, range(len(self.plan.segments)), times)
-        return self.backend.logits(step) if step.wanted else None
+        return self.backend.logits(step) if step.wanted else torch.empty(0, 0)

@@ -15,18 +15,20 @@ from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.position_table import MOST_POSITIONS
 from kvpass.runtime.request import Request
 from kvpass.runtime.scheduler import Scheduler
-from kvpass.sizes import format_size
+from kvpass.sizes import format_size, free_memory
 from kvpass.torch_private import is_out_of_memory
+
+_SHARE_OF_FREE_MEMORY = 0.5
 
 
 class Engine:
     """Safe for several threads. No user code runs while its lock is held."""
 
-    def __init__(self, decoder: Decoder, cache_memory: int) -> None:
+    def __init__(self, decoder: Decoder, cache_memory: int | None) -> None:
         self.decoder = decoder
         self._cache_memory = cache_memory
         self._block_bytes = BLOCK_SIZE * decoder.kv.bytes_per_token
-        self.pool = BlockPool(cache_memory // self._block_bytes)
+        self.pool = BlockPool((cache_memory or 0) // self._block_bytes)
         self._scheduler = Scheduler()
         self._lock = threading.Lock()
 
@@ -63,14 +65,14 @@ class Engine:
                 blocks, request.blocks, request.computed = request.blocks, [], 0
                 self.pool.release(blocks)
 
-    def read_kv(self, request: Request) -> list[tuple[Tensor, Tensor]]:
+    def read_kv(self, request: Request, layer: int) -> tuple[Tensor, Tensor]:
         with self._lock:
-            return list(self.decoder.kv.read(request.blocks, request.computed))
+            return self.decoder.kv.read(layer, request.blocks, request.computed)
 
     def _step(self, times: OpTimes | None) -> None:
         batch = self._scheduler.next_batch()
         logits = self.decoder(batch.step, times)
-        for request, row in zip(batch.finishing, () if logits is None else logits, strict=True):
+        for request, row in zip(batch.finishing, logits, strict=True):
             request.logits = row
         # Last, so that a step that was interrupted counts for nothing.
         for request, end in batch.ends:
@@ -79,6 +81,10 @@ class Engine:
     def _admit(self, requests: Sequence[Request]) -> None:
         missing = [blocks_for(len(request.tokens)) - len(request.blocks) for request in requests]
         needed = self.pool.used + sum(missing)
+        if needed > self.pool.limit and self._cache_memory is None:
+            # Read when it matters: what was free at `optimize` says little about now.
+            available = free_memory(self.decoder.backend.device) // self._block_bytes + self.pool.extent
+            self.pool.limit = max(self.pool.limit, int(_SHARE_OF_FREE_MEMORY * available))
         if needed > self.pool.limit:
             raise KVPassError(self._shortage(requests, needed))
         self.decoder.kv.reserve(needed, self.pool.limit)
@@ -105,14 +111,14 @@ class Engine:
 
     def _shortage(self, requests: Sequence[Request], needed: int) -> str:
         own = sum(blocks_for(len(request.tokens)) for request in requests)
-        others = f", beside {format_size((needed - own) * self._block_bytes)} that other calls hold" * (
-            needed > own
-        )
-        return (
-            f"This call's {sum(len(request.tokens) for request in requests)} tokens need "
-            f"{format_size(own * self._block_bytes)} of KV cache{others}, but cache_memory is "
-            f"{format_size(self._cache_memory)}. Raise cache_memory, or use fewer or shorter prompts."
-        )
+        tokens = sum(len(request.tokens) for request in requests)
+        need = f"This call's {tokens} tokens need {format_size(own * self._block_bytes)} of KV cache"
+        if needed > own:
+            need += f", beside {format_size((needed - own) * self._block_bytes)} that other calls hold"
+        limit = format_size(self._cache_memory or self.pool.limit * self._block_bytes)
+        origin = "" if self._cache_memory else " (by default, half of the free memory)"
+        remedy = "Raise cache_memory, or use fewer or shorter prompts."
+        return f"{need}, but cache_memory is {limit}{origin}. {remedy}"
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import Cache, GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from kvpass import debug
@@ -16,6 +16,7 @@ from kvpass.errors import Unsupported
 from kvpass.runtime.calls import unpadded_prompts
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.request import Request
+from kvpass.runtime.returned_cache import fill_cache
 from kvpass.transformers_private import CACHE_ARGUMENT, DecodingLoop, original_loop, pad_token
 
 
@@ -41,9 +42,7 @@ class EngineLoop(DecodingLoop):
     def __call__(self, model: PreTrainedModel, input_ids: Tensor, **call: Any) -> Any:
         config = call["generation_config"]
         try:
-            prompts = unpadded_prompts(
-                input_ids, call.get("attention_mask"), config, self._engine.decoder.plan
-            )
+            prompts = unpadded_prompts(input_ids, call.get("attention_mask"), config, self._engine.decoder)
         except Unsupported as reason:
             self._on_fallback(reason)
             call.pop("tokenizer", None)
@@ -62,7 +61,13 @@ class EngineLoop(DecodingLoop):
             if not config.return_dict_in_generate:
                 return output["sequences"]
             if (cache := call.get(CACHE_ARGUMENT)) is not None:
-                self._fill(cache, requests, call.get("attention_mask"), output["sequences"].shape[1] - 1)
+                fill_cache(
+                    cache,
+                    self._engine,
+                    requests,
+                    call.get("attention_mask"),
+                    output["sequences"].shape[1] - 1,
+                )
             return GenerateDecoderOnlyOutput(**output, **{CACHE_ARGUMENT: cache})
 
     def _decode(
@@ -124,24 +129,11 @@ class EngineLoop(DecodingLoop):
                 debug.show(f"{phase} ops", str(table))
         return {"sequences": input_ids, "scores": scores, "logits": raw_logits}
 
-    def _fill(self, cache: Cache, requests: list[Request], mask: Tensor | None, length: int) -> None:
-        """Copies the requests' KV into the columns that transformers would have it in; zeros where masked."""
-        by_layer = zip(*map(self._engine.read_kv, requests), strict=True)
-        for layer, rows in enumerate(by_layer):
-            dense = []
-            for parts in zip(*rows, strict=True):  # keys, then values; each row's is [kv_heads, tokens, size]
-                out = parts[0].new_zeros(len(parts), length, parts[0].shape[0], parts[0].shape[2])
-                kept = (
-                    slice(None)
-                    if mask is None
-                    else F.pad(mask, (0, length - mask.shape[1]), value=1).flatten() > 0
-                )
-                out.flatten(0, 1)[kept] = torch.cat(parts, dim=1).transpose(0, 1)
-                dense.append(out.transpose(1, 2))
-            cache.update(*dense, layer)
-
 
 def _choose(scores: Tensor, sample: bool) -> Tensor:
     if sample:
         return torch.multinomial(F.softmax(scores, dim=-1), num_samples=1).squeeze(1)
+    if scores.is_cpu and scores.dtype == torch.float32:
+        # The same choice, ties and NaN included, in a tenth of the time.
+        return torch.from_numpy(scores.detach().numpy().argmax(axis=-1))
     return scores.argmax(dim=-1)

@@ -19,6 +19,7 @@ class BoundWeights:
     for_steps: dict[Slot, Tensor]
     for_position_table: dict[Slot, Tensor]  # on the CPU
     nbytes: int  # of the weights as a step reads them
+    copied: set[str]  # the weights that steps do not read in place
 
 
 def bind_weights(
@@ -48,9 +49,10 @@ def bind_weights(
     program = plan.position_table.program if plan.position_table else []
     for_table = {slot: constants[slot].cpu() for i in program for slot in i.inputs if slot in constants}
     parameters = (tensors[name] for name in plan.weights)
-    return BoundWeights(
-        bound, for_table, sum(t.nbytes for t in parameters if isinstance(t, torch.nn.Parameter)) - saved
-    )
+    nbytes = sum(t.nbytes for t in parameters if isinstance(t, torch.nn.Parameter)) - saved
+    in_place = {tensor.untyped_storage().data_ptr() for tensor in bound.values()}
+    copied = {name for name in plan.weights if tensors[name].untyped_storage().data_ptr() not in in_place}
+    return BoundWeights(bound, for_table, nbytes, copied)
 
 
 def _has_whole_rows(matrix: Tensor) -> bool:

@@ -6,11 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from kvpass.transformers_private import GENERATION_STATE
+
 _MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
-# What `generate` and `optimize` keep on a model.
-NOT_READ_BY_FORWARD = frozenset(
-    {"generation_config", "generate", "_extract_generation_mode_kwargs", "_cache"}
-)
 
 
 def named_tensors(model: nn.Module, remove_duplicate: bool = True) -> dict[str, Tensor]:
@@ -28,7 +26,7 @@ def module_settings(module: nn.Module) -> dict[str, Any]:
     return {
         name: value
         for name, value in vars(module).items()
-        if name not in _MODULE_BOOKKEEPING and name not in NOT_READ_BY_FORWARD
+        if name not in _MODULE_BOOKKEEPING and name not in GENERATION_STATE
     }
 
 
@@ -39,8 +37,10 @@ def configs_of(model: nn.Module) -> list[PreTrainedConfig]:
 
 def sharing_tensors(model: PreTrainedModel) -> PreTrainedModel:
     """An unoptimized copy of the modules and configs, with the very same tensors."""
-    left_out = {id(vars(model)[name]): None for name in ("generate", "_cache") if name in vars(model)}
+    state = GENERATION_STATE.intersection(vars(model)) - {"generation_config"}
+    left_out = {id(value): None for name in state if not isinstance(value := vars(model)[name], int)}
     shared = {id(tensor): tensor for tensor in named_tensors(model).values()}
     twin = copy.deepcopy(model, {**shared, **left_out})
-    vars(twin).pop("generate", None)
+    for name in state:
+        delattr(twin, name)
     return twin

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from kvpass.torch_private import version_of
-from kvpass.weights.model_tensors import NOT_READ_BY_FORWARD, configs_of, named_tensors
+from kvpass.transformers_private import GENERATION_STATE
+from kvpass.weights.model_tensors import configs_of, named_tensors
 
 # Tensors up to this size, such as norm weights, are compared whole. Larger ones are sampled.
 _SMALL = 1 << 14
@@ -19,7 +20,8 @@ _SAMPLES = 64
 
 
 class Snapshot:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, copied: Collection[str] = ()) -> None:
+        """`copied` names the tensors that are not read in place. They are sampled more closely."""
         self._model = model
         self._classes = list({type(module) for module in model.modules()})
         namespaces = [vars(owner) for owner in (*model.modules(), *configs_of(model))]
@@ -33,29 +35,34 @@ class Snapshot:
         ]
         self._objects = self._current_objects()
 
-        self._tensors = [t for t in named_tensors(model).values() if _has_plain_storage(t)]
+        named = {name: t for name, t in named_tensors(model).items() if _has_plain_storage(t)}
+        self._tensors = list(named.values())
         self._headers = self._current_headers()
         # These views keep each storage alive, so no other tensor can turn up at its address.
         self._views: defaultdict[object, list[Tensor]] = defaultdict(list)
-        for tensor in self._tensors:
-            self._views[tensor.dtype, tensor.device].append(_spread_view(tensor))
+        for name, tensor in named.items():
+            self._views[tensor.dtype, tensor.device].append(_spread_view(tensor, every_row=name in copied))
         self._samples = self._current_samples()
 
     def is_current(self) -> bool:
         objects = self._current_objects()
         return (
             len(objects) == len(self._objects)
-            and all(map(operator.is_, objects, self._objects))
+            and (all(map(operator.is_, objects, self._objects)) or all(map(_is_same, objects, self._objects)))
             and self._current_headers() == self._headers
             and all(map(torch.equal, self._current_samples(), self._samples))
         )
 
     def _current_objects(self) -> list[Any]:
-        own = (value for name, value in vars(self._model).items() if name not in NOT_READ_BY_FORWARD)
+        own = (value for name, value in vars(self._model).items() if name not in GENERATION_STATE)
         return [*own, *chain.from_iterable(self._collections), *(kind.forward for kind in self._classes)]
 
     def _current_headers(self) -> list[tuple[object, ...]]:
-        return [(t.data_ptr(), t.dtype, t.shape, t.stride(), version_of(t)) for t in self._tensors]
+        # Some forward passes write a small buffer back unchanged, so small tensors go by their values.
+        return [
+            (t.data_ptr(), t.dtype, t.shape, t.stride(), t.numel() > _SMALL and version_of(t))
+            for t in self._tensors
+        ]
 
     def _current_samples(self) -> list[Tensor]:
         # As bytes, since a NaN equals nothing.
@@ -71,10 +78,18 @@ def _has_plain_storage(tensor: Tensor) -> bool:
     )
 
 
-def _spread_view(tensor: Tensor) -> Tensor:
+def _is_same(first: Any, second: Any) -> bool:
+    return first is second or (
+        type(first) is type(second) and type(first) in (int, float, str) and first == second
+    )
+
+
+def _spread_view(tensor: Tensor, every_row: bool) -> Tensor:
     extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     step = 1
-    if extent > _SMALL:
+    if extent > _SMALL and every_row:
+        step = max(1, tensor.shape[-1] - 1)  # a diagonal, which crosses each row and walks over the columns
+    elif extent > _SMALL:
         step = extent // _SAMPLES
         # Else every sample could fall in the same few columns.
         while math.gcd(step, extent) > 1:

@@ -161,3 +161,12 @@ def test_a_thousand_calls_neither_recompile_nor_grow(captures):
     tracemalloc.stop()
     assert kept < 50_000
     assert len(captures) == 1 and optimized.generate.current_engine() is engine
+
+
+def test_the_default_cache_memory_follows_what_is_free_now(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("kvpass.runtime.engine.free_memory", lambda device: 64 << 10)
+        optimized, baseline = tiny.pair()
+        with pytest.raises(kvpass.KVPassError, match=r"32 KiB \(by default, half of the free memory\)"):
+            optimized.generate(**tiny.prompts(100), max_new_tokens=1)
+    tiny.assert_parity(optimized, baseline, tiny.prompts(100))

@@ -154,3 +154,11 @@ def test_a_processor_may_call_generate_on_the_same_model(models):
         return scores
 
     assert_same_text(models, logits_processor=[nested], max_new_tokens=4)
+
+
+@pytest.mark.parametrize("planted", [1e9, torch.inf, torch.nan])
+def test_greedy_ties_go_the_way_they_do_in_transformers(models, planted):
+    assert_same_text(
+        models,
+        logits_processor=[lambda ids, scores: scores.index_fill(1, torch.tensor([90, 7, 41]), planted)],
+    )

@@ -126,3 +126,25 @@ def test_a_large_matrix_that_was_copied_is_watched_by_its_sample():
     for model in (optimized, baseline):
         model.model.layers[0].mlp.up_proj.weight.data[:, 32:] += 0.01
     tiny.assert_parity(optimized, baseline, INPUTS)
+
+
+@pytest.mark.parametrize("row", [0, 77, 999])
+def test_an_edit_of_any_one_row_of_a_copied_matrix_is_noticed(row):
+    optimized = kvpass.optimize(tiny.model(vocab_size=1000).bfloat16().float())
+    optimized.lm_head.weight.data[row] = 0
+    assert tiny.logits(optimized, INPUTS)[0, 0, row] == 0
+
+
+def test_ordinary_housekeeping_does_not_recompile(captures, tmp_path):
+    optimized, _ = tiny.pair(vocab_size=1000, pad_token_id=999)
+    engine = optimized.generate.current_engine()
+    for length in (5, 300, 300, 400):
+        optimized.config.pad_token_id = int("999")
+        optimized.generation_config = copy.deepcopy(optimized.generation_config)
+        optimized.generate(**tiny.prompts(length), max_new_tokens=2, cache_implementation="static")
+        optimized(**INPUTS)
+    assert optimized.generate.current_engine() is engine
+    optimized.save_pretrained(tmp_path / "saved")
+    optimized.config.use_cache = False
+    optimized.generate(**INPUTS, max_new_tokens=2)
+    assert len(captures) == 1

@@ -1,7 +1,5 @@
 """The tensors behind the pool's blocks. They grow as blocks are needed."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
@@ -36,7 +34,7 @@ class KVStorage:
                 self._backend.bind(slot, self._tensors[slot])
         self._capacity = capacity
 
-    def read(self, blocks: list[int], length: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Copies of each layer's keys and values for one sequence, as [kv_heads, length, size]."""
-        for layer in self._layers:
-            yield read_kv(self._tensors[layer.keys], self._tensors[layer.values], blocks, length)
+    def read(self, index: int, blocks: list[int], length: int) -> tuple[Tensor, Tensor]:
+        """Copies of one layer's keys and values for one sequence, as [kv_heads, length, size]."""
+        layer = self._layers[index]
+        return read_kv(self._tensors[layer.keys], self._tensors[layer.values], blocks, length)

@@ -10,8 +10,8 @@ namespace kvpass::KVPASS_VARIANT {
 // Reading weights in place beats repacking them for a handful of tokens, and for up to kFewTokens
 // while their inputs fit in the L2 cache.
 constexpr Index kHandful = 16, kFewTokens = 64, kCachedInputBytes = 384 << 10;
-// Outputs in a task for few tokens: long enough to stream at the memory's full speed.
-constexpr Index kStreamedRows = 512;
+// Outputs in a task. For few tokens, long tasks are what streams at the memory's full speed.
+constexpr Index kFewestRows = 48, kStreamedRows = 1024;
 
 template <class Dot>
 class LinearKernel {
@@ -38,12 +38,17 @@ class LinearKernel {
                   [&](Index tile) { matmul_.pack_inputs(op_.x, tile * kTileTokens); });
     worker.team.barrier();
 
-    // Equal tasks, and as many for each thread.
+    // Tasks shrink towards the end, so that threads of unequal speed still finish together.
     const Index outputs = op_.out.width;
-    const Index even_share = ceil_div(outputs, round_up(ceil_div(outputs, most_rows_), worker.team.size));
-    const Index share = lesser(most_rows_, round_up(even_share, kTileRows));
-    for_each_task(worker, ceil_div(outputs, share),
-                  [&](Index task) { compute<W>(task * share, lesser(outputs, (task + 1) * share)); });
+    const auto share_from = [&](Index begin) {
+      const Index share = greater(kFewestRows, (outputs - begin) / (2 * worker.team.size));
+      return lesser(outputs - begin, lesser(most_rows_, round_up(share, kTileRows)));
+    };
+    for (Index task = worker.thread, passed = 0, begin = 0;; task = worker.team.next_task()) {
+      for (; passed < task && begin < outputs; ++passed) begin += share_from(begin);
+      if (begin == outputs) return;
+      compute<W>(begin, begin + share_from(begin));
+    }
   }
 
  private:

@@ -16,6 +16,8 @@ struct Matmul {
   static constexpr Index kStep = Dot::kStep;
   // The rows that many_tokens() repacks at a time: enough to reuse the inputs, yet within the L2 cache.
   static constexpr Index kPanelRows = 48;
+  // How far ahead few_tokens() fetches weights: over the page boundaries at which the hardware stops.
+  static constexpr Index kLeadBytes = 1536;
   static_assert(kPanelRows % kLanes == 0 && kPanelRows % kTileRows == 0);
 
   Index width, tokens;
@@ -107,7 +109,11 @@ struct Matmul {
           return lanes[((token + t) * kTileRows + r) * slabs * kLanes];
         };
         if (count * kStep <= available) {
-          tile<n>(x, count, [&](int r, Index step) { return Dot::read(rows[r] + step * kStep); }, sum);
+          const auto weight_at = [&](int r, Index step) {
+            prefetch(rows[r] + step * kStep, kLeadBytes);
+            return Dot::read(rows[r] + step * kStep);
+          };
+          tile<n>(x, count, weight_at, sum);
         } else {
           tile<n>(
               x, count,
