@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
 NATIVE := $(shell find kvpass/kernels/cpu/csrc -type f)
-CPP := $(NATIVE) tests/kernels/emulate_avx512.h benchmarks/ceilings.cpp
+CPP := $(NATIVE) tests/emulated/avx512.h benchmarks/ceilings.cpp
 PYTEST := $(BIN)/pytest -q -n auto --dist loadgroup
 
 .PHONY: demo test test-avx512 test-package bench parity lint format install clean
@@ -20,7 +20,7 @@ test-avx512: install
 	cmake -S . -B build/emulated -G Ninja -DCMAKE_BUILD_TYPE=Release -DKVPASS_EMULATE_AVX512=ON --log-level=WARNING \
 		-DPython_EXECUTABLE=$(abspath $(BIN))/python -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
 	cmake --build build/emulated
-	$(PYTEST) -p emulated_avx512 -k avx512 tests/kernels tests/test_parity.py
+	PYTHONPATH=tests/emulated $(PYTEST) -k avx512 tests/kernels tests/test_parity.py
 
 # Installs a wheel, and the last commit through git, and runs the demo on each from outside the checkout.
 test-package: install
