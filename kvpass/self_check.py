@@ -10,6 +10,7 @@ from kvpass.capture.trace import plain_forward
 from kvpass.errors import Unsupported
 from kvpass.kernels.step import Step
 from kvpass.runtime.decoder import Decoder
+from kvpass.transformers_private import CACHE_ARGUMENT
 
 # Not the number that models are captured with, so that anything baked in from that shows.
 _TOKENS = 5
@@ -42,7 +43,7 @@ def self_check(model: PreTrainedModel, decoder: Decoder) -> None:
     middle = expected.nanmedian(-1, keepdim=True).values
     if not _is_close((actual - middle)[usable], (expected - middle)[usable], tolerance):
         raise Unsupported("the compiled model's logits differ from the original's in the self-check")
-    cache = getattr(original, "past_key_values", None)
+    cache = original.get(CACHE_ARGUMENT)
     decoder.matches_own_cache = _holds_the_same(getattr(cache, "layers", []), decoder, count, tolerance)
 
 

@@ -13,6 +13,7 @@ from transformers.generation import BaseStreamer
 import kvpass
 from kvpass.kernels.cpu.backend import CpuBackend
 from kvpass.kernels.cpu.program import Program
+from kvpass.transformers_private import CACHE_ARGUMENT
 
 import tiny
 
@@ -124,7 +125,7 @@ def test_ctrl_c_while_tensors_are_being_swapped_leaves_nothing_half_bound(monkey
     ours, theirs = (
         tiny.detailed(model, tiny.prompts(2), max_new_tokens=2) for model in (optimized, baseline)
     )
-    torch.testing.assert_close(ours.past_key_values.layers[0].keys, theirs.past_key_values.layers[0].keys)
+    torch.testing.assert_close(*(output[CACHE_ARGUMENT].layers[0].keys for output in (ours, theirs)))
     assert_recovered(optimized, baseline)
 
 

@@ -193,7 +193,7 @@ class AttentionKernel {
       if (bias) score += load(bias + j, visible.end - j);
       if (j < visible.begin || j + kLanes > visible.end) {
         const Vec at = lane_numbers() + float(j);
-        score = (at >= float(visible.begin)) & (at < float(visible.end)) ? score : splat(kMasked);
+        score = ((at >= float(visible.begin)) & (at < float(visible.end))) ? score : splat(kMasked);
       }
       top = larger(score, top);
       store(scores + j, score);

@@ -1,0 +1,29 @@
+import peft
+import torch
+
+import kvpass
+
+import tiny
+
+
+def with_adapters():
+    def lora(*targets):
+        return peft.LoraConfig(task_type="CAUSAL_LM", target_modules=list(targets), init_lora_weights=False)
+
+    model = peft.get_peft_model(tiny.model(), lora("q_proj", "v_proj", "up_proj"))
+    model.add_adapter("other", lora("k_proj"))
+    return model.eval()
+
+
+def test_a_lora_model_follows_its_adapters_as_they_are_switched_disabled_and_merged():
+    optimized, baseline = kvpass.optimize(with_adapters(), strict=True), with_adapters()
+    inputs = tiny.prompts(9, 4)
+    first = tiny.logits(optimized, inputs)
+    tiny.assert_parity(optimized, baseline, inputs)
+    with optimized.disable_adapter(), baseline.disable_adapter():
+        tiny.assert_parity(optimized, baseline, inputs)
+    for change in (lambda model: model.set_adapter("other"), lambda model: model.merge_adapter()):
+        change(optimized)
+        change(baseline)
+        tiny.assert_parity(optimized, baseline, inputs)
+        assert not torch.equal(tiny.logits(optimized, inputs), first)
