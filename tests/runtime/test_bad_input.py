@@ -1,7 +1,6 @@
 """Bad input, interruptions and concurrency: a clear error, nothing lost, and the next call works."""
 
 import gc
-import signal
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -116,7 +115,7 @@ def test_ctrl_c_while_tensors_are_being_swapped_leaves_nothing_half_bound(monkey
     def interrupted(*args):
         calls.append(args)
         if len(calls) == nth:
-            signal.raise_signal(signal.SIGINT)
+            raise KeyboardInterrupt
         real(*args)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
