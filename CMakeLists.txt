@@ -15,7 +15,7 @@ find_package(OpenMP COMPONENTS CXX)
 set(SOURCES ${CMAKE_CURRENT_SOURCE_DIR}/kvpass/kernels/cpu/csrc)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN kvpass
   ${SOURCES}/module.cpp ${SOURCES}/executor.cpp ${SOURCES}/resolve.cpp
-  ${SOURCES}/step.cpp ${SOURCES}/team.cpp ${SOURCES}/dispatch.cpp)
+  ${SOURCES}/sealed_format.cpp ${SOURCES}/step.cpp ${SOURCES}/team.cpp ${SOURCES}/dispatch.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 if(OpenMP_CXX_FOUND)
   # The loader finds the runtime of this name that torch has already loaded, so both share one pool.

@@ -5,19 +5,25 @@ Imports point one way: this level -> capture, runtime -> passes, weights -> kern
 
 from importlib.metadata import version
 
-from kvpass.api import optimize, report, restore
+from kvpass.api import cache, optimize, report, restore
+from kvpass.cache_handle import CacheHandle, CacheStats
 from kvpass.errors import FallbackWarning, KVPassError
 from kvpass.options import Options
 from kvpass.reporting import Report
+from kvpass.standalone import KVCache
 from kvpass.verification import Verdict, verify
 
 __version__ = version("kvpass")
 __all__ = [
+    "CacheHandle",
+    "CacheStats",
     "FallbackWarning",
+    "KVCache",
     "KVPassError",
     "Options",
     "Report",
     "Verdict",
+    "cache",
     "optimize",
     "report",
     "restore",

@@ -1,10 +1,12 @@
 """Switching kvpass on and off for a model, and asking what it did."""
 
+import functools
 from typing import Any, TypeVar
 
 from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
+from kvpass.cache_handle import CacheHandle
 from kvpass.errors import KVPassError
 from kvpass.optimized import OptimizedGenerate
 from kvpass.options import Options
@@ -48,6 +50,12 @@ def restore(model: Model) -> Model:
 def report(model: nn.Module) -> Report:
     """The backend, what fell back and why, the memory used, and the figures of the latest call."""
     return optimized_generate(model).report()
+
+
+def cache(model: nn.Module) -> CacheHandle:
+    """The model's KV cache: to warm, pin, flush, clear or inspect."""
+    optimized_generate(model)
+    return CacheHandle(functools.partial(optimized_generate, model))
 
 
 def optimized_generate(model: nn.Module) -> OptimizedGenerate:

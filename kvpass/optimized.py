@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin, PreTrainedModel
 
+from kvpass.cache_setup import make_cache
 from kvpass.compiler import compile_model
 from kvpass.errors import Unsupported
 from kvpass.fallbacks import Fallbacks
@@ -18,7 +19,6 @@ from kvpass.reporting import Call, Report
 from kvpass.runtime import calls
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.generate import EngineLoop, Progress
-from kvpass.sizes import parse_size
 from kvpass.weights.snapshot import Snapshot
 
 
@@ -43,11 +43,12 @@ class OptimizedGenerate:
         OptimizedGenerate.__init__(self, *state)
 
     @functools.wraps(GenerationMixin.generate)
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, cache_salt: str | None = None, **kwargs: Any) -> Any:
         started = time.perf_counter()
+        calls.check_salt(cache_salt)
         arguments = calls.by_name(args, kwargs)
         calls.check_not_empty(arguments)
-        loop = self._loop_for(arguments)
+        loop = self._loop_for(arguments, cache_salt)
         if loop is not None:
             output = type(self.model).generate(self.model, **arguments | {"custom_generate": loop})
         else:
@@ -95,7 +96,7 @@ class OptimizedGenerate:
         try:
             if self.replaced is not None:
                 raise Unsupported("its generate had already been replaced")
-            decoder = compile_model(self.model, backend)
+            decoder = compile_model(self.model, backend, self.options)
         except Unsupported as cause:
             note(cause, f"{type(self.model).__name__} runs on its original code")
             return None
@@ -103,9 +104,9 @@ class OptimizedGenerate:
             note(f"there is no kernel for {', '.join(ops)}", "that part runs on torch")
         if backend == "torch" and self.options.backend == "auto":
             note(f"there are no kernels for the device {device.type}", "the torch backend runs the model")
-        return Engine(decoder, parse_size(self.options.cache_memory))
+        return Engine(decoder, make_cache(self.model, decoder, self.options))
 
-    def _loop_for(self, arguments: dict[str, Any]) -> EngineLoop | None:
+    def _loop_for(self, arguments: dict[str, Any], salt: str | None) -> EngineLoop | None:
         engine = self.current_engine()
         if engine is None:
             return None
@@ -119,7 +120,7 @@ class OptimizedGenerate:
         calls.check_token_ids(arguments)
         if config.guidance_scale not in (None, 1):
             note("the call sets guidance_scale", "its unconditional pass runs on the original code")
-        return EngineLoop(engine, fall_back)
+        return EngineLoop(engine, salt, fall_back)
 
 
 def _accelerated_call(progress: Progress, started: float) -> Call:
@@ -130,11 +131,12 @@ def _accelerated_call(progress: Progress, started: float) -> Call:
     return Call(
         accelerated=True,
         prompt_tokens=progress.prompt_tokens,
-        reused_tokens=0,
+        reused_tokens=sum(reuse.tokens for reuse in progress.reuse),
         new_tokens=progress.new_tokens,
         steps=progress.steps,
         ttft_s=progress.first_token_at - started,
         tokens_per_s=tokens / (time.perf_counter() - since),
+        reuse=progress.reuse,
     )
 
 

@@ -1,16 +1,18 @@
 """The options shared by `optimize` and the `torch.compile` backend."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
 from kvpass.errors import KVPassError
+from kvpass.kernels.sealed import BITS
 from kvpass.sizes import parse_size
 
 _CHOICES: dict[str, tuple[object, ...]] = {
     "weights": (None,),
-    "kv": (None,),
-    "reuse": ("off",),
+    "kv": (None, *BITS),
+    "reuse": ("prefix", "off"),
     "speculate": ("off",),
     "backend": ("auto", "avx512", "avx2", "generic", "torch"),
     "strict": (False, True),
@@ -23,9 +25,11 @@ class Options:
 
     weights: str | None = None
     kv: str | None = None
-    reuse: str = "off"
+    reuse: str = "prefix"
     speculate: str = "off"
     cache_memory: int | str | None = None
+    cache_dir: str | os.PathLike[str] | None = None
+    cache_disk: int | str | None = None
     backend: str = "auto"
     strict: bool = False
 
@@ -35,16 +39,36 @@ class Options:
             if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
                 valid = ", ".join(map(repr, choices))
                 raise KVPassError(f"{name}={value!r} is not supported. Valid values: {valid}.")
-        if self.cache_memory is not None and parse_size(self.cache_memory) is None:
-            raise KVPassError(
-                f"cache_memory={self.cache_memory!r} is not a size. "
-                'Give a positive number of bytes, or a text such as "512MiB" or "2GB".'
-            )
+        for name in ("cache_memory", "cache_disk"):
+            if (size := getattr(self, name)) is not None and parse_size(size) is None:
+                raise KVPassError(
+                    f"{name}={size!r} is not a size. "
+                    'Give a positive number of bytes, or a text such as "512MiB" or "2GB".'
+                )
+        if self.cache_dir is not None:
+            if self.reuse == "off":
+                raise KVPassError('cache_dir has no use with reuse="off". Leave out one of them.')
+            object.__setattr__(self, "cache_dir", _absolute_folder(self.cache_dir))
+        elif self.cache_disk is not None:
+            raise KVPassError("cache_disk is the size cap of cache_dir, which is not set. Give it a folder.")
 
     def __new__(cls, **options: Any) -> "Options":
         # The generated __init__ would refuse an unknown name without listing the valid ones.
         _check_names(options)
         return super().__new__(cls)
+
+
+def _absolute_folder(folder: Any) -> str:
+    """So that it stays the same folder if the process changes its own."""
+    name = os.fspath(folder) if isinstance(folder, os.PathLike) else folder
+    if not isinstance(name, str) or not name.strip() or "\0" in name:
+        raise KVPassError(
+            f"cache_dir={folder!r} is not a path. Give a folder, or None to keep KV off the disk."
+        )
+    path = os.path.abspath(os.path.expanduser(name))  # noqa: PTH100, PTH111 (pathlib's own can raise)
+    if os.path.isfile(path):  # noqa: PTH113
+        raise KVPassError(f"cache_dir={name!r} is a file. Give a folder, which need not exist yet.")
+    return path
 
 
 def _check_names(options: Mapping[str, Any]) -> None:

@@ -4,7 +4,6 @@ A plan can always be made again, so any trouble with the folder or a file is jus
 """
 
 import contextlib
-import dataclasses
 import json
 import logging
 import os
@@ -14,17 +13,15 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
-import torch
 import xxhash
 
-from kvpass.kernels.plan import Instruction, LayerKV, Plan, PositionTable, Slot
+from kvpass.kernels.plan import Plan
+from kvpass.kernels.plan_text import from_text, to_text
 
 FORMAT_VERSION = 1
 MOST_PLANS = 256
 LARGEST_FILE = 64 << 20
 
-_RECORDS = {kind.__name__: kind for kind in (Plan, Instruction, LayerKV, PositionTable)}
-_TORCH_ENUMS = (torch.dtype, torch.layout, torch.memory_format)
 _OWN_FILE = re.compile(r"[0-9a-f]{32}\.plan(\.\w+\.tmp)?")
 _log = logging.getLogger(__name__)
 
@@ -40,7 +37,7 @@ def load(signature: str) -> Plan | None:
             header, body = file.readline(1024), file.read(LARGEST_FILE)
         if json.loads(header) != _header(signature, body):
             return None
-        plan = json.loads(body, object_hook=_decode)
+        plan = from_text(body)
     except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
         _log.debug("No plan from %s: %s", path, error)
         return None
@@ -51,7 +48,7 @@ def load(signature: str) -> Plan | None:
 
 def store(signature: str, plan: Plan) -> None:
     try:
-        body = json.dumps(plan, default=_encode, separators=(",", ":")).encode()
+        body = to_text(plan)
         if len(body) > LARGEST_FILE:
             return
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -68,27 +65,3 @@ def store(signature: str, plan: Plan) -> None:
 
 def _header(signature: str, body: bytes) -> dict[str, Any]:
     return {"version": FORMAT_VERSION, "signature": signature, "xxh3_128": xxhash.xxh3_128_hexdigest(body)}
-
-
-def _encode(value: Any) -> dict[str, Any]:
-    if isinstance(value, Slot):
-        return {"$slot": value.index}
-    if isinstance(value, _TORCH_ENUMS):
-        return {"$torch": str(value).removeprefix("torch.")}
-    if isinstance(value, torch.device):
-        return {"$device": None}  # wherever the plan is bound
-    fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return {"$record": type(value).__name__, **fields}
-
-
-def _decode(fields: dict[str, Any]) -> Any:
-    if "$slot" in fields:
-        return Slot(fields["$slot"])
-    if "$torch" in fields:
-        value = vars(torch)[fields["$torch"]]
-        if not isinstance(value, _TORCH_ENUMS):
-            raise ValueError(f"{fields['$torch']} is no dtype or layout")
-        return value
-    if "$device" in fields:
-        return torch.device("cpu")
-    return _RECORDS[fields.pop("$record")](**fields) if "$record" in fields else fields

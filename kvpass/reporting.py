@@ -1,10 +1,15 @@
 """What `report` returns."""
 
 import dataclasses
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import Any
 
+from kvpass.runtime.cache.reuse import Reuse
 from kvpass.sizes import format_size
+
+_NEXT_LINE = "\n" + " " * 13
+_MOST_LINES = 8
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,7 @@ class Call:
     steps: int | None  # passes over the weights after prefill
     ttft_s: float | None  # from the call's entry
     tokens_per_s: float  # after the first token
+    reuse: list[Reuse] = field(default_factory=list)  # for each row of the batch
 
     def __str__(self) -> str:
         text = f"{self.prompt_tokens} prompt tokens, {self.new_tokens} new"
@@ -47,7 +53,13 @@ class Report:
             "backend": self.backend,
             "weights": format_size(self.weight_bytes),
             "KV cache": f"{format_size(self.kv_bytes_per_token)} a token",
-            "fallbacks": ("\n" + " " * 13).join(self.fallbacks) or "none",
+            "fallbacks": _NEXT_LINE.join(self.fallbacks) or "none",
             "last call": self.last or "none yet",
         }
+        if reuse := self.last.reuse if self.last else []:
+            lines = [
+                f"{count} rows, each {text}" if count > 1 else text
+                for text, count in Counter(map(str, reuse)).items()
+            ]
+            rows["reused"] = _NEXT_LINE.join(lines[:_MOST_LINES] + ["..."] * (len(lines) > _MOST_LINES))
         return "\n".join(["kvpass", *(f"  {name:<11}{value}" for name, value in rows.items())])

@@ -30,9 +30,9 @@ def self_check(model: PreTrainedModel, decoder: Decoder) -> None:
 
     # In two steps, so that the last token reads the others from the pool.
     with torch.inference_mode():
-        decoder.kv.reserve(1, limit=1)
-        earlier = decoder(Step(tokens[:-1], positions[:-1], [count - 1], [[0]], wanted=positions[:-1]))
-        last = decoder(Step(tokens[-1:], positions[-1:], [1], [[0]], wanted=[0]))
+        decoder.kv.reserve({})
+        earlier = decoder(Step(tokens[:-1], positions[:-1], [count - 1], [[0]], positions[:-1], [[0]]))
+        last = decoder(Step(tokens[-1:], positions[-1:], [1], [[0]], [0], [[0]]))
     actual = torch.cat([earlier, last])
 
     # Some models forbid tokens with a huge negative logit, which would swamp the spread.
@@ -53,7 +53,7 @@ def _holds_the_same(cache_layers: list[Any], decoder: Decoder, count: int, toler
         return False
     for index, layer in enumerate(cache_layers):
         theirs = getattr(layer, "keys", None), getattr(layer, "values", None)
-        for ours, cached in zip(decoder.kv.read(index, [0], count), theirs, strict=True):
+        for ours, cached in zip(decoder.kv.read(index, [0], [0], count), theirs, strict=True):
             if not isinstance(cached, Tensor) or not _is_close(ours[:, -1:], cached[0, :, -1:], tolerance):
                 return False
     return True

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,8 @@ from kvpass.kernels.interpreter import NARROW_DTYPES
 from kvpass.weights.model_tensors import sharing_tensors
 
 NEAR_TIE = 1e-4
+# The mean KL divergence that a lossy `kv` may add: four times what it is held to on long prose.
+MOST_DIVERGENCE = {"int8": 0.004, "int4": 0.02}
 _PROMPTS = (
     "The three laws of motion can be stated simply. The first",
     "def merge_sorted(left, right):\n    result = []\n",
@@ -41,11 +44,12 @@ class Comparison:
     prompt: str
     new_tokens: int
     accelerated: bool
-    repeatable: bool  # a second run gave the same logits, bit for bit
+    repeatable: bool  # a second run, on a cache hit, gave the same logits
     difference: Difference | None
     # For a 16-bit model: the mean distance of its logits from fp32's, and of transformers' own.
     error: float | None
     baseline_error: float | None
+    divergence: float | None = None  # with a lossy `kv`: the mean KL divergence from the fp32 result
 
     def __str__(self) -> str:
         parts = [f"{self.new_tokens} tokens identical"]
@@ -53,6 +57,8 @@ class Comparison:
             parts = [f"token {d.index} is {d.token!r}, not {d.baseline_token!r} (margin {d.margin:.2g})"]
         if self.error is not None:
             parts.append(f"logit error {self.error:.2g} against transformers' {self.baseline_error:.2g}")
+        if self.divergence is not None:
+            parts.append(f"KL divergence {self.divergence:.2g}")
         if not self.repeatable:
             parts.append("a second run gave other logits")
         if not self.accelerated:
@@ -85,7 +91,7 @@ def verify(
     *,
     max_new_tokens: int = 32,
 ) -> Verdict:
-    """Generates greedily from each prompt, twice with kvpass and once without, and compares.
+    """Generates greedily from each prompt, with kvpass cold and on a cache hit, and without kvpass.
 
     A prompt is a text, or a list of chat messages. The baseline is the model's own original code,
     unless another model is given.
@@ -95,33 +101,55 @@ def verify(
     prompts = _PROMPTS if prompts is None else [prompts] if isinstance(prompts, str) else prompts
     if not prompts:
         raise KVPassError("There are no prompts to verify. Pass at least one, or None for the built-in ones.")
-    is_compiled = generate.current_engine() is not None
+    engine, kv = generate.current_engine(), generate.options.kv
     is_narrow = generate.model.dtype in NARROW_DTYPES
-    # transformers' own 16-bit run sets the bar, whatever dtype a given baseline has.
-    yardsticks = (_in_fp32(original), generate.model) if is_narrow else None
+    exact = _in_fp32(original) if is_narrow or kv else None
+    # torch's sums depend on how many tokens are in a step.
+    on_torch = engine and (engine.decoder.backend.name == "torch" or engine.decoder.backend.ops_left_to_torch)
 
     comparisons = []
     for prompt in prompts:
         ids = _encode(tokenizer, prompt).to(generate.model.device)
+        # A salt of its own makes the first run cold, and leaves the user's cache as it is.
+        salted = functools.partial(generate, cache_salt=f"verify {secrets.token_hex()}")
         # To the engine, `use_cache` says only whether to return a copy of the KV.
-        ours, again = (_greedy(generate, ids, max_new_tokens, use_cache=not is_compiled) for _ in range(2))
+        ours, again = (_greedy(salted, ids, max_new_tokens, use_cache=engine is None) for _ in range(2))
         last = generate.report().last
         accelerated = last is not None and last.accelerated
         unoptimized = functools.partial(type(original).generate, original)
         theirs = _greedy(unoptimized, ids.to(original.device), max_new_tokens, use_cache=True)
         logits = torch.cat(ours.logits)
-        errors = _errors(logits, ours.sequences, *yardsticks) if yardsticks and accelerated else (None, None)
-        repeatable = torch.equal(logits, torch.cat(again.logits))
+        error = baseline_error = divergence = None
+        if exact is not None and accelerated:
+            # All see the same tokens, so the comparison holds even where their own texts would part.
+            truth = _logits_of(exact, ours.sequences, like=logits)
+            if kv:
+                divergence = _divergence(logits, truth)
+            else:
+                # transformers' own 16-bit run sets the bar, whatever dtype a given baseline has.
+                rounded = _logits_of(generate.model, ours.sequences, like=logits)
+                error, baseline_error = (float((x - truth).abs().mean()) for x in (logits, rounded))
+        if on_torch:
+            repeatable = _divergence(again.logits[0], ours.logits[0]) <= MOST_DIVERGENCE["int8"]
+        else:
+            repeatable = torch.equal(logits, torch.cat(again.logits))
         text = prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))
         difference = _first_difference(ours, theirs, ids.shape[1], tokenizer)
-        comparisons.append(Comparison(text, len(logits), accelerated, repeatable, difference, *errors))
-    return _judge(comparisons)
+        comparisons.append(
+            Comparison(
+                text, len(logits), accelerated, repeatable, difference, error, baseline_error, divergence
+            )
+        )
+    return _judge(comparisons, kv)
 
 
-def _judge(comparisons: list[Comparison]) -> Verdict:
+def _judge(comparisons: list[Comparison], kv: str | None) -> Verdict:
     if not any(c.accelerated for c in comparisons):
         return Verdict(all(c.difference is None for c in comparisons), "nothing ran on kvpass", comparisons)
-    if any(c.error is not None for c in comparisons):
+    if kv is not None:
+        rule = f"a mean KL divergence from fp32 of at most {MOST_DIVERGENCE[kv]:g}, as kv={kv!r} is lossy"
+        agree = sum(c.new_tokens * ((c.divergence or 0) - MOST_DIVERGENCE[kv]) for c in comparisons) <= 0
+    elif any(c.error is not None for c in comparisons):
         rule = "logits at least as close to fp32 as transformers' own"
         agree = sum(c.new_tokens * ((c.error or 0) - (c.baseline_error or 0)) for c in comparisons) <= 0
     else:
@@ -167,17 +195,14 @@ def _first_difference(
 
 
 @torch.no_grad()
-def _errors(
-    logits: Tensor, text: Tensor, exact: PreTrainedModel, rounded: PreTrainedModel
-) -> tuple[float, float]:
-    """All three see the same tokens, so the comparison holds even where their own texts would part."""
+def _logits_of(model: PreTrainedModel, text: Tensor, like: Tensor) -> Tensor:
+    logits = model(text[:, :-1].to(model.device), use_cache=False, return_dict=True).logits
+    return logits[0, -len(like) :].to(like)
 
-    def logits_of(model: PreTrainedModel) -> Tensor:
-        ids = text[:, :-1].to(model.device)
-        return model(ids, use_cache=False, return_dict=True).logits[0, -len(logits) :].to(logits)
 
-    truth = logits_of(exact)
-    return float((logits - truth).abs().mean()), float((logits_of(rounded) - truth).abs().mean())
+def _divergence(logits: Tensor, truth: Tensor) -> float:
+    ours, true = logits.log_softmax(-1), truth.log_softmax(-1)
+    return float(torch.where(true.isneginf(), 0, true.exp() * (true - ours)).sum(-1).mean())
 
 
 class _Widened(nn.Module):

@@ -108,6 +108,7 @@ def test_the_report_prints_and_is_json_ready():
     report = kvpass.report(optimized)
     data = json.loads(json.dumps(report.to_dict()))
     assert data["last"].pop("ttft_s") > 0 and data["last"].pop("tokens_per_s") > 0
+    assert data["last"].pop("reuse") == [{"tokens": 0, "disk_tokens": 0, "stop": "new", "stop_token": 0}]
     assert data == {
         "backend": tiny.BACKENDS[0],
         "fallbacks": [],

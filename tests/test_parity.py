@@ -93,7 +93,7 @@ def test_a_prompt_longer_than_one_step_is_prefilled_in_chunks():
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2"])
 def test_logits_are_the_same_bits_in_any_batch_chunking_and_thread_count(kind, dtype, backend):
     model = tiny.model(kind, dtype, **tiny.ODD, **{"sliding_window": 100} if kind == "gemma2" else {})
-    kvpass.optimize(model, backend=backend, strict=True)
+    kvpass.optimize(model, backend=backend, reuse="off", strict=True)
     batch = tiny.prompts(40, 290, 1)
     alone = {"input_ids": batch["input_ids"][1:2]}
     expected = tiny.logits(model, alone, max_new_tokens=5)[0]

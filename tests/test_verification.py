@@ -81,3 +81,23 @@ def test_the_verdict_says_when_nothing_ran_on_kvpass(tokenizer):
     with pytest.warns(kvpass.FallbackWarning):
         optimized, _ = tiny.pair("bloom")
     assert "nothing ran on kvpass" in str(kvpass.verify(optimized, tokenizer, "Hello")).splitlines()[0]
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_each_prompt_is_run_cold_and_on_a_hit_and_the_users_cache_is_kept(tokenizer, backend):
+    optimized, _ = tiny.pair(options={"backend": backend})
+    kvpass.cache(optimized).warm(tokenizer("Hello there"), pin=True)
+    for run in (1, 2):
+        assert kvpass.verify(optimized, tokenizer, "Hello there").ok
+        stats = kvpass.cache(optimized).stats()
+        assert stats.reused_tokens == 10 * run and stats.pinned_bytes
+
+
+@pytest.mark.parametrize("kv", ["int8", "int4"])
+def test_a_lossy_cache_is_judged_by_its_divergence(tokenizer, monkeypatch, kv):
+    optimized, _ = tiny.pair(options={"kv": kv}, initializer_range=0.1)
+    prompt = "".join(map(chr, tiny.text(300)))
+    verdict = kvpass.verify(optimized, tokenizer, prompt)
+    assert verdict.ok and verdict.comparisons[0].divergence > 0 and "is lossy" in str(verdict)
+    distort(monkeypatch, lambda logits: 2 * logits)
+    assert not kvpass.verify(optimized, tokenizer, prompt).ok

@@ -3,15 +3,19 @@
 import copy
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import kvpass
 from kvpass.kernels.cpu.variants import native_backends
+from kvpass.transformers_private import CACHE_ARGUMENT
 
 NATIVE_BACKENDS = list(native_backends())
 BACKENDS = [*NATIVE_BACKENDS, "torch"]
 VOCABULARY = 131
 PAD, BOS = 0, 1
+KV_FORMATS = [None, "int8", "int4"]
+BLOCK_BYTES = 32 << 10  # of an exact block of the default model
 
 _COMMON = {
     "vocab_size": VOCABULARY,
@@ -81,3 +85,36 @@ def assert_parity(optimized, baseline, inputs, accelerated=True, **settings):
     assert kvpass.report(optimized).last.accelerated is accelerated
     assert torch.equal(ours.sequences, theirs.sequences)
     torch.testing.assert_close(torch.stack(ours.logits), torch.stack(theirs.logits), rtol=0, atol=1e-3)
+
+
+def warm_and_cold(kind="llama", dtype=torch.float32, options=None, **overrides):
+    """An optimized model, and its twin that never reuses KV."""
+    options = {"strict": True} | (options or {})
+    warm, twin = pair(kind, dtype, options, **overrides)
+    options = {name: value for name, value in options.items() if not name.startswith("cache_")}
+    return warm, kvpass.optimize(twin, **options, reuse="off")
+
+
+def text(length, seed=0):
+    """Token ids from 3 up, with a first one that differs from seed to seed."""
+    return [3 + seed % (VOCABULARY - 3), *prompts(length, seed=seed)["input_ids"][0, 1:].tolist()]
+
+
+def batch(texts):
+    ids = pad_sequence(list(map(torch.tensor, texts)), True, padding_value=-1, padding_side="left")
+    return {"input_ids": ids.clamp(min=PAD), "attention_mask": (ids >= 0).long()}
+
+
+def answer(made, prompt, new=3, **settings):
+    """The whole text, and the new tokens' logits."""
+    output = detailed(made, batch([prompt]), max_new_tokens=new, use_cache=False, **settings)
+    return output.sequences[0].tolist(), torch.cat(output.logits)
+
+
+def reuse_of(made):
+    [reuse] = kvpass.report(made).last.reuse
+    return reuse
+
+
+def cache_of(output):
+    return output[CACHE_ARGUMENT]

@@ -10,12 +10,16 @@ from kvpass.debug import OpTimes
 from kvpass.kernels.plan import Plan, Slot
 from kvpass.kernels.step import Step
 
+# Raise this with any change to the bits that a backend computes, so that KV on disk is not mixed with it.
+NUMERICS_VERSION = 1
+
 
 class Backend(ABC):
     """Runs any range of a plan's segments. One step at a time, its ranges in order."""
 
     def __init__(self, name: str, plan: Plan, device: torch.device) -> None:
         self.name = name
+        self.variant = f"{name} on {device.type}"  # backends of one variant compute the same bits
         self.plan = plan
         self.device = device
 

@@ -1,13 +1,15 @@
 """A lowered model: plain data that every backend shares. Tensors appear only as numbered slots."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx.node import map_aggregate
 
+from kvpass.kernels.sealed import SealedFormat
 from kvpass.kernels.step import BLOCK_SIZE
 
 
@@ -36,6 +38,19 @@ class Instruction:
         return f"{self.op} -> {self.width}" if self.width else self.op
 
 
+class BlockPart(NamedTuple):
+    """What one tensor of the pool holds of each block."""
+
+    slot: Slot
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    runs_of_tokens: int  # it is this many runs, each of all the block's tokens in order; 0 if sealed
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
 @dataclass(frozen=True)
 class LayerKV:
     """Where one attention layer's part of the pool is bound, and its shape."""
@@ -47,17 +62,23 @@ class LayerKV:
     value_size: int
     dtype: torch.dtype
     window: int
+    sealed: Slot | None = None
+    bits: int = 0  # of a sealed value
 
     @property
-    def bytes_per_token(self) -> int:
-        return self.kv_heads * (self.key_size + self.value_size) * self.dtype.itemsize
+    def exact_parts(self) -> tuple[BlockPart, BlockPart]:
+        heads = self.kv_heads
+        return (
+            BlockPart(self.keys, (heads, self.key_size, BLOCK_SIZE), self.dtype, heads * self.key_size),
+            BlockPart(self.values, (heads, BLOCK_SIZE, self.value_size), self.dtype, heads),
+        )
 
     @property
-    def block_shapes(self) -> dict[Slot, tuple[int, int, int]]:
-        return {
-            self.keys: (self.kv_heads, self.key_size, BLOCK_SIZE),
-            self.values: (self.kv_heads, BLOCK_SIZE, self.value_size),
-        }
+    def sealed_part(self) -> BlockPart | None:
+        if self.sealed is None:
+            return None
+        record = SealedFormat(self.bits, self.key_size, self.value_size).record_bytes
+        return BlockPart(self.sealed, (self.kv_heads, record), torch.uint8, 0)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ In a plan, activations are fp32 and `[tokens, width]`. Ops that act on the last 
 shape and float dtype, so that they also fit graphs that are not flat. Graphs call ops by keyword.
 """
 
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 
@@ -11,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kvpass.kernels.sealed import SealedFormat
 from kvpass.kernels.step import BLOCK_SIZE, Step
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -113,6 +115,18 @@ def store_kv(
     values[blocks, :, slots] = v.unflatten(1, (kv_heads, -1)).to(values.dtype)
 
 
+def seal_kv(keys: Tensor, values: Tensor, sealed: Tensor, bits: int, step: Step) -> None:
+    """Quantises each block whose last position is in the step, but for a sequence's first.
+
+    `sealed` is [blocks, kv_heads, bytes of a record].
+    """
+    layout = SealedFormat(bits, keys.shape[2], values.shape[3])
+    for (rows, blocks), sealed_blocks in zip(step.sequences(), step.sealed_blocks, strict=True):
+        for index, slot in (divmod(position, BLOCK_SIZE) for position in step.positions[rows]):
+            if index and slot == BLOCK_SIZE - 1:
+                sealed[sealed_blocks[index]] = layout.seal(keys[blocks[index]].mT, values[blocks[index]])
+
+
 def attend(
     q: Tensor,  # [tokens, heads * key_size]
     keys: Tensor,
@@ -126,22 +140,42 @@ def attend(
     sin: Tensor | None = None,
     first: Sequence[int] = (),
     second: Sequence[int] = (),
+    sealed: Tensor | None = None,
+    bits: int = 0,
 ) -> Tensor:
-    """Rotates the queries. Each then reads its sequence's stored positions up to its own."""
+    """Rotates the queries. Each then reads its sequence's stored positions up to its own.
+
+    If there are sealed blocks, it reads those between the sequence's first block and its own.
+    """
     queries = _rotate(q.unflatten(1, (-1, keys.shape[2])), cos, sin, first, second)
     outputs = []
-    for rows, blocks in step.sequences():
-        k, v = read_kv(keys, values, blocks, max(step.positions[rows]) + 1)
-        positions = torch.tensor(step.positions[rows], device=q.device)
-        added = None if bias is None else bias[rows, : k.shape[1]]
-        outputs.append(attend_densely(queries[rows], k, v, positions, scale, window, softcap, added))
+    for sequence, (span, blocks) in enumerate(step.sequences()):
+        alike = itertools.groupby(
+            range(span.start, span.stop), lambda row: step.positions[row] // BLOCK_SIZE if bits else 0
+        )
+        for own, group in alike:
+            rows = list(group)
+            positions = [step.positions[row] for row in rows]
+            earlier = None if sealed is None else sealed[step.sealed_blocks[sequence][1:own]]
+            k, v = read_kv(keys, values, blocks, max(positions) + 1, earlier, bits)
+            added = None if bias is None else bias[rows, : k.shape[1]]
+            at = torch.tensor(positions, device=q.device)
+            outputs.append(attend_densely(queries[rows], k, v, at, scale, window, softcap, added))
     return torch.cat(outputs)
 
 
-def read_kv(keys: Tensor, values: Tensor, blocks: list[int], length: int) -> tuple[Tensor, Tensor]:
-    """A sequence's first `length` keys and values, each as [kv_heads, length, size]."""
-    k, v = keys[blocks].permute(1, 0, 3, 2), values[blocks].transpose(0, 1)
-    return k.flatten(1, 2)[:, :length], v.flatten(1, 2)[:, :length]
+def read_kv(
+    keys: Tensor, values: Tensor, blocks: list[int], length: int, records: Tensor | None = None, bits: int = 0
+) -> tuple[Tensor, Tensor]:
+    """A sequence's first `length` keys and values, each as [kv_heads, length, size].
+
+    `records` stand for its blocks from the second on, as far as they go. The result is then fp32.
+    """
+    k, v = keys[blocks].mT, values[blocks]
+    if records is not None and len(records):
+        k, v, layout = k.float(), v.float(), SealedFormat(bits, k.shape[3], v.shape[3])
+        k[1 : 1 + len(records)], v[1 : 1 + len(records)] = layout.unseal(records)
+    return k.transpose(0, 1).flatten(1, 2)[:, :length], v.transpose(0, 1).flatten(1, 2)[:, :length]
 
 
 def attend_densely(
@@ -201,5 +235,6 @@ STEP_OPS: tuple[Callable[..., Tensor | None], ...] = (
     gather,
     select_rows,
     store_kv,
+    seal_kv,
     attend,
 )

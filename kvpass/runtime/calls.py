@@ -32,6 +32,14 @@ def prompt_of(arguments: dict[str, Any]) -> Any:
     return arguments.get("input_ids") if arguments.get("inputs") is None else arguments["inputs"]
 
 
+def check_salt(salt: Any) -> None:
+    if salt is not None and not isinstance(salt, str):
+        raise KVPassError(
+            f"cache_salt must be one text for the whole call, but is {type(salt).__name__}. "
+            "Pass str(tenant_id), say, and make a call for each tenant."
+        )
+
+
 def check_not_empty(arguments: dict[str, Any]) -> None:
     prompt = prompt_of(arguments)
     # Other tensors, such as embeddings or an image, may stand in for the text.

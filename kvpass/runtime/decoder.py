@@ -15,7 +15,14 @@ from kvpass.weights.binding import bind_weights
 
 
 class Decoder:
-    def __init__(self, plan: Plan, tensors: Mapping[str, Tensor], backend: str, device: torch.device) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        tensors: Mapping[str, Tensor],
+        backend: str,
+        device: torch.device,
+        most_kv_bytes: int,
+    ) -> None:
         self.plan = plan
         self.backend = make_backend(backend, plan, device)
         weights = bind_weights(plan, tensors, device, native=backend != "torch")
@@ -25,7 +32,7 @@ class Decoder:
         self.copied_weights = weights.copied
         # Whether the pool holds what the model's own transformers cache would. The self-check finds out.
         self.matches_own_cache = False
-        self.kv = KVStorage(self.backend)
+        self.kv = KVStorage(self.backend, most_kv_bytes)
         self.positions = PositionRows(self.backend, weights.for_position_table)
         lookups = (i.kwargs for i in plan.instructions() if i.op == "embedding")
         self.vocabulary = min(

@@ -9,32 +9,43 @@ from torch import Tensor
 
 from kvpass.debug import OpTimes
 from kvpass.errors import KVPassError
-from kvpass.kernels.step import BLOCK_SIZE, blocks_for
-from kvpass.runtime.cache.pool import BlockPool
+from kvpass.runtime.cache import lookup
+from kvpass.runtime.cache.budget import Shortage
+from kvpass.runtime.cache.prefix_cache import PrefixCache
+from kvpass.runtime.cache.shortage import explain_shortage
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.position_table import MOST_POSITIONS
 from kvpass.runtime.request import Request
-from kvpass.runtime.scheduler import Scheduler
-from kvpass.sizes import format_size, free_memory
+from kvpass.runtime.scheduler import STEP_TOKENS, Scheduler
 from kvpass.torch_private import is_out_of_memory
-
-_SHARE_OF_FREE_MEMORY = 0.5
 
 
 class Engine:
     """Safe for several threads. No user code runs while its lock is held."""
 
-    def __init__(self, decoder: Decoder, cache_memory: int | None) -> None:
+    def __init__(self, decoder: Decoder, cache: PrefixCache) -> None:
         self.decoder = decoder
-        self._cache_memory = cache_memory
-        self._block_bytes = BLOCK_SIZE * decoder.kv.bytes_per_token
-        self.pool = BlockPool((cache_memory or 0) // self._block_bytes)
+        self.disk = cache.disk
+        self._cache = cache
         self._scheduler = Scheduler()
         self._lock = threading.Lock()
+        self._torn = False  # the bookkeeping was interrupted, perhaps half done
+
+    @contextmanager
+    def exclusive(self) -> Iterator[PrefixCache]:
+        """The cache, in good order, for the caller alone."""
+        # Always inference mode, as tensors made in it cannot be written outside it.
+        with self._lock, torch.inference_mode(), reporting_memory():
+            if self._torn:
+                self._scheduler.clear()
+                self._cache.repair()
+            self._torn = True
+            yield self._cache
+            self._torn = False
 
     @contextmanager
     def serving(self, requests: Sequence[Request]) -> Iterator[None]:
-        """However the block ends, the requests' KV is freed."""
+        """However the block ends, the requests let go of their KV."""
         try:
             yield
         finally:
@@ -44,53 +55,79 @@ class Engine:
         """Computes the requests' pending tokens and sets their logits. Returns the steps that it ran."""
         for request in requests:
             self._check(request)
-        # Always inference mode, as tensors made in it cannot be written outside it.
-        with self._lock, torch.inference_mode(), reporting_memory():
-            self._admit(requests)
         steps = 0
         while True:
-            with self._lock, torch.inference_mode(), reporting_memory():
+            with self.exclusive():
                 # Another thread's step may have done the work.
                 if not any(request.pending for request in requests):
-                    for request in requests:
-                        self._scheduler.remove(request)
                     return steps
+                try:
+                    self._admit(requests, is_first=not steps)
+                except Shortage as shortage:
+                    self._torn = False
+                    raise KVPassError(explain_shortage(self._cache, requests, shortage)) from None
                 self._step(times)
                 steps += 1
 
-    def release(self, requests: Sequence[Request]) -> None:
-        with self._lock:
+    def release(self, requests: Sequence[Request], pin: bool = False) -> None:
+        with self.exclusive() as cache:
             for request in requests:
                 self._scheduler.remove(request)
-                blocks, request.blocks, request.computed = request.blocks, [], 0
-                self.pool.release(blocks)
+                cache.release(request)
+                if pin:
+                    cache.pin(request.tokens, request.salt)
+
+    def clear(self) -> None:
+        """Requests that are running compute their KV again."""
+        with self.exclusive() as cache:
+            self._scheduler.clear()
+            cache.clear()
 
     def read_kv(self, request: Request, layer: int) -> tuple[Tensor, Tensor]:
-        with self._lock:
-            return self.decoder.kv.read(layer, request.blocks, request.computed)
+        while True:
+            with self.exclusive():
+                if not request.pending:
+                    return self.decoder.kv.read(layer, *request.tables(request.computed), request.computed)
+            self.run([request])  # the cache was cleared under it
 
     def _step(self, times: OpTimes | None) -> None:
-        batch = self._scheduler.next_batch()
-        logits = self.decoder(batch.step, times)
+        batch = self._scheduler.next_batch(self._cache.budget.spare_blocks)
+        for request, end in batch.ends:
+            self._cache.open_up_to(request, end)
+        # A step that is interrupted counts for nothing, and leaves nothing to repair.
+        self._torn = False
+        logits = self.decoder(batch.step(), times)
+        self._torn = True
         for request, row in zip(batch.finishing, logits, strict=True):
             request.logits = row
-        # Last, so that a step that was interrupted counts for nothing.
+            self._scheduler.remove(request)
         for request, end in batch.ends:
-            request.computed = end
+            self._cache.advance(request, end)
 
-    def _admit(self, requests: Sequence[Request]) -> None:
-        missing = [blocks_for(len(request.tokens)) - len(request.blocks) for request in requests]
-        needed = self.pool.used + sum(missing)
-        if needed > self.pool.limit and self._cache_memory is None:
-            # Read when it matters: what was free at `optimize` says little about now.
-            available = free_memory(self.decoder.backend.device) // self._block_bytes + self.pool.extent
-            self.pool.limit = max(self.pool.limit, int(_SHARE_OF_FREE_MEMORY * available))
-        if needed > self.pool.limit:
-            raise KVPassError(self._shortage(requests, needed))
-        self.decoder.kv.reserve(needed, self.pool.limit)
-        for request, count in zip(requests, missing, strict=True):
-            request.blocks += self.pool.allocate(count)
-            self._scheduler.admit(request)
+    def _admit(self, requests: Sequence[Request], is_first: bool) -> None:
+        """A new request is looked up as late as possible, to find what those before it have computed."""
+        cache, scheduler = self._cache, self._scheduler
+        if is_first and not any(request.computed for request in requests):
+            cache.check_room(requests)
+        queued = scheduler.pending
+        for request in requests:
+            if not request.pending or request in scheduler:
+                continue
+            if request not in cache.requests:
+                if queued >= STEP_TOKENS or (queued and self._had_better_wait(request)):
+                    continue
+                reuse = lookup.reuse(cache, request)
+                if request.reuse is None:
+                    request.reuse = reuse
+                    cache.totals.update(all=len(request.tokens), reused=reuse.tokens, disk=reuse.disk_tokens)
+            cache.reserve(request, len(request.tokens))
+            scheduler.admit(request)
+            queued += request.pending
+
+    def _had_better_wait(self, request: Request) -> bool:
+        if not self._cache.reuses:
+            return False
+        return self._scheduler.will_compute_more_of(request, lookup.tokens_in_memory(self._cache, request))
 
     def _check(self, request: Request) -> None:
         if not request.tokens:
@@ -108,17 +145,6 @@ class Engine:
                 f"The text has reached {len(request.tokens)} tokens, but {owner} only {end} positions. "
                 "Shorten the prompt, or lower max_new_tokens."
             )
-
-    def _shortage(self, requests: Sequence[Request], needed: int) -> str:
-        own = sum(blocks_for(len(request.tokens)) for request in requests)
-        tokens = sum(len(request.tokens) for request in requests)
-        need = f"This call's {tokens} tokens need {format_size(own * self._block_bytes)} of KV cache"
-        if needed > own:
-            need += f", beside {format_size((needed - own) * self._block_bytes)} that other calls hold"
-        limit = format_size(self._cache_memory or self.pool.limit * self._block_bytes)
-        origin = "" if self._cache_memory else " (by default, half of the free memory)"
-        remedy = "Raise cache_memory, or use fewer or shorter prompts."
-        return f"{need}, but cache_memory is {limit}{origin}. {remedy}"
 
 
 @contextmanager

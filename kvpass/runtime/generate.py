@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from kvpass import debug
 from kvpass.errors import Unsupported
+from kvpass.runtime.cache.reuse import Reuse
 from kvpass.runtime.calls import unpadded_prompts
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.request import Request
@@ -29,13 +30,15 @@ class Progress:
     steps: int = 0
     first_tokens: int = 0
     first_token_at: float = 0.0
+    reuse: list[Reuse] = field(default_factory=list)
 
 
 class EngineLoop(DecodingLoop):
     """Serves one call. `progress` stays None if the call turns out to need the original loop."""
 
-    def __init__(self, engine: Engine, on_fallback: Callable[[Unsupported], None]) -> None:
+    def __init__(self, engine: Engine, salt: str | None, on_fallback: Callable[[Unsupported], None]) -> None:
         self._engine = engine
+        self._salt = salt
         self._on_fallback = on_fallback
         self.progress: Progress | None = None
 
@@ -48,7 +51,7 @@ class EngineLoop(DecodingLoop):
             call.pop("tokenizer", None)
             return original_loop(model, input_ids, **call)
 
-        requests = [Request(prompt, chunk=config.prefill_chunk_size) for prompt in prompts]
+        requests = [Request(prompt, config.prefill_chunk_size, self._salt) for prompt in prompts]
         with self._engine.serving(requests):
             output = self._decode(
                 requests,
@@ -91,6 +94,7 @@ class EngineLoop(DecodingLoop):
         running = requests
 
         self._engine.run(running, times[0])
+        progress.reuse = [request.reuse for request in requests if request.reuse]
         while True:
             # A row that has stopped keeps its last logits: what is drawn from them is thrown away.
             logits = torch.stack([request.logits for request in requests]).to(input_ids.device)  # type: ignore[misc]

@@ -2,6 +2,11 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from kvpass.kernels.step import BLOCK_SIZE, blocks_for
+from kvpass.runtime.cache.index import Entry
+from kvpass.runtime.cache.pool import Block
+from kvpass.runtime.cache.reuse import Reuse
+
 
 @dataclass(eq=False)
 class Request:
@@ -9,10 +14,37 @@ class Request:
 
     tokens: list[int]
     chunk: int | None = None  # the most of its tokens in one step
-    computed: int = 0  # how many tokens have their KV in `blocks`
-    blocks: list[int] = field(default_factory=list)
+    salt: str | None = None  # it shares KV only with requests of the same salt
+    computed: int = 0  # how many tokens have their KV
     logits: Tensor | None = None  # [vocabulary], after the last computed token
+    reuse: Reuse | None = None
+
+    # Where each BLOCK_SIZE positions stay. The first are those of its entries; the rest are its own.
+    blocks: list[Block] = field(default_factory=list)
+    entries: list[Entry] = field(default_factory=list)
+    # With quantised KV: exact blocks for the positions that are not sealed yet, from `first_open` on.
+    open_blocks: list[Block] = field(default_factory=list)
 
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def first_open(self) -> int:
+        """A sequence's first block is never sealed."""
+        return max(1, self.computed // BLOCK_SIZE)
+
+    @property
+    def unfinished_block(self) -> Block:
+        """The exact block that the next token goes to."""
+        index = self.computed // BLOCK_SIZE
+        return self.open_blocks[0] if index and self.open_blocks else self.blocks[index]
+
+    def tables(self, end: int) -> tuple[list[int], list[int]]:
+        """The numbers of its exact and sealed blocks up to a position. Where there is none, 0 stands in."""
+        count = blocks_for(end)
+        numbers = [block.number for block in self.blocks[:count]]
+        if not self.open_blocks:
+            return numbers, [0] * count
+        exact = [numbers[0], *[0] * (self.first_open - 1), *(block.number for block in self.open_blocks)]
+        return exact[:count], [0, *numbers[1:], 0][:count]

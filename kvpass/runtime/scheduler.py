@@ -2,23 +2,45 @@
 
 from dataclasses import dataclass
 
-from kvpass.kernels.step import Step
+from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
 from kvpass.runtime.request import Request
 
 # Enough to keep prefill bound by arithmetic, and few enough that Ctrl-C and other requests wait little.
 STEP_TOKENS = 512
+# Waiting for another request's KV can add a step, which costs about as much as computing this many tokens.
+_WORTH_A_WAIT = 8
 
 
 @dataclass(frozen=True)
 class Batch:
-    step: Step
     ends: list[tuple[Request, int]]  # each request, and how many of its tokens are computed afterwards
-    finishing: list[Request]  # one for each wanted row
+
+    @property
+    def finishing(self) -> list[Request]:
+        """One for each wanted row."""
+        return [request for request, end in self.ends if end == len(request.tokens)]
+
+    def step(self) -> Step:
+        """The requests must have blocks up to their ends."""
+        step = Step([], [], [], [], [], [])
+        for request, end in self.ends:
+            step.token_ids.extend(request.tokens[request.computed : end])
+            step.positions.extend(range(request.computed, end))
+            step.lengths.append(end - request.computed)
+            exact, sealed = request.tables(end)
+            step.blocks.append(exact)
+            step.sealed_blocks.append(sealed)
+            if end == len(request.tokens):
+                step.wanted.append(len(step.token_ids) - 1)
+        return step
 
 
 class Scheduler:
     def __init__(self) -> None:
         self._requests: dict[Request, None] = {}
+
+    def __contains__(self, request: Request) -> bool:
+        return request in self._requests
 
     def admit(self, request: Request) -> None:
         """The request must have blocks for all its tokens."""
@@ -27,21 +49,38 @@ class Scheduler:
     def remove(self, request: Request) -> None:
         self._requests.pop(request, None)
 
-    def next_batch(self) -> Batch:
-        """Changes nothing, so an interrupted step is simply scheduled again."""
-        batch = Batch(step := Step([], [], [], [], []), [], [])
+    def clear(self) -> None:
+        self._requests.clear()
+
+    @property
+    def pending(self) -> int:
+        return sum(request.pending for request in self._requests)
+
+    def will_compute_more_of(self, request: Request, cached: int) -> bool:
+        """Whether the request had better wait, as others are about to compute what it needs next."""
+        end = cached + _WORTH_A_WAIT
+        return end < len(request.tokens) and any(
+            other.salt == request.salt
+            and other.computed < end
+            and other.tokens[cached:end] == request.tokens[cached:end]
+            and other.tokens[:cached] == request.tokens[:cached]
+            for other in self._requests
+        )
+
+    def next_batch(self, spare_blocks: int = 0) -> Batch:
+        """Changes nothing, so an interrupted step is simply scheduled again.
+
+        With quantised KV, each further block that a request enters takes one of the spare ones.
+        """
+        ends, room = [], STEP_TOKENS
         # Decoding requests first: a long prompt must not stall them.
         for request in sorted(self._requests, key=lambda request: request.pending > 1):
-            count = min(request.pending, request.chunk or STEP_TOKENS, STEP_TOKENS - len(step.token_ids))
-            if count == 0:
-                continue
-            end = request.computed + count
-            step.token_ids.extend(request.tokens[request.computed : end])
-            step.positions.extend(range(request.computed, end))
-            step.lengths.append(count)
-            step.blocks.append(request.blocks)
-            batch.ends.append((request, end))
-            if end == len(request.tokens):
-                step.wanted.append(len(step.token_ids) - 1)
-                batch.finishing.append(request)
-        return batch
+            end = request.computed + min(request.pending, request.chunk or STEP_TOKENS, room)
+            if request.open_blocks:
+                opened = request.first_open + len(request.open_blocks)
+                end = min(end, (opened + spare_blocks) * BLOCK_SIZE)
+                spare_blocks -= max(0, blocks_for(end) - opened)
+            if end > request.computed:
+                ends.append((request, end))
+                room -= end - request.computed
+        return Batch(ends)

@@ -12,6 +12,7 @@ using Floats = float __attribute__((vector_size(64)));
 using Words = std::uint32_t __attribute__((vector_size(64)));
 using Pairs = std::uint16_t __attribute__((vector_size(64)));
 using Halves = std::uint16_t __attribute__((vector_size(32)));
+using Bytes = std::uint8_t __attribute__((vector_size(16)));
 
 template <class Vector, class Lane>
 static Vector lanes(Lane lane) {
@@ -76,6 +77,7 @@ static inline Floats shuffle_quarters(Floats a, Floats b, int picks) {
 #undef _mm512_shuffle_f32x4
 #define _mm512_shuffle_f32x4 emulated::shuffle_quarters
 #define _mm512_cvtepu16_epi32(x) __builtin_convertvector(emulated::Halves(x), emulated::Words)
+#define _mm512_cvtepu8_epi32(x) __builtin_convertvector(emulated::Bytes(x), emulated::Words)
 #undef _mm512_slli_epi32
 #define _mm512_slli_epi32(x, bits) ((x) << (bits))
 #define _mm512_castsi512_ps(x) emulated::Floats(x)

@@ -4,11 +4,14 @@ import pytest
 import torch
 
 from kvpass.kernels.cpu.program import Columns, Pool, Program
+from kvpass.kernels.sealed import SealedFormat
 from kvpass.kernels.step import BLOCK_SIZE, Step
 
 X, OUT, WEIGHT = Columns(0, 0, 8), Columns(1, 0, 8), Columns(2, 0, 8)
 POOLS = {"keys": Pool(3, (1, 8, BLOCK_SIZE)), "values": Pool(4, (1, BLOCK_SIZE, 8))}
 ATTEND = {"q": X, "scale": 1.0, **POOLS}
+RECORD = SealedFormat(4, 8, 8).record_bytes
+SEALED = {"sealed": Pool(6, (1, RECORD)), "bits": 4}
 STEP = {"token_ids": [0, 1], "positions": [0, 1], "lengths": [2], "blocks": [[0]], "wanted": [1]}
 
 
@@ -19,6 +22,8 @@ def program():
     for slot, shape in enumerate(shapes):
         program.bind(slot, torch.ones(shape))
     program.bind(5, torch.ones(2, 8, dtype=torch.bfloat16))
+    program.bind(6, torch.zeros(2, 1, RECORD, dtype=torch.uint8))
+    program.bind(7, torch.zeros(2, RECORD + 1, dtype=torch.uint8))
     return program
 
 
@@ -51,6 +56,7 @@ def assert_refused_and_still_usable(program, op, out, arguments, step, complaint
         ("norm", OUT, {"x": X, "size": 3, "eps": 0.1, "centred": False}, "does not divide"),
         ("gather", OUT, {"sources": [X], "columns": [8] * 8}, "out of range"),
         ("gather", OUT, {"sources": [X], "columns": [-1] * 8}, "out of range"),
+        ("linear", OUT, {"x": X, "weights": [Columns(6, 0, 8)]}, "nothing else, must be bytes"),
         ("select_rows", OUT, {"x": X}, "wanted rows"),
         ("attend", OUT, ATTEND | {"window": -1}, "window"),
         ("attend", OUT, ATTEND | {"bias": Columns(0, 0, 1)}, "mask is shorter"),
@@ -82,6 +88,28 @@ def test_a_bad_instruction_is_refused(program, op, out, arguments, complaint):
 def test_a_bad_step_is_refused(program, op, step, complaint):
     out, arguments = (OUT, ATTEND) if op == "attend" else (None, {"k": X, "v": X, **POOLS})
     assert_refused_and_still_usable(program, op, out, arguments, step, complaint)
+
+
+@pytest.mark.parametrize(
+    ("change", "tables", "complaint"),
+    [
+        ({"bits": 3}, [[0]], "4 or 8 bits"),
+        ({"bits": 8}, [[0]], "wrong size"),
+        ({"sealed": None}, [[0]], "not bound"),
+        ({"sealed": Pool(0, (1, 8))}, [[0]], "must be bytes"),
+        ({"sealed": Pool(7, (1, RECORD))}, [[0]], "even addresses"),
+        ({}, [], "needs a table"),
+        ({}, [[]], "differ in size"),
+        ({}, [[0], [0]], "differ in size"),
+        ({}, [[2]], "outside the pool"),
+        ({}, [[-1]], "out of range"),
+    ],
+)
+@pytest.mark.parametrize("op", ["seal_kv", "attend"])
+def test_bad_sealed_blocks_are_refused(program, op, change, tables, complaint):
+    out, arguments = (OUT, ATTEND) if op == "attend" else (None, POOLS)
+    step = {"sealed_blocks": tables}
+    assert_refused_and_still_usable(program, op, out, arguments | SEALED | change, step, complaint)
 
 
 @pytest.mark.parametrize(

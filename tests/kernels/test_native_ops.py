@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from kvpass.kernels import reference
 from kvpass.kernels.cpu.program import Columns, Pool, Program
+from kvpass.kernels.sealed import SealedFormat
 from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
@@ -35,7 +36,7 @@ def run(variant, op, width, step, threads=1, on_wanted=False, **arguments):
         bound.append(value)
         return (
             Pool(len(bound) - 1, value.shape[1:])
-            if value.dim() == 4
+            if value.dim() > 2
             else Columns(len(bound) - 1, 0, value.shape[-1])
         )
 
@@ -231,6 +232,7 @@ class Sequences:
         self.width = kv_heads * group * value_size
         counts = [blocks_for(length) for length in lengths]
         self.tables = [part.tolist() for part in torch.randperm(sum(counts)).split(counts)]
+        self.sealed_tables = [part.tolist() for part in torch.randperm(sum(counts)).split(counts)]
         self.shapes = (
             (sum(counts), kv_heads, key_size, BLOCK_SIZE),
             (sum(counts), kv_heads, BLOCK_SIZE, value_size),
@@ -245,14 +247,20 @@ class Sequences:
             {"first": list(range(key_size)), "second": torch.randperm(key_size).tolist()} if rotary else {}
         )
 
-    def empty_pool(self):
+    def empty_pool(self, bits=0):
         keys, values = (torch.full(shape, math.nan, dtype=self.dtype) for shape in self.shapes)
-        return {"keys": keys, "values": values}
+        if not bits:
+            return {"keys": keys, "values": values}
+        record = SealedFormat(bits, keys.shape[2], values.shape[3]).record_bytes
+        sealed = torch.full((*keys.shape[:2], record), 255, dtype=torch.uint8)
+        return {"keys": keys, "values": values, "sealed": sealed, "bits": bits}
 
     def part(self, ranges):
         """The step and the inputs for a range of each sequence."""
         positions = [position for part in ranges for position in part]
-        step = Step([0] * len(positions), positions, list(map(len, ranges)), self.tables, [])
+        step = Step(
+            [0] * len(positions), positions, list(map(len, ranges)), self.tables, [], self.sealed_tables
+        )
         joined = {
             name: torch.cat(
                 [
@@ -266,7 +274,9 @@ class Sequences:
 
     def natively(self, variant, ranges, pool, threads=1, **scoring):
         step, q, kv, rotation = self.part(ranges)
-        run(variant, "store_kv", 0, step, threads, **kv, **pool, **rotation)
+        run(variant, "store_kv", 0, step, threads, **kv, keys=pool["keys"], values=pool["values"], **rotation)
+        if "sealed" in pool:
+            run(variant, "seal_kv", 0, step, threads, **pool)
         return run(variant, "attend", self.width, step, threads, q=q, **pool, **rotation, **scoring)
 
 
@@ -297,12 +307,50 @@ def test_paged_attention_matches_its_reference(
     close(actual, reference.attend(q, **expected_pool, step=step, **rotation, **scoring))
 
 
+@given(
+    seed=SEEDS,
+    lengths=st.lists(st.sampled_from([1, 128, 129, 191, 300]), min_size=1, max_size=2),
+    heads=st.sampled_from([(1, 1), (2, 3), (1, 7)]),
+    sizes=st.sampled_from([(1, 1), (11, 7), (24, 16), (64, 64), (80, 136), (301, 2)]),
+    dtype=DTYPES,
+    bits=st.sampled_from([4, 8]),
+    window=st.sampled_from([0, 5, 70, 256]),
+    threads=st.integers(1, 3),
+)
+def test_sealing_and_attention_over_sealed_blocks_match_their_references(
+    variant, seed, lengths, heads, sizes, dtype, bits, window, threads
+):
+    torch.manual_seed(seed)
+    sequences = Sequences(lengths, *heads, *sizes, dtype, rotary=True)
+    scoring = {"scale": sizes[0] ** -0.5, "window": window}
+    ranges, pool = [range(length) for length in lengths], sequences.empty_pool(bits)
+    actual = sequences.natively(variant, ranges, pool, threads, **scoring)
+    step, q, _, rotation = sequences.part(ranges)
+    close(actual, reference.attend(q, **pool, step=step, **rotation, **scoring))
+
+    expected = sequences.empty_pool(bits)["sealed"]
+    reference.seal_kv(**pool | {"sealed": expected}, step=step)
+    # Where two steps round a channel equally well, either may be chosen.
+    assert (pool["sealed"] != expected).float().mean() < 0.002
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_any_bytes_can_be_read_as_a_sealed_block_and_any_floats_sealed(variant, bits):
+    sequences = Sequences([200], 1, 2, 24, 24, torch.float32, rotary=False)
+    sequences.inputs[0]["k"][70:73, 5] = torch.tensor([math.nan, math.inf, -3e38])
+    pool = sequences.empty_pool(bits)
+    assert sequences.natively(variant, [range(200)], pool, scale=0.2)[:70].isfinite().all()
+    pool["sealed"].fill_(255)
+    assert sequences.natively(variant, [range(199, 200)], pool, scale=0.2).isnan().all()
+
+
+@pytest.mark.parametrize("bits", [0, 4, 8])
 @pytest.mark.parametrize("window", [0, 100, 300])
-def test_a_querys_attention_is_the_same_bits_however_it_is_chunked_or_threaded(variant, window):
+def test_a_querys_attention_is_the_same_bits_however_it_is_chunked_or_threaded(variant, window, bits):
     sequences = Sequences([600], 2, 3, 24, 24, torch.bfloat16, rotary=True)
     scoring = {"scale": 0.2, "window": window}
-    whole = sequences.natively(variant, [range(600)], sequences.empty_pool(), **scoring)
-    pool = sequences.empty_pool()
+    whole = sequences.natively(variant, [range(600)], sequences.empty_pool(bits), **scoring)
+    pool = sequences.empty_pool(bits)
     cuts = [0, 1, 3, 255, 256, 257, 270, 511, 513, 598, 599, 600]
     for threads, (start, end) in enumerate(pairwise(cuts)):
         part = sequences.natively(variant, [range(start, end)], pool, 1 + threads % 4, **scoring)

@@ -1,6 +1,10 @@
 """Bad input, interruptions and concurrency: a clear error, nothing lost, and the next call works."""
 
+import errno
 import gc
+import itertools
+import mmap
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,8 +21,13 @@ from kvpass.transformers_private import CACHE_ARGUMENT
 import tiny
 
 
+def held_bytes(optimized):
+    with optimized.generate.current_engine().exclusive() as cache:
+        return cache.budget.held_bytes
+
+
 def assert_recovered(optimized, baseline):
-    assert optimized.generate.current_engine().pool.used == 0
+    assert held_bytes(optimized) == 0
     tiny.assert_parity(optimized, baseline, tiny.prompts(9), max_new_tokens=6)
 
 
@@ -73,7 +82,7 @@ def test_a_call_beyond_cache_memory_is_told_what_it_needs(length, new):
     assert_recovered(optimized, baseline)
 
 
-@pytest.mark.parametrize("failing_call", [1, 3, 6, 9])
+@pytest.mark.parametrize("failing_call", [1, 2, 3, 5])
 def test_running_out_of_memory_is_a_clear_error(monkeypatch, failing_call):
     optimized, baseline = tiny.pair()
     real, calls = torch.empty, []
@@ -128,6 +137,46 @@ def test_ctrl_c_while_tensors_are_being_swapped_leaves_nothing_half_bound(monkey
     assert_recovered(optimized, baseline)
 
 
+@pytest.mark.parametrize("kv", [None, "int4"])
+def test_ctrl_c_at_any_line_of_the_caches_bookkeeping_loses_no_block_and_no_pin(kv, tmp_path):
+    options = {"kv": kv, "cache_memory": 11 * tiny.BLOCK_BYTES, "cache_dir": tmp_path}
+    warm, cold = tiny.warm_and_cold(options=options)
+    kvpass.cache(warm).warm(pinned := tiny.text(70, seed=9), pin=True)
+    prompts = [[*pinned, 2], *(tiny.text(100) + tiny.text(170, seed) for seed in range(3))]
+    expected = [tiny.answer(cold, prompt)[1] for prompt in prompts]
+
+    def interrupt(frame, event, _):
+        if "runtime/cache" not in frame.f_code.co_filename:
+            return None
+        if event == "line" and next(lines) == nth:
+            raise KeyboardInterrupt
+        return interrupt
+
+    interruptions, tracer = 0, sys.gettrace()
+    for nth in range(0, 1500, 7):
+        lines, turn = itertools.count(), nth % len(prompts)
+        sys.settrace(interrupt)
+        try:
+            tiny.answer(warm, prompts[turn] + tiny.text(30, seed=nth))
+        except KeyboardInterrupt:
+            interruptions += 1
+        finally:
+            sys.settrace(tracer)
+        assert held_bytes(warm) == kvpass.cache(warm).stats().pinned_bytes == 2 * tiny.BLOCK_BYTES
+        assert torch.equal(tiny.answer(warm, prompts[turn - 1])[1], expected[turn - 1])
+    assert interruptions > 50
+
+
+def test_with_few_addresses_to_spare_storage_grows_by_copying(monkeypatch):
+    def refuse(*args, **kwargs):
+        raise OSError(errno.ENOMEM, "Cannot allocate memory")
+
+    monkeypatch.setattr(mmap, "mmap", refuse)
+    optimized, baseline = tiny.pair()
+    for length in (60, 250, 700):
+        tiny.assert_parity(optimized, baseline, tiny.batch([tiny.text(length)]))
+
+
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 def test_threads_that_generate_at_once_each_get_their_own_answer(backend):
     optimized, _ = tiny.pair(options={"backend": backend})
@@ -139,17 +188,18 @@ def test_threads_that_generate_at_once_each_get_their_own_answer(backend):
     with ThreadPoolExecutor(4) as threads:
         together = list(threads.map(generate, work))
     assert all(map(torch.equal, together, map(generate, work)))
-    assert optimized.generate.current_engine().pool.used == 0
+    assert held_bytes(optimized) == 0
 
 
-def test_a_thousand_calls_neither_recompile_nor_grow(captures):
-    optimized, _ = tiny.pair()
+def test_a_thousand_calls_neither_recompile_nor_grow(captures, monkeypatch):
+    monkeypatch.setattr("kvpass.runtime.cache.index.MOST_GHOSTS", 16)
+    optimized, _ = tiny.pair(options={"cache_memory": 16 * tiny.BLOCK_BYTES})
     engine = optimized.generate.current_engine()
     lengths = torch.randint(1, 200, (1000, 2)).tolist()
 
     def memory_after(calls):
         for pair in calls:
-            optimized.generate(**tiny.prompts(*pair), max_new_tokens=1 + pair[0] % 3)
+            optimized.generate(**tiny.prompts(*pair, seed=sum(pair)), max_new_tokens=1 + pair[0] % 3)
         gc.collect()
         return psutil.Process().memory_info().rss
 
@@ -165,7 +215,7 @@ def test_a_thousand_calls_neither_recompile_nor_grow(captures):
 
 def test_the_default_cache_memory_follows_what_is_free_now(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("kvpass.runtime.engine.free_memory", lambda device: 64 << 10)
+        patch.setattr("kvpass.runtime.cache.budget.free_memory", lambda device: 64 << 10)
         optimized, baseline = tiny.pair()
         with pytest.raises(kvpass.KVPassError, match=r"32 KiB \(by default, half of the free memory\)"):
             optimized.generate(**tiny.prompts(100), max_new_tokens=1)

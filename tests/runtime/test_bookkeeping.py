@@ -10,17 +10,17 @@ from kvpass.runtime.scheduler import STEP_TOKENS, Scheduler
 
 @given(st.lists(st.integers(-4, 9), max_size=60))
 def test_no_block_has_two_owners_and_the_pool_grows_only_when_full(actions):
-    pool, owners, most_used = BlockPool(limit=1000), [], 0
+    pool, owners, most_used = BlockPool({False: 1, True: 0}), [], 0
     for action in actions:
         if action >= 0:
-            owners.append(pool.allocate(action))
-            assert len(owners[-1]) == action
+            owners.append([pool.allocate(sealed=False) for _ in range(action)])
         elif owners:
-            pool.release(owners.pop(action % len(owners)))
+            for block in owners.pop(action % len(owners)):
+                pool.release(block)
         held = [block for blocks in owners for block in blocks]
         most_used = max(most_used, len(held))
-        assert len(set(held)) == len(held) == pool.used
-        assert pool.extent == most_used and all(block < pool.extent for block in held)
+        assert len(set(held)) == len(held) == pool.used_bytes
+        assert pool.extent[False] == most_used and all(block.number < most_used for block in held)
 
 
 @given(st.lists(st.tuples(st.integers(1, 1200), st.sampled_from([None, 50, 9999])), min_size=1, max_size=6))
@@ -35,7 +35,7 @@ def test_every_token_is_scheduled_once_in_order_and_only_the_last_is_wanted(shap
     finished = []
     while any(request.pending for request in requests):
         batch = scheduler.next_batch()
-        step = batch.step
+        step = batch.step()
         assert 0 < len(step.token_ids) <= STEP_TOKENS
         assert [step.token_ids[row] for row in step.wanted] == [
             request.tokens[-1] for request in batch.finishing

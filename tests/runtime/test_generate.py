@@ -110,6 +110,7 @@ def test_no_work_is_spent_on_padding_or_finished_rows(models, monkeypatch):
     monkeypatch.setattr(
         Decoder, "__call__", lambda d, step, times: sizes.append(len(step.token_ids)) or original(d, step)
     )
+    kvpass.cache(models[0]).clear()
     models[0].generate(**BATCH, max_new_tokens=9, stopping_criteria=[Witness()], eos_token_id=2)
     assert sizes == [11 + 3 + 70, 3, 2, 1]
     last = kvpass.report(models[0]).last

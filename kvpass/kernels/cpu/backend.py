@@ -32,7 +32,8 @@ class _Stretch(NamedTuple):
 class CpuBackend(Backend):
     def __init__(self, name: str, plan: Plan) -> None:
         super().__init__(name, plan, torch.device("cpu"))
-        self._program = Program(native_backends()[name])
+        self.variant = native_backends()[name]
+        self._program = Program(self.variant)
         self._places, self._buffers = assign_buffers(list(plan.instructions()), plan.logits)
         self._capacity = {False: 0, True: 0}  # rows in the buffers, by `on_wanted`
         self._computed = {instruction.out for instruction in plan.instructions()}
@@ -79,7 +80,9 @@ class CpuBackend(Backend):
     def _is_native(self, instruction: Instruction) -> bool:
         if instruction.op == "embedding":
             return instruction.kwargs["indices"] in (self.plan.token_ids, self.plan.positions)
-        return instruction.op in NATIVE_OPS and (instruction.width > 0 or instruction.op == "store_kv")
+        return instruction.op in NATIVE_OPS and (
+            instruction.width > 0 or instruction.op in ("store_kv", "seal_kv")
+        )
 
     def _compile(self, segments: range) -> list[_Stretch]:
         work = [i for index in segments for i in self.plan.segments[index] if self._has_work(i)]
@@ -92,13 +95,15 @@ class CpuBackend(Backend):
         return stretches
 
     def _operands(self, instruction: Instruction) -> dict[str, Any]:
+        pools = [instruction.kwargs.get(name) for name in ("keys", "values", "sealed")]
+
         def locate(value: Any) -> Any:
             if not isinstance(value, Slot):
                 return value
             if value in self._places:
                 return self._places[value]
             shape = self._bound[value].shape
-            return Pool(value.index, shape[1:]) if len(shape) == 4 else Columns(value.index, 0, shape[-1])
+            return Pool(value.index, shape[1:]) if value in pools else Columns(value.index, 0, shape[-1])
 
         arguments = {name: value for name, value in instruction.kwargs.items() if name != "step"}
         if instruction.op == "embedding":

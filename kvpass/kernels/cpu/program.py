@@ -1,5 +1,6 @@
 """Turns calls of the op set into the executor's instructions."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ class Columns(NamedTuple):
 
 
 class Pool(NamedTuple):
-    """The keys or the values of one layer."""
+    """The keys, the values or the sealed blocks of one layer."""
 
     slot: int
     block_shape: tuple[int, ...]
@@ -42,7 +43,9 @@ class Program:
 
     def run(self, first: int, last: int, step: Step, timed: bool = False) -> list[float]:
         """Runs instructions [first, last), and returns the seconds of each if timed."""
-        tokens = native.Step(step.token_ids, step.positions, step.lengths, step.blocks, step.wanted)
+        tokens = native.Step(
+            step.token_ids, step.positions, step.lengths, step.blocks, step.wanted, step.sealed_blocks
+        )
         return self._executor.run(first, last, tokens, torch.get_num_threads(), timed)
 
     def clear(self) -> None:
@@ -124,13 +127,21 @@ def _rotary(
     return native.Rotary(_operand(cos), _operand(sin), list(first), list(second))
 
 
-def _layer(keys: Pool, values: Pool) -> Any:
-    pools = (native.Operand(pool.slot, 0, torch.Size(pool.block_shape).numel()) for pool in (keys, values))
-    return native.LayerKV(*pools, *keys.block_shape[:2], values.block_shape[2])
+def _blocks(pool: Pool | None) -> Any:
+    return _operand(pool and Columns(pool.slot, 0, math.prod(pool.block_shape)))
+
+
+def _layer(keys: Pool, values: Pool, sealed: Pool | None = None, bits: int = 0) -> Any:
+    sizes = *keys.block_shape[:2], values.block_shape[2]
+    return native.LayerKV(_blocks(keys), _blocks(values), *sizes, _blocks(sealed), bits)
 
 
 def _store_kv(k: Columns, v: Columns, keys: Pool, values: Pool, **rotation: Any) -> Any:
     return native.StoreKV(_operand(k), _operand(v), _rotary(**rotation), _layer(keys, values))
+
+
+def _seal_kv(keys: Pool, values: Pool, sealed: Pool, bits: int) -> Any:
+    return native.SealKV(_layer(keys, values, sealed, bits))
 
 
 def _attend(
@@ -142,9 +153,17 @@ def _attend(
     window: int = 0,
     softcap: float = 0.0,
     bias: Columns | None = None,
+    sealed: Pool | None = None,
+    bits: int = 0,
     **rotation: Any,
 ) -> Any:
-    operands = _operand(out), _operand(q), _rotary(**rotation), _layer(keys, values), _operand(bias)
+    operands = (
+        _operand(out),
+        _operand(q),
+        _rotary(**rotation),
+        _layer(keys, values, sealed, bits),
+        _operand(bias),
+    )
     return native.Attend(*operands, q.width // keys.block_shape[1], window, scale, softcap)
 
 
@@ -160,6 +179,7 @@ _BUILDERS: dict[str, Any] = {
         _gather,
         _select_rows,
         _store_kv,
+        _seal_kv,
         _attend,
     )
 }

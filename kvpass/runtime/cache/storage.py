@@ -1,40 +1,95 @@
-"""The tensors behind the pool's blocks. They grow as blocks are needed."""
+"""The tensors behind the pool's blocks. A block is one run of bytes, with all the layers in it."""
 
+from collections.abc import Iterator
+from itertools import accumulate
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from kvpass.kernels.backend import Backend
 from kvpass.kernels.plan import Slot
 from kvpass.kernels.reference import read_kv
+from kvpass.kernels.step import BLOCK_SIZE
+from kvpass.runtime.cache.arena import Arena
+from kvpass.runtime.cache.pool import Block
 
 
 class KVStorage:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, most_bytes: int) -> None:
         self._backend = backend
+        self.device = backend.device
         self._layers = backend.plan.layers
+        self._parts = {
+            False: [part for layer in self._layers for part in layer.exact_parts],
+            True: [layer.sealed_part for layer in self._layers if layer.sealed_part],
+        }
+        self.block_bytes = {kind: sum(part.nbytes for part in parts) for kind, parts in self._parts.items()}
+        self._arenas = {
+            kind: Arena(size, most_bytes // size, backend.device)
+            for kind, size in self.block_bytes.items()
+            if size
+        }
         self._tensors: dict[Slot, Tensor] = {}
-        self._capacity = 0
-        self.bytes_per_token = sum(layer.bytes_per_token for layer in self._layers)
+        self._bound: dict[bool, Tensor] = {}
 
-    def reserve(self, blocks: int, limit: int) -> None:
-        """Makes room for blocks [0, blocks), and some more, but never for more than `limit`."""
-        if blocks <= self._capacity:
-            return
-        capacity = min(max(blocks, 2 * self._capacity), limit)
-        self._capacity = 0  # if this is interrupted, the next call binds every tensor again
-        # A tensor at a time, so that growing never needs room for two copies of the pool.
-        for layer in self._layers:
-            for slot, shape in layer.block_shapes.items():
-                old = self._tensors.get(slot)
-                if old is None or len(old) < capacity:
-                    grown = torch.empty(capacity, *shape, dtype=layer.dtype, device=self._backend.device)
-                    if old is not None:
-                        grown[: len(old)] = old
-                    self._tensors[slot] = grown
-                self._backend.bind(slot, self._tensors[slot])
-        self._capacity = capacity
+    @property
+    def bytes_per_token(self) -> int:
+        """In a full block."""
+        return -(-(self.block_bytes[True] or self.block_bytes[False]) // BLOCK_SIZE)
 
-    def read(self, index: int, blocks: list[int], length: int) -> tuple[Tensor, Tensor]:
+    def reserve(self, extent: dict[bool, int]) -> None:
+        """Makes room for the blocks below each kind's extent, and for block 0, which stands in for none."""
+        for kind, arena in self._arenas.items():
+            arena.reserve(max(1, extent.get(kind, 0)))
+            if self._bound.get(kind) is not arena.rows:
+                parts = self._parts[kind]
+                for part, columns in zip(parts, arena.rows.split([p.nbytes for p in parts], 1), strict=True):
+                    self._tensors[part.slot] = columns.view(part.dtype).unflatten(1, part.shape)
+                    self._backend.bind(part.slot, self._tensors[part.slot])
+                self._bound[kind] = arena.rows  # last, so that an interrupted call binds every tensor again
+
+    def discard(self, block: Block) -> None:
+        self._arenas[block.sealed].discard(block.number)
+
+    def copy(self, source: Block, target: Block) -> None:
+        self._row(target).copy_(self._row(source))
+
+    def read(
+        self, index: int, blocks: list[int], sealed_blocks: list[int], length: int
+    ) -> tuple[Tensor, Tensor]:
         """Copies of one layer's keys and values for one sequence, as [kv_heads, length, size]."""
         layer = self._layers[index]
-        return read_kv(self._tensors[layer.keys], self._tensors[layer.values], blocks, length)
+        keys, values = self._tensors[layer.keys], self._tensors[layer.values]
+        full = sealed_blocks[1 : length // BLOCK_SIZE]
+        records = None if layer.sealed is None else self._tensors[layer.sealed][full]
+        k, v = read_kv(keys, values, blocks, length, records, layer.bits)
+        return k.to(layer.dtype), v.to(layer.dtype)
+
+    def packed_bytes(self, sealed: bool, tokens: int) -> int:
+        return self.block_bytes[sealed] * tokens // BLOCK_SIZE
+
+    def pack(self, block: Block, tokens: int) -> np.ndarray:
+        """The bytes of a block's first tokens. For a full block on a CPU, they are no copy."""
+        row = self._row(block).cpu().numpy()
+        return row if tokens == BLOCK_SIZE else np.concatenate(list(self._filled(row, tokens)), axis=None)
+
+    def unpack(self, block: Block, tokens: int, packed: np.ndarray) -> None:
+        row = packed
+        if tokens < BLOCK_SIZE:
+            row = np.zeros(self.block_bytes[False], np.uint8)
+            views = list(self._filled(row, tokens))
+            for view, end in zip(views, accumulate(view.size for view in views), strict=True):
+                view[...] = packed[end - view.size : end].reshape(view.shape)
+        self._row(block).copy_(torch.from_numpy(row))
+
+    def _row(self, block: Block) -> Tensor:
+        return self._arenas[block.sealed].rows[block.number]
+
+    def _filled(self, row: np.ndarray, tokens: int) -> Iterator[np.ndarray]:
+        """The runs of an exact block's bytes that its first tokens fill."""
+        start = 0
+        for part in self._parts[False]:
+            runs = row[start : start + part.nbytes].reshape(part.runs_of_tokens, -1)
+            yield runs[:, : runs.shape[1] * tokens // BLOCK_SIZE]
+            start += part.nbytes

@@ -13,7 +13,7 @@ using Index = std::int64_t;
 // Positions in one block of the KV pool.
 constexpr Index kBlockSize = 64;
 
-enum class DType { f32, bf16, f16 };
+enum class DType { f32, bf16, f16, u8 };
 enum class Activation { identity, relu, relu_squared, silu, gelu, gelu_tanh, quick_gelu, sigmoid, tanh };
 enum class Operation { add, sub, mul, div };
 
@@ -87,12 +87,21 @@ struct Rotary {
 struct LayerKV {
   Operand keys, values;
   Index kv_heads, key_size, value_size;
+  // If `bits` is not 0: sealed blocks, as [kv_heads] records. A query reads these between its sequence's
+  // first block and its own.
+  Operand sealed;
+  Index bits;
 };
 
 // Rotates the step's keys, and writes keys and values to their slots.
 struct StoreKV {
   Operand k, v;
   Rotary rotary;
+  LayerKV kv;
+};
+
+// Quantises each block whose last position is in the step, but for a sequence's first.
+struct SealKV {
   LayerKV kv;
 };
 
@@ -107,6 +116,6 @@ struct Attend {
 };
 
 using Instruction =
-    std::variant<Embedding, Linear, Norm, Activate, Arithmetic, Gather, SelectRows, StoreKV, Attend>;
+    std::variant<Embedding, Linear, Norm, Activate, Arithmetic, Gather, SelectRows, StoreKV, SealKV, Attend>;
 
 }  // namespace kvpass

@@ -25,7 +25,8 @@ DType dtype_of(const Tensor& tensor) {
   };
   if (is(Code::Float, 32)) return DType::f32;
   if (is(Code::Float, 16)) return DType::f16;
-  require(is(Code::Bfloat, 16), "a tensor must be fp32, bf16 or fp16");
+  if (is(Code::UInt, 8)) return DType::u8;
+  require(is(Code::Bfloat, 16), "a tensor must be fp32, bf16, fp16 or bytes");
   return DType::bf16;
 }
 
@@ -106,8 +107,8 @@ void define_instructions(nb::module_& m) {
   nb::class_<Rotary>(m, "Rotary")
       .def(nb::init<O, O, Indices, Indices>(), "cos"_a, "sin"_a, "first"_a, "second"_a);
   nb::class_<LayerKV>(m, "LayerKV")
-      .def(nb::init<O, O, Index, Index, Index>(), "keys"_a, "values"_a, "kv_heads"_a, "key_size"_a,
-           "value_size"_a);
+      .def(nb::init<O, O, Index, Index, Index, O, Index>(), "keys"_a, "values"_a, "kv_heads"_a, "key_size"_a,
+           "value_size"_a, "sealed"_a, "bits"_a);
 
   nb::class_<Embedding>(m, "Embedding").def(nb::init<O, O, bool>(), "out"_a, "table"_a, "by_position"_a);
   nb::class_<Linear>(m, "Linear")
@@ -121,6 +122,7 @@ void define_instructions(nb::module_& m) {
   nb::class_<Gather>(m, "Gather").def(nb::init<O, Operands, Indices>(), "out"_a, "sources"_a, "columns"_a);
   nb::class_<SelectRows>(m, "SelectRows").def(nb::init<O, O>(), "out"_a, "x"_a);
   nb::class_<StoreKV>(m, "StoreKV").def(nb::init<O, O, Rotary, LayerKV>(), "k"_a, "v"_a, "rotary"_a, "kv"_a);
+  nb::class_<SealKV>(m, "SealKV").def(nb::init<LayerKV>(), "kv"_a);
   nb::class_<Attend>(m, "Attend")
       .def(nb::init<O, O, Rotary, LayerKV, O, Index, Index, float, float>(), "out"_a, "q"_a, "rotary"_a,
            "kv"_a, "bias"_a, "heads"_a, "window"_a, "scale"_a, "softcap"_a);
@@ -132,14 +134,16 @@ void define_instructions(nb::module_& m) {
 NB_MODULE(_native, m) {
   using namespace kvpass;
   using Indices = std::vector<Index>;
+  using Tables = std::vector<Indices>;
 
   // A model that is still alive when the interpreter exits is no leak.
   nb::set_leak_warnings(false);
   m.attr("BLOCK_SIZE") = kBlockSize;
   m.def("supported_variants", &supported_variants);
   define_instructions(m);
-  nb::class_<Step>(m, "Step").def(nb::init<Indices, Indices, Indices, std::vector<Indices>, Indices>(),
-                                  "token_ids"_a, "positions"_a, "lengths"_a, "blocks"_a, "wanted"_a);
+  nb::class_<Step>(m, "Step").def(nb::init<Indices, Indices, Indices, Tables, Indices, Tables>(),
+                                  "token_ids"_a, "positions"_a, "lengths"_a, "blocks"_a, "wanted"_a,
+                                  "sealed_blocks"_a);
   nb::class_<GuardedExecutor>(m, "Executor")
       .def(nb::init<std::string>(), "variant"_a)
       .def("append", &GuardedExecutor::append, "instruction"_a, "on_wanted"_a = false)

@@ -1,6 +1,7 @@
 #include "resolve.h"
 
 #include "require.h"
+#include "sealed_format.h"
 
 namespace kvpass {
 namespace {
@@ -85,6 +86,11 @@ class Resolver {
     rotary(op.rotary, op.kv.key_size);
   }
 
+  void operator()(SealKV& op) const {
+    require(op.kv.bits != 0, "sealing needs sealed blocks");
+    layer(op.kv);
+  }
+
   void operator()(Attend& op) const {
     layer(op.kv);
     require(op.heads > 0 && op.heads <= kMaxHeads && op.heads % op.kv.kv_heads == 0,
@@ -110,14 +116,16 @@ class Resolver {
     require(rows_ == Index(step_.token_ids.size()), "this instruction acts on every token of a step");
   }
 
-  void matrix(Operand& operand) const {
+  void matrix(Operand& operand, bool of_bytes = false) const {
     require(present(operand) && operand.slot < Index(slots_.size()) && slots_[operand.slot].data,
             "an operand's slot is not bound");
     const Slot& slot = slots_[operand.slot];
     require(operand.offset >= 0 && operand.width > 0 && operand.width <= slot.columns &&
                 operand.offset <= slot.columns - operand.width,
             "an operand's columns lie outside its slot");
-    operand.data = static_cast<char*>(slot.data) + operand.offset * (slot.dtype == DType::f32 ? 4 : 2);
+    require((slot.dtype == DType::u8) == of_bytes, "sealed blocks, and nothing else, must be bytes");
+    const Index element = of_bytes ? 1 : slot.dtype == DType::f32 ? 4 : 2;
+    operand.data = static_cast<char*>(slot.data) + operand.offset * element;
     operand.dtype = slot.dtype;
     operand.rows = slot.rows;
     operand.stride = slot.stride;
@@ -165,6 +173,19 @@ class Resolver {
     require(step_.blocks_cover_positions, "a position has no block");
     require(step_.last_block < kv.keys.rows && step_.last_block < kv.values.rows,
             "a block lies outside the pool");
+    if (kv.bits != 0) sealed_blocks(kv);
+  }
+
+  void sealed_blocks(LayerKV& kv) const {
+    require(kv.bits == 4 || kv.bits == 8, "sealed blocks have 4 or 8 bits");
+    matrix(kv.sealed, true);
+    require(kv.sealed.width == kv.kv_heads * SealedFormat(kv.bits, kv.key_size, kv.value_size).record_bytes,
+            "the pool's sealed blocks have the wrong size");
+    require((reinterpret_cast<std::uintptr_t>(kv.sealed.data) | kv.sealed.stride) % 2 == 0,
+            "sealed blocks must lie at even addresses");
+    require(step_.sealed_blocks.size() == step_.blocks.size(),
+            "each sequence needs a table of sealed blocks");
+    require(step_.last_sealed_block < kv.sealed.rows, "a sealed block lies outside the pool");
   }
 
   const std::vector<Slot>& slots_;

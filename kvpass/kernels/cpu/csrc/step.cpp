@@ -19,14 +19,23 @@ Index largest_index(const std::vector<Index>& values, const char* complaint) {
 }  // namespace
 
 Step::Step(std::vector<Index> token_ids_, std::vector<Index> positions_, const std::vector<Index>& lengths,
-           std::vector<std::vector<Index>> blocks_, std::vector<Index> wanted_)
+           std::vector<std::vector<Index>> blocks_, std::vector<Index> wanted_,
+           std::vector<std::vector<Index>> sealed_blocks_)
     : token_ids(std::move(token_ids_)),
       positions(std::move(positions_)),
       blocks(std::move(blocks_)),
-      wanted(std::move(wanted_)) {
+      wanted(std::move(wanted_)),
+      sealed_blocks(std::move(sealed_blocks_)) {
   const Index tokens = token_ids.size();
   require(tokens <= kMaxSize && positions.size() == token_ids.size(), "each token needs one position");
   require(lengths.size() == blocks.size(), "each sequence needs one block table");
+  for (Index sequence = 0; sequence < Index(sealed_blocks.size()); ++sequence) {
+    require(
+        sealed_blocks.size() == blocks.size() && sealed_blocks[sequence].size() == blocks[sequence].size(),
+        "the tables of sealed and exact blocks differ in size");
+    last_sealed_block =
+        std::max(last_sealed_block, largest_index(sealed_blocks[sequence], "a block is out of range"));
+  }
   last_token_id = largest_index(token_ids, "a token id is out of range");
   last_position = largest_index(positions, "a position is out of range");
   require(largest_index(wanted, "a wanted row is out of range") < tokens, "a wanted row is out of range");
@@ -36,10 +45,14 @@ Step::Step(std::vector<Index> token_ids_, std::vector<Index> positions_, const s
     require(lengths[sequence] >= 0 && lengths[sequence] <= tokens - start, "the sequences exceed the tokens");
     last_block = std::max(last_block, largest_index(blocks[sequence], "a block is out of range"));
     const Index end = start + lengths[sequence];
-    for (Index row = start; row < end; row += kQueryTile) {
-      const Index rows = std::min(kQueryTile, end - row);
+    for (Index row = start, rows; row < end; row += rows) {
+      const auto is_alike = [&](Index other) {
+        return positions[other] / kBlockSize == positions[row] / kBlockSize;
+      };
+      for (rows = 1; rows < std::min(kQueryTile, end - row) && is_alike(row + rows);) ++rows;
       const Index last = *std::max_element(positions.begin() + row, positions.begin() + row + rows);
       tiles.push_back({sequence, row, rows, last});
+      if (last >= kBlockSize && (last + 1) % kBlockSize == 0) filling_tiles.push_back(tiles.back());
       blocks_cover_positions &= last / kBlockSize < Index(blocks[sequence].size());
     }
     start = end;

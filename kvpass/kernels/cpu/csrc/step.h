@@ -5,7 +5,7 @@
 
 namespace kvpass {
 
-// Queries of one sequence that attention takes together.
+// Queries of one sequence and block that attention takes together.
 constexpr Index kQueryTile = 16;
 
 struct QueryTile {
@@ -16,14 +16,17 @@ struct QueryTile {
 struct Step {
   // Throws std::invalid_argument unless the parts agree. A sequence with no blocks has no KV.
   Step(std::vector<Index> token_ids, std::vector<Index> positions, const std::vector<Index>& lengths,
-       std::vector<std::vector<Index>> blocks, std::vector<Index> wanted);
+       std::vector<std::vector<Index>> blocks, std::vector<Index> wanted,
+       std::vector<std::vector<Index>> sealed_blocks);
 
-  std::vector<Index> token_ids, positions;  // [tokens]
-  std::vector<std::vector<Index>> blocks;   // [sequences][position / kBlockSize]
-  std::vector<Index> wanted;                // rows whose logits are wanted
+  std::vector<Index> token_ids, positions;        // [tokens]
+  std::vector<std::vector<Index>> blocks;         // [sequences][position / kBlockSize]
+  std::vector<Index> wanted;                      // rows whose logits are wanted
+  std::vector<std::vector<Index>> sealed_blocks;  // as `blocks`, or empty
 
   std::vector<QueryTile> tiles;
-  Index last_token_id = -1, last_position = -1, last_block = -1;
+  std::vector<QueryTile> filling_tiles;  // those that end a block other than a sequence's first
+  Index last_token_id = -1, last_position = -1, last_block = -1, last_sealed_block = -1;
   bool blocks_cover_positions = true;
 };
 

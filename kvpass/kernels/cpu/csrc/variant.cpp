@@ -6,6 +6,7 @@
 #include "kernels/attention.h"
 #include "kernels/linear.h"
 #include "kernels/rowwise.h"
+#include "kernels/seal_kv.h"
 #include "kernels/store_kv.h"
 
 namespace kvpass::KVPASS_VARIANT {

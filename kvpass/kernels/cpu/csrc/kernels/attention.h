@@ -5,8 +5,7 @@
 // one each: the arithmetic is the same.
 #pragma once
 
-#include "outer_product.h"
-#include "store_kv.h"
+#include "block_products.h"
 
 namespace kvpass::KVPASS_VARIANT {
 
@@ -18,6 +17,7 @@ class AttentionKernel {
   AttentionKernel(const Attend& op, const Step& step, int threads, Carver& shared, Carver& own)
       : op_(op),
         step_(step),
+        format_(op.kv.bits, op.kv.key_size, op.kv.value_size),
         group_(op.heads / op.kv.kv_heads),
         padded_size_(round_up(op.kv.value_size, kLanes)),
         state_size_(padded_size_ + kLanes),
@@ -30,6 +30,8 @@ class AttentionKernel {
     span_states_ = split_ ? shared.take<float>(units_ * spans_ * most_queries_ * state_size_) : nullptr;
     queries_ = own.take<float>(most_queries_ * op.kv.key_size);
     scores_ = own.take<float>(kOuterRows * kSpan);
+    work_.stride = BlockProducts::work_width(op.kv, format_);
+    work_.data = own.take<float>(kOuterRows * work_.stride);
     latest_ = own.take<float>(most_queries_ * state_size_);
     merged_ = own.take<float>(most_queries_ * state_size_);
   }
@@ -65,10 +67,6 @@ class AttentionKernel {
   struct Unit {
     const QueryTile& tile;
     Index kv_head, queries;
-  };
-
-  struct Range {
-    Index begin, end;
   };
 
   // Late tiles have the most to read, so they go first.
@@ -117,69 +115,58 @@ class AttentionKernel {
   }
 
   void attend(const Unit& unit, Index span, float* states) const {
-    with_type(op_.kv.keys.dtype, [&](auto type) {
-      for (Index first = 0; first < unit.queries; first += kOuterRows) {
-        with_count<kOuterRows>(unit.queries - first, [&](auto rows) {
-          attend_rows<decltype(type), rows>(unit, span, first, states + first * state_size_);
-        });
-      }
-    });
+    const QueryTile& tile = unit.tile;
+    const Index* sealed = op_.kv.bits ? step_.sealed_blocks[tile.sequence].data() : nullptr;
+    const BlockProducts blocks{op_.kv, format_,      step_.blocks[tile.sequence].data(),
+                               sealed, unit.kv_head, tile.last_position / kBlockSize,
+                               work_};
+    for (Index first = 0; first < unit.queries; first += kOuterRows) {
+      with_count<kOuterRows>(unit.queries - first, [&](auto rows) {
+        attend_rows<rows>(blocks, unit, span, first, {states + first * state_size_, state_size_});
+      });
+    }
   }
 
-  template <class T, int Rows>
-  void attend_rows(const Unit& unit, Index span, Index first, float* states) const {
-    const LayerKV& kv = op_.kv;
+  template <int Rows>
+  void attend_rows(const BlockProducts& blocks, const Unit& unit, Index span, Index first,
+                   PerQuery states) const {
     Range ranges[Rows], any{kSpan, 0};
     for (int r = 0; r < Rows; ++r) {
-      clear(states + r * state_size_);
+      clear(states[r]);
       ranges[r] = visible(token_of(unit, first + r), span);
       if (ranges[r].begin >= ranges[r].end) continue;
       any = {lesser(any.begin, ranges[r].begin), greater(any.end, ranges[r].end)};
     }
     if (any.begin >= any.end) return;
-    const Range whole_vectors{any.begin / kLanes * kLanes, round_up(any.end, kLanes)};
-    const Index* blocks = step_.blocks[unit.tile.sequence].data() + span * (kSpan / kBlockSize);
+    const Index span_block = span * (kSpan / kBlockSize), first_block = span_block + any.begin / kBlockSize;
+    const Index grain = blocks.is_sealed(first_block) ? kBlockSize : kLanes;
+    const Range computed{any.begin / grain * grain, round_up(any.end, kLanes)};
+    const PerQuery queries{queries_ + first * op_.kv.key_size, op_.kv.key_size};
 
-    const auto keys_at = [&](Index at) {
-      return block_keys<T>(kv, blocks[at / kBlockSize], unit.kv_head) + at % kBlockSize;
-    };
-    const auto values_at = [&](Index at) {
-      return block_values<T>(kv, blocks[at / kBlockSize], unit.kv_head) + at % kBlockSize * kv.value_size;
-    };
-
-    for_each_block(whole_vectors, [&](Index start, Index end) {
-      const T* next = end < any.end ? keys_at(end) : values_at(any.begin);
-      OuterProduct<T>{queries_ + first * kv.key_size,
-                      kv.key_size,
-                      keys_at(start),
-                      kBlockSize,
-                      scores_ + start,
-                      kSpan,
-                      kv.key_size,
-                      false,
-                      next}
-          .template run<Rows>(end - start);
+    for_each_block(computed, [&](Index start, Range slots) {
+      const Index block = span_block + start / kBlockSize;
+      const bool is_last = start + kBlockSize >= any.end;
+      const void* next = is_last ? blocks.address(first_block, kValues) : blocks.address(block + 1, kKeys);
+      blocks.score<Rows>(queries, block, slots, {scores_ + start, kSpan}, next);
     });
     for (int r = 0; r < Rows; ++r) {
       const float* bias = op_.bias.data ? row(op_.bias, token_of(unit, first + r)) + span * kSpan : nullptr;
-      weigh(scores_ + r * kSpan, whole_vectors, ranges[r], bias, states + r * state_size_);
+      weigh(scores_ + r * kSpan, computed, ranges[r], bias, states[r]);
     }
     // Not in whole vectors: a slot past the last position may hold anything, and 0 * NaN is NaN.
-    for_each_block(any, [&](Index start, Index end) {
-      const bool has_next_span = (span + 1) * kSpan <= unit.tile.last_position;
-      const T* next = end < any.end ? values_at(end) : keys_at(has_next_span ? kSpan : any.begin);
-      OuterProduct<T>{scores_ + start, kSpan,  values_at(start),
-                      kv.value_size,   states, state_size_,
-                      end - start,     true,   next}
-          .template run<Rows>(kv.value_size);
+    for_each_block(any, [&](Index start, Range slots) {
+      const Index block = span_block + start / kBlockSize;
+      const bool is_last = start + kBlockSize >= any.end;
+      const void* next = blocks.address(lesser(block + 1, blocks.own), is_last ? kKeys : kValues);
+      blocks.add_values<Rows>({scores_ + start, kSpan}, block, slots, states, next);
     });
   }
 
+  // Calls body(where the block starts, its slots in the range).
   template <class Body>
   static KVPASS_INLINE void for_each_block(Range range, Body body) {
-    for (Index start = range.begin, end; start < range.end; start = end) {
-      end = lesser(range.end, round_up(start + 1, kBlockSize));
-      body(start, end);
+    for (Index start = range.begin / kBlockSize * kBlockSize; start < range.end; start += kBlockSize) {
+      body(start, Range{greater(range.begin - start, 0), lesser(range.end - start, kBlockSize)});
     }
   }
 
@@ -233,10 +220,12 @@ class AttentionKernel {
 
   const Attend& op_;
   const Step& step_;
+  SealedFormat format_;
   Index group_, padded_size_, state_size_, units_, spans_;
   bool split_;  // too few units to keep the threads busy, so each span is a task
   Index most_queries_;
   float *span_states_, *queries_, *scores_, *latest_, *merged_;
+  PerQuery work_;
 };
 
 inline Scratch scratch(const Attend& op, const Step& step, Index, int threads) {

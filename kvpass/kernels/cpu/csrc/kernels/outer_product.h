@@ -17,9 +17,9 @@ struct OuterProduct {
   Index b_stride;
   float* out;  // its rows are padded to whole vectors
   Index out_stride;
-  Index depth;
+  Index depth;  // a multiple of the rows in a T
   bool add_to_out;
-  const T* next_b;  // fetched while this one is read: blocks are too short for the hardware to do it
+  const void* next_b;  // fetched while this one is read: blocks are too short for the hardware to do it
 
   template <int Rows>
   void run(Index columns) const {
@@ -27,17 +27,42 @@ struct OuterProduct {
     constexpr int kFits = kAccumulators / Rows;
     constexpr int kVectors = kFits >= 8 ? 8 : kFits >= 4 ? 4 : 2;
     const Index done = sweep<Rows, kVectors>(0, columns);
-    if (done < columns) tile<Rows, 1>(done, [&](const T* p) { return load(p, columns - done); });
+    if (done == columns) return;
+    tile<Rows, 1>(done, [&](const T* p, int row) {
+      T padded[kLanes] = {};
+      for (Index i = 0; i < columns - done; ++i) padded[i] = p[i];
+      return load_row(padded, row);
+    });
   }
 
  private:
   template <int Rows, int Vectors>
   KVPASS_INLINE Index sweep(Index column, Index columns) const {
     for (; column + Vectors * kLanes <= columns; column += Vectors * kLanes) {
-      tile<Rows, Vectors>(column, [](const T* p) { return load(p); });
+      tile<Rows, Vectors>(column, [](const T* p, int row) { return load_row(p, row); });
     }
     if constexpr (Vectors > 1) return sweep<Rows, Vectors / 2>(column, columns);
     return column;
+  }
+
+  // Holds the smaller side in registers and streams the other.
+  template <int Rows, int Vectors, class Load>
+  KVPASS_INLINE void add_products(Vec (&sums)[Rows][Vectors], const float* a_column, Load load_right) const {
+    if constexpr (Rows < Vectors) {
+      Vec left[Rows];
+      KVPASS_UNROLL for (int r = 0; r < Rows; ++r) left[r] = splat(a_column[r * a_stride]);
+      KVPASS_UNROLL for (int c = 0; c < Vectors; ++c) {
+        const Vec right = in_register(load_right(c));
+        KVPASS_UNROLL for (int r = 0; r < Rows; ++r) sums[r][c] = madd(left[r], right, sums[r][c]);
+      }
+    } else {
+      Vec right[Vectors];
+      KVPASS_UNROLL for (int c = 0; c < Vectors; ++c) right[c] = load_right(c);
+      KVPASS_UNROLL for (int r = 0; r < Rows; ++r) {
+        const Vec left = splat(a_column[r * a_stride]);
+        KVPASS_UNROLL for (int c = 0; c < Vectors; ++c) sums[r][c] = madd(left, right[c], sums[r][c]);
+      }
+    }
   }
 
   template <int Rows, int Vectors, class Load>
@@ -50,25 +75,14 @@ struct OuterProduct {
     }
     const T* b_row = b + column;
     const Index ahead = reinterpret_cast<std::intptr_t>(next_b) - reinterpret_cast<std::intptr_t>(b);
-    for (Index i = 0; i < depth; ++i, b_row += b_stride) {
+    for (Index i = 0; i < depth; i += kRowsIn<T>, b_row += b_stride) {
       KVPASS_UNROLL for (Index at = 0; at < Vectors * kLanes * Index(sizeof(T)); at += kCacheLine) {
         prefetch(b_row, ahead + at);
       }
-      // Hold the smaller side in registers and stream the other.
-      if constexpr (Rows < Vectors) {
-        Vec left[Rows];
-        KVPASS_UNROLL for (int r = 0; r < Rows; ++r) left[r] = splat(a[r * a_stride + i]);
-        KVPASS_UNROLL for (int c = 0; c < Vectors; ++c) {
-          const Vec right = in_register(load_b(b_row + c * kLanes));
-          KVPASS_UNROLL for (int r = 0; r < Rows; ++r) sums[r][c] = madd(left[r], right, sums[r][c]);
-        }
-      } else {
-        Vec right[Vectors];
-        KVPASS_UNROLL for (int c = 0; c < Vectors; ++c) right[c] = load_b(b_row + c * kLanes);
-        KVPASS_UNROLL for (int r = 0; r < Rows; ++r) {
-          const Vec left = splat(a[r * a_stride + i]);
-          KVPASS_UNROLL for (int c = 0; c < Vectors; ++c) sums[r][c] = madd(left, right[c], sums[r][c]);
-        }
+      KVPASS_UNROLL for (int row = 0; row < kRowsIn<T>; ++row) {
+        // Hidden, or the compiler would keep what it loaded for the next row, in registers that it lacks.
+        if (row) asm("" : "+r"(b_row));
+        add_products(sums, a + i + row, [&](int c) { return load_b(b_row + c * kLanes, row); });
       }
     }
     KVPASS_UNROLL for (int r = 0; r < Rows; ++r) {

@@ -32,6 +32,7 @@ KVPASS_INLINE void with_type(DType dtype, Body body) {
     case DType::f32: return body(float{});
     case DType::bf16: return body(BF16{});
     case DType::f16: return body(F16{});
+    case DType::u8: return;  // only sealed KV is bytes
   }
 }
 

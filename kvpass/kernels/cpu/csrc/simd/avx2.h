@@ -3,7 +3,7 @@
 
 #include <immintrin.h>
 
-#include "halves.h"
+#include "stored.h"
 
 namespace kvpass::KVPASS_VARIANT {
 
@@ -15,6 +15,7 @@ constexpr int kTileRows = 3, kTileTokens = 4;
 constexpr int kSlabBytes = 4096;
 
 using Vec = float __attribute__((vector_size(32)));
+using Ints = std::int32_t __attribute__((vector_size(32)));
 
 KVPASS_INLINE Vec splat(float x) { return _mm256_set1_ps(x); }
 KVPASS_INLINE Vec madd(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
@@ -27,6 +28,10 @@ KVPASS_INLINE Register in_register(Register x) {
 }
 
 KVPASS_INLINE __m128i load_halves(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
+
+KVPASS_INLINE Ints load_bytes(const void* p) {
+  return Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(p))));
+}
 
 // The broadcast costs only a load, so one shuffle widens all eight. It is in assembly so that its
 // pattern stays in memory: a full tile has no register to spare.

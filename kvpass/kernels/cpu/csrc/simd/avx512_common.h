@@ -3,7 +3,7 @@
 
 #include <immintrin.h>
 
-#include "halves.h"
+#include "stored.h"
 
 namespace kvpass::KVPASS_VARIANT {
 
@@ -15,6 +15,7 @@ constexpr int kTileRows = 4, kTileTokens = 6;
 constexpr int kSlabBytes = 2560;
 
 using Vec = float __attribute__((vector_size(64)));
+using Ints = std::int32_t __attribute__((vector_size(64)));
 
 KVPASS_INLINE Vec splat(float x) { return _mm512_set1_ps(x); }
 KVPASS_INLINE Vec madd(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
@@ -28,6 +29,10 @@ KVPASS_INLINE Register in_register(Register x) {
 
 KVPASS_INLINE __m256i load_halves(const void* p) {
   return _mm256_loadu_si256(static_cast<const __m256i*>(p));
+}
+
+KVPASS_INLINE Ints load_bytes(const void* p) {
+  return Ints(_mm512_cvtepu8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(p))));
 }
 
 KVPASS_INLINE Vec load(const BF16* p) {

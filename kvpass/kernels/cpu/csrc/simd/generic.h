@@ -1,7 +1,7 @@
 // The vector layer for any CPU, in the compiler's own vectors of 4 floats.
 #pragma once
 
-#include "halves.h"
+#include "stored.h"
 
 namespace kvpass::KVPASS_VARIANT {
 
@@ -13,6 +13,7 @@ constexpr int kTileRows = 3, kTileTokens = 3;
 constexpr int kSlabBytes = 4096;
 
 using Vec = float __attribute__((vector_size(16)));
+using Ints = std::int32_t __attribute__((vector_size(16)));
 using Words = std::uint32_t __attribute__((vector_size(16)));
 using Halves = std::uint16_t __attribute__((vector_size(8)));
 
@@ -24,6 +25,12 @@ KVPASS_INLINE Words load_halves(const void* p) {
   Halves halves;
   __builtin_memcpy(&halves, p, sizeof halves);
   return __builtin_convertvector(halves, Words);
+}
+
+KVPASS_INLINE Ints load_bytes(const void* p) {
+  std::int32_t word;
+  __builtin_memcpy(&word, p, sizeof word);
+  return Ints{word, word >> 8, word >> 16, word >> 24} & 0xff;
 }
 
 KVPASS_INLINE Vec load(const BF16* p) { return Vec(load_halves(p) << 16); }

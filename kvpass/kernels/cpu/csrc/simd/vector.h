@@ -1,5 +1,5 @@
 // The part of the vector layer that reads the same on every instruction set. Each set's header
-// includes it after defining Vec, splat, madd, in_register, sum_each and the 16-bit conversions.
+// includes it after defining Vec, Ints, splat, madd, in_register, sum_each and the narrow types' loads.
 #pragma once
 
 #include "../instructions.h"
@@ -15,6 +15,18 @@ KVPASS_INLINE Vec load(const float* p) {
 }
 
 KVPASS_INLINE void store(float* p, Vec x) { __builtin_memcpy(p, &x, sizeof x); }
+
+// One of the rows that lie at p.
+template <class T>
+KVPASS_INLINE Vec load_row(const T* p, int) {
+  return load(p);
+}
+
+KVPASS_INLINE Vec load_row(const Byte* p, int) { return __builtin_convertvector(load_bytes(p), Vec); }
+
+KVPASS_INLINE Vec load_row(const Nibbles* p, int row) {
+  return __builtin_convertvector(row ? load_bytes(p) >> 4 : load_bytes(p) & 15, Vec);
+}
 
 // Rounds to nearest, ties to even.
 KVPASS_INLINE void store(BF16* p, Vec x) {

@@ -1,0 +1,143 @@
+// Attention's two products for a few queries and one block, exact or sealed. A sealed block is never
+// expanded: its steps go into the queries, or onto the weighted sum of its codes.
+#pragma once
+
+#include "outer_product.h"
+#include "sealed_record.h"
+#include "store_kv.h"
+
+namespace kvpass::KVPASS_VARIANT {
+
+struct Range {
+  Index begin, end;
+};
+
+// A matrix with a row for each query. Its rows are padded to whole vectors.
+struct PerQuery {
+  float* data;
+  Index stride;
+
+  float* operator[](Index query) const { return data + query * stride; }
+};
+
+// One KV head of one sequence, as a query in the block `own` sees it.
+class BlockProducts {
+ public:
+  static Index work_width(const LayerKV& kv, const SealedFormat& format) {
+    return round_up(greater(format.key_rows, kv.value_size), kLanes);
+  }
+
+  const LayerKV& kv;
+  const SealedFormat& format;
+  const Index *exact_blocks, *sealed_blocks;
+  Index kv_head, own;
+  PerQuery work;
+
+  bool is_sealed(Index block) const { return kv.bits && block > 0 && block < own; }
+
+  // Where a block's keys or values begin. Only for fetching ahead.
+  const void* address(Index block, int part) const {
+    if (is_sealed(block)) return record(block).codes<Byte>(part);
+    const Operand& pool = part == kKeys ? kv.keys : kv.values;
+    const Index elements = exact_blocks[block] * pool.stride + kv_head * (pool.width / kv.kv_heads);
+    return static_cast<const char*>(pool.data) + elements * (pool.dtype == DType::f32 ? 4 : 2);
+  }
+
+  // scores[query][slot] = query . key, for these slots, which are whole vectors, or for all if it is sealed.
+  template <int Rows>
+  void score(PerQuery queries, Index block, Range slots, PerQuery scores, const void* next) const {
+    if (is_sealed(block)) {
+      return with_code(kv.bits,
+                       [&](auto code) { score_sealed<decltype(code), Rows>(queries, block, scores, next); });
+    }
+    with_type(kv.keys.dtype, [&](auto type) {
+      using T = decltype(type);
+      const T* keys = block_keys<T>(kv, exact_blocks[block], kv_head) + slots.begin;
+      OuterProduct<T>{queries.data,  queries.stride, keys,  kBlockSize, scores.data + slots.begin,
+                      scores.stride, kv.key_size,    false, next}
+          .template run<Rows>(slots.end - slots.begin);
+    });
+  }
+
+  // sums[query] += weights[query][slot] * value, over these slots, or over all if it is sealed.
+  template <int Rows>
+  void add_values(PerQuery weights, Index block, Range slots, PerQuery sums, const void* next) const {
+    if (is_sealed(block)) {
+      return with_code(kv.bits,
+                       [&](auto code) { add_sealed<decltype(code), Rows>(weights, block, sums, next); });
+    }
+    with_type(kv.keys.dtype, [&](auto type) {
+      using T = decltype(type);
+      const T* values = block_values<T>(kv, exact_blocks[block], kv_head) + slots.begin * kv.value_size;
+      OuterProduct<T>{
+          weights.data + slots.begin, weights.stride, values, kv.value_size, sums.data, sums.stride,
+          slots.end - slots.begin,    true,           next}
+          .template run<Rows>(kv.value_size);
+    });
+  }
+
+ private:
+  Record record(Index block) const { return {kv, format, sealed_blocks[block], kv_head}; }
+
+  static KVPASS_INLINE Vec first_lanes(Vec x, Index count) {
+    return count >= kLanes ? x : lane_numbers() < float(count) ? x : Vec{};
+  }
+
+  template <class Code, int Rows>
+  void score_sealed(PerQuery queries, Index block, PerQuery scores, const void* next) const {
+    const Record keys = record(block);
+    const Index size = kv.key_size;
+    // The centres and steps of the block that comes next lie before its codes.
+    for (Index back = 0; back < format.codes[kKeys] + kCacheLine; back += kCacheLine) prefetch(next, -back);
+
+    Vec at_zero[Rows] = {};
+    for (Index j = 0; j < size; j += kLanes) {
+      const auto [step, zero] = keys.channels<Code>(kKeys, j);
+      KVPASS_UNROLL for (int r = 0; r < Rows; ++r) {
+        const Vec query = load(queries[r] + j, size - j);
+        store(work[r] + j, first_lanes(query * step, size - j));
+        at_zero[r] = madd(query, first_lanes(zero, size - j), at_zero[r]);
+      }
+    }
+    for (int r = 0; r < Rows; ++r) {
+      float refined = 0;
+      for (Index i = 0; i < format.refined; ++i) {
+        // The record may have come from a file.
+        refined += work[r][size + i] = work[r][lesser(keys.refined_channels()[i], size - 1)] / kRefinement;
+      }
+      if (size + format.refined < format.key_rows) work[r][format.key_rows - 1] = 0;
+      const Vec start = splat(sum_lanes(at_zero[r]) - refined * kMiddle<Code>);
+      for (Index slot = 0; slot < kBlockSize; slot += kLanes) store(scores[r] + slot, start);
+    }
+    OuterProduct<Code>{work.data,       work.stride, keys.codes<Code>(kKeys),
+                       kBlockSize,      scores.data, scores.stride,
+                       format.key_rows, true,        next}
+        .template run<Rows>(kBlockSize);
+  }
+
+  template <class Code, int Rows>
+  void add_sealed(PerQuery weights, Index block, PerQuery sums, const void* next) const {
+    const Record values = record(block);
+    const Index size = kv.value_size;
+    OuterProduct<Code>{weights.data, weights.stride, values.codes<Code>(kValues),
+                       size,         work.data,      work.stride,
+                       kBlockSize,   false,          next}
+        .template run<Rows>(size);
+
+    Vec totals[Rows];
+    KVPASS_UNROLL for (int r = 0; r < Rows; ++r) {
+      Vec total{};
+      for (Index slot = 0; slot < kBlockSize; slot += kLanes) total += load(weights[r] + slot);
+      totals[r] = splat(sum_lanes(total));
+    }
+    for (Index j = 0; j < size; j += kLanes) {
+      const auto [step, zero] = values.channels<Code>(kValues, j);
+      KVPASS_UNROLL for (int r = 0; r < Rows; ++r) {
+        const Vec part = madd(load(work[r] + j), step, totals[r] * zero);
+        store(sums[r] + j, load(sums[r] + j) + first_lanes(part, size - j));
+      }
+    }
+  }
+};
+
+}  // namespace kvpass::KVPASS_VARIANT

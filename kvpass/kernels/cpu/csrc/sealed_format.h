@@ -1,0 +1,22 @@
+// Where the fields of a sealed record lie. kernels/sealed.py is the reference for what they mean.
+#pragma once
+
+#include "instructions.h"
+
+namespace kvpass {
+
+// A refined channel's number is stored in a byte.
+constexpr Index kRefinable = 256;
+
+// One record holds one KV head of one block. Each pair of offsets is for keys, then values.
+struct SealedFormat {
+  SealedFormat(Index bits, Index key_size, Index value_size);
+
+  Index refined;   // key channels that have a second row of codes
+  Index key_rows;  // of codes, padded to whole bytes
+  Index centres[2], steps[2], base[2], codes[2];
+  Index refined_channels;
+  Index record_bytes;
+};
+
+}  // namespace kvpass

@@ -1,0 +1,44 @@
+"""A plan as JSON. docs/architecture.md has the format."""
+
+import dataclasses
+import json
+from typing import Any
+
+import torch
+
+from kvpass.kernels.plan import Instruction, LayerKV, Plan, PositionTable, Slot
+
+_RECORDS = {kind.__name__: kind for kind in (Plan, Instruction, LayerKV, PositionTable)}
+_TORCH_ENUMS = (torch.dtype, torch.layout, torch.memory_format)
+
+
+def to_text(plan: Plan) -> bytes:
+    return json.dumps(plan, default=_encode, separators=(",", ":")).encode()
+
+
+def from_text(text: bytes) -> Any:
+    return json.loads(text, object_hook=_decode)
+
+
+def _encode(value: Any) -> dict[str, Any]:
+    if isinstance(value, Slot):
+        return {"$slot": value.index}
+    if isinstance(value, _TORCH_ENUMS):
+        return {"$torch": str(value).removeprefix("torch.")}
+    if isinstance(value, torch.device):
+        return {"$device": None}  # wherever the plan is bound
+    fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return {"$record": type(value).__name__, **fields}
+
+
+def _decode(fields: dict[str, Any]) -> Any:
+    if "$slot" in fields:
+        return Slot(fields["$slot"])
+    if "$torch" in fields:
+        value = vars(torch)[fields["$torch"]]
+        if not isinstance(value, _TORCH_ENUMS):
+            raise ValueError(f"{fields['$torch']} is no dtype or layout")
+        return value
+    if "$device" in fields:
+        return torch.device("cpu")
+    return _RECORDS[fields.pop("$record")](**fields) if "$record" in fields else fields

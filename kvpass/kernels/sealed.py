@@ -1,0 +1,128 @@
+"""A full block's keys and values at 8 or 4 bits, in plain torch. docs/cache.md has the format.
+
+Each channel has its own centre and step over the block, so an outlier channel costs the others nothing.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvpass.kernels.step import BLOCK_SIZE
+
+BITS = {"int8": 8, "int4": 4}
+# A step is a float with three bits of fraction. Its rank is those bits and the exponent's, as an integer.
+_RANK_SHIFT, _LEAST_RANK, _GREATEST_RANK = 20, 8, 2039
+# The step that covers a channel's range is tried, and this many finer ones that clip it.
+_FINER_STEPS = 2
+# A channel's number is stored in a byte.
+_REFINABLE = 256
+
+
+@dataclass(frozen=True)
+class SealedFormat:
+    """One record holds one KV head of one block."""
+
+    bits: int
+    key_size: int
+    value_size: int
+
+    @property
+    def refined(self) -> int:
+        """How many key channels get four more bits. Errors in keys cost seven times those in values."""
+        return min(self.key_size, _REFINABLE) * 3 // 64 * 2 if self.bits == 4 else 0
+
+    @property
+    def record_bytes(self) -> int:
+        return -(-sum(self._field_bytes) // 2) * 2
+
+    @property
+    def _field_bytes(self) -> list[int]:
+        """Centres, steps, bases, refined channels, key codes and value codes."""
+        channels, key_rows = self.key_size + self.value_size, self.key_size + self.refined
+        key_codes = -(-key_rows * self.bits // 8) * BLOCK_SIZE
+        return [
+            2 * channels,
+            channels,
+            2,
+            self.refined,
+            key_codes,
+            self.value_size * BLOCK_SIZE * self.bits // 8,
+        ]
+
+    def seal(self, keys: Tensor, values: Tensor) -> Tensor:  # [..., BLOCK_SIZE, size] -> [..., record_bytes]
+        keys = keys.float()
+        key_centres, key_steps, key_base, key_codes, chosen = self._quantise(keys, self.refined)
+        value_centres, value_steps, value_base, value_codes, _ = self._quantise(values.float(), 0)
+
+        step = _steps(key_steps, key_base)
+        error = (keys - key_centres.float()) / step + self._middle - key_codes
+        finer = (16 * error.take_along_dim(chosen, -1) + 7.5).round().clamp(0, 15)
+        fields = [
+            torch.cat([key_centres, value_centres], -1).view(torch.uint8),
+            *(key_steps, value_steps, key_base, value_base, chosen),
+            self._pack(torch.cat([key_codes, finer], -1).mT),
+            self._pack(value_codes),
+        ]
+        record = torch.cat([field.to(torch.uint8).flatten(-2) for field in fields], -1)
+        return F.pad(record, (0, self.record_bytes - record.shape[-1]))
+
+    def unseal(self, records: Tensor) -> tuple[Tensor, Tensor]:
+        """Keys and values in fp32, each [..., BLOCK_SIZE, size]."""
+        sizes = [self.key_size, self.value_size]
+        fields = records[..., None, : sum(self._field_bytes)].split(self._field_bytes, -1)
+        centres, steps, bases, chosen, key_codes, value_codes = fields
+        key_centres, value_centres = centres.contiguous().view(torch.bfloat16).float().split(sizes, -1)
+        key_steps, value_steps = map(_steps, steps.split(sizes, -1), bases.split(1, -1))
+
+        rows = self._unpack(key_codes, BLOCK_SIZE).mT - self._middle
+        finer = rows[..., self.key_size : self.key_size + self.refined] / 16
+        channels = chosen.long().clamp(max=self.key_size - 1).expand_as(finer)
+        keys = rows[..., : self.key_size].scatter_add(-1, channels, finer) * key_steps + key_centres
+        return keys, (self._unpack(value_codes, self.value_size) - self._middle) * value_steps + value_centres
+
+    @property
+    def _middle(self) -> float:
+        return (2**self.bits - 1) / 2
+
+    def _quantise(self, x: Tensor, refined: int) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        """Centres, steps, their base, codes, and the channels to refine. All but codes have one row."""
+        low, high = x.aminmax(dim=-2, keepdim=True)
+        centres = (low / 2 + high / 2).bfloat16()
+        deviation = x - centres.float()
+        covering = deviation.abs().amax(-2, keepdim=True) / self._middle
+        ranks = (((covering.view(torch.int32) - 1) >> _RANK_SHIFT) + 1).clamp(_LEAST_RANK, _GREATEST_RANK)
+        base = ((ranks.amax(-1, keepdim=True) - 248) // 8).clamp(min=1)
+        steps = (ranks - 8 * base).clamp(min=0)
+
+        # Queries tend to be large in the channels in which keys are.
+        harm = _steps(steps, base) * x.square().sum(-2, keepdim=True).sqrt()
+        chosen = harm[..., :_REFINABLE].argsort(dim=-1, descending=True, stable=True)[..., :refined]
+
+        def codes_for(steps: Tensor) -> Tensor:
+            return (deviation / _steps(steps, base) + self._middle).round().clamp(0, 2 * self._middle)
+
+        def error_of(steps: Tensor) -> Tensor:
+            rounded = (codes_for(steps) - self._middle) * _steps(steps, base)
+            return (rounded - deviation).square().sum(-2, keepdim=True)
+
+        tried = torch.stack([(steps - finer).clamp(min=0) for finer in range(_FINER_STEPS + 1)])
+        best = torch.stack(list(map(error_of, tried))).argmin(0).scatter(-1, chosen, 0)
+        steps = tried.take_along_dim(best[None], 0)[0]
+        return centres, steps, base, codes_for(steps), chosen
+
+    def _pack(self, rows: Tensor) -> Tensor:
+        """At 4 bits, a byte holds one column of two rows, the first in its low half."""
+        if self.bits == 8:
+            return rows
+        rows = F.pad(rows, (0, 0, 0, rows.shape[-2] % 2))
+        return rows[..., 0::2, :] + 16 * rows[..., 1::2, :]
+
+    def _unpack(self, field: Tensor, columns: int) -> Tensor:
+        rows = field[..., 0, :].unflatten(-1, (-1, columns))
+        return (rows if self.bits == 8 else torch.stack([rows & 15, rows >> 4], -2).flatten(-3, -2)).float()
+
+
+def _steps(steps: Tensor, base: Tensor) -> Tensor:
+    return ((steps.int() + 8 * base.int()) << _RANK_SHIFT).view(torch.float32)

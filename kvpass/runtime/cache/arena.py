@@ -1,0 +1,44 @@
+"""Rows of bytes that take memory only while they are in use."""
+
+import contextlib
+import mmap
+
+import torch
+from torch import Tensor
+
+_CAN_GIVE_BACK = hasattr(mmap, "MADV_DONTNEED")
+
+
+class Arena:
+    """On a CPU, all rows get their addresses at once, so growing moves nothing. Elsewhere it doubles."""
+
+    def __init__(self, row_bytes: int, most_rows: int, device: torch.device) -> None:
+        self.rows = torch.empty(0, row_bytes, dtype=torch.uint8, device=device)
+        self._most_rows = most_rows
+        self._mapping: mmap.mmap | None = None
+
+    def reserve(self, count: int) -> None:
+        """May replace `rows`."""
+        old, row_bytes = self.rows, self.rows.shape[1]
+        if count <= len(old):
+            return
+        mapping = None
+        if old.is_cpu and _CAN_GIVE_BACK:
+            # Refused if the process's addresses are limited.
+            with contextlib.suppress(OSError):
+                mapping = mmap.mmap(-1, max(count, self._most_rows) * row_bytes, flags=mmap.MAP_PRIVATE)
+        if mapping is None:
+            rows: Tensor = old.new_empty(max(count, min(2 * len(old), self._most_rows)), row_bytes)
+        else:
+            rows = torch.frombuffer(mapping, dtype=torch.uint8).view(-1, row_bytes)
+        rows[: len(old)] = old
+        self.rows, self._mapping = rows, mapping
+
+    def discard(self, row: int) -> None:
+        """Gives back the pages that lie wholly in a row."""
+        row_bytes = self.rows.shape[1]
+        start = -(-row * row_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        end = (row + 1) * row_bytes // mmap.PAGESIZE * mmap.PAGESIZE
+        if self._mapping is not None and row < len(self.rows) and start < end:
+            with contextlib.suppress(OSError):  # refused for locked memory
+                self._mapping.madvise(mmap.MADV_DONTNEED, start, end - start)

@@ -1,0 +1,80 @@
+"""Hands out blocks within a memory budget, and evicts to stay in it."""
+
+from collections.abc import Callable, Iterable
+
+from kvpass.runtime.cache.index import PrefixIndex
+from kvpass.runtime.cache.pool import Block, BlockPool
+from kvpass.runtime.cache.storage import KVStorage
+from kvpass.sizes import free_memory
+
+SHARE_OF_FREE_MEMORY = 0.5
+
+
+class Shortage(Exception):
+    """Even with every idle block evicted, the budget has no room for this many more bytes."""
+
+    def __init__(self, missing_bytes: int) -> None:
+        self.missing_bytes = missing_bytes
+
+
+class Budget:
+    def __init__(
+        self,
+        storage: KVStorage,
+        index: PrefixIndex,
+        limit: int | None,  # None follows the free memory
+        before_free: Callable[[Block], None],
+    ) -> None:
+        self._storage = storage
+        self._index = index
+        self._before_free = before_free
+        self.pool = BlockPool(storage.block_bytes)
+        self.follows_free_memory = limit is None
+        self.limit_bytes = limit or 0
+        self.evicted_blocks = 0
+
+    @property
+    def held_bytes(self) -> int:
+        """What requests and pins keep from being evicted."""
+        return self.pool.used_bytes - self._index.idle_bytes
+
+    @property
+    def spare_blocks(self) -> int:
+        """How many more exact blocks can be had."""
+        return max(0, self.limit_bytes - self.held_bytes) // self.pool.block_bytes[False]
+
+    def update_limit(self) -> int:
+        if self.follows_free_memory:
+            # Read when it matters: what was free at `optimize` says little about now.
+            available = free_memory(self._storage.device) + self.pool.used_bytes
+            self.limit_bytes = int(SHARE_OF_FREE_MEMORY * available)
+        return self.limit_bytes
+
+    def take(self, kinds: list[bool]) -> list[Block]:
+        """A block for each kind, sealed or not. Raises Shortage, with nothing changed, if they do not fit."""
+        if not kinds:
+            return []
+        missing = sum(self.pool.block_bytes[sealed] for sealed in kinds)
+        if self.held_bytes + missing > self.limit_bytes:
+            raise Shortage(missing)
+        while self.pool.used_bytes + missing > self.limit_bytes:
+            self.free([self._index.evict().block])
+            self.evicted_blocks += 1
+        blocks = [self.pool.allocate(sealed) for sealed in kinds]
+        self._storage.reserve(self.pool.extent)
+        return blocks
+
+    def free(self, blocks: Iterable[Block]) -> None:
+        for block in blocks:
+            self._before_free(block)
+            self._storage.discard(block)
+            self.pool.release(block)
+
+    def reset(self) -> None:
+        """Frees all but the index's blocks, whatever state the pool was left in."""
+        kept = {entry.block for entry in self._index}
+        for sealed, extent in self.pool.extent.items():
+            for block in {Block(number, sealed) for number in range(extent)} - kept:
+                self._before_free(block)
+                self._storage.discard(block)
+        self.pool.reset(kept)

@@ -1,0 +1,185 @@
+"""Keeps blocks in a folder, between processes. Any trouble there is one warning and a miss."""
+
+import contextlib
+import functools
+import logging
+import os
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from kvpass.errors import KVPassError
+from kvpass.runtime.cache import block_file
+from kvpass.runtime.cache.folder import Folder
+from kvpass.runtime.cache.index import Entry
+from kvpass.runtime.cache.pool import Block
+from kvpass.runtime.cache.prefix import TOKEN_BYTES, Prefix, Tokens, common_tokens, count_tokens
+from kvpass.runtime.cache.storage import KVStorage
+
+DEFAULT_CAP = 10 << 30
+_LOW_FIVE_BITS = b"0123456789abcdefghijklmnopqrstuv" * 8
+# Sketches can agree where tokens do not, so a few of the likeliest files are opened.
+_CANDIDATES = 4
+_log = logging.getLogger(__name__)
+
+
+@functools.cache
+def _writer(process: int) -> ThreadPoolExecutor:
+    """One for each process, as a fork has no threads. Python lets it finish before it exits."""
+    return ThreadPoolExecutor(1, thread_name_prefix="kvpass-disk")
+
+
+class DiskTier:
+    def __init__(self, folder: Folder, fingerprint: bytes, storage: KVStorage) -> None:
+        self.folder = folder
+        self.errors = 0
+        self._model = fingerprint[:4].hex()
+        self._storage = storage
+        self._warned: set[object] = set()
+        self._writes: dict[Block, tuple[int, Future[None]]] = {}  # the latest to read each, and its process
+        self._is_ours = False
+        self.flush()  # an engine that this one replaces may still be writing
+        with self._forgiving():
+            self._prepare()
+
+    def read(self, parent: Prefix, tokens: Tokens, sealed: bool) -> np.ndarray | None:
+        """The payload of the block of these very tokens."""
+        path, size = (
+            self._path(parent, tokens, sealed),
+            self._storage.packed_bytes(sealed, count_tokens(tokens)),
+        )
+        with self._forgiving(path):
+            return block_file.read(path, parent, tokens, size) if self._is_ours else None
+        return None
+
+    def nearest(self, parent: Prefix, tokens: Tokens, more_than: int) -> Tokens | None:
+        """The tokens of the exact block that begins with the most of these, if that is more than given."""
+        if not self._is_ours or more_than == count_tokens(tokens):
+            return None
+        ours, found = _sketch(tokens), []
+        likeness = {
+            path: len(os.path.commonprefix([sketch, ours]))
+            for path, sketch in self._children(parent, ours[: more_than + 1])
+        }
+        for path in sorted(likeness, key=likeness.__getitem__)[-_CANDIDATES:]:
+            with self._forgiving(path):
+                theirs = block_file.peek_tokens(path)
+                if self._path(parent, theirs, sealed=False) != path:
+                    raise block_file.UnusableFile("is damaged, or holds another text")
+                found.append(theirs)
+        best = max(found, key=lambda theirs: common_tokens(theirs, tokens), default=b"")
+        return best if common_tokens(best, tokens) > more_than else None
+
+    def store(self, chain: Sequence[Entry]) -> None:
+        """Writes a text's blocks in the background. Before one is freed, `wait_for` must be called."""
+        if not chain:
+            return
+        try:
+            job = _writer(os.getpid()).submit(self._store, list(chain))
+        except RuntimeError:  # the interpreter is exiting
+            self._store(chain)
+        else:
+            self._writes |= dict.fromkeys((entry.block for entry in chain), (os.getpid(), job))
+
+    def wait_for(self, block: Block) -> None:
+        process, job = self._writes.get(block, (None, None))
+        if job and process == os.getpid():
+            job.exception()
+        self._writes.pop(block, None)
+
+    def flush(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            _writer(os.getpid()).submit(lambda: None).result()
+
+    def clear(self) -> None:
+        """Removes this model's files. Unlike all else here it raises, as the prompts would stay behind."""
+        self.flush()
+        try:
+            with self.folder.locked():
+                for file in list(self.folder.files()):
+                    if file.path.name.startswith(self._model):
+                        self.folder.remove(file.path)
+        except OSError as error:
+            raise KVPassError(
+                f"The cache in {self.folder.path} could not be cleared: {error}. Delete that folder yourself."
+            ) from error
+
+    def used_bytes(self) -> int:
+        with self._forgiving():
+            return sum(file.size for file in self.folder.files())
+        return 0
+
+    def _prepare(self) -> None:
+        self.folder.prepare()
+        self._is_ours = True
+
+    def _store(self, chain: Sequence[Entry]) -> None:
+        paths = [self._path(entry.parent, entry.tokens, entry.block.sealed) for entry in chain]
+        spare, now = set(paths), time.time_ns()
+        with self._forgiving(), self.folder.locked():
+            self._is_ours, has_siblings = True, True
+            for depth, (entry, path) in enumerate(zip(chain, paths, strict=True)):
+                if not path.exists():
+                    if has_siblings:
+                        self._remove_beginnings(entry)
+                    has_siblings = False  # what follows a new block is new too
+                    payload = self._storage.pack(entry.block, count_tokens(entry.tokens))
+                    write = functools.partial(
+                        block_file.write, parent=entry.parent, tokens=entry.tokens, payload=payload
+                    )
+                    if not self.folder.add(
+                        path, block_file.size_of(entry.tokens, len(payload)), write, spare
+                    ):
+                        break
+                # The oldest files are evicted first, so each is made a little older than its parent.
+                os.utime(path, ns=(now - 1000 * depth,) * 2)
+
+    def _remove_beginnings(self, entry: Entry) -> None:
+        ours = _sketch(entry.tokens)
+        for path, sketch in self._children(entry.parent, ours[0]):
+            if len(sketch) < len(ours) and ours.startswith(sketch):
+                with self._forgiving():
+                    if entry.tokens.startswith(block_file.peek_tokens(path)):
+                        self.folder.remove(path)
+
+    def _children(self, parent: Prefix, sketch_start: str) -> list[tuple[Path, str]]:
+        bucket, start = self._family(parent)
+        with self._forgiving():
+            names = self.folder.names_in(bucket, start + sketch_start)
+            return [(bucket / name, name.split("-")[2]) for name in names]
+        return []
+
+    def _family(self, parent: Prefix) -> tuple[Path, str]:
+        return self.folder.path / parent.address[:1].hex(), f"{self._model}-{parent.address[:8].hex()}-"
+
+    def _path(self, parent: Prefix, tokens: Tokens, sealed: bool) -> Path:
+        bucket, start = self._family(parent)
+        return bucket / f"{start}{'' if sealed else _sketch(tokens)}-{parent.then(tokens).address.hex()}.kv"
+
+    @contextlib.contextmanager
+    def _forgiving(self, reading: Path | None = None) -> Iterator[None]:
+        try:
+            yield
+        except block_file.UnusableFile as error:
+            if reading:
+                self._warn(str(error), f"{reading} {error}, so its KV is computed again")
+                with contextlib.suppress(OSError):
+                    reading.unlink()  # so that a good one takes its place
+        except (OSError, MemoryError) as error:
+            if not (reading and isinstance(error, FileNotFoundError)):
+                cause = getattr(error, "errno", None) or type(error)
+                self._warn(cause, f"{self.folder.path} failed ({error}), so KV may be computed again")
+
+    def _warn(self, cause: object, message: str) -> None:
+        self.errors += 1
+        if cause not in self._warned and len(self._warned) < 20:
+            self._warned.add(cause)
+            _log.warning("kvpass: %s.", message)
+
+
+def _sketch(tokens: Tokens) -> str:
+    """A character for each token, so that a file's name shows how its tokens begin."""
+    return tokens[::TOKEN_BYTES].translate(_LOW_FIVE_BITS).decode()

@@ -1,0 +1,103 @@
+"""Starts a request from the longest prefix that memory, the disk or another request has."""
+
+from typing import NamedTuple
+
+from kvpass.kernels.step import BLOCK_SIZE
+from kvpass.runtime.cache.index import Entry
+from kvpass.runtime.cache.prefix import Prefix, Tokens, block_tokens, common_tokens, count_tokens
+from kvpass.runtime.cache.prefix_cache import PrefixCache
+from kvpass.runtime.cache.reuse import Reuse
+from kvpass.runtime.request import Request
+
+
+class _Sibling(NamedTuple):
+    """A block that begins like the one that a request needs next."""
+
+    common: int = 0  # tokens
+    ends_there: bool = True
+    source: Entry | Request | None = None
+
+    @staticmethod
+    def of(theirs: Tokens, ours: Tokens, source: Entry | Request | None = None) -> "_Sibling":
+        common = common_tokens(theirs, ours)
+        return _Sibling(common, common == count_tokens(theirs), source)
+
+
+def tokens_in_memory(cache: PrefixCache, request: Request) -> int:
+    """How many tokens `reuse` would find without the disk. Changes nothing."""
+    parent, entries = cache.walk(request.tokens, request.salt, len(request.tokens) - 1)
+    tokens = block_tokens(request.tokens, len(entries))
+    return len(entries) * BLOCK_SIZE + _nearest_exact(cache, parent, tokens).common
+
+
+def reuse(cache: PrefixCache, request: Request) -> Reuse:
+    """Attaches the request, and gives it all that is cached of it. May raise Shortage."""
+    cache.attach(request)
+    in_memory = request.computed
+    usable = len(request.tokens) - 1  # the last token is always computed, for its logits
+    while request.computed + BLOCK_SIZE <= usable and _load_full_block(cache, request):
+        pass
+    start = request.computed
+    if (parent := cache.parent_of(request, start // BLOCK_SIZE)) is None:
+        return Reuse(start, start - in_memory, "new" if cache.reuses else "off", start)
+
+    tokens = block_tokens(request.tokens, start // BLOCK_SIZE)
+    # Before anything is copied, as making room for that may evict.
+    evicted = cache.index.evicted_tokens(parent, tokens)
+    sealed = _nearest_listed(cache, parent, tokens, sealed=True)
+    exact = _nearest_exact(cache, parent, tokens)
+    if loaded := _load_part(cache, request, parent, tokens, more_than=exact.common):
+        exact = loaded
+    end = min(start + exact.common, usable)
+    if exact.source and end > start and not cache.copy_part(request, exact.source, end):
+        exact, evicted = _Sibling(), exact.common
+
+    best = max(exact, sealed, key=lambda sibling: (sibling.common, not sibling.ends_there))
+    known = start + best.common
+    if evicted > best.common:
+        stop = "evicted"
+    else:
+        stop = "whole" if known > usable else "new" if best.ends_there else "parted"
+    return Reuse(request.computed, (request.computed if loaded else start) - in_memory, stop, known)
+
+
+def _nearest_listed(cache: PrefixCache, parent: Prefix, tokens: Tokens, sealed: bool) -> _Sibling:
+    entry = cache.index.nearest(parent, tokens, sealed)
+    return _Sibling.of(entry.tokens, tokens, entry) if entry else _Sibling()
+
+
+def _nearest_exact(cache: PrefixCache, parent: Prefix, tokens: Tokens) -> _Sibling:
+    """Among the listed blocks, and those that running requests are still filling."""
+    siblings = [_nearest_listed(cache, parent, tokens, sealed=False)]
+    for other in cache.requests:
+        index, filled = divmod(other.computed, BLOCK_SIZE)
+        if filled and cache.parent_of(other, index) == parent:
+            siblings.append(_Sibling.of(block_tokens(other.tokens, index, other.computed), tokens, other))
+    return max(siblings, key=lambda sibling: sibling.common)
+
+
+def _load_full_block(cache: PrefixCache, request: Request) -> bool:
+    index, end = request.computed // BLOCK_SIZE, request.computed + BLOCK_SIZE
+    if cache.disk is None or (parent := cache.parent_of(request, index)) is None:
+        return False
+    payload = cache.disk.read(parent, block_tokens(request.tokens, index), cache.is_sealed(index))
+    if payload is None:
+        return False
+    cache.reserve(request, end)
+    cache.storage.unpack(request.blocks[index], BLOCK_SIZE, payload)
+    cache.advance(request, end)
+    return True
+
+
+def _load_part(
+    cache: PrefixCache, request: Request, parent: Prefix, tokens: Tokens, more_than: int
+) -> _Sibling | None:
+    if cache.disk is None or (theirs := cache.disk.nearest(parent, tokens, more_than)) is None:
+        return None
+    if (payload := cache.disk.read(parent, theirs, sealed=False)) is None:
+        return None
+    cache.reserve(request, request.computed + 1)
+    cache.storage.unpack(request.unfinished_block, count_tokens(theirs), payload)
+    sibling = _Sibling.of(theirs, tokens)
+    request.computed = min(request.computed + sibling.common, len(request.tokens) - 1)
+    return sibling

@@ -1,0 +1,50 @@
+"""Names for texts. A block is found by the name of the text that ends with it."""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import xxhash
+
+from kvpass.kernels.step import BLOCK_SIZE
+
+TOKEN_BYTES = 4
+# A block's tokens, or fewer, as little-endian uint32.
+Tokens = bytes
+
+
+class Prefix(NamedTuple):
+    """A model, a salt and the tokens so far."""
+
+    address: bytes  # xxh3-128: where to look
+    digest: bytes  # BLAKE2b: xxhash can be made to collide, so what is found must match this too
+
+    @staticmethod
+    def empty(fingerprint: bytes, salt: str | None) -> "Prefix":
+        mark = b"" if salt is None else b"=" + salt.encode(errors="surrogatepass")
+        return Prefix(fingerprint, fingerprint).then(mark)
+
+    def then(self, tokens: Tokens) -> "Prefix":
+        return Prefix(
+            xxhash.xxh3_128_digest(self.address + tokens),
+            hashlib.blake2b(self.digest + tokens, digest_size=16).digest(),
+        )
+
+
+def block_tokens(tokens: Sequence[int], index: int, end: int | None = None) -> Tokens:
+    """The tokens that fall in a sequence's block of this index, and before the position `end`."""
+    start, stop = index * BLOCK_SIZE, (index + 1) * BLOCK_SIZE
+    run = tokens[start : stop if end is None else min(stop, end)]
+    return struct.pack(f"<{len(run)}I", *run)
+
+
+def count_tokens(tokens: Tokens) -> int:
+    return len(tokens) // TOKEN_BYTES
+
+
+def common_tokens(first: Tokens, second: Tokens) -> int:
+    """How many tokens the two begin with alike."""
+    length = min(len(first), len(second))
+    difference = int.from_bytes(first[:length], "big") ^ int.from_bytes(second[:length], "big")
+    return (8 * length - difference.bit_length()) // (8 * TOKEN_BYTES)

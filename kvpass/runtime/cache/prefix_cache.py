@@ -1,0 +1,222 @@
+"""The life of a request's blocks: found or reserved, filled, listed, kept. Not for two threads at once."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from kvpass.kernels.step import BLOCK_SIZE, blocks_for
+from kvpass.runtime.cache.budget import Budget, Shortage
+from kvpass.runtime.cache.disk import DiskTier
+from kvpass.runtime.cache.index import Entry, PrefixIndex
+from kvpass.runtime.cache.pool import Block
+from kvpass.runtime.cache.prefix import Prefix, block_tokens, common_tokens
+from kvpass.runtime.cache.storage import KVStorage
+from kvpass.runtime.request import Request
+
+
+class PrefixCache:
+    def __init__(
+        self,
+        storage: KVStorage,
+        limit: int | None,  # in bytes; None follows the free memory
+        fingerprint: bytes | None,  # of all that KV depends on, beside the tokens; None turns reuse off
+        disk: DiskTier | None = None,
+    ) -> None:
+        self.storage = storage
+        self._quantised = storage.block_bytes[True] > 0
+        self._fingerprint = fingerprint
+        self._pins: dict[Prefix, list[Entry]] = {}
+        self.requests: dict[Request, None] = {}  # those that are attached
+        self.totals: Counter[str] = Counter()  # of prompt tokens: all, those reused, and those from disk
+        self.disk = disk
+        self.index = PrefixIndex(storage.block_bytes)
+        self.budget = Budget(storage, self.index, limit, disk.wait_for if disk else lambda block: None)
+
+    @property
+    def reuses(self) -> bool:
+        return self._fingerprint is not None
+
+    @property
+    def pinned_bytes(self) -> int:
+        return self.budget.pool.bytes_of({entry.block for pin in self._pins.values() for entry in pin})
+
+    def is_sealed(self, index: int) -> bool:
+        """Whether a sequence's block of this index is sealed once it is full."""
+        return self._quantised and index > 0
+
+    def walk(self, tokens: Sequence[int], salt: str | None, end: int) -> tuple[Prefix, list[Entry]]:
+        """The full blocks that are listed of the tokens before `end`, and the prefix that they make."""
+        prefix, entries = Prefix.empty(self._fingerprint or b"", salt), []
+        for index in range(end // BLOCK_SIZE):
+            if (entry := self.index.find(prefix, block_tokens(tokens, index))) is None:
+                break
+            prefix = entry.prefix
+            entries.append(entry)
+        return prefix, entries
+
+    def parent_of(self, request: Request, index: int) -> Prefix | None:
+        """The prefix before one of a request's blocks, if that is the next that can be listed."""
+        if self._fingerprint is None or index != len(request.entries):
+            return None
+        return request.entries[-1].prefix if index else Prefix.empty(self._fingerprint, request.salt)
+
+    def least_bytes(self, requests: Iterable[Request]) -> int:
+        """What these requests need at once if they share all that they can."""
+        blocks: set[tuple[object, bool]] = set()
+        for request in requests:
+            length, prefix = len(request.tokens), Prefix.empty(b"", request.salt)
+            for index, sealed in enumerate(self._kinds(length)):
+                prefix = prefix.then(block_tokens(request.tokens, index))
+                is_shared = self.reuses and (index + 1) * BLOCK_SIZE < length
+                blocks.add((prefix if is_shared else (request, index), sealed))
+            if self._quantised and length > BLOCK_SIZE:
+                blocks.add((request, False))
+        return sum(self.storage.block_bytes[sealed] for _, sealed in blocks)
+
+    def check_room(self, requests: Sequence[Request]) -> None:
+        """Raises Shortage, before any work is done, for new requests that could never run together."""
+        limit = self.budget.update_limit()
+        unshared = sum(blocks_for(len(request.tokens)) + 1 for request in requests)
+        if unshared * max(self.storage.block_bytes.values()) > limit and self.least_bytes(requests) > limit:
+            raise Shortage(0)
+
+    def attach(self, request: Request) -> None:
+        """Gives a new request the full blocks that memory holds of it, short of its last token."""
+        self.requests[request] = None
+        for entry in self.walk(request.tokens, request.salt, len(request.tokens) - 1)[1]:
+            self._extend(request, entry)
+            request.blocks.append(entry.block)
+        request.computed = len(request.entries) * BLOCK_SIZE
+
+    def copy_part(self, request: Request, source: Entry | Request, end: int) -> bool:
+        """Copy-on-write, up to the position `end`. False if the copy has no room beside its source."""
+        listed = [source] if isinstance(source, Entry) else []
+        for entry in listed:
+            self._use(request, entry)
+        try:
+            self.reserve(request, end)
+            block = source.block if isinstance(source, Entry) else source.unfinished_block
+            self.storage.copy(block, request.unfinished_block)
+            request.computed = end
+        except Shortage:
+            pass
+        self.index.release(listed)
+        return request.computed == end
+
+    def reserve(self, request: Request, length: int) -> None:
+        """Gives the request a place for the KV of its first `length` tokens, or raises Shortage."""
+        kinds = self._kinds(length, start=len(request.blocks))
+        opens = self._quantised and length > BLOCK_SIZE and not request.open_blocks
+        if kinds or opens:
+            self.budget.update_limit()
+            blocks = self.budget.take(kinds + [False] * opens)
+            request.blocks += blocks[: len(kinds)]
+            request.open_blocks += blocks[len(kinds) :]
+
+    def open_up_to(self, request: Request, end: int) -> None:
+        """Before a step with quantised KV: an exact block for each that the step writes to."""
+        if request.open_blocks:
+            missing = blocks_for(end) - request.first_open - len(request.open_blocks)
+            request.open_blocks += self.budget.take([False] * missing)
+
+    def advance(self, request: Request, end: int) -> None:
+        """The request's KV is now complete up to `end`. Blocks that have filled can be found from now on."""
+        filled = range(request.computed // BLOCK_SIZE, end // BLOCK_SIZE)
+        sealed = max(1, end // BLOCK_SIZE) - request.first_open
+        request.computed = end
+        if request.open_blocks and sealed:
+            # One is kept for the tokens to come.
+            kept = request.open_blocks.pop(min(sealed, len(request.open_blocks) - 1))
+            self.budget.free(request.open_blocks)
+            request.open_blocks = [kept]
+        for index in filled:
+            if entry := self._list(request, index, request.blocks[index]):
+                self._extend(request, entry)
+                if entry.block != request.blocks[index]:
+                    self.budget.free([request.blocks[index]])
+                    request.blocks[index] = entry.block
+
+    def release(self, request: Request) -> None:
+        """Keeps the request's KV for later ones. Harmless on a request that has none."""
+        if request not in self.requests:
+            return
+        own = [*request.blocks[len(request.entries) :], *request.open_blocks]
+        index, rest = divmod(request.computed, BLOCK_SIZE)
+        if rest and (entry := self._list(request, index, request.unfinished_block)):
+            self._extend(request, entry)
+            own = [block for block in own if block != entry.block]
+        if self.disk:
+            self.disk.store(request.entries)
+        self.index.release(request.entries)
+        self.budget.free(own)
+        self._detach(request)
+
+    def pin(self, tokens: Sequence[int], salt: str | None) -> None:
+        """Keeps what is cached of these tokens from being evicted."""
+        parent, entries = self.walk(tokens, salt, len(tokens))
+        rest = block_tokens(tokens, len(entries))
+        if (last := self.index.nearest(parent, rest)) and common_tokens(last.tokens, rest):
+            entries.append(last)
+        self.index.hold(entries)
+        self.unpin(tokens, salt)
+        self._pins[_name_of(tokens, salt)] = entries
+
+    def unpin(self, tokens: Sequence[int], salt: str | None) -> bool:
+        entries = self._pins.pop(_name_of(tokens, salt), None)
+        self.index.release(entries or ())
+        return entries is not None
+
+    def clear(self) -> None:
+        self._pins.clear()
+        self._reset(())
+
+    def repair(self) -> None:
+        """After a call here was interrupted. An entry is listed only while its block is whole."""
+        self._reset(self.index)
+
+    def _reset(self, entries: Iterable[Entry]) -> None:
+        """Running requests lose their blocks, and are attached again."""
+        for request in list(self.requests):
+            self._detach(request)
+        self.index.reset(entries)
+        self.budget.reset()
+        for pin in self._pins.values():
+            self.index.hold(pin)
+
+    def _detach(self, request: Request) -> None:
+        request.blocks, request.open_blocks, request.entries, request.computed = [], [], [], 0
+        del self.requests[request]
+
+    def _kinds(self, length: int, start: int = 0) -> list[bool]:
+        """Whether each block of a sequence ends up sealed. One that is still open has no place yet."""
+        count = max(1, length // BLOCK_SIZE) if self._quantised else blocks_for(length)
+        return [self.is_sealed(index) for index in range(start, count)]
+
+    def _use(self, request: Request, entry: Entry) -> None:
+        self.index.hold([entry])
+        # Never more than its parent, which must outlast it.
+        entry.uses = min(entry.uses + 1, request.entries[-1].uses) if request.entries else entry.uses + 1
+
+    def _extend(self, request: Request, entry: Entry) -> None:
+        self._use(request, entry)
+        request.entries.append(entry)
+
+    def _list(self, request: Request, index: int, block: Block) -> Entry | None:
+        """The entry for one of the request's blocks: an earlier one that holds as much, or else a new one."""
+        if (parent := self.parent_of(request, index)) is None:
+            return None
+        tokens = block_tokens(request.tokens, index, request.computed)
+        earlier = self.index.nearest(parent, tokens, block.sealed)
+        if earlier and earlier.tokens.startswith(tokens):
+            return earlier
+        if entry := self.index.add(parent, tokens, block):
+            for beginning in self.index.beginnings(parent, tokens):
+                if not beginning.holders:
+                    entry.uses = max(entry.uses, beginning.uses - 1)
+                    self.index.remove(beginning)
+                    self.budget.free([beginning.block])
+        return entry
+
+
+def _name_of(tokens: Sequence[int], salt: str | None) -> Prefix:
+    runs = (block_tokens(tokens, index) for index in range(blocks_for(len(tokens))))
+    return Prefix.empty(b"", salt).then(b"".join(runs))
