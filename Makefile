@@ -7,7 +7,7 @@ NATIVE := $(shell find kvpass/kernels/cpu/csrc -type f)
 CPP := $(NATIVE) tests/emulated/avx512.h benchmarks/ceilings.cpp
 PYTEST := $(BIN)/pytest -q -n auto --dist loadgroup
 
-.PHONY: demo test test-avx512 test-package bench parity lint format install clean
+.PHONY: demo test test-avx512 test-package bench bench-cache kv-quality parity lint format install clean
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -28,6 +28,12 @@ test-package: install
 
 bench: install
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-cache: install
+	$(BIN)/python -m benchmarks.cache $(ARGS)
+
+kv-quality: install
+	$(BIN)/python -m benchmarks.kv_quality $(ARGS)
 
 parity: install
 	$(BIN)/python -m benchmarks.parity $(ARGS)

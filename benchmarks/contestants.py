@@ -1,14 +1,17 @@
-"""What every contestant is asked, and the two that run in this process."""
+"""What every contestant is asked, and those that run in this process."""
 
+import os
+import random
 import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, DynamicCache
 from transformers.generation import BaseStreamer
 
 import kvpass
+from kvpass.transformers_private import CACHE_ARGUMENT
 
 
 class Contestant(Protocol):
@@ -19,6 +22,18 @@ class Contestant(Protocol):
 
     def decode(self, tokens: int) -> float:
         """Tokens a second over this many steps of one sequence, after a short prompt."""
+
+
+class CachingContestant(Protocol):
+    """It keeps what it can of earlier prompts."""
+
+    name: str
+
+    def first_token(self, prompt: list[int]) -> float:
+        """Seconds from the call to its first token."""
+
+    def decode_after(self, prompt: list[int], tokens: int) -> float:
+        """Tokens a second over this many steps after the prompt."""
 
 
 class _Clock(BaseStreamer):
@@ -41,31 +56,52 @@ class _Clock(BaseStreamer):
 
 
 class Generate:
-    """`model.generate`, timed from outside, with or without kvpass."""
+    """`model.generate`, timed from outside: unoptimized, or with these options of kvpass."""
 
-    def __init__(self, name: str, source: str, dtype: torch.dtype, optimized: bool = False) -> None:
+    def __init__(
+        self, name: str, source: str, dtype: torch.dtype, options: dict[str, Any] | None = None
+    ) -> None:
         self.name = name
         self.interlude: Callable[[], None] | None = None  # runs, untimed, between decoded tokens
         self.model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
         self.model.generation_config.eos_token_id = None  # so that every run has its full length
-        if optimized:
-            kvpass.optimize(self.model, strict=True)
+        if options is not None:
+            kvpass.optimize(self.model, strict=True, **options)
         self.decode(2)
 
+    def new_prompt(self, tokens: int) -> list[int]:
+        return random.choices(range(self.model.config.vocab_size), k=tokens)
+
     def prefill(self, tokens: int) -> float:
-        start = time.perf_counter()
-        return tokens / (self._token_times(tokens, 1)[0] - start)
+        return tokens / self.first_token(self.new_prompt(tokens))
 
     def decode(self, tokens: int) -> float:
-        times = self._token_times(8, tokens + 1)
+        return self.decode_after(self.new_prompt(8), tokens)
+
+    def first_token(self, prompt: list[int]) -> float:
+        start = time.perf_counter()
+        return self._token_times(prompt, 1)[0] - start
+
+    def decode_after(self, prompt: list[int], tokens: int) -> float:
+        times = self._token_times(prompt, tokens + 1)
         return tokens / (times[-1] - times[0])
 
-    def _token_times(self, prompt: int, new: int) -> list[float]:
-        ids, clock = (
-            torch.randint(self.model.config.vocab_size, (1, prompt)),
-            _Clock(self.interlude if new > 1 else None),
-        )
-        self.model.generate(
-            ids, attention_mask=torch.ones_like(ids), max_new_tokens=new, do_sample=False, streamer=clock
-        )
+    def _token_times(self, prompt: list[int], new: int, **settings: Any) -> list[float]:
+        ids, clock = torch.tensor([prompt]), _Clock(self.interlude if new > 1 else None)
+        settings |= {"max_new_tokens": new, "do_sample": False, "streamer": clock}
+        self.model.generate(ids, attention_mask=torch.ones_like(ids), **settings)
         return clock.times[1:]  # the first is the prompt
+
+
+class HandedBack(Generate):
+    """Unoptimized, in a program that keeps the cache, crops it to what still holds, and passes it in."""
+
+    def __init__(self, name: str, source: str, dtype: torch.dtype) -> None:
+        self._cache, self._cached = DynamicCache(), []
+        super().__init__(name, source, dtype)
+
+    def _token_times(self, prompt: list[int], new: int, **settings: Any) -> list[float]:
+        kept = len(os.path.commonprefix([self._cached, prompt[:-1]]))
+        self._cache.crop(kept - self._cache.get_seq_length())
+        self._cached = prompt
+        return super()._token_times(prompt, new, **{CACHE_ARGUMENT: self._cache})

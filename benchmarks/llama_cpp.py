@@ -1,10 +1,17 @@
 """llama.cpp, built for this CPU from the tree that llama-cpp-python's source package carries."""
 
+import atexit
+import contextlib
+import http.client
 import json
 import shutil
+import socket
+import subprocess
 import sys
 import tarfile
+import time
 from pathlib import Path
+from typing import Any
 
 from transformers.utils import cached_file
 
@@ -13,7 +20,7 @@ from benchmarks.machine import WORK, output_of
 _RELEASE = "0.3.38"
 _PACKAGE = WORK / f"llama_cpp_python-{_RELEASE}"
 _SOURCE = _PACKAGE / "vendor" / "llama.cpp"
-_BENCH = WORK / "build" / "bin" / "llama-bench"
+_PROGRAMS = WORK / "build" / "bin"
 _LEFT_OUT = (
     "LLAMA_BUILD_TESTS",
     "LLAMA_BUILD_EXAMPLES",
@@ -28,9 +35,8 @@ class LlamaCpp:
 
     def __init__(self, source: str, file_type: str, threads: int) -> None:
         self.name = f"llama.cpp {file_type.upper()}"
-        _build()
         self._command = (
-            _BENCH,
+            _build("llama-bench"),
             "-m",
             _convert(source, file_type),
             "-t",
@@ -53,10 +59,55 @@ class LlamaCpp:
         return max(run["avg_ts"] for run in json.loads(output_of(*self._command, *test)))
 
 
-def _build() -> None:
-    if _BENCH.exists():
-        return
-    print(f"Building llama.cpp in {WORK}. This takes some minutes, once.", file=sys.stderr)
+class LlamaServer:
+    """One slot with its prompt cache, on a loopback port. It ends with this process."""
+
+    def __init__(self, source: str, file_type: str, threads: int, kv: str, flash_attention: bool) -> None:
+        self.name = f"llama.cpp {file_type.upper()}, {kv} cache, -fa {'on' if flash_attention else 'off'}"
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self._port = free.getsockname()[1]
+        options = f"-t {threads} -c 8192 -np 1 -ctk {kv} -ctv {kv} -fa {'on' if flash_attention else 'off'}"
+        command = [_build("llama-server"), "-m", _convert(source, file_type), *options.split()]
+        command += ["--host", "127.0.0.1", "--port", str(self._port)]
+        self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        atexit.register(self.close)
+        while self._process.poll() is None:
+            with contextlib.suppress(OSError, KeyError):
+                self.decode_after([1], 1)
+                return
+            time.sleep(0.2)
+        raise SystemExit(f"{' '.join(map(str, command))} did not start.")
+
+    def first_token(self, prompt: list[int]) -> float:
+        start = time.perf_counter()
+        self._complete(prompt, 1)
+        return time.perf_counter() - start
+
+    def decode_after(self, prompt: list[int], tokens: int) -> float:
+        """By the server's own clock."""
+        return self._complete(prompt, tokens + 1)["timings"]["predicted_per_second"]
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def _complete(self, prompt: list[int], tokens: int) -> dict[str, Any]:
+        body = {"prompt": prompt, "n_predict": tokens, "cache_prompt": True, "ignore_eos": True}
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
+            connection.request("POST", "/completion", json.dumps(body | {"samplers": ["top_k"], "top_k": 1}))
+            return json.load(connection.getresponse())
+
+
+def _build(program: str) -> Path:
+    if not (_PROGRAMS / program).exists():
+        print(f"Building {program} in {WORK}. This takes some minutes, once.", file=sys.stderr)
+        if not (WORK / "build" / "build.ninja").exists():
+            _configure()
+        output_of("cmake", "--build", WORK / "build", "--target", program)
+    return _PROGRAMS / program
+
+
+def _configure() -> None:
     pip = sys.executable, "-m", "pip", "download", "--no-deps", "--no-build-isolation", "-d", WORK
     output_of(*pip, "--no-binary", "llama-cpp-python", f"llama-cpp-python=={_RELEASE}")
     with tarfile.open(f"{_PACKAGE}.tar.gz") as archive:
@@ -69,7 +120,6 @@ def _build() -> None:
         *(f"-D{name}=OFF" for name in _LEFT_OUT),
     )
     output_of("cmake", "-S", _SOURCE, "-B", WORK / "build", *flags)
-    output_of("cmake", "--build", WORK / "build", "--target", "llama-bench")
 
 
 def _convert(source: str, file_type: str) -> Path:

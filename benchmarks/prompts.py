@@ -1,4 +1,4 @@
-"""The prompts that parity is measured on."""
+"""The prompts and texts that answers are judged on."""
 
 import json
 from pathlib import Path
@@ -29,15 +29,18 @@ BUILT_IN = [
 ]
 
 
-def read_prompts(path: Path) -> list[str]:
-    """JSON Lines in Spec-Bench's form, in any Unicode encoding: the first of each line's "turns"."""
+def read_text(path: Path) -> str:
+    """In any Unicode encoding, with any line ends."""
     try:
         data = path.read_bytes()
-        lines = data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except (OSError, UnicodeError) as error:
-        raise SystemExit(
-            f"Cannot read {path}: {error}. Give a JSON Lines file in UTF-8 or UTF-16."
-        ) from error
+        raise SystemExit(f"Cannot read {path}: {error}. Give a text file in UTF-8 or UTF-16.") from error
+
+
+def read_prompts(path: Path) -> list[str]:
+    """JSON Lines in Spec-Bench's form: the first of each line's "turns"."""
+    lines = read_text(path).split("\n")
     prompts = []
     for number, line in enumerate(lines, 1):
         if not line.strip():

@@ -33,7 +33,7 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
 
     transformers.AutoTokenizer.from_pretrained(args.model)  # llama.cpp's converter reads its files
-    ours = Generate("kvpass", args.model, torch.bfloat16, optimized=True)
+    ours = Generate("kvpass", args.model, torch.bfloat16, options={})
     # On a CPU without bf16 arithmetic, fp32 is transformers' better setting.
     dtypes = {"bf16": torch.bfloat16, "fp32": torch.float32}
     peers: list[Contestant] = [

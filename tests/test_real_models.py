@@ -1,6 +1,8 @@
 """Pretrained models, used as their users use them. benchmarks/parity.py runs the long version."""
 
+import re
 import runpy
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -60,6 +62,24 @@ def test_pipelines_stop_strings_sampling_and_streaming_work_as_without_kvpass():
     assert ours[1].endswith("six")
 
 
-def test_the_batch_example_runs(capsys):
-    runpy.run_path(str(Path(__file__).parents[1] / "examples" / "batch.py"))
-    assert "kvpass verify: ok" in capsys.readouterr().out
+def output_of(example, capsys, monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", [example, *map(str, arguments)])
+    runpy.run_path(str(Path(__file__).parents[1] / "examples" / example))
+    return capsys.readouterr().out
+
+
+def test_the_batch_example_runs(capsys, monkeypatch):
+    assert "kvpass verify: ok" in output_of("batch.py", capsys, monkeypatch)
+
+
+def test_the_chat_example_computes_only_each_turns_own_tokens(capsys, monkeypatch):
+    turns = re.findall(r"reused (\d+) of (\d+) tokens", output_of("chat.py", capsys, monkeypatch))
+    assert len(turns) == 3 and all(int(total) - int(reused) < 25 < int(reused) for reused, total in turns)
+
+
+def test_the_document_example_answers_alike_from_disk(capsys, monkeypatch, tmp_path):
+    document = tmp_path / "notes.txt"
+    document.write_text("".join(f"Shelf {n} holds {n * 7} books.\r\n" for n in range(30)), "utf-16")
+    arguments = document, "--kv", "int4", "--cache-dir", tmp_path, "--ask", "What is on shelf 3?"
+    cold, hit = (output_of("document.py", capsys, monkeypatch, *arguments).split("[first") for _ in range(2))
+    assert cold[0] == hit[0] and "from disk" in hit[1] and "from disk" not in cold[1]

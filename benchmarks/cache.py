@@ -1,0 +1,167 @@
+"""The KV cache against its peers. Run it with nothing else running: `make bench-cache`."""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+import transformers
+
+import kvpass
+from benchmarks.bookkeeping import microseconds_a_block
+from benchmarks.contestants import Generate, HandedBack
+from benchmarks.llama_cpp import LlamaServer
+from benchmarks.machine import WORK, describe_cpu, output_of
+from benchmarks.openvino_peer import OpenVino
+
+HISTORY, NEW, CONTEXT = 3000, 30, 4096
+_DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+def main() -> None:
+    tests = {test.__name__: test for test in (chat, disk, misses, context, scaling)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tests", nargs="+", choices=list(tests), default=list(tests))
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--no-peers", action="store_true", help="measure kvpass alone")
+    args = parser.parse_args()
+    if min(args.rounds, args.threads) < 1:
+        parser.error("rounds and threads must be at least 1")
+    torch.set_num_threads(args.threads)
+    transformers.logging.disable_progress_bar()
+    transformers.AutoTokenizer.from_pretrained(args.model)  # the peers' converters read its files
+
+    print(f"{args.model}, {args.threads} threads of {describe_cpu()}. Medians of {args.rounds} rounds.")
+    for name in args.tests:
+        print(f"\n{tests[name].__doc__}\n", flush=True)
+        tests[name](args)
+
+
+def chat(args: argparse.Namespace) -> None:
+    """Milliseconds to the first token, with 3,000 tokens of history and 30 new."""
+    ours = _ours(args, "kvpass")
+    caching: list[Any] = [ours]
+    outside = [] if args.no_peers else [OpenVino(args.model, "fp16", args.threads), *_llamas(args, "f16")]
+    if not args.no_peers:
+        caching += [
+            HandedBack(f"transformers {n}, cache handed back", args.model, t) for n, t in _DTYPES.items()
+        ]
+    history = ours.new_prompt(HISTORY)
+    # With nothing cached, a call is what unoptimized transformers makes on every turn.
+    cold = {c.name: c.first_token(history + ours.new_prompt(NEW)) for c in caching + outside}
+    times = _alternate(
+        caching + outside, args.rounds, lambda c: 1e3 * c.first_token(history + ours.new_prompt(NEW))
+    )
+    _print_table(times, "times kvpass's")
+    print()
+    for name, seconds in cold.items():
+        ratio = 1e3 * seconds / median(times["kvpass"])
+        print(f"With nothing cached, once: {name}: {seconds:.1f} s, {ratio:.0f}x kvpass's hit.")
+    for peer in outside:
+        peer.close()
+
+
+def disk(args: argparse.Namespace) -> None:
+    """The same prompt in a new process, from files that the system's page cache has dropped."""
+    WORK.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=WORK) as folder:
+        command = sys.executable, "-m", "benchmarks.restart", args.model, args.threads, folder, HISTORY, NEW
+        cold, *hits = (json.loads(_drop_pages(Path(folder)) or output_of(*command)) for _ in range(4))
+    hit = median(run["seconds"] for run in hits)
+    optimize = median(run["optimize"] for run in hits)
+    print(f"Cold: {cold['seconds']:.2f} s. With {hits[0]['from_disk']} tokens from disk, median of three:")
+    print(f"{hit:.3f} s, {cold['seconds'] / hit:.0f}x as fast. optimize took {optimize:.2f} s before it.")
+
+
+def misses(args: argparse.Namespace) -> None:
+    """Milliseconds for a call that never hits: 128 new tokens in, 16 out. Ten calls a round."""
+    with tempfile.TemporaryDirectory(dir=WORK) as folder:
+        contestants = [
+            _ours(args, 'reuse="off"', reuse="off"),
+            _ours(args, "the default"),
+            _ours(args, "a full cache that evicts", cache_memory="32MiB"),
+            _ours(args, "cache_dir, until flushed", cache_dir=folder),
+        ]
+
+        def call(contestant: Generate) -> float:
+            handle, start = kvpass.cache(contestant.model), time.perf_counter()
+            contestant.decode_after(contestant.new_prompt(128), 15)
+            handle.flush()
+            return 1e3 * (time.perf_counter() - start)
+
+        _print_table(_alternate(contestants, 10 * args.rounds, call), "times the first")
+
+
+def context(args: argparse.Namespace) -> None:
+    """Tokens a second of decode at 4,096 tokens of context."""
+    ours = [_ours(args, f"kvpass, {kv or '16-bit'} cache", kv=kv) for kv in (None, "int8", "int4")]
+    peers = [] if args.no_peers else [peer for kv in ("f16", "q8_0", "q4_0") for peer in _llamas(args, kv)]
+    prompt = ours[0].new_prompt(CONTEXT)
+    for contestant in ours + peers:
+        contestant.first_token(prompt)
+    _print_table(
+        _alternate(ours + peers, args.rounds, lambda c: c.decode_after(prompt, 32)), "times the first"
+    )
+    for peer in peers:
+        peer.close()
+
+
+def scaling(args: argparse.Namespace) -> None:
+    """Microseconds of bookkeeping for a block, by the blocks in a full cache."""
+    print("| blocks | look-up | listing and eviction |\n|---|---|---|")
+    for blocks, (hit, miss) in microseconds_a_block([1_000, 10_000, 100_000], args.rounds).items():
+        print(f"| {blocks:,} | {hit:.1f} | {miss:.1f} |")
+
+
+def _ours(args: argparse.Namespace, name: str, **options: Any) -> Generate:
+    return Generate(name, args.model, torch.bfloat16, options)
+
+
+def _llamas(args: argparse.Namespace, kv: str) -> list[LlamaServer]:
+    """F16 is its faster 16-bit type at decode. A quantised cache needs flash attention."""
+    return [
+        LlamaServer(args.model, "f16", args.threads, kv, on)
+        for on in ([True, False] if kv == "f16" else [True])
+    ]
+
+
+def _alternate(
+    contestants: Sequence[Any], rounds: int, measure: Callable[[Any], float]
+) -> dict[str, list[float]]:
+    results: dict[str, list[float]] = {contestant.name: [] for contestant in contestants}
+    for number in range(rounds):
+        for contestant in contestants[:: -1 if number % 2 else 1]:
+            results[contestant.name].append(measure(contestant))
+    return results
+
+
+def _print_table(results: dict[str, list[float]], ratio_heading: str) -> None:
+    """A ratio is the median of the rounds' ratios to the first contestant."""
+    first = next(iter(results.values()))
+    print(f"| contestant | median (range) | {ratio_heading} |\n|---|---|---|")
+    for name, values in results.items():
+        ratio = median(a / b for a, b in zip(values, first, strict=True))
+        print(
+            f"| {name} | {median(values):.1f} ({min(values):.1f} to {max(values):.1f}) | {ratio:.3f} |",
+            flush=True,
+        )
+
+
+def _drop_pages(folder: Path) -> None:
+    for path in folder.rglob("*.kv"):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+if __name__ == "__main__":
+    main()
