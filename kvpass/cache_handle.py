@@ -74,9 +74,7 @@ class CacheHandle:
                 "Warm a shorter text."
             )
         for prompt in prompts:
-            with engine.serving([request := Request(prompt, salt=cache_salt)]):
-                engine.run([request])
-                engine.release([request], pin)
+            engine.warm(Request(prompt, salt=cache_salt), pin)
 
     def unpin(self, ids: Any, *, cache_salt: str | None = None) -> bool:
         """Takes what `warm` was given, and returns whether that was pinned. Its KV stays until evicted."""

@@ -6,7 +6,7 @@ from transformers import PreTrainedModel
 
 from kvpass.options import Options
 from kvpass.runtime.cache.disk import DEFAULT_CAP, DiskTier
-from kvpass.runtime.cache.fingerprint import fingerprint_of
+from kvpass.runtime.cache.fingerprint import Fingerprint
 from kvpass.runtime.cache.folder import Folder
 from kvpass.runtime.cache.prefix_cache import PrefixCache
 from kvpass.runtime.decoder import Decoder
@@ -19,6 +19,6 @@ def make_cache(model: PreTrainedModel, decoder: Decoder, options: Options) -> Pr
     if options.cache_dir is None:
         # These blocks never leave their engine, which is replaced if the model changes.
         return PrefixCache(decoder.kv, limit, fingerprint=None if options.reuse == "off" else b"")
-    fingerprint = fingerprint_of(decoder.backend, named_tensors(model))
+    fingerprint = Fingerprint(decoder.backend, named_tensors(model))
     folder = Folder(Path(options.cache_dir), parse_size(options.cache_disk) or DEFAULT_CAP)
-    return PrefixCache(decoder.kv, limit, fingerprint, DiskTier(folder, fingerprint, decoder.kv))
+    return PrefixCache(decoder.kv, limit, fingerprint.digest, DiskTier(folder, fingerprint, decoder.kv))

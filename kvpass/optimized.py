@@ -63,7 +63,12 @@ class OptimizedGenerate:
     def current_engine(self) -> Engine | None:
         """The engine for the model as it is now, or None if the model has to run on its original code."""
         with self._lock:
-            if self._snapshot is None or not self._snapshot.is_current():
+            disk = self._engine and self._engine.disk
+            if (
+                self._snapshot is None
+                or (disk and disk.fingerprint.is_stale)
+                or not self._snapshot.is_current()
+            ):
                 # Dropped first: they may be all that keeps the old weights in memory.
                 self._snapshot = self._engine = None
                 self._fallbacks.of_model.clear()

@@ -26,6 +26,10 @@ _PROMPTS = (
     "Dear neighbour,\n\nThank you for watering the plants while we were",
     "Question: A train covers 150 km in 2.5 hours. How fast does it go?\nAnswer:",
 )
+# Nothing is rounded in a text's first two blocks.
+_LONG_PROMPT = "".join(
+    f"On day {day} the ferry left at {6 + day % 5} with {day * 37 % 90} passengers. " for day in range(1, 19)
+)
 Prompt = str | list[dict[str, Any]]
 
 
@@ -98,7 +102,9 @@ def verify(
     """
     generate = optimized_generate(model)
     original = generate.model if baseline is None else causal_lm_in(baseline)
-    prompts = _PROMPTS if prompts is None else [prompts] if isinstance(prompts, str) else prompts
+    if prompts is None:
+        prompts = [*_PROMPTS, _LONG_PROMPT] if generate.options.kv else _PROMPTS
+    prompts = [prompts] if isinstance(prompts, str) else prompts
     if not prompts:
         raise KVPassError("There are no prompts to verify. Pass at least one, or None for the built-in ones.")
     engine, kv = generate.current_engine(), generate.options.kv
@@ -110,7 +116,7 @@ def verify(
     comparisons = []
     for prompt in prompts:
         ids = _encode(tokenizer, prompt).to(generate.model.device)
-        # A salt of its own makes the first run cold, and leaves the user's cache as it is.
+        # A salt of its own makes the first run cold without clearing the user's cache.
         salted = functools.partial(generate, cache_salt=f"verify {secrets.token_hex()}")
         # To the engine, `use_cache` says only whether to return a copy of the KV.
         ours, again = (_greedy(salted, ids, max_new_tokens, use_cache=engine is None) for _ in range(2))

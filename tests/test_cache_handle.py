@@ -96,6 +96,24 @@ def test_a_pin_outlasts_any_traffic_until_it_is_unpinned(kv):
     assert (handle.stats().pinned_bytes, reused_after_traffic()) == (0, 0)
 
 
+@pytest.mark.parametrize("kv", KV_FORMATS)
+def test_a_warmed_prompt_is_reused_to_its_last_token_by_every_question(kv, tmp_path):
+    model, _ = tiny.pair(options={"kv": kv, "cache_dir": tmp_path})
+    kvpass.cache(model).warm(text(120))
+    for question in range(4):
+        tiny.answer(model, text(120) + [3 + question] * 20)
+        assert reuse_of(model).tokens == 120
+        if question == 2:
+            kvpass.cache(model).clear(disk=False)
+
+
+def test_a_refusal_also_names_what_the_whole_reply_would_need():
+    model, _ = tiny.pair(options={"cache_memory": 2 * BLOCK_BYTES})
+    with pytest.raises(kvpass.KVPassError, match=r"need 96 KiB.*By max_new_tokens they would need 256 KiB"):
+        tiny.answer(model, text(150), new=300)
+    assert len(tiny.answer(kvpass.optimize(model, cache_memory="256KiB"), text(150), new=300)[0]) == 450
+
+
 def test_a_call_that_pins_leave_no_room_for_is_told_of_them():
     model, _ = tiny.pair(options={"cache_memory": 4 * BLOCK_BYTES})
     kvpass.cache(model).warm(text(192), pin=True)

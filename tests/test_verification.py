@@ -96,8 +96,7 @@ def test_each_prompt_is_run_cold_and_on_a_hit_and_the_users_cache_is_kept(tokeni
 @pytest.mark.parametrize("kv", ["int8", "int4"])
 def test_a_lossy_cache_is_judged_by_its_divergence(tokenizer, monkeypatch, kv):
     optimized, _ = tiny.pair(options={"kv": kv}, initializer_range=0.1)
-    prompt = "".join(map(chr, tiny.text(300)))
-    verdict = kvpass.verify(optimized, tokenizer, prompt)
-    assert verdict.ok and verdict.comparisons[0].divergence > 0 and "is lossy" in str(verdict)
+    verdict = kvpass.verify(optimized, tokenizer)
+    assert verdict.ok and verdict.comparisons[-1].divergence > 1e-7 and "is lossy" in str(verdict)
     distort(monkeypatch, lambda logits: 2 * logits)
-    assert not kvpass.verify(optimized, tokenizer, prompt).ok
+    assert not kvpass.verify(optimized, tokenizer).ok

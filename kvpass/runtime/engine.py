@@ -69,11 +69,17 @@ class Engine:
                 self._step(times)
                 steps += 1
 
-    def release(self, requests: Sequence[Request], pin: bool = False) -> None:
+    def release(self, requests: Sequence[Request]) -> None:
         with self.exclusive() as cache:
             for request in requests:
                 self._scheduler.remove(request)
                 cache.release(request)
+
+    def warm(self, request: Request, pin: bool) -> None:
+        with self.serving([request]):
+            self.run([request])
+            with self.exclusive() as cache:
+                cache.release(request, warmed=True)
                 if pin:
                     cache.pin(request.tokens, request.salt)
 

@@ -51,7 +51,8 @@ class EngineLoop(DecodingLoop):
             call.pop("tokenizer", None)
             return original_loop(model, input_ids, **call)
 
-        requests = [Request(prompt, config.prefill_chunk_size, self._salt) for prompt in prompts]
+        growth = config.max_length - input_ids.shape[1] - 1  # the last token is returned but never computed
+        requests = [Request(ids, config.prefill_chunk_size, self._salt, len(ids) + growth) for ids in prompts]
         with self._engine.serving(requests):
             output = self._decode(
                 requests,

@@ -15,6 +15,7 @@ class Request:
     tokens: list[int]
     chunk: int | None = None  # the most of its tokens in one step
     salt: str | None = None  # it shares KV only with requests of the same salt
+    longest: int = 0  # the most tokens that it may come to compute, if that is known
     computed: int = 0  # how many tokens have their KV
     logits: Tensor | None = None  # [vocabulary], after the last computed token
     reuse: Reuse | None = None

@@ -2,11 +2,15 @@
 
 import contextlib
 import mmap
+import platform
 
 import torch
 from torch import Tensor
 
 _CAN_GIVE_BACK = hasattr(mmap, "MADV_DONTNEED")
+# Without this Linux counts the addresses as memory, and refuses to fork. Python names it from 3.13 on.
+_HAS_USUAL_FLAGS = platform.system() == "Linux" and platform.machine() in ("x86_64", "aarch64")
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if _HAS_USUAL_FLAGS else 0)
 
 
 class Arena:
@@ -26,7 +30,9 @@ class Arena:
         if old.is_cpu and _CAN_GIVE_BACK:
             # Refused if the process's addresses are limited.
             with contextlib.suppress(OSError):
-                mapping = mmap.mmap(-1, max(count, self._most_rows) * row_bytes, flags=mmap.MAP_PRIVATE)
+                mapping = mmap.mmap(
+                    -1, max(count, self._most_rows) * row_bytes, mmap.MAP_PRIVATE | _NO_RESERVE
+                )
         if mapping is None:
             rows: Tensor = old.new_empty(max(count, min(2 * len(old), self._most_rows)), row_bytes)
         else:

@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,11 +13,13 @@ import numpy as np
 
 from kvpass.errors import KVPassError
 from kvpass.runtime.cache import block_file
+from kvpass.runtime.cache.fingerprint import Fingerprint
 from kvpass.runtime.cache.folder import Folder
 from kvpass.runtime.cache.index import Entry
 from kvpass.runtime.cache.pool import Block
 from kvpass.runtime.cache.prefix import TOKEN_BYTES, Prefix, Tokens, common_tokens, count_tokens
 from kvpass.runtime.cache.storage import KVStorage
+from kvpass.sizes import format_size
 
 DEFAULT_CAP = 10 << 30
 _LOW_FIVE_BITS = b"0123456789abcdefghijklmnopqrstuv" * 8
@@ -33,10 +35,11 @@ def _writer(process: int) -> ThreadPoolExecutor:
 
 
 class DiskTier:
-    def __init__(self, folder: Folder, fingerprint: bytes, storage: KVStorage) -> None:
+    def __init__(self, folder: Folder, fingerprint: Fingerprint, storage: KVStorage) -> None:
         self.folder = folder
+        self.fingerprint = fingerprint
         self.errors = 0
-        self._model = fingerprint[:4].hex()
+        self._model = fingerprint.digest[:4].hex()
         self._storage = storage
         self._warned: set[object] = set()
         self._writes: dict[Block, tuple[int, Future[None]]] = {}  # the latest to read each, and its process
@@ -117,25 +120,35 @@ class DiskTier:
         self._is_ours = True
 
     def _store(self, chain: Sequence[Entry]) -> None:
-        paths = [self._path(entry.parent, entry.tokens, entry.block.sealed) for entry in chain]
-        spare, now = set(paths), time.time_ns()
-        with self._forgiving(), self.folder.locked():
-            self._is_ours, has_siblings = True, True
-            for depth, (entry, path) in enumerate(zip(chain, paths, strict=True)):
-                if not path.exists():
-                    if has_siblings:
-                        self._remove_beginnings(entry)
-                    has_siblings = False  # what follows a new block is new too
-                    payload = self._storage.pack(entry.block, count_tokens(entry.tokens))
-                    write = functools.partial(
-                        block_file.write, parent=entry.parent, tokens=entry.tokens, payload=payload
-                    )
-                    if not self.folder.add(
-                        path, block_file.size_of(entry.tokens, len(payload)), write, spare
-                    ):
-                        break
-                # The oldest files are evicted first, so each is made a little older than its parent.
-                os.utime(path, ns=(now - 1000 * depth,) * 2)
+        with self._forgiving():
+            paths = [self._path(entry.parent, entry.tokens, entry.block.sealed) for entry in chain]
+            # KV from edited weights must not reach other processes under the old weights' name.
+            is_new = not all(path.exists() for path in paths)
+            if is_new and not self.fingerprint.still_holds():
+                return
+            with self.folder.locked():
+                self._is_ours = True
+                self._store_locked(dict(zip(paths, chain, strict=True)), is_new)
+
+    def _store_locked(self, chain: dict[Path, Entry], may_write: bool) -> None:
+        now, has_siblings = time.time_ns(), True
+        for depth, (path, entry) in enumerate(chain.items()):
+            if not path.exists():
+                if may_write and has_siblings and not entry.block.sealed:
+                    self._remove_beginnings(entry)
+                has_siblings = False  # what follows a new block is new too
+                if not (may_write and self._write(path, entry, chain)):
+                    return
+            # The oldest files are evicted first, so each is made a little older than its parent.
+            os.utime(path, ns=(now - 1000 * depth,) * 2)
+
+    def _write(self, path: Path, entry: Entry, spare: Collection[Path]) -> bool:
+        payload = self._storage.pack(entry.block, count_tokens(entry.tokens))
+        size = block_file.size_of(entry.tokens, len(payload))
+        if not self.folder.could_hold(size):
+            self._warn("cap", f"cache_disk is too small for a block of {format_size(size)}. Raise it")
+        write = functools.partial(block_file.write, parent=entry.parent, tokens=entry.tokens, payload=payload)
+        return self.folder.add(path, size, write, spare)
 
     def _remove_beginnings(self, entry: Entry) -> None:
         ours = _sketch(entry.tokens)
@@ -168,7 +181,7 @@ class DiskTier:
                 self._warn(str(error), f"{reading} {error}, so its KV is computed again")
                 with contextlib.suppress(OSError):
                     reading.unlink()  # so that a good one takes its place
-        except (OSError, MemoryError) as error:
+        except Exception as error:  # nothing else would ever see the background thread's
             if not (reading and isinstance(error, FileNotFoundError)):
                 cause = getattr(error, "errno", None) or type(error)
                 self._warn(cause, f"{self.folder.path} failed ({error}), so KV may be computed again")

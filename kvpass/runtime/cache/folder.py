@@ -14,7 +14,7 @@ from filelock import FileLock
 _BUCKET = re.compile(r"[0-9a-f]{2}")
 _OWN_FILE = re.compile(r"[0-9a-f]{8}-[0-9a-f]{16}-[0-9a-v]{0,64}-[0-9a-f]{32}\.kv")
 _PAGE = 4096
-_LOCK_SECONDS = 10
+_LOCK_SECONDS = 5
 # Eviction has to look at every file, so it makes room for many at a time.
 _SHARE_LEFT = 0.9
 
@@ -33,6 +33,7 @@ class Folder:
         self.path = cache_dir / "kvpass-kv"
         self.cap = cap
         self._used: int | None = None  # None until this process has counted for itself
+        self._got_lock = True
 
     def prepare(self) -> None:
         """Makes the folder if it is missing, and raises OSError unless it is this user's alone."""
@@ -65,7 +66,11 @@ class Folder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         self.prepare()
-        with FileLock(self.path / "lock", timeout=_LOCK_SECONDS, mode=0o600):
+        # A process that was suspended with the lock is waited for once, not at every call.
+        patience, self._got_lock = _LOCK_SECONDS * self._got_lock, False
+        with FileLock(self.path / "lock", timeout=patience, mode=0o600):
+            self._got_lock = True
+            (self.path / "unfinished").unlink(missing_ok=True)
             recorded = None if self._used is None else self._read_usage()
             self._used = sum(file.size for file in self.files()) if recorded is None else recorded
             # If this process is killed, the next finds no record and counts again.
@@ -74,11 +79,14 @@ class Folder:
             with self._create(self.path / "usage") as file:
                 file.write(b"%d %d" % (self._used, self._used))
 
+    def could_hold(self, size: int) -> bool:
+        return _on_disk(size) <= self.cap - _PAGE
+
     def add(self, path: Path, size: int, write: Callable[[BinaryIO], None], spare: Collection[Path]) -> bool:
         """Returns False if there is no room without evicting one of the files to spare."""
         assert self._used is not None
         size, room = _on_disk(size), self.cap - _PAGE
-        if self._used + size > room and size <= room:
+        if self._used + size > room and self.could_hold(size):
             self._evict(min(room - size, int(_SHARE_LEFT * room)), spare)
         if self._used + size > room:
             return False
@@ -99,6 +107,8 @@ class Folder:
             size = _on_disk(path.lstat().st_size)
             path.unlink()
             self._used -= size
+        with contextlib.suppress(OSError):
+            path.parent.rmdir()  # if it is empty
 
     def _evict(self, target: int, spare: Collection[Path]) -> None:
         files = sorted(self.files())

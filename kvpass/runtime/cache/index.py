@@ -24,6 +24,7 @@ class Entry:
     prefix: Prefix  # the parent's, then the tokens
     block: Block
     uses: int = 0
+    warmed: bool = False  # the end of a text that many prompts are expected to begin with
     holders: int = 0  # requests and pins; whoever holds an entry holds all those before it
 
 

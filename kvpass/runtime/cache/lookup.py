@@ -26,8 +26,8 @@ class _Sibling(NamedTuple):
 def tokens_in_memory(cache: PrefixCache, request: Request) -> int:
     """How many tokens `reuse` would find without the disk. Changes nothing."""
     parent, entries = cache.walk(request.tokens, request.salt, len(request.tokens) - 1)
-    tokens = block_tokens(request.tokens, len(entries))
-    return len(entries) * BLOCK_SIZE + _nearest_exact(cache, parent, tokens).common
+    start = len(entries) * BLOCK_SIZE
+    return start + _nearest_exact(cache, parent, request, start).common
 
 
 def reuse(cache: PrefixCache, request: Request) -> Reuse:
@@ -45,7 +45,7 @@ def reuse(cache: PrefixCache, request: Request) -> Reuse:
     # Before anything is copied, as making room for that may evict.
     evicted = cache.index.evicted_tokens(parent, tokens)
     sealed = _nearest_listed(cache, parent, tokens, sealed=True)
-    exact = _nearest_exact(cache, parent, tokens)
+    exact = _nearest_exact(cache, parent, request, start)
     if loaded := _load_part(cache, request, parent, tokens, more_than=exact.common):
         exact = loaded
     end = min(start + exact.common, usable)
@@ -66,14 +66,21 @@ def _nearest_listed(cache: PrefixCache, parent: Prefix, tokens: Tokens, sealed: 
     return _Sibling.of(entry.tokens, tokens, entry) if entry else _Sibling()
 
 
-def _nearest_exact(cache: PrefixCache, parent: Prefix, tokens: Tokens) -> _Sibling:
+def _nearest_exact(cache: PrefixCache, parent: Prefix, request: Request, start: int) -> _Sibling:
     """Among the listed blocks, and those that running requests are still filling."""
-    siblings = [_nearest_listed(cache, parent, tokens, sealed=False)]
+    tokens = block_tokens(request.tokens, start // BLOCK_SIZE)
+    best, index = _nearest_listed(cache, parent, tokens, sealed=False), start // BLOCK_SIZE
     for other in cache.requests:
-        index, filled = divmod(other.computed, BLOCK_SIZE)
-        if filled and cache.parent_of(other, index) == parent:
-            siblings.append(_Sibling.of(block_tokens(other.tokens, index, other.computed), tokens, other))
-    return max(siblings, key=lambda sibling: sibling.common)
+        # Batches are large, and most of their rows fail on the one token that would beat the best so far.
+        at = start + best.common
+        if (
+            at < other.computed < start + BLOCK_SIZE
+            and other.tokens[at : at + 1] == request.tokens[at : at + 1]
+        ):
+            theirs = _Sibling.of(block_tokens(other.tokens, index, other.computed), tokens, other)
+            if theirs.common > best.common and cache.parent_of(other, index) == parent:
+                best = theirs
+    return best
 
 
 def _load_full_block(cache: PrefixCache, request: Request) -> bool:
@@ -99,5 +106,6 @@ def _load_part(
     cache.reserve(request, request.computed + 1)
     cache.storage.unpack(request.unfinished_block, count_tokens(theirs), payload)
     sibling = _Sibling.of(theirs, tokens)
-    request.computed = min(request.computed + sibling.common, len(request.tokens) - 1)
+    # Never the whole block, which another process may just have written: only `advance` lists one.
+    request.computed = min(request.computed + min(sibling.common, BLOCK_SIZE - 1), len(request.tokens) - 1)
     return sibling

@@ -59,14 +59,15 @@ class PrefixCache:
             return None
         return request.entries[-1].prefix if index else Prefix.empty(self._fingerprint, request.salt)
 
-    def least_bytes(self, requests: Iterable[Request]) -> int:
+    def least_bytes(self, requests: Iterable[Request], at_longest: bool = False) -> int:
         """What these requests need at once if they share all that they can."""
         blocks: set[tuple[object, bool]] = set()
         for request in requests:
-            length, prefix = len(request.tokens), Prefix.empty(b"", request.salt)
+            known, prefix = len(request.tokens), Prefix.empty(b"", request.salt)
+            length = max(known, request.longest if at_longest else 0)
             for index, sealed in enumerate(self._kinds(length)):
                 prefix = prefix.then(block_tokens(request.tokens, index))
-                is_shared = self.reuses and (index + 1) * BLOCK_SIZE < length
+                is_shared = self.reuses and (index + 1) * BLOCK_SIZE < known
                 blocks.add((prefix if is_shared else (request, index), sealed))
             if self._quantised and length > BLOCK_SIZE:
                 blocks.add((request, False))
@@ -135,7 +136,7 @@ class PrefixCache:
                     self.budget.free([request.blocks[index]])
                     request.blocks[index] = entry.block
 
-    def release(self, request: Request) -> None:
+    def release(self, request: Request, warmed: bool = False) -> None:
         """Keeps the request's KV for later ones. Harmless on a request that has none."""
         if request not in self.requests:
             return
@@ -143,6 +144,7 @@ class PrefixCache:
         index, rest = divmod(request.computed, BLOCK_SIZE)
         if rest and (entry := self._list(request, index, request.unfinished_block)):
             self._extend(request, entry)
+            entry.warmed |= warmed
             own = [block for block in own if block != entry.block]
         if self.disk:
             self.disk.store(request.entries)
@@ -210,7 +212,8 @@ class PrefixCache:
             return earlier
         if entry := self.index.add(parent, tokens, block):
             for beginning in self.index.beginnings(parent, tokens):
-                if not beginning.holders:
+                # A sealed block cannot stand in for a part of itself.
+                if not (beginning.holders or (block.sealed and beginning.warmed)):
                     entry.uses = max(entry.uses, beginning.uses - 1)
                     self.index.remove(beginning)
                     self.budget.free([beginning.block])

@@ -22,4 +22,6 @@ def explain_shortage(cache: PrefixCache, requests: Sequence[Request], shortage: 
     remedies += [] if cache.is_sealed(1) else ['pass kv="int8"']
     origin = " (by default, half of the free memory)" if budget.follows_free_memory else ""
     limit = f"cache_memory is {format_size(budget.limit_bytes)}{origin}"
+    if (most := cache.least_bytes(requests, at_longest=True)) > own:
+        limit += f". By max_new_tokens they would need {format_size(most)}"
     return f"{need}, but {limit}. {', '.join(remedies)}, or use fewer or shorter prompts."

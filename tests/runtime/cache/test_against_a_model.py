@@ -114,7 +114,7 @@ class Cache(RuleBasedStateMachine):
     def finish(self, data, pin):
         request = self.running.pop(data.draw(st.integers(0, len(self.running) - 1)))
         pin = pin and not request.pending
-        self.engine.release([request], pin)
+        self.engine.warm(request, pin) if pin else self.engine.release([request])
         self.pins |= {(request.salt, bytes(request.tokens))} if pin else set()
 
     @rule()

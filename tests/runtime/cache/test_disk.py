@@ -1,6 +1,7 @@
 """The disk tier: hits across processes, and at most a warning from any fault."""
 
 import errno
+import multiprocessing
 import os
 import shutil
 import struct
@@ -170,6 +171,28 @@ def test_blocks_are_not_served_to_another_salt_variant_or_numerics_version(tmp_p
         assert reuse_of(model).tokens == reuse_of(salted).tokens == 0
 
 
+def test_an_edit_too_sparse_for_a_call_to_notice_never_reaches_the_folder(tmp_path):
+    def make():
+        return tiny.model(vocab_size=5000)
+
+    prompt, edited, fresh = [4321] * 100, opened(tmp_path, make()), kvpass.optimize(make())
+    for model in (edited, fresh):
+        model.model.embed_tokens.weight.data[4321, 7] += 5
+    tiny.answer(edited, prompt)
+    kvpass.cache(edited).flush()
+    tiny.answer(original := opened(tmp_path, make()), prompt)
+    assert reuse_of(original).tokens == 0
+    # The writer's finding is not lost: the edited model goes on under its own name.
+    assert torch.equal(tiny.answer(edited, prompt)[1], tiny.answer(fresh, prompt)[1])
+    kvpass.cache(edited).flush()
+    assert len(block_files(tmp_path)) == 4
+
+
+def test_a_cap_too_small_for_a_block_is_a_warning(tmp_path, caplog):
+    filled(tmp_path, cache_disk=BLOCK_BYTES)
+    assert "cache_disk is too small" in caplog.text
+
+
 def test_an_adapter_that_is_switched_back_on_finds_its_blocks_again(tmp_path):
     model = opened(tmp_path, _with_adapter())
     adapted = tiny.answer(model, PROMPT)[1]
@@ -258,11 +281,40 @@ def test_a_folder_deleted_mid_run_is_made_and_filled_again(tmp_path):
     assert torch.equal(tiny.answer(later, PROMPT)[1], expected) and reuse_of(later).disk_tokens == 299
 
 
-def test_a_lock_that_is_never_let_go_is_a_warning(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(folder, "_LOCK_SECONDS", 0.05)
+def test_a_lock_that_is_never_let_go_is_a_warning_and_is_waited_for_once(tmp_path, monkeypatch, caplog):
+    waits, real = [], folder.FileLock
     with folder.Folder(tmp_path, 1 << 20).locked():
-        filled(tmp_path)
-    assert len(caplog.messages) == 1 and not block_files(tmp_path)
+        monkeypatch.setattr(folder, "_LOCK_SECONDS", 0.05)
+        monkeypatch.setattr(folder, "FileLock", lambda *a, **k: waits.append(k["timeout"]) or real(*a, **k))
+        model = opened(tmp_path)
+        for _ in range(3):
+            tiny.answer(model, PROMPT)
+        kvpass.cache(model).flush()
+    assert waits == [0.05, 0, 0] and len(caplog.messages) == 1 and not block_files(tmp_path)
+    tiny.answer(model, PROMPT)
+    kvpass.cache(model).flush()
+    assert len(block_files(tmp_path)) == 5
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_has_a_cache_and_a_writer_of_its_own(tmp_path):
+    # Together, their addresses are several times the machine's memory.
+    model, *_ = (opened(tmp_path, kv="int8", cache_memory="1TiB") for _ in range(3))
+    expected = tiny.answer(model, PROMPT)[1]
+    kvpass.cache(model).flush()
+
+    def work():
+        assert torch.equal(tiny.answer(model, PROMPT)[1], expected) and reuse_of(model).tokens == 299
+        tiny.answer(model, text(300, seed=1))
+        kvpass.cache(model).flush()
+        kvpass.cache(model).clear(disk=False)
+
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    child.join()
+    assert child.exitcode == 0 and torch.equal(tiny.answer(model, PROMPT)[1], expected)
+    tiny.answer(model, text(300, seed=1))
+    assert reuse_of(model).disk_tokens == 299
 
 
 def test_a_block_is_not_reused_before_it_is_written(tmp_path, monkeypatch):
@@ -322,8 +374,10 @@ def test_clear_removes_this_models_files_alone(tmp_path):
     theirs = set(block_files(tmp_path))
     model = opened(tmp_path)
     tiny.answer(model, PROMPT)
+    kvpass.cache(model).flush()
+    (leftover := tmp_path / "kvpass-kv" / "unfinished").touch()
     kvpass.cache(model).clear()
-    assert set(block_files(tmp_path)) == theirs
+    assert set(block_files(tmp_path)) == theirs and not leftover.exists()
 
 
 def test_only_the_owner_can_read_and_anothers_folder_is_not_trusted(tmp_path, monkeypatch, caplog):
