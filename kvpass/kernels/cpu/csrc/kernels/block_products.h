@@ -60,6 +60,7 @@ class BlockProducts {
   }
 
   // sums[query] += weights[query][slot] * value, over these slots, or over all if it is sealed.
+  // The weights are spoilt.
   template <int Rows>
   void add_values(PerQuery weights, Index block, Range slots, PerQuery sums, const void* next) const {
     if (is_sealed(block)) {
@@ -81,6 +82,16 @@ class BlockProducts {
 
   static KVPASS_INLINE Vec first_lanes(Vec x, Index count) {
     return count >= kLanes ? x : lane_numbers() < float(count) ? x : Vec{};
+  }
+
+  // Makes up for what load_row() leaves in the first of two rows: each second factor loses 16 of the first.
+  template <class Code>
+  static KVPASS_INLINE void pair_up(float* factors, Index count) {
+    using Pairs = std::uint64_t __attribute__((vector_size(sizeof(Vec))));
+    for (Index j = 0; kRowsIn<Code> == 2 && j < count; j += kLanes) {
+      const Vec x = load(factors + j);
+      store(factors + j, madd(Vec(Pairs(x) << 32), splat(-16), x));
+    }
   }
 
   template <class Code, int Rows>
@@ -109,6 +120,7 @@ class BlockProducts {
       const Vec start = splat(sum_lanes(at_zero[r]) - refined * kMiddle<Code>);
       for (Index slot = 0; slot < kBlockSize; slot += kLanes) store(scores[r] + slot, start);
     }
+    for (int r = 0; r < Rows; ++r) pair_up<Code>(work[r], format.key_rows);
     OuterProduct<Code>{work.data,       work.stride, keys.codes<Code>(kKeys),
                        kBlockSize,      scores.data, scores.stride,
                        format.key_rows, true,        next}
@@ -119,17 +131,18 @@ class BlockProducts {
   void add_sealed(PerQuery weights, Index block, PerQuery sums, const void* next) const {
     const Record values = record(block);
     const Index size = kv.value_size;
-    OuterProduct<Code>{weights.data, weights.stride, values.codes<Code>(kValues),
-                       size,         work.data,      work.stride,
-                       kBlockSize,   false,          next}
-        .template run<Rows>(size);
-
     Vec totals[Rows];
     KVPASS_UNROLL for (int r = 0; r < Rows; ++r) {
       Vec total{};
       for (Index slot = 0; slot < kBlockSize; slot += kLanes) total += load(weights[r] + slot);
       totals[r] = splat(sum_lanes(total));
+      pair_up<Code>(weights[r], kBlockSize);
     }
+    OuterProduct<Code>{weights.data, weights.stride, values.codes<Code>(kValues),
+                       size,         work.data,      work.stride,
+                       kBlockSize,   false,          next}
+        .template run<Rows>(size);
+
     for (Index j = 0; j < size; j += kLanes) {
       const auto [step, zero] = values.channels<Code>(kValues, j);
       KVPASS_UNROLL for (int r = 0; r < Rows; ++r) {

@@ -74,11 +74,11 @@ struct OuterProduct {
       }
     }
     const T* b_row = b + column;
-    const Index ahead = reinterpret_cast<std::intptr_t>(next_b) - reinterpret_cast<std::intptr_t>(b);
-    for (Index i = 0; i < depth; i += kRowsIn<T>, b_row += b_stride) {
-      KVPASS_UNROLL for (Index at = 0; at < Vectors * kLanes * Index(sizeof(T)); at += kCacheLine) {
-        prefetch(b_row, ahead + at);
-      }
+    // Each tile fetches the next share of next_b, so that memory is read in order.
+    constexpr Index kBytes = Vectors * kLanes * sizeof(T);
+    Index ahead = column * depth / kRowsIn<T> * Index(sizeof(T));
+    for (Index i = 0; i < depth; i += kRowsIn<T>, b_row += b_stride, ahead += kBytes) {
+      KVPASS_UNROLL for (Index at = 0; at < kBytes; at += kCacheLine) prefetch(next_b, ahead + at);
       KVPASS_UNROLL for (int row = 0; row < kRowsIn<T>; ++row) {
         // Hidden, or the compiler would keep what it loaded for the next row, in registers that it lacks.
         if (row) asm("" : "+r"(b_row));

@@ -24,8 +24,9 @@ KVPASS_INLINE Vec load_row(const T* p, int) {
 
 KVPASS_INLINE Vec load_row(const Byte* p, int) { return __builtin_convertvector(load_bytes(p), Vec); }
 
+// The first row is the whole byte, so it has 16 times the second in it: a mask would cost a register.
 KVPASS_INLINE Vec load_row(const Nibbles* p, int row) {
-  return __builtin_convertvector(row ? load_bytes(p) >> 4 : load_bytes(p) & 15, Vec);
+  return __builtin_convertvector(row ? load_bytes(p) >> 4 : load_bytes(p), Vec);
 }
 
 // Rounds to nearest, ties to even.
