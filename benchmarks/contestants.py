@@ -36,17 +36,19 @@ class CachingContestant(Protocol):
         """Tokens a second over this many steps after the prompt."""
 
 
-class _Clock(BaseStreamer):
+class Clock(BaseStreamer):
     """Notes when each token arrives. Every 16 tokens it stops, while `interlude` runs."""
 
-    def __init__(self, interlude: Callable[[], None] | None) -> None:
+    def __init__(self, interlude: Callable[[], None] | None = None) -> None:
         self.times: list[float] = []
+        self.counts: list[int] = []  # of the tokens that came at each time
         self._interlude = interlude
         self._stopped_for = 0.0
 
     def put(self, value: Any) -> None:
         now = time.perf_counter()
         self.times.append(now - self._stopped_for)
+        self.counts.append(value.numel())
         if self._interlude and len(self.times) % 16 == 2:
             self._interlude()
             self._stopped_for += time.perf_counter() - now
@@ -66,7 +68,8 @@ class Generate:
         self.model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
         self.model.generation_config.eos_token_id = None  # so that every run has its full length
         if options is not None:
-            kvpass.optimize(self.model, strict=True, **options)
+            # Replies to random prompts loop, and speculation would race through them.
+            kvpass.optimize(self.model, strict=True, **{"speculate": "off"} | options)
         self.decode(2)
 
     def new_prompt(self, tokens: int) -> list[int]:
@@ -87,7 +90,7 @@ class Generate:
         return tokens / (times[-1] - times[0])
 
     def _token_times(self, prompt: list[int], new: int, **settings: Any) -> list[float]:
-        ids, clock = torch.tensor([prompt]), _Clock(self.interlude if new > 1 else None)
+        ids, clock = torch.tensor([prompt]), Clock(self.interlude if new > 1 else None)
         settings |= {"max_new_tokens": new, "do_sample": False, "streamer": clock}
         self.model.generate(ids, attention_mask=torch.ones_like(ids), **settings)
         return clock.times[1:]  # the first is the prompt

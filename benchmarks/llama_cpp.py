@@ -62,13 +62,23 @@ class LlamaCpp:
 class LlamaServer:
     """One slot with its prompt cache, on a loopback port. It ends with this process."""
 
-    def __init__(self, source: str, file_type: str, threads: int, kv: str, flash_attention: bool) -> None:
+    def __init__(
+        self,
+        source: str,
+        file_type: str,
+        threads: int,
+        kv: str,
+        flash_attention: bool,
+        draft: str | None = None,
+        more_options: str = "",
+    ) -> None:
         self.name = f"llama.cpp {file_type.upper()}, {kv} cache, -fa {'on' if flash_attention else 'off'}"
         with socket.create_server(("127.0.0.1", 0)) as free:
             self._port = free.getsockname()[1]
         options = f"-t {threads} -c 8192 -np 1 -ctk {kv} -ctv {kv} -fa {'on' if flash_attention else 'off'}"
         command = [_build("llama-server"), "-m", _convert(source, file_type), *options.split()]
-        command += ["--host", "127.0.0.1", "--port", str(self._port)]
+        command += ["-md", _convert(draft, file_type)] if draft else []
+        command += [*more_options.split(), "--host", "127.0.0.1", "--port", str(self._port)]
         self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         atexit.register(self.close)
         while self._process.poll() is None:
@@ -87,12 +97,17 @@ class LlamaServer:
         """By the server's own clock."""
         return self._complete(prompt, tokens + 1)["timings"]["predicted_per_second"]
 
+    def reply(self, prompt: list[int], most_tokens: int) -> tuple[int, float]:
+        """The tokens after the first, up to the reply's end, and their seconds by the server's own clock."""
+        timings = self._complete(prompt, most_tokens, ignore_eos=False)["timings"]
+        return timings["predicted_n"] - 1, timings["predicted_ms"] / 1e3
+
     def close(self) -> None:
         self._process.kill()
         self._process.wait()
 
-    def _complete(self, prompt: list[int], tokens: int) -> dict[str, Any]:
-        body = {"prompt": prompt, "n_predict": tokens, "cache_prompt": True, "ignore_eos": True}
+    def _complete(self, prompt: list[int], tokens: int, ignore_eos: bool = True) -> dict[str, Any]:
+        body = {"prompt": prompt, "n_predict": tokens, "cache_prompt": True, "ignore_eos": ignore_eos}
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
             connection.request("POST", "/completion", json.dumps(body | {"samplers": ["top_k"], "top_k": 1}))
             return json.load(connection.getresponse())

@@ -1,6 +1,7 @@
 """The prompts and texts that answers are judged on."""
 
 import json
+from collections.abc import Container
 from pathlib import Path
 
 BUILT_IN = [
@@ -38,20 +39,23 @@ def read_text(path: Path) -> str:
         raise SystemExit(f"Cannot read {path}: {error}. Give a text file in UTF-8 or UTF-16.") from error
 
 
-def read_prompts(path: Path) -> list[str]:
-    """JSON Lines in Spec-Bench's form: the first of each line's "turns"."""
+def read_prompts(path: Path, categories: Container[str] | None = None) -> list[str]:
+    """JSON Lines in Spec-Bench's form: the first of each line's "turns", unless of another "category"."""
     lines = read_text(path).split("\n")
     prompts = []
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
         try:
-            turns = json.loads(line)["turns"]
+            turns = (question := json.loads(line))["turns"]
         except (ValueError, KeyError, TypeError):
             turns = None
         if not (isinstance(turns, list) and turns and isinstance(turns[0], str) and turns[0]):
             raise SystemExit(f'{path}, line {number}: expected an object such as {{"turns": ["a prompt"]}}.')
-        prompts.append(turns[0])
+        if categories is None or "category" not in question or question["category"] in categories:
+            prompts.append(turns[0])
     if not prompts:
-        raise SystemExit(f"{path} holds no prompts.")
+        raise SystemExit(
+            f"{path} holds no prompts" + (f" of the categories {categories}." if categories else ".")
+        )
     return prompts

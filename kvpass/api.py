@@ -4,14 +4,13 @@ import functools
 from typing import Any, TypeVar
 
 from torch import nn
-from transformers import GenerationMixin, PreTrainedModel
 
 from kvpass.cache_handle import CacheHandle
+from kvpass.causal_lm import causal_lm_in
 from kvpass.errors import KVPassError
 from kvpass.optimized import OptimizedGenerate
 from kvpass.options import Options
 from kvpass.reporting import Report
-from kvpass.torch_private import without_compile_wrapper
 from kvpass.transformers_private import drop_decoding_loops, support_decoding_loops
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -29,6 +28,7 @@ def optimize(model: Model, **options: Any) -> Model:
     generate = OptimizedGenerate(
         target, chosen, current.replaced if isinstance(current, OptimizedGenerate) else current
     )
+    generate.speculation.prepare()
     generate.current_engine()
     support_decoding_loops(target)
     target.generate = generate
@@ -63,18 +63,3 @@ def optimized_generate(model: nn.Module) -> OptimizedGenerate:
     if not isinstance(generate, OptimizedGenerate):
         raise KVPassError("This model is not optimized. Call kvpass.optimize(model) first.")
     return generate
-
-
-def causal_lm_in(model: Any) -> PreTrainedModel:
-    """The model whose `generate` does the work, inside any wrappers from `torch.compile` or PEFT."""
-    if isinstance(model, nn.Module):
-        model = without_compile_wrapper(model)
-        if not isinstance(model, PreTrainedModel) and hasattr(model, "get_base_model"):
-            model = model.get_base_model()
-    is_generative = isinstance(model, PreTrainedModel) and isinstance(model, GenerationMixin)
-    if not is_generative or model.config.is_encoder_decoder:
-        raise KVPassError(
-            f"kvpass needs a transformers causal language model, but got {type(model).__name__}. "
-            "Load one with AutoModelForCausalLM.from_pretrained."
-        )
-    return model

@@ -92,7 +92,11 @@ class CacheHandle:
             engine.disk.flush()
 
     def clear(self, *, disk: bool = True) -> None:
-        """Forgets all KV, pinned or not. With `disk`, also removes this model's files from `cache_dir`."""
+        """Forgets all KV, pinned or not, and the texts that drafts draw on.
+
+        With `disk`, also removes this model's files from `cache_dir`.
+        """
+        self._generate().speculation.forget_texts()
         if engine := self._engine():
             engine.clear()
             if disk and engine.disk:

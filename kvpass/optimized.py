@@ -1,7 +1,6 @@
 """What `optimize` puts in the place of a model's `generate`."""
 
 import functools
-import threading
 import time
 from typing import Any
 
@@ -19,7 +18,8 @@ from kvpass.reporting import Call, Report
 from kvpass.runtime import calls
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.generate import EngineLoop, Progress
-from kvpass.weights.snapshot import Snapshot
+from kvpass.speculation_setup import Speculation
+from kvpass.tracked_engine import TrackedEngine
 
 
 class OptimizedGenerate:
@@ -30,9 +30,8 @@ class OptimizedGenerate:
         self.options = options
         self.replaced = replaced  # the model's own instance attribute `generate`, if it had one
         self._fallbacks = Fallbacks(options.strict)
-        self._lock = threading.RLock()
-        self._snapshot: Snapshot | None = None
-        self._engine: Engine | None = None
+        self._tracked = TrackedEngine(model, self._compile)
+        self.speculation = Speculation(model, options)
         self._last: Call | None = None
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -50,7 +49,8 @@ class OptimizedGenerate:
         calls.check_not_empty(arguments)
         loop = self._loop_for(arguments, cache_salt)
         if loop is not None:
-            output = type(self.model).generate(self.model, **arguments | {"custom_generate": loop})
+            own = {name: value for name, value in arguments.items() if name not in calls.FOR_ASSISTANT}
+            output = type(self.model).generate(self.model, **own | {"custom_generate": loop})
         else:
             original = self.replaced or functools.partial(type(self.model).generate, self.model)
             output = original(*args, **kwargs)
@@ -62,28 +62,13 @@ class OptimizedGenerate:
 
     def current_engine(self) -> Engine | None:
         """The engine for the model as it is now, or None if the model has to run on its original code."""
-        with self._lock:
-            disk = self._engine and self._engine.disk
-            if (
-                self._snapshot is None
-                or (disk and disk.fingerprint.is_stale)
-                or not self._snapshot.is_current()
-            ):
-                # Dropped first: they may be all that keeps the old weights in memory.
-                self._snapshot = self._engine = None
-                self._fallbacks.of_model.clear()
-                self._engine = self._compile()
-                # After compiling, as a forward pass may itself set attributes.
-                self._snapshot = Snapshot(
-                    self.model, self._engine.decoder.copied_weights if self._engine else ()
-                )
-            return self._engine
+        return self._tracked.current()
 
     def report(self) -> Report:
-        with self._lock:
+        with self._tracked.lock:
             # Only a copy that has never run needs compiling here, and a report should not raise.
-            is_new_copy = self._snapshot is None and not self._fallbacks.of_model
-            engine = self.current_engine() if is_new_copy else self._engine
+            is_new_copy = not self._tracked.is_made and not self._fallbacks.of_model
+            engine = self.current_engine() if is_new_copy else self._tracked.latest
         fallbacks = [*self._fallbacks.of_model, *self._fallbacks.of_calls]
         if engine is None:
             return Report(
@@ -95,6 +80,8 @@ class OptimizedGenerate:
         )
 
     def _compile(self) -> Engine | None:
+        self._fallbacks.of_model.clear()
+        self.speculation.start_afresh()
         note = functools.partial(self._fallbacks.add, self._fallbacks.of_model)
         device = self.model.device
         backend = choose_backend(self.options.backend, device)
@@ -125,7 +112,7 @@ class OptimizedGenerate:
         calls.check_token_ids(arguments)
         if config.guidance_scale not in (None, 1):
             note("the call sets guidance_scale", "its unconditional pass runs on the original code")
-        return EngineLoop(engine, salt, fall_back)
+        return EngineLoop(engine, self.speculation.for_call(engine, arguments, note), salt, fall_back)
 
 
 def _accelerated_call(progress: Progress, started: float) -> Call:
@@ -142,6 +129,7 @@ def _accelerated_call(progress: Progress, started: float) -> Call:
         ttft_s=progress.first_token_at - started,
         tokens_per_s=tokens / (time.perf_counter() - since),
         reuse=progress.reuse,
+        tokens_per_step=progress.rounds / progress.steps if progress.steps else None,
     )
 
 

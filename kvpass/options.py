@@ -1,19 +1,22 @@
 """The options shared by `optimize` and the `torch.compile` backend."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
+
+from torch import nn
 
 from kvpass.errors import KVPassError
 from kvpass.kernels.sealed import BITS
 from kvpass.sizes import parse_size
 
+SPECULATION_MODES = ("auto", "off")
 _CHOICES: dict[str, tuple[object, ...]] = {
     "weights": (None,),
     "kv": (None, *BITS),
     "reuse": ("prefix", "off"),
-    "speculate": ("off",),
     "backend": ("auto", "avx512", "avx2", "generic", "torch"),
     "strict": (False, True),
 }
@@ -26,7 +29,7 @@ class Options:
     weights: str | None = None
     kv: str | None = None
     reuse: str = "prefix"
-    speculate: str = "off"
+    speculate: str | os.PathLike[str] | nn.Module = "auto"
     cache_memory: int | str | None = None
     cache_dir: str | os.PathLike[str] | None = None
     cache_disk: int | str | None = None
@@ -39,6 +42,7 @@ class Options:
             if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
                 valid = ", ".join(map(repr, choices))
                 raise KVPassError(f"{name}={value!r} is not supported. Valid values: {valid}.")
+        object.__setattr__(self, "speculate", _mode_or_draft(self.speculate))
         for name in ("cache_memory", "cache_disk"):
             if (size := getattr(self, name)) is not None and parse_size(size) is None:
                 raise KVPassError(
@@ -56,6 +60,22 @@ class Options:
         # The generated __init__ would refuse an unknown name without listing the valid ones.
         _check_names(options)
         return super().__new__(cls)
+
+
+def _mode_or_draft(value: Any) -> str | nn.Module:
+    name = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(value, nn.Module) or (isinstance(value, str) and value in SPECULATION_MODES):
+        return value
+    if isinstance(name, str) and name:
+        if os.path.isdir(folder := os.path.expanduser(name)):  # noqa: PTH111, PTH112 (pathlib's own can raise)
+            return os.path.abspath(folder)  # noqa: PTH100
+        # A bare word is likelier a misspelt mode than a model, and should not start a download.
+        if isinstance(value, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+            return name
+    raise KVPassError(
+        f"speculate={value!r} is not supported. Valid values: {', '.join(map(repr, SPECULATION_MODES))}, "
+        "a draft model, its folder, or its name on the hub as 'owner/model'."
+    )
 
 
 def _absolute_folder(folder: Any) -> str:

@@ -28,13 +28,15 @@ class Call:
     ttft_s: float | None  # from the call's entry
     tokens_per_s: float  # after the first token
     reuse: list[Reuse] = field(default_factory=list)  # for each row of the batch
+    tokens_per_step: float | None = None  # of the longest row; over 1 where drafts were right
 
     def __str__(self) -> str:
         text = f"{self.prompt_tokens} prompt tokens, {self.new_tokens} new"
         if not self.accelerated:
             return f"on the original code: {text}, {self.tokens_per_s:.1f} tokens/s"
         speed = f"first token in {self.ttft_s:.3f} s, then {self.tokens_per_s:.1f} tokens/s"
-        return f"{text} in {self.steps} steps, {speed}"
+        steps = f"{self.steps} steps" + (f" ({self.tokens_per_step:.2f} tokens a step)" if self.steps else "")
+        return f"{text} in {steps}, {speed}"
 
 
 @dataclass(frozen=True)

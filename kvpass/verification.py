@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from kvpass.api import causal_lm_in, optimized_generate
+from kvpass.api import optimized_generate
+from kvpass.causal_lm import causal_lm_in
 from kvpass.errors import KVPassError
 from kvpass.kernels.interpreter import NARROW_DTYPES
 from kvpass.weights.model_tensors import sharing_tensors

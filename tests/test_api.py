@@ -102,12 +102,13 @@ def test_a_torch_compile_wrapper_is_accepted():
 
 
 def test_the_report_prints_and_is_json_ready():
-    optimized, _ = tiny.pair(dtype=torch.bfloat16)
+    optimized, _ = tiny.pair(dtype=torch.bfloat16, options={"speculate": "off"})
     assert kvpass.report(optimized).last is None and "none yet" in str(kvpass.report(optimized))
     optimized.generate(**INPUTS, max_new_tokens=5)
     report = kvpass.report(optimized)
     data = json.loads(json.dumps(report.to_dict()))
     assert data["last"].pop("ttft_s") > 0 and data["last"].pop("tokens_per_s") > 0
+    assert data["last"].pop("tokens_per_step") == 1
     assert data["last"].pop("reuse") == [{"tokens": 0, "disk_tokens": 0, "stop": "new", "stop_token": 0}]
     assert data == {
         "backend": tiny.BACKENDS[0],
@@ -116,7 +117,7 @@ def test_the_report_prints_and_is_json_ready():
         "kv_bytes_per_token": 2 * 2 * 2 * 16 * 2,
         "last": {"accelerated": True, "prompt_tokens": 9, "reused_tokens": 0, "new_tokens": 5, "steps": 4},
     }
-    assert tiny.BACKENDS[0] in str(report) and "5 new in 4 steps" in str(report)
+    assert tiny.BACKENDS[0] in str(report) and "5 new in 4 steps (1.00 tokens a step)" in str(report)
 
 
 @pytest.mark.parametrize(

@@ -28,8 +28,9 @@ def warns_once(model, cause):
 
 CALLS = {
     "beam search": lambda model: INPUTS | {"num_beams": 2},
-    "assisted generation": lambda model: tiny.prompts(9) | {"prompt_lookup_num_tokens": 2},
-    "assistant_model": lambda model: tiny.prompts(9) | {"assistant_model": tiny.model(seed=1)},
+    "assistant_ensemble_weight": lambda model: (
+        tiny.prompts(9) | {"assistant_model": tiny.model(seed=1), "assistant_ensemble_weight": 0.5}
+    ),
     "past_key_values": lambda model: INPUTS | {"past_key_values": DynamicCache()},
     "position_ids": lambda model: INPUTS | {"position_ids": torch.arange(5, 14).expand(2, -1)},
     "inputs_embeds": lambda model: {"inputs_embeds": model.get_input_embeddings()(INPUTS["input_ids"])},

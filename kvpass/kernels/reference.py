@@ -105,10 +105,10 @@ def store_kv(
     first: Sequence[int] = (),
     second: Sequence[int] = (),
 ) -> None:
-    """Rotates the keys, and writes keys and values to their positions' slots."""
+    """Rotates the keys, and writes keys and values to their slots."""
     kv_heads = keys.shape[1]
-    blocks = [table[p // BLOCK_SIZE] for rows, table in step.sequences() for p in step.positions[rows]]
-    slots = [position % BLOCK_SIZE for position in step.positions]
+    blocks = [table[slot // BLOCK_SIZE] for rows, table in step.sequences() for slot in step.slots[rows]]
+    slots = [slot % BLOCK_SIZE for slot in step.slots]
     keys[blocks, :, :, slots] = _rotate(k.unflatten(1, (kv_heads, -1)), cos, sin, first, second).to(
         keys.dtype
     )
@@ -148,16 +148,21 @@ def attend(
     If there are sealed blocks, it reads those between the sequence's first block and its own.
     """
     queries = _rotate(q.unflatten(1, (-1, keys.shape[2])), cos, sin, first, second)
-    outputs = []
+    outputs, slots = [], step.slots
+
+    def view_of(row: int) -> tuple[int, int | None]:
+        """Rows read the same keys unless they are in different blocks of sealed KV, or branch off a draft."""
+        position = step.positions[row]
+        return position // BLOCK_SIZE if bits else 0, None if slots[row] == position else row
+
     for sequence, (span, blocks) in enumerate(step.sequences()):
-        alike = itertools.groupby(
-            range(span.start, span.stop), lambda row: step.positions[row] // BLOCK_SIZE if bits else 0
-        )
-        for own, group in alike:
+        for (own, branch), group in itertools.groupby(range(span.start, span.stop), view_of):
             rows = list(group)
             positions = [step.positions[row] for row in rows]
             earlier = None if sealed is None else sealed[step.sealed_blocks[sequence][1:own]]
-            k, v = read_kv(keys, values, blocks, max(positions) + 1, earlier, bits)
+            k, v = read_kv(keys, values, blocks, max(slots[row] for row in rows) + 1, earlier, bits)
+            if branch is not None:
+                k, v = k[:, step.slots_read_by(branch)], v[:, step.slots_read_by(branch)]
             added = None if bias is None else bias[rows, : k.shape[1]]
             at = torch.tensor(positions, device=q.device)
             outputs.append(attend_densely(queries[rows], k, v, at, scale, window, softcap, added))

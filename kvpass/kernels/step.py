@@ -18,6 +18,24 @@ class Step:
     # With quantised KV: each sequence's sealed blocks. A query reads its own block and the first from
     # `blocks`, and those between from here. Entries that no query reads may be any block.
     sealed_blocks: list[list[int]] = field(default_factory=list)
+    # With drafts: for each draft token the row that it follows, and -1 for every other token.
+    parents: list[int] = field(default_factory=list)
+
+    @property
+    def slots(self) -> list[int]:
+        """Where each row's KV goes, counted as positions are. A draft token takes the next that is free."""
+        slots = list(self.positions)
+        for row, parent in enumerate(self.parents):
+            if parent >= 0:
+                slots[row] = slots[row - 1] + 1
+        return slots
+
+    def slots_read_by(self, row: int) -> list[int]:
+        """The slot of each position up to a row's own."""
+        slots, read = self.slots, list(range(self.positions[row] + 1))
+        while slots[row] != self.positions[row]:
+            read[self.positions[row]], row = slots[row], self.parents[row]
+        return read
 
     def sequences(self) -> Iterator[tuple[slice, list[int]]]:
         """Each sequence's rows and blocks."""

@@ -17,6 +17,7 @@ _NAMED = [
     name for name in inspect.signature(GenerationMixin.generate).parameters if name not in ("self", "kwargs")
 ]
 _HARMLESS = {"input_ids", "attention_mask", "tokenizer", "trust_remote_code", "logits_to_keep"}
+FOR_ASSISTANT = ("assistant_model", "assistant_tokenizer")
 _EXACT_CACHES = (None, "dynamic", "static", "offloaded", "offloaded_static")
 
 
@@ -64,13 +65,14 @@ def check_token_ids(arguments: dict[str, Any]) -> None:
 
 def check_settings(model: PreTrainedModel, arguments: dict[str, Any]) -> GenerationConfig:
     """Returns the call's settings, or raises Unsupported. Must come before the streamer gets the prompt."""
-    for name in ("custom_generate", "assistant_model", "synced_gpus"):
+    for name in ("custom_generate", "synced_gpus"):
         if arguments.get(name) not in (None, False):
             raise Unsupported(f"the call passes {name}")
-    rest = {name: value for name, value in arguments.items() if name not in _NAMED}
+    rest = {name: value for name, value in arguments.items() if name not in (*_NAMED, *FOR_ASSISTANT)}
     config, for_model = merged_config(model, arguments.get("generation_config"), rest)
     mode = config.get_generation_mode()
-    if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
+    # Assisted generation by prompt lookup only asks for speed, so the engine's own drafters stand in.
+    if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.ASSISTED_GENERATION):
         raise Unsupported(f"the call uses {mode.value.replace('_', ' ')}")
     for name, value in for_model.items():
         if value is not None and name not in _HARMLESS and not _is_plain_flag(name, value):
@@ -79,7 +81,13 @@ def check_settings(model: PreTrainedModel, arguments: dict[str, Any]) -> Generat
     caches = _EXACT_CACHES[:2] if config.return_dict_in_generate else _EXACT_CACHES
     if config.cache_implementation not in caches:
         raise Unsupported(f"the call sets cache_implementation={config.cache_implementation!r}")
-    for name in ("token_healing", "is_assistant"):
+    for name in (
+        "token_healing",
+        "is_assistant",
+        "assistant_early_exit",
+        "use_mtp",
+        "assistant_ensemble_weight",
+    ):
         if getattr(config, name, False):
             raise Unsupported(f"the call sets {name}")
     if torch.is_autocast_enabled(model.device.type):

@@ -1,7 +1,7 @@
 """The one loop under every caller: admit requests, build a flat step, run it, hand out the logits."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -9,11 +9,13 @@ from torch import Tensor
 
 from kvpass.debug import OpTimes
 from kvpass.errors import KVPassError
+from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.runtime.cache import lookup
 from kvpass.runtime.cache.budget import Shortage
 from kvpass.runtime.cache.prefix_cache import PrefixCache
 from kvpass.runtime.cache.shortage import explain_shortage
 from kvpass.runtime.decoder import Decoder
+from kvpass.runtime.draft import Draft, Verified
 from kvpass.runtime.position_table import MOST_POSITIONS
 from kvpass.runtime.request import Request
 from kvpass.runtime.scheduler import STEP_TOKENS, Scheduler
@@ -51,13 +53,23 @@ class Engine:
         finally:
             self.release(requests)
 
-    def run(self, requests: Sequence[Request], times: OpTimes | None = None) -> int:
-        """Computes the requests' pending tokens and sets their logits. Returns the steps that it ran."""
+    def run(
+        self,
+        requests: Sequence[Request],
+        times: OpTimes | None = None,
+        drafts: Mapping[Request, Draft] | None = None,
+    ) -> int:
+        """Computes the requests' pending tokens and sets their logits. Returns the steps that it ran.
+
+        A draft is verified in the same step if its request has one pending token, and memory has room.
+        """
         for request in requests:
             self._check(request)
         steps = 0
         while True:
-            with self.exclusive():
+            with self.exclusive() as cache:
+                for request in () if steps else requests:
+                    cache.settle(request)
                 # Another thread's step may have done the work.
                 if not any(request.pending for request in requests):
                     return steps
@@ -65,9 +77,30 @@ class Engine:
                     self._admit(requests, is_first=not steps)
                 except Shortage as shortage:
                     self._torn = False
-                    raise KVPassError(explain_shortage(self._cache, requests, shortage)) from None
-                self._step(times)
+                    raise KVPassError(explain_shortage(cache, requests, shortage)) from None
+                self._step(times, self._with_room(drafts) if drafts and not steps else {})
                 steps += 1
+
+    @staticmethod
+    def follow(requests: Sequence[Request]) -> bool:
+        """If every request's new token was in its verified draft, sets their logits with no step."""
+        moves = []
+        for request in requests:
+            if (verified := request.verified) is None or (node := verified.next_node(request.tokens)) is None:
+                return False
+            moves.append((request, verified, node))
+        for request, verified, node in moves:
+            verified.path.append(node)
+            request.logits = verified.logits[node]
+        return True
+
+    def rewind(self, request: Request, length: int) -> None:
+        """Afterwards the request's tokens from `length` on may be changed."""
+        with self.exclusive() as cache:
+            # A listed block is never written to, so the request has to be looked up again.
+            if length < len(request.entries) * BLOCK_SIZE:
+                cache.release(request)
+            request.computed = min(request.computed, length)
 
     def release(self, requests: Sequence[Request]) -> None:
         with self.exclusive() as cache:
@@ -91,24 +124,40 @@ class Engine:
 
     def read_kv(self, request: Request, layer: int) -> tuple[Tensor, Tensor]:
         while True:
-            with self.exclusive():
+            with self.exclusive() as cache:
+                cache.settle(request)
                 if not request.pending:
                     return self.decoder.kv.read(layer, *request.tables(request.computed), request.computed)
             self.run([request])  # the cache was cleared under it
 
-    def _step(self, times: OpTimes | None) -> None:
-        batch = self._scheduler.next_batch(self._cache.budget.spare_blocks)
+    def _step(self, times: OpTimes | None, drafts: Mapping[Request, Draft]) -> None:
+        batch = self._scheduler.next_batch(self._cache.budget.spare_blocks, drafts)
         for request, end in batch.ends:
             self._cache.open_up_to(request, end)
         # A step that is interrupted counts for nothing, and leaves nothing to repair.
         self._torn = False
         logits = self.decoder(batch.step(), times)
         self._torn = True
-        for request, row in zip(batch.finishing, logits, strict=True):
-            request.logits = row
+        finishing = batch.finishing
+        # A draft token whose KV overflows can spoil its neighbours' sums, so the next step goes without.
+        if len(logits) > len(finishing) and logits[:, 0].isnan().any():
+            return
+        for request, rows in zip(finishing, logits.split(list(finishing.values()) or 1), strict=False):
+            request.logits = rows[0]
+            if draft := batch.drafts.get(request):
+                request.verified = Verified(draft, len(request.tokens) - 1, rows)
             self._scheduler.remove(request)
         for request, end in batch.ends:
             self._cache.advance(request, end)
+
+    def _with_room(self, drafts: Mapping[Request, Draft]) -> dict[Request, Draft]:
+        return {
+            request: draft
+            for request, draft in drafts.items()
+            if request in self._scheduler
+            and request.pending == 1
+            and self._cache.reserve_draft(request, len(draft.tokens))
+        }
 
     def _admit(self, requests: Sequence[Request], is_first: bool) -> None:
         """A new request is looked up as late as possible, to find what those before it have computed."""

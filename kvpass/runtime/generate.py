@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +19,7 @@ from kvpass.runtime.calls import unpadded_prompts
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.request import Request
 from kvpass.runtime.returned_cache import fill_cache
+from kvpass.runtime.speculation.speculator import Speculator
 from kvpass.transformers_private import CACHE_ARGUMENT, DecodingLoop, original_loop, pad_token
 
 
@@ -27,6 +29,7 @@ class Progress:
 
     prompt_tokens: int
     new_tokens: int = 0
+    rounds: int = 0  # after the first; each gives every row a token
     steps: int = 0
     first_tokens: int = 0
     first_token_at: float = 0.0
@@ -36,8 +39,15 @@ class Progress:
 class EngineLoop(DecodingLoop):
     """Serves one call. `progress` stays None if the call turns out to need the original loop."""
 
-    def __init__(self, engine: Engine, salt: str | None, on_fallback: Callable[[Unsupported], None]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        speculator: Speculator | None,
+        salt: str | None,
+        on_fallback: Callable[[Unsupported], None],
+    ) -> None:
         self._engine = engine
+        self._speculator = speculator
         self._salt = salt
         self._on_fallback = on_fallback
         self.progress: Progress | None = None
@@ -53,7 +63,7 @@ class EngineLoop(DecodingLoop):
 
         growth = config.max_length - input_ids.shape[1] - 1  # the last token is returned but never computed
         requests = [Request(ids, config.prefill_chunk_size, self._salt, len(ids) + growth) for ids in prompts]
-        with self._engine.serving(requests):
+        with self._engine.serving(requests), self._speculator or nullcontext():
             output = self._decode(
                 requests,
                 input_ids,
@@ -125,7 +135,8 @@ class EngineLoop(DecodingLoop):
                 self._engine.release(
                     [request for request, done in zip(requests, stopped, strict=True) if done]
                 )
-            progress.steps += self._engine.run(running, times[1])
+            progress.rounds += 1
+            progress.steps += (self._speculator or self._engine).run(running, times[1])
 
         if streamer is not None:
             streamer.end()

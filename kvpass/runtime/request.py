@@ -6,6 +6,7 @@ from kvpass.kernels.step import BLOCK_SIZE, blocks_for
 from kvpass.runtime.cache.index import Entry
 from kvpass.runtime.cache.pool import Block
 from kvpass.runtime.cache.reuse import Reuse
+from kvpass.runtime.draft import Verified
 
 
 @dataclass(eq=False)
@@ -17,8 +18,9 @@ class Request:
     salt: str | None = None  # it shares KV only with requests of the same salt
     longest: int = 0  # the most tokens that it may come to compute, if that is known
     computed: int = 0  # how many tokens have their KV
-    logits: Tensor | None = None  # [vocabulary], after the last computed token
+    logits: Tensor | None = None  # [vocabulary], after its last token
     reuse: Reuse | None = None
+    verified: Verified | None = None  # its latest draft, of which only the root counts as computed yet
 
     # Where each BLOCK_SIZE positions stay. The first are those of its entries; the rest are its own.
     blocks: list[Block] = field(default_factory=list)

@@ -1,8 +1,10 @@
 """Decides which tokens go into the next step. Plain integers throughout."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
+from kvpass.runtime.draft import Draft
 from kvpass.runtime.request import Request
 
 # Enough to keep prefill bound by arithmetic, and few enough that Ctrl-C and other requests wait little.
@@ -14,25 +16,36 @@ _WORTH_A_WAIT = 8
 @dataclass(frozen=True)
 class Batch:
     ends: list[tuple[Request, int]]  # each request, and how many of its tokens are computed afterwards
+    drafts: dict[Request, Draft]  # of some that reach their last token
 
     @property
-    def finishing(self) -> list[Request]:
-        """One for each wanted row."""
-        return [request for request, end in self.ends if end == len(request.tokens)]
+    def finishing(self) -> dict[Request, int]:
+        """Those that reach their last token, in the order of the wanted rows, and how many each has."""
+        return {request: self._nodes(request) for request, end in self.ends if end == len(request.tokens)}
 
     def step(self) -> Step:
-        """The requests must have blocks up to their ends."""
-        step = Step([], [], [], [], [], [])
+        """The requests must have blocks up to their ends, and for their drafts."""
+        step = Step([], [], [], [], [], [], [])
         for request, end in self.ends:
+            first, nodes = len(step.token_ids), self._nodes(request)
             step.token_ids.extend(request.tokens[request.computed : end])
             step.positions.extend(range(request.computed, end))
-            step.lengths.append(end - request.computed)
-            exact, sealed = request.tables(end)
+            step.parents.extend([-1] * (end - request.computed))
+            last = len(step.token_ids) - 1
+            if draft := self.drafts.get(request):
+                step.token_ids.extend(draft.tokens[1:])
+                step.positions.extend(end - 1 + depth for depth in draft.depths[1:])
+                step.parents.extend(last + parent for parent in draft.parents[1:])
+            step.lengths.append(len(step.token_ids) - first)
+            exact, sealed = request.tables(end - 1 + nodes)
             step.blocks.append(exact)
             step.sealed_blocks.append(sealed)
             if end == len(request.tokens):
-                step.wanted.append(len(step.token_ids) - 1)
+                step.wanted.extend(range(last, last + nodes))
         return step
+
+    def _nodes(self, request: Request) -> int:
+        return len(self.drafts[request].tokens) if request in self.drafts else 1
 
 
 class Scheduler:
@@ -67,7 +80,7 @@ class Scheduler:
             for other in self._requests
         )
 
-    def next_batch(self, spare_blocks: int = 0) -> Batch:
+    def next_batch(self, spare_blocks: int = 0, drafts: Mapping[Request, Draft] | None = None) -> Batch:
         """Changes nothing, so an interrupted step is simply scheduled again.
 
         With quantised KV, each further block that a request enters takes one of the spare ones.
@@ -83,4 +96,5 @@ class Scheduler:
             if end > request.computed:
                 ends.append((request, end))
                 room -= end - request.computed
-        return Batch(ends)
+        drafts = drafts or {}
+        return Batch(ends, {r: drafts[r] for r, end in ends if r in drafts and end == len(r.tokens)})

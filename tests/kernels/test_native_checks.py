@@ -81,6 +81,15 @@ def test_a_bad_instruction_is_refused(program, op, out, arguments, complaint):
         ({"lengths": [3]}, "exceed"),
         ({"lengths": [1]}, "no sequence"),
         ({"wanted": [2]}, "wanted row"),
+        ({"parents": [-1]}, "one parent"),
+        *(({"parents": [-1, parent]}, "earlier row") for parent in (-2, 1, 2**40)),
+        ({"parents": [-1, 0], "lengths": [1, 1], "blocks": [[0], [1]]}, "same sequence"),
+        ({"parents": [-1, 0], "positions": [0, 2]}, "one position after"),
+        (
+            {"token_ids": [0] * 3, "positions": [62, 63, 63], "lengths": [3], "parents": [-1, 0, 0]},
+            "one block",
+        ),
+        ({"token_ids": [0] * 3, "positions": [5, 0, 6], "lengths": [3], "parents": [-1, -1, 0]}, "together"),
         ({"token_ids": [0] * 3, "positions": [0, 1, 2], "lengths": [3]}, "too few rows"),
     ],
 )

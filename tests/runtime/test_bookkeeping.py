@@ -53,4 +53,4 @@ def test_a_long_prompt_does_not_stall_a_decoding_request():
     scheduler, decoding = Scheduler(), Request([1, 2, 3], computed=2)
     scheduler.admit(Request([0] * 5000))
     scheduler.admit(decoding)
-    assert scheduler.next_batch().finishing == [decoding]
+    assert scheduler.next_batch().finishing == {decoding: 1}

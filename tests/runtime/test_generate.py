@@ -104,13 +104,12 @@ def test_callbacks_see_the_calls_that_transformers_would_make(models, eos_token_
     assert [name for name, _ in witnesses[0].calls] == ["put", *["process", "stop", "put"] * 4, "end"]
 
 
-def test_no_work_is_spent_on_padding_or_finished_rows(models, monkeypatch):
-    sizes = []
+def test_no_work_is_spent_on_padding_or_finished_rows(monkeypatch):
+    models, sizes = tiny.pair(options={"speculate": "off"}), []
     original = Decoder.__call__
     monkeypatch.setattr(
         Decoder, "__call__", lambda d, step, times: sizes.append(len(step.token_ids)) or original(d, step)
     )
-    kvpass.cache(models[0]).clear()
     models[0].generate(**BATCH, max_new_tokens=9, stopping_criteria=[Witness()], eos_token_id=2)
     assert sizes == [11 + 3 + 70, 3, 2, 1]
     last = kvpass.report(models[0]).last

@@ -43,10 +43,7 @@ class Program:
 
     def run(self, first: int, last: int, step: Step, timed: bool = False) -> list[float]:
         """Runs instructions [first, last), and returns the seconds of each if timed."""
-        tokens = native.Step(
-            step.token_ids, step.positions, step.lengths, step.blocks, step.wanted, step.sealed_blocks
-        )
-        return self._executor.run(first, last, tokens, torch.get_num_threads(), timed)
+        return self._executor.run(first, last, native.Step(**vars(step)), torch.get_num_threads(), timed)
 
     def clear(self) -> None:
         self._executor.clear()

@@ -136,10 +136,33 @@ class PrefixCache:
                     self.budget.free([request.blocks[index]])
                     request.blocks[index] = entry.block
 
+    def reserve_draft(self, request: Request, nodes: int) -> bool:
+        """Room for a draft on the request's last token. False if there is none."""
+        end = len(request.tokens) - 1 + nodes
+        try:
+            self.reserve(request, end)
+            self.open_up_to(request, end)
+        except Shortage:
+            self._trim(request)
+            return False
+        return True
+
+    def settle(self, request: Request) -> None:
+        """Keeps the KV of the draft tokens that the text has taken, and gives up the room of the others."""
+        if (verified := request.verified) is None:
+            return
+        root, request.verified = verified.start % BLOCK_SIZE, None
+        moves = {root + depth: root + node for depth, node in enumerate(verified.path) if node != depth}
+        if moves:
+            self.storage.move_slots(request.unfinished_block, moves)
+        self.advance(request, verified.start + len(verified.path))
+        self._trim(request)
+
     def release(self, request: Request, warmed: bool = False) -> None:
         """Keeps the request's KV for later ones. Harmless on a request that has none."""
         if request not in self.requests:
             return
+        self.settle(request)
         own = [*request.blocks[len(request.entries) :], *request.open_blocks]
         index, rest = divmod(request.computed, BLOCK_SIZE)
         if rest and (entry := self._list(request, index, request.unfinished_block)):
@@ -186,12 +209,24 @@ class PrefixCache:
 
     def _detach(self, request: Request) -> None:
         request.blocks, request.open_blocks, request.entries, request.computed = [], [], [], 0
+        request.verified = None
         del self.requests[request]
 
+    def _trim(self, request: Request) -> None:
+        """Frees the blocks that lie beyond the request's tokens."""
+        length = len(request.tokens)
+        opened = max(0, blocks_for(length) - request.first_open, length > BLOCK_SIZE)
+        for blocks, kept in ((request.blocks, self._count(length)), (request.open_blocks, opened)):
+            self.budget.free(blocks[kept:])
+            del blocks[kept:]
+
+    def _count(self, length: int) -> int:
+        """The blocks of a sequence. With quantised KV, one that is still open has no place yet."""
+        return max(1, length // BLOCK_SIZE) if self._quantised else blocks_for(length)
+
     def _kinds(self, length: int, start: int = 0) -> list[bool]:
-        """Whether each block of a sequence ends up sealed. One that is still open has no place yet."""
-        count = max(1, length // BLOCK_SIZE) if self._quantised else blocks_for(length)
-        return [self.is_sealed(index) for index in range(start, count)]
+        """Whether each block of a sequence ends up sealed."""
+        return [self.is_sealed(index) for index in range(start, self._count(length))]
 
     def _use(self, request: Request, entry: Entry) -> None:
         self.index.hold([entry])

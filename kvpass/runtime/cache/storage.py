@@ -1,6 +1,8 @@
 """The tensors behind the pool's blocks. A block is one run of bytes, with all the layers in it."""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
@@ -54,6 +56,25 @@ class KVStorage:
 
     def copy(self, source: Block, target: Block) -> None:
         self._row(target).copy_(self._row(source))
+
+    def move_slots(self, block: Block, moves: dict[int, int]) -> None:
+        """Within an exact block, gives each slot in `moves` the KV of the slot that it maps to."""
+        for dtype, (starts, strides) in self._slot_layout.items():
+            elements = self._row(block).view(dtype)
+            for target, source in moves.items():
+                elements.index_copy_(0, starts + target * strides, elements[starts + source * strides])
+
+    @cached_property
+    def _slot_layout(self) -> dict[torch.dtype, tuple[Tensor, Tensor]]:
+        """Where each element of an exact block's first slot lies, and how far on the next slot has it."""
+        found: defaultdict[torch.dtype, list[Tensor]] = defaultdict(list)
+        start = 0
+        for part in self._parts[False]:
+            first, end = (offset // part.dtype.itemsize for offset in (start, start + part.nbytes))
+            places = torch.arange(first, end, device=self.device).view(part.runs_of_tokens, BLOCK_SIZE, -1)
+            found[part.dtype].append(torch.stack([places[:, 0], places[:, 1] - places[:, 0]]).flatten(1))
+            start += part.nbytes
+        return {dtype: tuple(torch.cat(pieces, 1)) for dtype, pieces in found.items()}
 
     def read(
         self, index: int, blocks: list[int], sealed_blocks: list[int], length: int

@@ -5,6 +5,7 @@ from contextlib import suppress
 from os.path import commonprefix
 from types import SimpleNamespace
 
+import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -16,10 +17,12 @@ from kvpass.runtime.cache.prefix import Prefix
 from kvpass.runtime.cache.prefix_cache import PrefixCache
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.request import Request
+from kvpass.runtime.speculation.growing_tree import GrowingTree
 
 # Runs of few kinds and lengths, so that texts often begin alike and part on or beside a block's edge.
 RUNS = st.tuples(st.integers(0, 1), st.sampled_from([1, 9, 31, 63, 64, 130]))
 TEXTS = st.lists(RUNS, min_size=1, max_size=4).map(lambda runs: [t for t, n in runs for _ in range(n)])
+GUESSES = st.lists(st.dictionaries(st.integers(0, 1), st.floats(0.1, 1), min_size=1), max_size=8)
 SALTS = st.sampled_from([None, None, "a"])
 
 
@@ -39,6 +42,9 @@ class Storage:
     def copy(self, source, target):
         self.slots[target] = dict(self.slots[source])
 
+    def move_slots(self, block, moves):
+        self.slots[block] |= {target: self.slots[block][source] for target, source in moves.items()}
+
 
 class Decoder:
     vocabulary = 2
@@ -46,25 +52,28 @@ class Decoder:
 
     def __init__(self, storage):
         self.storage = storage
+        self.texts = []
 
     def __call__(self, step, times):
-        """A row's logits are the text that its query saw."""
-        slots, seen = self.storage.slots, []
+        """A row's logits are the number in `texts` of what its query saw."""
+        slots, first = self.storage.slots, len(self.texts)
         for (rows, exact), sealed in zip(step.sequences(), step.sealed_blocks, strict=True):
-            for token, position in zip(step.token_ids[rows], step.positions[rows], strict=True):
-                own, slot = divmod(position, BLOCK_SIZE)
+            for row in range(rows.start, rows.stop):
+                position = step.positions[row]
+                own, slot = divmod(step.slots[row] if step.parents[row] >= 0 else position, BLOCK_SIZE)
+                before = step.slots_read_by(row)[-2] if step.parents[row] >= 0 else position - 1
                 text = b""
-                for index in range(own + (slot > 0)):
+                for index in range(before // BLOCK_SIZE + 1):
                     is_sealed = self.storage.block_bytes[True] > 0 and 0 < index < own
                     block = Block((sealed if is_sealed else exact)[index], is_sealed)
-                    longer = slots[block][min(position - 1 - index * BLOCK_SIZE, BLOCK_SIZE - 1)]
+                    longer = slots[block][min(before - index * BLOCK_SIZE, BLOCK_SIZE - 1)]
                     assert longer.startswith(text)
                     text = longer
-                seen.append(text + bytes([token]))
-                slots.setdefault(Block(exact[own], False), {})[slot] = seen[-1]
-                if self.storage.block_bytes[True] and own and slot == BLOCK_SIZE - 1:
+                self.texts.append(text + bytes([step.token_ids[row]]))
+                slots.setdefault(Block(exact[own], False), {})[slot] = self.texts[-1]
+                if self.storage.block_bytes[True] and own and position % BLOCK_SIZE == BLOCK_SIZE - 1:
                     slots[Block(sealed[own], True)] = dict(slots[Block(exact[own], False)])
-        return [seen[row] for row in step.wanted]
+        return torch.tensor([first + row for row in step.wanted]).view(-1, 1)
 
 
 class Cache(RuleBasedStateMachine):
@@ -75,17 +84,18 @@ class Cache(RuleBasedStateMachine):
         self.engine = Engine(Decoder(self.storage), self.cache)
         self.running, self.pins, self.computed = [], set(), set()
 
-    def run(self, requests):
+    def run(self, requests, drafts=None):
         try:
-            self.engine.run(requests)
+            if not self.engine.follow(requests):
+                self.engine.run(requests, drafts=drafts)
         except KVPassError:
             assert self.limit < 10**6
             self.engine.release(requests)
             self.running = [request for request in self.running if request not in requests]
             raise
         for request in requests:
-            assert request.logits == bytes(request.tokens)
-            self.computed.add((request.salt, request.logits))
+            assert self.engine.decoder.texts[request.logits] == bytes(request.tokens)
+            self.computed.add((request.salt, bytes(request.tokens)))
 
     @rule(texts=st.lists(TEXTS, min_size=1, max_size=3), salt=SALTS, chunk=st.sampled_from([None, 50]))
     def begin(self, texts, salt, chunk):
@@ -108,6 +118,23 @@ class Cache(RuleBasedStateMachine):
         request.tokens += [more[0]] * more[1]
         with suppress(KVPassError):
             self.run([request])
+
+    @precondition(lambda self: self.running)
+    @rule(data=st.data(), guesses=GUESSES, tokens=st.lists(st.integers(0, 1), min_size=1, max_size=6))
+    def speculate(self, data, guesses, tokens):
+        request = data.draw(st.sampled_from(self.running))
+        with suppress(KVPassError):
+            for token in tokens:
+                request.tokens.append(token)
+                tree = GrowingTree(request, trust=1, deepest=99, vocabulary=2)
+                for chances in guesses:
+                    tree.offer(chances)
+                    if not tree.grow():
+                        break
+                self.run([request], {request: tree.draft(99)})
+        # Only now can other requests find the tokens that it took from the draft.
+        with self.engine.exclusive() as cache:
+            cache.settle(request)
 
     @precondition(lambda self: self.running)
     @rule(data=st.data(), pin=st.sampled_from([False, False, False, True]))

@@ -141,9 +141,9 @@ NB_MODULE(_native, m) {
   m.attr("BLOCK_SIZE") = kBlockSize;
   m.def("supported_variants", &supported_variants);
   define_instructions(m);
-  nb::class_<Step>(m, "Step").def(nb::init<Indices, Indices, Indices, Tables, Indices, Tables>(),
+  nb::class_<Step>(m, "Step").def(nb::init<Indices, Indices, Indices, Tables, Indices, Tables, Indices>(),
                                   "token_ids"_a, "positions"_a, "lengths"_a, "blocks"_a, "wanted"_a,
-                                  "sealed_blocks"_a);
+                                  "sealed_blocks"_a, "parents"_a);
   nb::class_<GuardedExecutor>(m, "Executor")
       .def(nb::init<std::string>(), "variant"_a)
       .def("append", &GuardedExecutor::append, "instruction"_a, "on_wanted"_a = false)

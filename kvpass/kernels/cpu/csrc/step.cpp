@@ -20,13 +20,17 @@ Index largest_index(const std::vector<Index>& values, const char* complaint) {
 
 Step::Step(std::vector<Index> token_ids_, std::vector<Index> positions_, const std::vector<Index>& lengths,
            std::vector<std::vector<Index>> blocks_, std::vector<Index> wanted_,
-           std::vector<std::vector<Index>> sealed_blocks_)
+           std::vector<std::vector<Index>> sealed_blocks_, std::vector<Index> parents_)
     : token_ids(std::move(token_ids_)),
       positions(std::move(positions_)),
       blocks(std::move(blocks_)),
       wanted(std::move(wanted_)),
-      sealed_blocks(std::move(sealed_blocks_)) {
+      sealed_blocks(std::move(sealed_blocks_)),
+      parents(std::move(parents_)),
+      slots(positions) {
   const Index tokens = token_ids.size();
+  if (parents.empty()) parents.assign(tokens, -1);
+  require(Index(parents.size()) == tokens, "each token needs one parent");
   require(tokens <= kMaxSize && positions.size() == token_ids.size(), "each token needs one position");
   require(lengths.size() == blocks.size(), "each sequence needs one block table");
   for (Index sequence = 0; sequence < Index(sealed_blocks.size()); ++sequence) {
@@ -45,6 +49,9 @@ Step::Step(std::vector<Index> token_ids_, std::vector<Index> positions_, const s
     require(lengths[sequence] >= 0 && lengths[sequence] <= tokens - start, "the sequences exceed the tokens");
     last_block = std::max(last_block, largest_index(blocks[sequence], "a block is out of range"));
     const Index end = start + lengths[sequence];
+    for (Index row = start; row < end; ++row) {
+      if (parents[row] != -1) place_draft(row, start);
+    }
     for (Index row = start, rows; row < end; row += rows) {
       const auto is_alike = [&](Index other) {
         return positions[other] / kBlockSize == positions[row] / kBlockSize;
@@ -58,6 +65,17 @@ Step::Step(std::vector<Index> token_ids_, std::vector<Index> positions_, const s
     start = end;
   }
   require(start == tokens, "a token belongs to no sequence");
+}
+
+void Step::place_draft(Index row, Index sequence_start) {
+  const Index parent = parents[row];
+  require(parent >= sequence_start && parent < row, "a parent must be an earlier row of the same sequence");
+  require(positions[row] == positions[parent] + 1, "a draft token must stand one position after its parent");
+  slots[row] = slots[row - 1] + 1;
+  require(slots[row] > slots[parent], "a draft's tokens must lie together");
+  require(slots[row] / kBlockSize == positions[row] / kBlockSize &&
+              (!is_displaced(parent) || positions[row] % kBlockSize > 0),
+          "a draft that branches must stay within one block");
 }
 
 }  // namespace kvpass

@@ -17,17 +17,26 @@ struct Step {
   // Throws std::invalid_argument unless the parts agree. A sequence with no blocks has no KV.
   Step(std::vector<Index> token_ids, std::vector<Index> positions, const std::vector<Index>& lengths,
        std::vector<std::vector<Index>> blocks, std::vector<Index> wanted,
-       std::vector<std::vector<Index>> sealed_blocks);
+       std::vector<std::vector<Index>> sealed_blocks, std::vector<Index> parents);
 
   std::vector<Index> token_ids, positions;        // [tokens]
   std::vector<std::vector<Index>> blocks;         // [sequences][position / kBlockSize]
   std::vector<Index> wanted;                      // rows whose logits are wanted
   std::vector<std::vector<Index>> sealed_blocks;  // as `blocks`, or empty
+  std::vector<Index> parents;                     // [tokens]: a draft token's parent row, else -1
 
+  // [tokens]: where each row's KV goes, counted as positions are. A row that is displaced, with its slot
+  // after its position, has both in one block, and so have its descendants.
+  std::vector<Index> slots;
   std::vector<QueryTile> tiles;
   std::vector<QueryTile> filling_tiles;  // those that end a block other than a sequence's first
   Index last_token_id = -1, last_position = -1, last_block = -1, last_sealed_block = -1;
   bool blocks_cover_positions = true;
+
+  bool is_displaced(Index row) const { return slots[row] != positions[row]; }
+
+ private:
+  void place_draft(Index row, Index sequence_start);
 };
 
 }  // namespace kvpass

@@ -3,6 +3,9 @@
 // The context is cut into spans at fixed positions. A query takes a softmax within each span, and
 // merges the spans from first to last. One thread may do all of a query's spans, or many threads
 // one each: the arithmetic is the same.
+//
+// A draft token's ancestors lie in slots, with other branches between them. Their scores move to their
+// positions for the softmax and back afterwards, so every sum is that of plain decoding.
 #pragma once
 
 #include "block_products.h"
@@ -135,7 +138,8 @@ class AttentionKernel {
       clear(states[r]);
       ranges[r] = visible(token_of(unit, first + r), span);
       if (ranges[r].begin >= ranges[r].end) continue;
-      any = {lesser(any.begin, ranges[r].begin), greater(any.end, ranges[r].end)};
+      const Index end = lesser(step_.slots[token_of(unit, first + r)] + 1 - span * kSpan, kSpan);
+      any = {lesser(any.begin, ranges[r].begin), greater(any.end, end)};
     }
     if (any.begin >= any.end) return;
     const Index span_block = span * (kSpan / kBlockSize), first_block = span_block + any.begin / kBlockSize;
@@ -150,8 +154,13 @@ class AttentionKernel {
       blocks.score<Rows>(queries, block, slots, {scores_ + start, kSpan}, next);
     });
     for (int r = 0; r < Rows; ++r) {
-      const float* bias = op_.bias.data ? row(op_.bias, token_of(unit, first + r)) + span * kSpan : nullptr;
-      weigh(scores_ + r * kSpan, computed, ranges[r], bias, states[r]);
+      const Index token = token_of(unit, first + r);
+      const float* bias = op_.bias.data ? row(op_.bias, token) + span * kSpan : nullptr;
+      float* scores = scores_ + r * kSpan;
+      const Index moved = displaced_in_sight(token, span, ranges[r]);
+      move_to_positions(scores, token, moved);
+      weigh(scores, computed, ranges[r], bias, states[r]);
+      move_to_slots(scores, token, moved);
     }
     // Not in whole vectors: a slot past the last position may hold anything, and 0 * NaN is NaN.
     for_each_block(any, [&](Index start, Range slots) {
@@ -160,6 +169,31 @@ class AttentionKernel {
       const void* next = blocks.address(lesser(block + 1, blocks.own), is_last ? kKeys : kValues);
       blocks.add_values<Rows>({scores_ + start, kSpan}, block, slots, states, next);
     });
+  }
+
+  // How many of the token and its ancestors are displaced, and visible in this span.
+  Index displaced_in_sight(Index token, Index span, Range visible) const {
+    if (step_.positions[token] / kSpan != span) return 0;
+    Index count = 0;
+    for (; count < visible.end - visible.begin && step_.is_displaced(token); token = step_.parents[token]) {
+      ++count;
+    }
+    return count;
+  }
+
+  // Ancestors first, as a token's position may be the slot of one of them.
+  void move_to_positions(float* scores, Index token, Index count) const {
+    if (count == 0) return;
+    move_to_positions(scores, step_.parents[token], count - 1);
+    scores[step_.positions[token] % kSpan] = scores[step_.slots[token] % kSpan];
+  }
+
+  void move_to_slots(float* weights, Index token, Index count) const {
+    for (; count > 0; --count, token = step_.parents[token]) {
+      float& weight = weights[step_.positions[token] % kSpan];
+      weights[step_.slots[token] % kSpan] = weight;
+      weight = 0;
+    }
   }
 
   // Calls body(where the block starts, its slots in the range).

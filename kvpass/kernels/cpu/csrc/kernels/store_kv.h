@@ -47,9 +47,9 @@ inline void run(const StoreKV& op, const Step& step, Index, Worker& worker) {
     const QueryTile& tile = step.tiles[task / op.kv.kv_heads];
     with_type(op.kv.keys.dtype, [&](auto type) {
       for (Index token = tile.first_row; token < tile.first_row + tile.rows; ++token) {
-        const Index position = step.positions[token];
+        const Index slot = step.slots[token];
         store_token<decltype(type)>(op, token, task % op.kv.kv_heads,
-                                    step.blocks[tile.sequence][position / kBlockSize], position % kBlockSize,
+                                    step.blocks[tile.sequence][slot / kBlockSize], slot % kBlockSize,
                                     reinterpret_cast<float*>(worker.own));
       }
     });

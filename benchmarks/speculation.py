@@ -1,0 +1,170 @@
+"""Speculation against its peers. Run it with nothing else running: `make bench-speculation`."""
+
+import argparse
+import contextlib
+import random
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, AutoTokenizer, BatchEncoding, PreTrainedModel
+
+import kvpass
+from benchmarks import tasks
+from benchmarks.contestants import Clock
+from benchmarks.llama_cpp import LlamaServer
+from benchmarks.machine import describe_cpu
+from benchmarks.prompts import read_prompts
+
+_HOT = {"do_sample": True, "temperature": 1.5, "top_k": 0, "top_p": 1.0}
+_BATCH, _BATCHES = 16, 3
+# A reply loops if more than this share of its runs of 8 tokens have come up in it before.
+_RUN, _MOST_REPEATED = 8, 0.25
+
+
+class Reply(NamedTuple):
+    tokens: int  # after the first
+    seconds: float
+    steps: float | None = None
+    texts: list[list[int]] | None = None  # only where they must equal plain decoding's
+
+
+Contestants = dict[str, Callable[[BatchEncoding], Reply]]
+
+
+def main() -> None:
+    kinds = ["code", "text", "chat", "hot", "batch"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kinds", nargs="+", choices=kinds, default=kinds)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--draft", help="a draft model to try on open chat too, with the peers")
+    parser.add_argument("--no-peers", action="store_true", help="measure kvpass alone")
+    parser.add_argument("--prompts", type=Path, help="Spec-Bench's questions, for open chat")
+    parser.add_argument("--count", type=int, default=10, help="prompts of each kind, not counting loops")
+    parser.add_argument("--tokens", type=int, default=192, help="the most in a reply")
+    parser.add_argument("--seed", type=int, default=0, help="chooses the prompts")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    args = parser.parse_args()
+    if min(args.count, args.threads, args.tokens - 1) < 1:
+        parser.error("count and threads must be at least 1, and tokens at least 2")
+    torch.set_num_threads(args.threads)
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
+
+    chat = read_prompts(args.prompts, tasks.OPEN_CATEGORIES) if args.prompts else tasks.OPEN_CHAT
+    prompts = defaultdict(lambda: chat, code=tasks.code_edits(), text=tasks.text_edits())
+    tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="left")
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
+    print(f"{args.model}, {args.threads} threads of {describe_cpu()}, up to {args.tokens} tokens a reply\n")
+    print(
+        "| kind | prompts (loops left out) | contestant | tokens/s | times plain | median (range) | tokens a step |"
+    )
+    print("|---" * 7 + "|")
+    for kind in args.kinds:
+        texts = random.Random(args.seed).sample(prompts[kind], len(prompts[kind]))
+        settings = {"max_new_tokens": args.tokens} | (_HOT if kind == "hot" else {"do_sample": False})
+        contestants: Contestants = {name: partial(_ours, model, name, settings) for name in ("off", "auto")}
+        groups = [[text] for text in texts]
+        if kind == "batch":
+            groups = [(texts * 2)[start : start + _BATCH] for start in range(_BATCHES)]
+        with contextlib.ExitStack() as stack:
+            if kind == "chat" and args.draft:
+                contestants |= dict(_with_a_draft_model(model, settings, args, stack))
+            _compare(kind, contestants, (_encode(tokenizer, group) for group in groups), args.count)
+
+
+def _with_a_draft_model(
+    model: PreTrainedModel, settings: dict[str, Any], args: argparse.Namespace, stack: contextlib.ExitStack
+) -> Iterator[tuple[str, Callable[[BatchEncoding], Reply]]]:
+    AutoTokenizer.from_pretrained(args.draft)  # llama.cpp's converter reads its files
+    draft = AutoModelForCausalLM.from_pretrained(args.draft, dtype=torch.bfloat16)
+    yield "draft model", partial(_ours, model, draft, settings)
+    if args.no_peers:
+        return
+    yield "transformers, assisted", partial(_unoptimized, model, settings | {"assistant_model": draft})
+    # Its default, and a longer draft that ends where the draft model is unsure.
+    for most, least_chance in ((3, 0.0), (8, 0.4)):
+        options = f"--spec-type draft-simple --spec-draft-n-max {most} --spec-draft-p-min {least_chance}"
+        server = LlamaServer(args.model, "bf16", args.threads, "f16", True, args.draft, options)
+        stack.callback(server.close)
+        yield f"llama.cpp BF16, up to {most} drafted", partial(_served, server, args.tokens)
+
+
+def _encode(tokenizer: Any, texts: list[str]) -> BatchEncoding:
+    chats = [[{"role": "user", "content": text}] for text in texts]
+    return tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+
+
+def _ours(model: PreTrainedModel, speculate: Any, settings: dict[str, Any], inputs: BatchEncoding) -> Reply:
+    """Optimized anew, so that nothing is left of earlier texts or timings."""
+    kvpass.optimize(model, speculate=speculate, strict=True)
+    torch.manual_seed(0)
+    texts = model.generate(**inputs, **settings)[:, inputs["input_ids"].shape[1] :].tolist()
+    last = kvpass.report(model).last
+    tokens = last.new_tokens - len(texts)
+    return Reply(tokens, tokens / last.tokens_per_s, tokens / (last.tokens_per_step or 1), texts)
+
+
+def _unoptimized(model: PreTrainedModel, settings: dict[str, Any], inputs: BatchEncoding) -> Reply:
+    kvpass.restore(model).generate(**inputs, **settings, streamer=(clock := Clock()))
+    return Reply(sum(clock.counts[2:]), time.perf_counter() - clock.times[1])
+
+
+def _served(server: LlamaServer, tokens: int, inputs: BatchEncoding) -> Reply:
+    return Reply(*server.reply(inputs["input_ids"][0].tolist(), tokens))
+
+
+def _compare(kind: str, contestants: Contestants, prompts: Iterator[BatchEncoding], count: int) -> None:
+    rounds: list[dict[str, Reply]] = []
+    loops = 0
+    for inputs in prompts:
+        print(f"{kind}: prompt {len(rounds) + 1}", file=sys.stderr)
+        names = list(contestants)
+        if len(rounds) % 2:
+            names = ["auto", "off", *names[:1:-1]]
+        replies = {name: contestants[name](inputs) for name in names[:2]}
+        texts = replies["off"].texts or []
+        is_loop = len(texts) == 1 and _loops(texts[0])
+        replies |= {name: contestants[name](inputs) for name in ([] if is_loop else names[2:])}
+        if any(reply.texts not in (None, texts) for reply in replies.values()):
+            raise SystemExit(f"{kind}, prompt {len(rounds) + loops + 1}: speculation changed the tokens.")
+        loops += is_loop
+        if not is_loop and all(reply.tokens for reply in replies.values()):
+            rounds.append(replies)
+        if len(rounds) == count:
+            break
+    for name in contestants if rounds else ():
+        print(f"| {kind} | {len(rounds)} ({loops}) | {name} | {_figures(rounds, name)} |", flush=True)
+
+
+def _loops(text: list[int]) -> bool:
+    runs = [tuple(text[start : start + _RUN]) for start in range(len(text) - _RUN)]
+    return len(runs) - len(set(runs)) > _MOST_REPEATED * len(runs)
+
+
+def _figures(rounds: list[dict[str, Reply]], name: str) -> str:
+    """The rate is all tokens over all seconds, so that a slow reply weighs what it would for a user."""
+
+    def rate(name: str, rounds: list[dict[str, Reply]]) -> float:
+        return sum(r[name].tokens for r in rounds) / sum(r[name].seconds for r in rounds)
+
+    ratios = [rate(name, [replies]) / rate("off", [replies]) for replies in rounds]
+    steps = sum(replies[name].steps or 0 for replies in rounds)
+    cells = [
+        f"{rate(name, rounds):.1f}",
+        f"{rate(name, rounds) / rate('off', rounds):.2f}",
+        f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
+        f"{sum(replies[name].tokens for replies in rounds) / steps:.2f}" if steps else "",
+    ]
+    return " | ".join(cells)
+
+
+if __name__ == "__main__":
+    main()

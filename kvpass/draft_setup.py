@@ -1,0 +1,85 @@
+"""From a draft model, or its name, to an engine that can draft for a target."""
+
+import os
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.utils import cached_file
+
+from kvpass.cache_setup import make_cache
+from kvpass.causal_lm import causal_lm_in
+from kvpass.compiler import compile_model
+from kvpass.errors import KVPassError, Unsupported
+from kvpass.kernels.selection import choose_backend
+from kvpass.options import Options
+from kvpass.runtime.engine import Engine
+from kvpass.tracked_engine import TrackedEngine
+
+# Models of one family pad their tables differently, and may give a few spare ids to special tokens.
+_MOST_PADDING, _LEAST_AGREEMENT = 128, 0.99
+
+
+class CompiledDraft:
+    """`engine()` is None while the model cannot draft, and `obstacle` then says why."""
+
+    def __init__(self, source: Any, target: PreTrainedModel, options: Options) -> None:
+        self.source = source
+        is_name = isinstance(source, str)
+        self._model = _load(source, target.device) if is_name else causal_lm_in(source, "A draft")
+        self._options = Options(
+            reuse=options.reuse, cache_memory=options.cache_memory, backend=options.backend
+        )
+        self._tracked = TrackedEngine(self._model, self._compile)
+        self.mismatch = self.obstacle = _vocabulary_mismatch(self._model, target)
+
+    def engine(self) -> Engine | None:
+        return None if self.mismatch else self._tracked.current()
+
+    def clear(self) -> None:
+        if engine := self._tracked.latest:
+            engine.clear()
+
+    def _compile(self) -> Engine | None:
+        try:
+            backend = choose_backend(self._options.backend, self._model.device)
+            decoder = compile_model(self._model, backend, self._options)
+        except Unsupported as cause:
+            self.obstacle = f"the draft model cannot be compiled: {cause}"
+            return None
+        return Engine(decoder, make_cache(self._model, decoder, self._options))
+
+
+def _load(name: str, device: torch.device) -> PreTrainedModel:
+    try:
+        # Loading may draw random numbers, and the program's seed must give the text that it gave before.
+        with torch.random.fork_rng(devices=[]):
+            model = AutoModelForCausalLM.from_pretrained(name, trust_remote_code=False, use_safetensors=True)
+    except Exception as error:
+        cause = next(iter(str(error).splitlines()), type(error).__name__)
+        raise KVPassError(
+            f"speculate={name!r} could not be loaded as a draft model: {cause} "
+            "Check the name, or load the model yourself and pass that."
+        ) from error
+    _tokens_of(name, may_download=True)
+    return model.to(device)
+
+
+def _vocabulary_mismatch(draft: PreTrainedModel, target: PreTrainedModel) -> str | None:
+    """By their tokenizers where both are on this machine, and else by their sizes alone."""
+    ours, theirs = (model.config.get_text_config().vocab_size for model in (draft, target))
+    tokens, wanted = _tokens_of(draft.name_or_path), _tokens_of(target.name_or_path)
+    if abs(ours - theirs) > (_MOST_PADDING if tokens and wanted else 0):
+        return f"the draft model has another vocabulary ({ours} tokens, against the model's {theirs})"
+    if tokens and wanted and len(tokens.items() & wanted.items()) < _LEAST_AGREEMENT * len(wanted):
+        return "the draft model has another vocabulary (its tokenizer gives tokens other ids)"
+    return None
+
+
+def _tokens_of(name: str | os.PathLike[str], may_download: bool = False) -> dict[str, int]:
+    try:
+        path = name and cached_file(name, "tokenizer.json", local_files_only=not may_download)
+        return Tokenizer.from_file(path).get_vocab(with_added_tokens=False) if path else {}
+    except Exception:  # tokenizers raises nothing narrower
+        return {}

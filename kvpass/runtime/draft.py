@@ -1,0 +1,44 @@
+"""Tokens that may come next, as the engine verifies them."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A tree. Node 0 is the request's last token, and a node comes after its parent.
+
+    Node i keeps its KV i slots after the root's. Unless the tree is a chain, in which that is each
+    node's position, all those slots must lie in the root's block.
+    """
+
+    tokens: list[int]
+    parents: list[int]  # -1 for the root
+
+    @property
+    def depths(self) -> list[int]:
+        depths: list[int] = []
+        for parent in self.parents:
+            depths.append(0 if parent < 0 else depths[parent] + 1)
+        return depths
+
+    def child(self, node: int, token: int) -> int | None:
+        nodes = range(node + 1, len(self.tokens))
+        return next((i for i in nodes if self.parents[i] == node and self.tokens[i] == token), None)
+
+
+@dataclass(frozen=True)
+class Verified:
+    """A draft after its step. Its owner chooses tokens as ever, and those in the tree need no step."""
+
+    draft: Draft
+    start: int  # the root's position
+    logits: Tensor  # [nodes, vocabulary]
+    path: list[int] = field(default_factory=lambda: [0])  # the nodes that the text has taken
+
+    def next_node(self, tokens: list[int]) -> int | None:
+        """Where the path goes on, if the text has grown by one token and that is in the tree."""
+        if len(tokens) != self.start + len(self.path) + 1:
+            return None
+        return self.draft.child(self.path[-1], tokens[-1])

@@ -1,0 +1,64 @@
+import os
+from collections.abc import Sequence
+
+import torch
+
+from kvpass.errors import KVPassError
+from kvpass.runtime.engine import Engine
+from kvpass.runtime.request import Request
+from kvpass.runtime.speculation.drafter import Clue, Drafter, Kind, Path
+from kvpass.runtime.speculation.likeliest import likeliest
+
+_FIRST, _OTHER = Kind("the draft model's choice", 2.5), Kind("the draft model's runner-up", 1.5)
+_OFFERED = 3
+
+
+class DraftModel(Drafter):
+    """A smaller model on an engine of its own. It follows one path for each request, and can go back."""
+
+    is_dear = True
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._twins: dict[Request, Request] = {}
+        self._agreed: dict[Request, int] = {}  # how many of a twin's tokens are known to be its request's
+        self._given_up: set[Request] = set()  # it has run out of positions or memory for these
+
+    def finish(self, request: Request) -> None:
+        if request in self._twins:
+            self._follow(request, ())
+            self._engine.release([self._twins.pop(request)])
+
+    def clues(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Clue]]:
+        asked = {r: path for r, path in zip(requests, paths, strict=True) if r not in self._given_up}
+        twins = [self._follow(request, path) for request, path in asked.items()]
+        expected = {}
+        try:
+            if twins:
+                self._engine.run(twins)
+                logits = torch.stack([twin.logits for twin in twins])  # type: ignore[misc]
+                expected = dict(zip(asked, likeliest(logits, _OFFERED), strict=True))
+        except KVPassError:
+            self._engine.release(twins)
+            self._given_up.update(asked)
+        return [_as_clues(expected.get(request, {})) for request in requests]
+
+    def _follow(self, request: Request, path: Path) -> Request:
+        """Gives the twin the request's text and the path. It keeps the KV of what they had in common."""
+        twin = self._twins.setdefault(request, Request([], salt=request.salt))
+        agreed, vocabulary = self._agreed.get(request, 0), self._engine.decoder.vocabulary
+        # Its table may lack the target's last few ids. Any token will do in their place.
+        rest = [token if token < vocabulary else 0 for token in (*request.tokens[agreed:], *path)]
+        common = len(os.path.commonprefix([twin.tokens[agreed:], rest]))
+        # The last token is computed again, for its logits.
+        self._engine.rewind(twin, min(agreed + common, agreed + len(rest) - 1))
+        twin.tokens[agreed:], self._agreed[request] = rest, len(request.tokens)
+        return twin
+
+
+def _as_clues(expected: dict[int, float]) -> list[Clue]:
+    """Its probabilities as odds. Even a draft model that is sure is wrong now and then."""
+    doubt = 1.05 - max(expected.values(), default=0)
+    return [
+        Clue(token, _OTHER if rank else _FIRST, p / doubt) for rank, (token, p) in enumerate(expected.items())
+    ]

@@ -1,0 +1,48 @@
+"""What a source of guesses offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kvpass.runtime.draft import Verified
+from kvpass.runtime.request import Request
+
+Path = tuple[int, ...]  # draft tokens that would follow a request's own
+
+
+class Kind(NamedTuple):
+    """Clues of one kind are trusted alike, by a weight that is learnt from how they turn out."""
+
+    name: str
+    first_weight: float  # the odds that a clue of strength 1 is right, if it is the only one
+
+
+class Clue(NamedTuple):
+    token: int
+    kind: Kind
+    strength: float = 1.0
+
+
+class Drafter(ABC):
+    """What it learns under one salt must not show under another."""
+
+    # A dear drafter is timed, and asked only where that is likely to pay.
+    is_dear = False
+
+    @abstractmethod
+    def clues(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Clue]]:
+        """For each request, what may come after its tokens and its path."""
+
+    def read(self, request: Request, start: int) -> None:  # noqa: B027
+        """The request's tokens from `start` on are new."""
+
+    def study(self, request: Request, verified: Verified) -> None:  # noqa: B027
+        """A step has given these logits."""
+
+    def finish(self, request: Request) -> None:  # noqa: B027
+        """No more is asked about this request."""
+
+
+def context_of(request: Request, path: Path, length: int) -> Path:
+    """The last tokens of a request's text after a path."""
+    return (*request.tokens[-length:], *path)[-length:]

@@ -1,0 +1,57 @@
+"""One request's draft while it grows, likeliest node first."""
+
+import heapq
+
+from kvpass.kernels.step import BLOCK_SIZE
+from kvpass.runtime.draft import Draft
+from kvpass.runtime.request import Request
+from kvpass.runtime.speculation.drafter import Clue, Path
+
+
+class GrowingTree:
+    def __init__(self, request: Request, trust: float, deepest: int, vocabulary: int) -> None:
+        self.request = request
+        self.trust = trust
+        self.paths: list[Path] = [()]  # of the nodes, in the order that they were added
+        self.chances = [1.0]  # that the text reaches each
+        self.reach = [1.0]  # by depth: the chance that the text reaches some node
+        self.clues: dict[Path, list[Clue]] = {}
+        self.dear_path: Path | None = None  # the last that a dear drafter was asked about
+        self._deepest = deepest
+        self._vocabulary = vocabulary
+        self._slots = (
+            BLOCK_SIZE - (len(request.tokens) - 1) % BLOCK_SIZE
+        )  # from the root's to its block's end
+        self._buds: list[tuple[float, Path]] = []
+
+    @property
+    def can_deepen(self) -> bool:
+        """Whether the newest node may have children."""
+        return len(self.paths[-1]) < self._deepest
+
+    def offer(self, chances: dict[int, float]) -> None:
+        """Children for the newest node."""
+        for token, chance in chances.items():
+            if token < self._vocabulary:  # a head may be wider than the embedding, and a draft model too
+                heapq.heappush(self._buds, (-self.chances[-1] * chance, (*self.paths[-1], token)))
+
+    def grow(self) -> bool:
+        """Adds the likeliest node that fits, if there is one."""
+        while self._buds:
+            negative, path = heapq.heappop(self._buds)
+            # Only a chain may go on into the next block.
+            if len(self.paths) < self._slots or len(path) == len(self.paths):
+                self.paths.append(path)
+                self.chances.append(-negative)
+                self.reach += [0.0] * (len(path) + 1 - len(self.reach))
+                self.reach[len(path)] -= negative
+                return True
+        return False
+
+    def draft(self, nodes: int) -> Draft:
+        """The first nodes, depth first. The likeliest path then has its KV in place already."""
+        rank = {path: index for index, path in enumerate(self.paths[:nodes])}
+        paths = sorted(rank, key=lambda path: [rank[path[: depth + 1]] for depth in range(len(path))])
+        node = {path: index for index, path in enumerate(paths)}
+        tokens = [self.request.tokens[-1], *(path[-1] for path in paths[1:])]
+        return Draft(tokens, [-1, *(node[path[:-1]] for path in paths[1:])])

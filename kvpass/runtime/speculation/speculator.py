@@ -1,0 +1,122 @@
+"""Runs a call's requests on the engine, with drafts where they pay."""
+
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from kvpass.debug import OpTimes
+from kvpass.runtime.draft import Draft, Verified
+from kvpass.runtime.engine import Engine
+from kvpass.runtime.request import Request
+from kvpass.runtime.speculation.acceptance import Acceptance
+from kvpass.runtime.speculation.common_tokens import CommonTokens
+from kvpass.runtime.speculation.controller import Controller
+from kvpass.runtime.speculation.drafter import Drafter
+from kvpass.runtime.speculation.growing_tree import GrowingTree
+from kvpass.runtime.speculation.step_costs import PLAIN_STEPS, StepCosts
+from kvpass.runtime.speculation.successors import Successors
+from kvpass.runtime.speculation.suffix_index import SuffixIndex
+
+MOST_NODES = 32
+# More rows hardly ever all guess right, and their step is bound by arithmetic anyway.
+MOST_ROWS = 8
+# After this many plans in a row with no draft, as many steps again go without a plan.
+_PATIENCE = 8
+
+
+def drafters_without_a_model() -> list[Drafter]:
+    return [SuffixIndex(), Successors(), CommonTokens()]
+
+
+@dataclass
+class Experience:
+    """What lasts from call to call."""
+
+    drafters: list[Drafter]
+    acceptance: Acceptance = field(default_factory=Acceptance)
+    costs: dict[int, StepCosts] = field(default_factory=dict)  # by the rows in a step
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+class Speculator:
+    """Serves one call. `run` does what the engine's does, often without a step."""
+
+    def __init__(self, engine: Engine, experience: Experience, more_drafters: Sequence[Drafter] = ()) -> None:
+        self._engine = engine
+        self._experience = experience
+        self._drafters = [*experience.drafters, *more_drafters]
+        self._controller = Controller(self._drafters, experience.acceptance)
+        self._trees: dict[Request, GrowingTree] = {}  # each request's latest
+        self._read: dict[Request, int] = {}  # how many of its tokens the drafters have seen
+        self._idle_steps = 0
+
+    def run(self, requests: Sequence[Request], times: OpTimes | None = None) -> int:
+        if self._engine.follow(requests):
+            return 0
+        is_resting = self._idle_steps > _PATIENCE and self._idle_steps % _PATIENCE > 0
+        if len(requests) > MOST_ROWS or is_resting:
+            self._idle_steps += is_resting
+            return self._engine.run(requests, times)
+
+        start, experience = time.perf_counter(), self._experience
+        with experience.lock:
+            costs = experience.costs.setdefault(
+                len(requests), StepCosts(min(MOST_NODES, 2 * MOST_NODES // len(requests)))
+            )
+            trees = [self._new_tree(request) for request in requests]
+            is_timed = costs.steps >= PLAIN_STEPS
+            nodes = self._controller.plan(trees, costs) if is_timed else 1
+        self._idle_steps = self._idle_steps + 1 if nodes == 1 else 0
+        drafts = {tree.request: tree.draft(nodes) for tree in trees}
+        steps = self._engine.run(requests, times, drafts)
+        with experience.lock:
+            for request in requests:
+                self._study(request, request.verified)
+            # Another thread's step may have taken these along, or memory may have been too short for them.
+            if steps == 1 and all(_was_verified(*pair) for pair in drafts.items()):
+                costs.record(nodes, time.perf_counter() - start - self._controller.dear_seconds * is_timed)
+        return steps
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        """Later calls may then draw on the ends of these texts too."""
+        with self._experience.lock:
+            for request in self._read:
+                self._catch_up(request)
+                for drafter in self._drafters:
+                    drafter.finish(request)
+
+    def _new_tree(self, request: Request) -> GrowingTree:
+        if request not in self._trees and request.logits is not None:
+            # The logits that its last token was chosen from.
+            root = Draft(request.tokens[-2:-1], [-1])
+            self._study(request, Verified(root, len(request.tokens) - 2, request.logits[None]))
+        trust = self._catch_up(request)
+        deepest = min(request.longest, self._engine.decoder.positions.end) - len(request.tokens)
+        self._trees[request] = GrowingTree(request, trust, deepest, self._engine.decoder.vocabulary)
+        return self._trees[request]
+
+    def _catch_up(self, request: Request) -> float:
+        """Learns from the tokens that came since the request's latest tree, and returns its trust."""
+        start, tree = self._read.get(request, 0), self._trees.get(request)
+        trust, came = tree.trust if tree else 1.0, request.tokens[start:]
+        for depth, token in enumerate(came if tree else ()):
+            if not (tree and (clues := tree.clues.get(tuple(came[:depth])))):
+                break
+            trust = self._experience.acceptance.learn(clues, trust, token)
+        for drafter in self._drafters:
+            drafter.read(request, start)
+        self._read[request] = len(request.tokens)
+        return trust
+
+    def _study(self, request: Request, verified: Verified | None) -> None:
+        if verified:
+            for drafter in self._drafters:
+                drafter.study(request, verified)
+
+
+def _was_verified(request: Request, draft: Draft) -> bool:
+    return (verified := request.verified) is not None and verified.draft is draft

@@ -1,0 +1,55 @@
+"""What a step costs by the size of its trees, from the steps that were run."""
+
+import math
+
+PLAIN_STEPS = 2
+# What a node is taken to cost, of a plain step, until more is known. Low, so that it gets tried.
+_LEAST_SLOPE = 0.03
+# A size's own timings fade by this with each step, so that one that was unlucky is tried again.
+_FADING = 0.997
+_WEIGHT_OF_GUESS, _MOST_WEIGHT = 0.3, 12.0
+
+
+class StepCosts:
+    """A timing is taken as the machine's pace of the moment times a factor for the size.
+
+    The pace swings with other load and the context's length, so it follows quickly and the factors slowly.
+    """
+
+    def __init__(self, most_nodes: int) -> None:
+        self.pace = 0.0  # seconds for a factor of 1
+        self.steps = 0
+        self._factors = [1.0] * (most_nodes + 1)
+        self._weights = [0.0] * (most_nodes + 1)  # how many timings stand behind each factor
+        self._largest = 0
+
+    def factors(self) -> list[float]:
+        """By the nodes in a tree, its root included, up to twice the most that have been timed."""
+        factors = [0.0, self._factors[1]]
+        for nodes in range(2, min(2 * self._largest + 2, len(self._factors))):
+            slope = (factors[-1] - factors[1]) / (nodes - 1)
+            guess, weight = factors[-1] + max(_LEAST_SLOPE, slope), self._weights[nodes]
+            factors.append(
+                (weight * self._factors[nodes] + _WEIGHT_OF_GUESS * guess) / (weight + _WEIGHT_OF_GUESS)
+            )
+        # A node more never costs less.
+        for nodes in range(len(factors) - 2, 0, -1):
+            factors[nodes] = min(factors[nodes], factors[nodes + 1])
+        return factors
+
+    def record(self, nodes: int, seconds: float) -> None:
+        """The first few steps must be plain ones, which set the pace."""
+        self.steps += 1
+        self._weights = [weight * _FADING for weight in self._weights]
+        weight = self._weights[nodes]
+        if self.steps <= PLAIN_STEPS:
+            self.pace = min(self.pace or seconds, seconds)
+        else:
+            factor = self._factors[nodes] if weight > 0.5 else self.factors()[nodes]
+            # A step that was held up says little.
+            limit = 0.25 if weight > 1.5 else 0.7
+            error = max(-2 * limit, min(math.log(seconds / (self.pace * factor)), limit))
+            self._factors[nodes] = factor * math.exp(error / (weight + 1))
+            self.pace *= math.exp(0.3 * error * weight / (weight + 1))
+        self._weights[nodes] = min(weight + 1, _MOST_WEIGHT)
+        self._largest = max(self._largest, nodes)

@@ -1,0 +1,62 @@
+from collections.abc import Sequence
+
+import numpy as np
+
+from kvpass.runtime.draft import Verified
+from kvpass.runtime.request import Request
+from kvpass.runtime.speculation.drafter import Clue, Drafter, Kind, Path, context_of
+from kvpass.runtime.speculation.likeliest import likeliest
+
+_KINDS = {1: Kind("a token's successor", 0.6), 2: Kind("a pair's successor", 1.2)}
+_KEPT = 4
+_ENTRIES = 1 << 15
+
+
+class Successors(Drafter):
+    """What the model expected after a token, or a pair, when it last met it, be it in a rejected draft.
+
+    This is Token Recycling (Luo et al., 2024), in a hash table of fixed size.
+    """
+
+    def __init__(self) -> None:
+        self._keys = np.zeros(_ENTRIES, np.int64).data
+        self._tokens = np.zeros(_ENTRIES * _KEPT, np.int32).data
+        self._chances = np.zeros(_ENTRIES * _KEPT, np.float32).data
+
+    def study(self, request: Request, verified: Verified) -> None:
+        tokens, parents = verified.draft.tokens, verified.draft.parents
+        for node, expected in enumerate(likeliest(verified.logits, _KEPT)):
+            before = (
+                [tokens[parents[node]]]
+                if node
+                else request.tokens[max(0, verified.start - 1) : verified.start]
+            )
+            for context in {(tokens[node],), (*before, tokens[node])}:
+                self._add(hash((request.salt, context)), expected)
+
+    def clues(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Clue]]:
+        return [
+            [
+                Clue(token, kind, chance)
+                for length, kind in _KINDS.items()
+                for token, chance in self._find(
+                    hash((request.salt, context_of(request, path, length)))
+                ).items()
+            ]
+            for request, path in zip(requests, paths, strict=True)
+        ]
+
+    def _find(self, key: int) -> dict[int, float]:
+        if self._keys[key % _ENTRIES] != key:
+            return {}
+        places = range(key % _ENTRIES * _KEPT, (key % _ENTRIES + 1) * _KEPT)
+        return {self._tokens[i]: self._chances[i] for i in places if self._chances[i]}
+
+    def _add(self, key: int, expected: dict[int, float]) -> None:
+        """The old and the new count half each."""
+        if old := self._find(key):
+            expected = {token: (old.get(token, 0) + expected.get(token, 0)) / 2 for token in old | expected}
+        ranked = sorted(expected.items(), key=lambda pair: -pair[1]) + [(0, 0.0)] * _KEPT
+        self._keys[key % _ENTRIES] = key
+        for i, (token, chance) in enumerate(ranked[:_KEPT], key % _ENTRIES * _KEPT):
+            self._tokens[i], self._chances[i] = token, chance  # type: ignore[call-overload]

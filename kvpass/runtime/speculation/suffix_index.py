@@ -1,0 +1,73 @@
+from collections.abc import Sequence
+
+import numpy as np
+
+from kvpass.runtime.request import Request
+from kvpass.runtime.speculation.drafter import Clue, Drafter, Kind, Path, context_of
+
+# By a suffix's length: the odds that it goes on as it did before, if it has only ever gone on one way.
+_ODDS = {16: 30.0, 8: 6.0, 5: 2.5, 3: 1.2, 2: 0.45, 1: 0.2}
+_LONGEST = max(_ODDS)
+_SURE = {length: Kind(f"a suffix of {length}", odds) for length, odds in _ODDS.items()}
+_MIXED = {
+    length: Kind(f"a suffix of {length} that has gone on in several ways", odds**0.5 / 5)
+    for length, odds in _ODDS.items()
+}
+# 4 MiB, for the suffixes of about the last 50,000 tokens.
+_ENTRIES = 1 << 19
+# An entry is 31 bits of its suffix's hash, whether it is mixed, and the token that followed it last.
+_CHECK, _IS_MIXED, _TOKEN = (1 << 64) - (1 << 33), 1 << 32, (1 << 32) - 1
+_RUN = 64
+
+
+class SuffixIndex(Drafter):
+    """What followed the text's last tokens before, in this text or an earlier one.
+
+    It is a hash table of fixed size, in which a new suffix takes the place of an old one.
+    """
+
+    def __init__(self) -> None:
+        self._entries = np.zeros(_ENTRIES, np.uint64).data
+
+    def read(self, request: Request, start: int) -> None:
+        tokens = request.tokens
+        for first in range(start, len(tokens), _RUN):
+            run = range(first, min(first + _RUN, len(tokens)))
+            # A chat's history comes again with every turn.
+            if len(run) < _RUN or not all(self._knows(request, position) for position in run[::-_LONGEST]):
+                for position in run:
+                    self._add(
+                        request.salt, tuple(tokens[max(0, position - _LONGEST) : position]), tokens[position]
+                    )
+
+    def clues(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Clue]]:
+        return [
+            self._clues(r.salt, context_of(r, path, _LONGEST))
+            for r, path in zip(requests, paths, strict=True)
+        ]
+
+    def _clues(self, salt: str | None, context: Path) -> list[Clue]:
+        """Each token counts once, for the longest suffix that it followed."""
+        clues: dict[int, Clue] = {}
+        for length in _ODDS:
+            if length <= len(context) and (entry := self._find(salt, context[-length:])):
+                kinds = _MIXED if entry & _IS_MIXED else _SURE
+                clues.setdefault(entry & _TOKEN, Clue(entry & _TOKEN, kinds[length]))
+        return list(clues.values())
+
+    def _knows(self, request: Request, position: int) -> bool:
+        entry = self._find(request.salt, tuple(request.tokens[max(0, position - _LONGEST) : position]))
+        return entry > 0 and entry & _TOKEN == request.tokens[position]
+
+    def _find(self, salt: str | None, suffix: Path) -> int:
+        key = hash((salt, suffix))
+        entry: int = self._entries[key % _ENTRIES]
+        return entry if entry & _CHECK == key & _CHECK else 0
+
+    def _add(self, salt: str | None, context: Path, token: int) -> None:
+        for length in _ODDS:
+            if length <= len(context):
+                key = hash((salt, context[-length:]))
+                new, old = key & _CHECK | token, self._entries[key % _ENTRIES]
+                is_mixed = old != new and old & _CHECK == key & _CHECK
+                self._entries[key % _ENTRIES] = new | _IS_MIXED if is_mixed else new

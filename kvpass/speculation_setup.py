@@ -1,0 +1,75 @@
+"""From the options and a call's arguments to that call's speculator."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from kvpass.draft_setup import CompiledDraft
+from kvpass.errors import KVPassError
+from kvpass.options import SPECULATION_MODES, Options
+from kvpass.runtime.engine import Engine
+from kvpass.runtime.speculation.draft_model import DraftModel
+from kvpass.runtime.speculation.speculator import Experience, Speculator, drafters_without_a_model
+
+
+class Speculation:
+    """What an optimized model keeps for drafting."""
+
+    def __init__(self, model: PreTrainedModel, options: Options) -> None:
+        self._model = model
+        self._options = options
+        self._lock = threading.Lock()
+        self._draft: CompiledDraft | None = None  # of the option
+        self._assistant: CompiledDraft | None = None  # the latest that a call has passed
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        self._experience = Experience([] if self._options.speculate == "off" else drafters_without_a_model())
+
+    def forget_texts(self) -> None:
+        self.start_afresh()
+        for draft in filter(None, (self._draft, self._assistant)):
+            draft.clear()
+
+    def prepare(self) -> None:
+        """Raises if the draft model of the options cannot draft."""
+        if (draft := self._own_draft()) and draft.engine() is None:
+            raise _refusal(draft, "speculate")
+
+    def for_call(
+        self, engine: Engine, arguments: dict[str, Any], note: Callable[..., None]
+    ) -> Speculator | None:
+        if (assistant := arguments.get("assistant_model")) is None:
+            draft = self._own_draft()
+        else:
+            draft = self._compiled_assistant(assistant)
+            # With a second tokenizer, transformers would translate between the two.
+            if draft.mismatch and arguments.get("assistant_tokenizer") is None:
+                raise _refusal(draft, "assistant_model")
+        draft_engine = draft.engine() if draft else None
+        if draft and draft_engine is None:
+            note(draft.obstacle, "the call goes on without it")
+        if draft_engine is None and not self._experience.drafters:
+            return None
+        return Speculator(engine, self._experience, [DraftModel(draft_engine)] if draft_engine else [])
+
+    def _own_draft(self) -> CompiledDraft | None:
+        with self._lock:
+            if self._draft is None and self._options.speculate not in SPECULATION_MODES:
+                self._draft = CompiledDraft(self._options.speculate, self._model, self._options)
+            return self._draft
+
+    def _compiled_assistant(self, assistant: Any) -> CompiledDraft:
+        with self._lock:
+            kept = (draft for draft in (self._draft, self._assistant) if draft and draft.source is assistant)
+            self._assistant = next(kept, None) or CompiledDraft(assistant, self._model, self._options)
+            return self._assistant
+
+
+def _refusal(draft: CompiledDraft, argument: str) -> KVPassError:
+    return KVPassError(
+        f"kvpass cannot draft with this model: {draft.obstacle}. "
+        f"Give {argument} a smaller model of the same family, or leave it out."
+    )
