@@ -36,7 +36,7 @@ const Vec* filled_memory() {
   return static_cast<const Vec*>(std::memset(memory, 0x3c, kBytes));
 }
 
-template <int Streams>
+template <int Streams, bool Prefetch>
 double read_rate(const Vec* data, int threads) {
   // Not a power of two, or the streams would fall in the same cache sets.
   const long length = kBytes / sizeof(Vec) / threads / Streams - 88;
@@ -44,8 +44,13 @@ double read_rate(const Vec* data, int threads) {
     const Vec* own = data + thread * Streams * length;
     Vec sums[Streams][2] = {};
     for (long i = 0; i + 1 < length; i += 2) {
-      for (int s = 0; s < Streams; ++s)
-        sums[s][0] += own[s * length + i], sums[s][1] += own[s * length + i + 1];
+      for (int s = 0; s < Streams; ++s) {
+        const Vec* pair = own + s * length + i;
+        for (int at = 0; Prefetch && at < 2 * int(sizeof(Vec)); at += 64) {
+          __builtin_prefetch(reinterpret_cast<const char*>(pair) + 1024 + at, 0, 2);
+        }
+        sums[s][0] += pair[0], sums[s][1] += pair[1];
+      }
     }
     Vec total{};
     for (auto& pair : sums) total += pair[0] + pair[1];
@@ -70,11 +75,14 @@ double arithmetic_rate(int threads, int flops_per_lane, Step step) {
   return 1e-9 * threads * kIterations * kChains * kLanes * flops_per_lane / time;
 }
 
-// Each thread reads 1, 2 or 4 streams at once. Returns 0 if there is no memory to read.
-extern "C" double read_gb_s(int threads, int streams) {
+// Each thread reads one stream, or four, or four that it prefetches into the L2 cache: `way` 0, 1 or 2.
+// Returns 0 if there is no memory to read.
+extern "C" double read_gb_s(int threads, int way) {
   static const Vec* data = filled_memory();
   if (!data) return 0;
-  return (streams == 1 ? read_rate<1> : streams == 2 ? read_rate<2> : read_rate<4>)(data, threads);
+  return (way == 0   ? read_rate<1, false>
+          : way == 1 ? read_rate<4, false>
+                     : read_rate<4, true>)(data, threads);
 }
 
 // With bf16 dot products where the CPU has them, and otherwise in fp32.

@@ -20,12 +20,12 @@ class Ceilings:
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
-        self._reads: dict[int, list[float]] = {1: [], 2: [], 4: []}  # by the streams that a thread reads
+        self._reads: dict[int, list[float]] = {0: [], 1: [], 2: []}  # by the way of reading
         self._peaks: list[float] = []
 
     def sample_reads(self) -> None:
-        for streams, rates in self._reads.items():
-            rates.append(_library().read_gb_s(self._threads, streams))
+        for way, rates in self._reads.items():
+            rates.append(_library().read_gb_s(self._threads, way))
 
     def sample_arithmetic(self) -> None:
         self._peaks += [_library().peak_gflop_s(self._threads) for _ in range(3)]

@@ -63,9 +63,7 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
     print(f"{args.model}, {args.threads} threads of {describe_cpu()}, up to {args.tokens} tokens a reply\n")
-    print(
-        "| kind | prompts (loops left out) | contestant | tokens/s | times plain | median (range) | tokens a step |"
-    )
+    print("| kind | prompts (loops) | contestant | tokens/s | times plain | median (range) | tokens a step |")
     print("|---" * 7 + "|")
     for kind in args.kinds:
         texts = random.Random(args.seed).sample(prompts[kind], len(prompts[kind]))

@@ -13,7 +13,7 @@ from kvpass.runtime.decoder import Decoder
 from kvpass.transformers_private import CACHE_ARGUMENT
 
 # Not the number that models are captured with, so that anything baked in from that shows.
-_TOKENS = 5
+_TOKENS = 6
 # The error allowed, as a share of the values' spread. A 16-bit original is itself far from exact.
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.1, torch.bfloat16: 0.3}
 
@@ -26,12 +26,14 @@ def self_check(model: PreTrainedModel, decoder: Decoder) -> None:
     with torch.no_grad():
         ids, numbers = torch.tensor([[tokens], [positions]], device=model.device)
         original = plain_forward(model, ids, numbers, use_cache=True)
-    expected = original.logits[0].float()
+    # Trained models put huge values in the first token and cancel them at the end, which in 16 bits leaves
+    # the original's logits there mostly noise. That token is checked through those that read its KV.
+    expected = original.logits[0, 1:].float()
 
     # In two steps, so that the last token reads the others from the pool.
     with torch.inference_mode():
         decoder.kv.reserve({})
-        earlier = decoder(Step(tokens[:-1], positions[:-1], [count - 1], [[0]], positions[:-1], [[0]]))
+        earlier = decoder(Step(tokens[:-1], positions[:-1], [count - 1], [[0]], positions[1:-1], [[0]]))
         last = decoder(Step(tokens[-1:], positions[-1:], [1], [[0]], [0], [[0]]))
     actual = torch.cat([earlier, last])
 

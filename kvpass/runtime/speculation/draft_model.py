@@ -7,7 +7,7 @@ from kvpass.errors import KVPassError
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.request import Request
 from kvpass.runtime.speculation.drafter import Clue, Drafter, Kind, Path
-from kvpass.runtime.speculation.likeliest import likeliest
+from kvpass.runtime.speculation.likeliest import Expected, likeliest
 
 _FIRST, _OTHER = Kind("the draft model's choice", 2.5), Kind("the draft model's runner-up", 1.5)
 _OFFERED = 3
@@ -56,7 +56,7 @@ class DraftModel(Drafter):
         return twin
 
 
-def _as_clues(expected: dict[int, float]) -> list[Clue]:
+def _as_clues(expected: Expected) -> list[Clue]:
     """Its probabilities as odds. Even a draft model that is sure is wrong now and then."""
     doubt = 1.05 - max(expected.values(), default=0)
     return [

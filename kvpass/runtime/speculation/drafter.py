@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from kvpass.runtime.draft import Verified
 from kvpass.runtime.request import Request
+from kvpass.runtime.speculation.likeliest import Expected
 
 Path = tuple[int, ...]  # draft tokens that would follow a request's own
 
@@ -36,8 +37,8 @@ class Drafter(ABC):
     def read(self, request: Request, start: int) -> None:  # noqa: B027
         """The request's tokens from `start` on are new."""
 
-    def study(self, request: Request, verified: Verified) -> None:  # noqa: B027
-        """A step has given these logits."""
+    def study(self, request: Request, verified: Verified, expected: list[Expected]) -> None:  # noqa: B027
+        """A step has said what the model expects after each node."""
 
     def finish(self, request: Request) -> None:  # noqa: B027
         """No more is asked about this request."""

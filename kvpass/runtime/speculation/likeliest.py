@@ -4,11 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+Expected = dict[int, float]  # tokens and their probabilities, the likeliest first
 _GROUPS = 256
 
 
-def likeliest(logits: Tensor, count: int) -> list[dict[int, float]]:  # [rows, vocabulary]
-    """Tokens and their rough probabilities. Of two ids a multiple of _GROUPS apart, one is missed."""
+def likeliest(logits: Tensor, count: int) -> list[Expected]:  # [rows, vocabulary]
+    """The probabilities are rough. Of two ids a multiple of _GROUPS apart, one is missed."""
     rows, vocabulary = logits.shape
     if vocabulary % _GROUPS:
         logits = F.pad(logits, (0, -vocabulary % _GROUPS), value=-torch.inf)
@@ -17,4 +18,4 @@ def likeliest(logits: Tensor, count: int) -> list[dict[int, float]]:  # [rows, v
     members = grouped.gather(2, groups[:, None].expand(-1, grouped.shape[1], -1)).argmax(1)
     pairs = zip((members * _GROUPS + groups).tolist(), chances.tolist(), strict=True)
     # The test leaves out padding and NaN too.
-    return [{token: chance for token, chance in zip(*row, strict=True) if chance > 0.01} for row in pairs]
+    return [{token: chance for token, chance in zip(*row, strict=True) if chance > 0.001} for row in pairs]

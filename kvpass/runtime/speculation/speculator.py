@@ -14,6 +14,8 @@ from kvpass.runtime.speculation.common_tokens import CommonTokens
 from kvpass.runtime.speculation.controller import Controller
 from kvpass.runtime.speculation.drafter import Drafter
 from kvpass.runtime.speculation.growing_tree import GrowingTree
+from kvpass.runtime.speculation.likeliest import likeliest
+from kvpass.runtime.speculation.near_misses import NearMisses
 from kvpass.runtime.speculation.step_costs import PLAIN_STEPS, StepCosts
 from kvpass.runtime.speculation.successors import Successors
 from kvpass.runtime.speculation.suffix_index import SuffixIndex
@@ -23,10 +25,11 @@ MOST_NODES = 32
 MOST_ROWS = 8
 # After this many plans in a row with no draft, as many steps again go without a plan.
 _PATIENCE = 8
+_STUDIED = 10  # of the likeliest tokens after each node
 
 
 def drafters_without_a_model() -> list[Drafter]:
-    return [SuffixIndex(), Successors(), CommonTokens()]
+    return [SuffixIndex(), Successors(), NearMisses(), CommonTokens()]
 
 
 @dataclass
@@ -114,8 +117,9 @@ class Speculator:
 
     def _study(self, request: Request, verified: Verified | None) -> None:
         if verified:
+            expected = likeliest(verified.logits, _STUDIED)
             for drafter in self._drafters:
-                drafter.study(request, verified)
+                drafter.study(request, verified, expected)
 
 
 def _was_verified(request: Request, draft: Draft) -> bool:

@@ -5,10 +5,10 @@ import numpy as np
 from kvpass.runtime.draft import Verified
 from kvpass.runtime.request import Request
 from kvpass.runtime.speculation.drafter import Clue, Drafter, Kind, Path, context_of
-from kvpass.runtime.speculation.likeliest import likeliest
+from kvpass.runtime.speculation.likeliest import Expected
 
 _KINDS = {1: Kind("a token's successor", 0.6), 2: Kind("a pair's successor", 1.2)}
-_KEPT = 4
+_KEPT = 6
 _ENTRIES = 1 << 15
 
 
@@ -23,16 +23,16 @@ class Successors(Drafter):
         self._tokens = np.zeros(_ENTRIES * _KEPT, np.int32).data
         self._chances = np.zeros(_ENTRIES * _KEPT, np.float32).data
 
-    def study(self, request: Request, verified: Verified) -> None:
+    def study(self, request: Request, verified: Verified, expected: list[Expected]) -> None:
         tokens, parents = verified.draft.tokens, verified.draft.parents
-        for node, expected in enumerate(likeliest(verified.logits, _KEPT)):
+        for node, after in enumerate(expected):
             before = (
                 [tokens[parents[node]]]
                 if node
                 else request.tokens[max(0, verified.start - 1) : verified.start]
             )
             for context in {(tokens[node],), (*before, tokens[node])}:
-                self._add(hash((request.salt, context)), expected)
+                self._add(hash((request.salt, context)), after)
 
     def clues(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Clue]]:
         return [
@@ -46,13 +46,13 @@ class Successors(Drafter):
             for request, path in zip(requests, paths, strict=True)
         ]
 
-    def _find(self, key: int) -> dict[int, float]:
+    def _find(self, key: int) -> Expected:
         if self._keys[key % _ENTRIES] != key:
             return {}
         places = range(key % _ENTRIES * _KEPT, (key % _ENTRIES + 1) * _KEPT)
         return {self._tokens[i]: self._chances[i] for i in places if self._chances[i]}
 
-    def _add(self, key: int, expected: dict[int, float]) -> None:
+    def _add(self, key: int, expected: Expected) -> None:
         """The old and the new count half each."""
         if old := self._find(key):
             expected = {token: (old.get(token, 0) + expected.get(token, 0)) / 2 for token in old | expected}

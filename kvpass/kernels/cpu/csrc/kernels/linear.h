@@ -26,7 +26,7 @@ class LinearKernel {
     sums_ = own.take<float>(tokens * most_rows_);
     up_sums_ = op.gated ? own.take<float>(tokens * most_rows_) : nullptr;
     if (few_) {
-      lanes_ = own.take<Vec>(matmul_.few_tokens_lanes());
+      totals_ = own.take<Quad>(tokens);
     } else {
       panel_ = own.take<Register>(most_rows_ * matmul_.slab_steps);
     }
@@ -34,8 +34,8 @@ class LinearKernel {
 
   template <class W>
   void run(Worker& worker) const {
-    for_each_task(worker, ceil_div(matmul_.tokens, kTileTokens),
-                  [&](Index tile) { matmul_.pack_inputs(op_.x, tile * kTileTokens); });
+    for_each_task(worker, matmul_.tiles,
+                  [&](Index tile) { matmul_.pack_inputs(op_.x, tile * matmul_.tile_size); });
     worker.team.barrier();
 
     // Tasks shrink towards the end, so that threads of unequal speed still finish together.
@@ -75,7 +75,7 @@ class LinearKernel {
   template <class W>
   void multiply(const Operand& weight, Index first, Index count, float* sums) const {
     if (few_) {
-      matmul_.template few_tokens<W>(weight, first, count, sums, most_rows_, lanes_);
+      matmul_.template few_tokens<W>(weight, first, count, sums, most_rows_, totals_);
     } else {
       matmul_.template many_tokens<W>(weight, first, count, sums, most_rows_, panel_);
     }
@@ -111,7 +111,7 @@ class LinearKernel {
   bool few_;
   Index most_rows_;
   float *sums_, *up_sums_;  // [tokens][most_rows_]
-  Vec* lanes_ = nullptr;
+  Quad* totals_ = nullptr;
   Register* panel_ = nullptr;
 };
 

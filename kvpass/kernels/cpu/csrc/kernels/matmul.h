@@ -1,8 +1,8 @@
 // Dot products of weight rows with tokens' inputs, summed in one order for any number of tokens.
 //
 // A row is cut into slabs by its length alone. Within a slab each lane sums every kStep-th product
-// from first to last, sum_each() adds the lanes, and the slabs are added from first to last. The two
-// routes below differ only in how they feed the same register tile.
+// from first to last, sum_each() or sum_four() adds the lanes, and the slabs are added from first to
+// last. The two routes below differ only in how they feed the same register tile.
 #pragma once
 
 #include "tasks.h"
@@ -16,17 +16,20 @@ struct Matmul {
   static constexpr Index kStep = Dot::kStep;
   // The rows that many_tokens() repacks at a time: enough to reuse the inputs, yet within the L2 cache.
   static constexpr Index kPanelRows = 48;
-  // How far ahead few_tokens() fetches weights: over the page boundaries at which the hardware stops.
-  static constexpr Index kLeadBytes = 1536;
-  static_assert(kPanelRows % kLanes == 0 && kPanelRows % kTileRows == 0);
+  // How far ahead few_tokens() fetches weights into the L2 cache, which keeps more reads in flight than
+  // the L1 cache can. With more than two tokens, the reads must also last through their arithmetic.
+  static constexpr Index kLeadBytes = 1024, kLongLeadBytes = 4096, kL1LeadBytes = 384;
+  static_assert(kPanelRows % kLanes == 0 && kPanelRows % kTileRows == 0 && kTileRows <= 4);
 
   Index width, tokens;
   Index steps = ceil_div(width, kStep);
   Index slabs = ceil_div(steps, kSlabBytes / sizeof(Register));
   Index slab_steps = ceil_div(steps, slabs);
-  Register* inputs = nullptr;  // [token tile][step][token in the tile]
+  Index tiles = ceil_div(tokens, kTileTokens);
+  Index tile_size = ceil_div(tokens, greater(tiles, 1));  // 8 tokens run faster as 4 + 4 than as 6 + 2
+  Register* inputs = nullptr;                             // [token tile][step][token in the tile]
 
-  Index tile_tokens(Index first_token) const { return lesser(kTileTokens, tokens - first_token); }
+  Index tile_tokens(Index first_token) const { return lesser(tile_size, tokens - first_token); }
 
   template <class T>
   static KVPASS_INLINE Register read(const T* p, Index available) {
@@ -44,12 +47,12 @@ struct Matmul {
     }
   }
 
-  // The register tile. weight(r, step) yields row r's register; sum(r, t) is where a result goes.
-  template <int Tokens, class Weight, class Sum>
-  static KVPASS_INLINE void tile(const Register* x, Index count, Weight weight, Sum sum) {
-    Vec sums[kTileRows][Tokens];
-    KVPASS_UNROLL for (int r = 0; r < kTileRows; ++r) {
-      KVPASS_UNROLL for (int t = 0; t < Tokens; ++t) sums[r][t] = Vec{};
+  // The register tile. weight(r, step) yields row r's register; take(t, sums) gets a token's results.
+  template <int Tokens, class Weight, class Take>
+  static KVPASS_INLINE void tile(const Register* x, Index count, Weight weight, Take take) {
+    Vec sums[Tokens][4];
+    KVPASS_UNROLL for (int t = 0; t < Tokens; ++t) {
+      KVPASS_UNROLL for (int r = 0; r < 4; ++r) sums[t][r] = Vec{};
     }
 #pragma GCC unroll 4
     for (Index step = 0; step < count; ++step, x += Tokens) {
@@ -57,67 +60,56 @@ struct Matmul {
       KVPASS_UNROLL for (int r = 0; r < kTileRows; ++r) w[r] = in_register(weight(r, step));
       KVPASS_UNROLL for (int t = 0; t < Tokens; ++t) {
         const Register input = in_register(x[t]);
-        KVPASS_UNROLL for (int r = 0; r < kTileRows; ++r) sums[r][t] =
-            Dot::accumulate(w[r], input, sums[r][t]);
+        KVPASS_UNROLL for (int r = 0; r < kTileRows; ++r) sums[t][r] =
+            Dot::accumulate(w[r], input, sums[t][r]);
       }
     }
-    KVPASS_UNROLL for (int r = 0; r < kTileRows; ++r) {
-      KVPASS_UNROLL for (int t = 0; t < Tokens; ++t) sum(r, t) = sums[r][t];
-    }
+    KVPASS_UNROLL for (int t = 0; t < Tokens; ++t) take(t, sums[t]);
   }
-
-  Index few_tokens_lanes() const { return tokens * kTileRows * slabs * kLanes; }
 
   // sums[token][i] = weight[first + i] . input[token] for i < count, reading the weights in place.
   // The tile's rows come from far-apart runs: a few long streams are what a prefetcher follows best.
   template <class W>
   void few_tokens(const Operand& weight, Index first, Index count, float* sums, Index stride,
-                  Vec* lanes) const {
+                  Quad* totals) const {
     const Index run = ceil_div(count, kTileRows);
-    const auto lanes_of = [&](Index token, Index r, Index slab) {
-      return lanes + ((token * kTileRows + r) * slabs + slab) * kLanes;
-    };
-    for (Index group = 0; group < run; group += kLanes) {
-      for (Index i = group; i < lesser(group + kLanes, run); ++i) {
-        for (Index slab = 0; slab < slabs; ++slab) {
-          const W* rows[kTileRows];
-          for (Index r = 0; r < kTileRows; ++r) {
-            rows[r] = row<W>(weight, first + lesser(r * run + i, count - 1)) + slab * slab_steps * kStep;
-          }
-          slab_in_place(rows, slab, lanes_of(0, 0, slab) + (i - group));
-        }
+    for (Index i = 0; i < run; ++i) {
+      Index outputs[kTileRows];
+      for (Index r = 0; r < kTileRows; ++r) outputs[r] = lesser(r * run + i, count - 1);
+      for (Index first_step = 0; first_step < steps; first_step += slab_steps) {
+        const W* rows[kTileRows];
+        for (Index r = 0; r < kTileRows; ++r)
+          rows[r] = row<W>(weight, first + outputs[r]) + first_step * kStep;
+        slab_in_place(rows, first_step, totals);
       }
       for (Index token = 0; token < tokens; ++token) {
-        for (Index r = 0; r < kTileRows; ++r) {
-          Vec total = sum_each(lanes_of(token, r, 0));
-          for (Index slab = 1; slab < slabs; ++slab) total += sum_each(lanes_of(token, r, slab));
-          const Index start = r * run + group;
-          store(sums + token * stride + start, total, lesser(run - group, count - start));
-        }
+        KVPASS_UNROLL for (int r = 0; r < kTileRows; ++r) sums[token * stride + outputs[r]] =
+            totals[token][r];
       }
     }
   }
 
   template <class W>
-  KVPASS_INLINE void slab_in_place(const W* const* rows, Index slab, Vec* lanes) const {
-    const Index first_step = slab * slab_steps, count = lesser(slab_steps, steps - first_step);
-    const Index available = width - first_step * kStep;
-    for (Index token = 0; token < tokens; token += kTileTokens) {
-      with_count<kTileTokens>(tokens - token, [&](auto n) {
+  KVPASS_INLINE void slab_in_place(const W* const* rows, Index first_step, Quad* totals) const {
+    const Index count = lesser(slab_steps, steps - first_step), available = width - first_step * kStep;
+    const Index lead = tokens > 2 ? kLongLeadBytes : kLeadBytes;
+    for (Index token = 0; token < tokens; token += tile_size) {
+      with_count<kTileTokens>(tile_tokens(token), [&](auto n) {
         const Register* x = inputs + token * steps + first_step * n;
-        const auto sum = [&](int r, int t) -> Vec& {
-          return lanes[((token + t) * kTileRows + r) * slabs * kLanes];
+        const auto add = [&](int t, const Vec* lanes) {
+          totals[token + t] = first_step ? totals[token + t] + sum_four(lanes) : sum_four(lanes);
         };
         if (count * kStep <= available) {
           const auto weight_at = [&](int r, Index step) {
-            prefetch(rows[r] + step * kStep, kLeadBytes);
+            prefetch_to_l2(rows[r] + step * kStep, lead);
+            if constexpr (kStep * sizeof(W) == kCacheLine) prefetch(rows[r] + step * kStep, kL1LeadBytes);
             return Dot::read(rows[r] + step * kStep);
           };
-          tile<n>(x, count, weight_at, sum);
+          tile<n>(x, count, weight_at, add);
         } else {
           tile<n>(
               x, count,
-              [&](int r, Index step) { return read(rows[r] + step * kStep, available - step * kStep); }, sum);
+              [&](int r, Index step) { return read(rows[r] + step * kStep, available - step * kStep); }, add);
         }
       });
     }
@@ -131,19 +123,21 @@ struct Matmul {
     for (Index first_step = 0; first_step < steps; first_step += slab_steps) {
       const Index length = lesser(slab_steps, steps - first_step);
       pack_panel<W>(weight, first, count, first_step, length, panel);
-      for (Index token = 0; token < tokens; token += kTileTokens) {
-        with_count<kTileTokens>(tokens - token, [&](auto n) {
+      for (Index token = 0; token < tokens; token += tile_size) {
+        with_count<kTileTokens>(tile_tokens(token), [&](auto n) {
           for (Index i = 0; i < count; i += kTileRows) {
             const Register* w = panel + i * length;
             // The next tile's inputs are in the L3 cache at best. Each of these sweeps fetches a share.
             constexpr Index kPitch = kTileTokens * sizeof(Register) * kTileRows / kPanelRows;
             const Register* x = inputs + token * steps + first_step * n;
-            const Index ahead = kTileTokens * steps * sizeof(Register) + i / kTileRows * length * kPitch;
+            const Index ahead = tile_size * steps * sizeof(Register) + i / kTileRows * length * kPitch;
             const auto weight_at = [&](int r, Index step) {
               if (r == 0) prefetch(x, ahead + step * kPitch);
               return w[step * kTileRows + r];
             };
-            tile<n>(x, length, weight_at, [&](int r, int t) -> Vec& { return lanes[t][i + r]; });
+            tile<n>(x, length, weight_at, [&](int t, const Vec* of_rows) {
+              KVPASS_UNROLL for (int r = 0; r < kTileRows; ++r) lanes[t][i + r] = of_rows[r];
+            });
           }
         });
         for (Index t = 0; t < tile_tokens(token); ++t) {

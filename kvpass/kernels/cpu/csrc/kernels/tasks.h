@@ -25,6 +25,11 @@ KVPASS_INLINE void prefetch(const void* base, Index bytes_ahead) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + bytes_ahead));
 }
 
+KVPASS_INLINE void prefetch_to_l2(const void* base, Index bytes_ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + bytes_ahead), 0,
+                     2);
+}
+
 // Calls body(T{}) with the type that a dtype is stored as.
 template <class Body>
 KVPASS_INLINE void with_type(DType dtype, Body body) {

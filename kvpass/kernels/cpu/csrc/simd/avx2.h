@@ -50,14 +50,16 @@ KVPASS_INLINE void store(F16* p, Vec x) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+// Each group of four lanes of the result holds the sums of that group in v[0] to v[3].
+KVPASS_INLINE Vec sum_groups(const Vec* v) {
+  const auto of_two = [](Vec a, Vec b) -> Vec { return _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b); };
+  const Vec a = of_two(v[0], v[1]), b = of_two(v[2], v[3]);
+  return _mm256_shuffle_ps(a, b, 0x44) + _mm256_shuffle_ps(a, b, 0xee);
+}
+
 // Lane i of the result is the sum of v[i]'s lanes, each summed in the same order.
 KVPASS_INLINE Vec sum_each(const Vec* v) {
-  const auto of_two = [](Vec a, Vec b) -> Vec { return _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b); };
-  const auto of_four = [&](const Vec* w) -> Vec {
-    const Vec a = of_two(w[0], w[1]), b = of_two(w[2], w[3]);
-    return _mm256_shuffle_ps(a, b, 0x44) + _mm256_shuffle_ps(a, b, 0xee);
-  };
-  const Vec a = of_four(v), b = of_four(v + 4);
+  const Vec a = sum_groups(v), b = sum_groups(v + 4);
   return _mm256_permute2f128_ps(a, b, 0x20) + _mm256_permute2f128_ps(a, b, 0x31);
 }
 

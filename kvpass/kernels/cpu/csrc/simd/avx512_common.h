@@ -45,18 +45,20 @@ KVPASS_INLINE void store(F16* p, Vec x) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+// Each group of four lanes of the result holds the sums of that group in v[0] to v[3].
+KVPASS_INLINE Vec sum_groups(const Vec* v) {
+  const auto of_two = [](Vec a, Vec b) -> Vec { return _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b); };
+  const Vec a = of_two(v[0], v[1]), b = of_two(v[2], v[3]);
+  return _mm512_shuffle_ps(a, b, 0x44) + _mm512_shuffle_ps(a, b, 0xee);
+}
+
 // Lane i of the result is the sum of v[i]'s lanes, each summed in the same order.
 KVPASS_INLINE Vec sum_each(const Vec* v) {
-  const auto of_two = [](Vec a, Vec b) -> Vec { return _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b); };
-  const auto of_four = [&](const Vec* w) -> Vec {
-    const Vec a = of_two(w[0], w[1]), b = of_two(w[2], w[3]);
-    return _mm512_shuffle_ps(a, b, 0x44) + _mm512_shuffle_ps(a, b, 0xee);
-  };
   const auto fold_quarters = [](Vec a, Vec b) -> Vec {
     return _mm512_shuffle_f32x4(a, b, 0x88) + _mm512_shuffle_f32x4(a, b, 0xdd);
   };
-  return fold_quarters(fold_quarters(of_four(v), of_four(v + 4)),
-                       fold_quarters(of_four(v + 8), of_four(v + 12)));
+  return fold_quarters(fold_quarters(sum_groups(v), sum_groups(v + 4)),
+                       fold_quarters(sum_groups(v + 8), sum_groups(v + 12)));
 }
 
 }  // namespace kvpass::KVPASS_VARIANT

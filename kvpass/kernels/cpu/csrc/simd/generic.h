@@ -59,11 +59,13 @@ KVPASS_INLINE void store(F16* p, Vec x) {
   __builtin_memcpy(p, &halves, sizeof halves);
 }
 
-// Lane i of the result is the sum of v[i]'s lanes, each summed in the same order.
-KVPASS_INLINE Vec sum_each(const Vec* v) {
+KVPASS_INLINE Vec sum_groups(const Vec* v) {
   const auto lane = [&](int i) { return Vec{v[0][i], v[1][i], v[2][i], v[3][i]}; };
   return (lane(0) + lane(2)) + (lane(1) + lane(3));
 }
+
+// Lane i of the result is the sum of v[i]'s lanes, each summed in the same order.
+KVPASS_INLINE Vec sum_each(const Vec* v) { return sum_groups(v); }
 
 }  // namespace kvpass::KVPASS_VARIANT
 

@@ -1,5 +1,5 @@
 // The part of the vector layer that reads the same on every instruction set. Each set's header
-// includes it after defining Vec, Ints, splat, madd, in_register, sum_each and the narrow types' loads.
+// includes it after defining Vec, Ints, splat, madd, in_register, the sums and the narrow types' loads.
 #pragma once
 
 #include "../instructions.h"
@@ -77,6 +77,18 @@ KVPASS_INLINE float fold_lanes(Vec x, Combine combine) {
 
 KVPASS_INLINE float sum_lanes(Vec x) {
   return fold_lanes(x, [](float a, float b) { return a + b; });
+}
+
+using Quad = float __attribute__((vector_size(16)));
+
+// What sum_each() gives for four vectors, to the bit.
+KVPASS_INLINE Quad sum_four(const Vec* v) {
+  const Vec groups = sum_groups(v);
+  const auto group = [&](int i) {
+    return Quad{groups[4 * i], groups[4 * i + 1], groups[4 * i + 2], groups[4 * i + 3]};
+  };
+  if constexpr (kLanes == 16) return (group(0) + group(1)) + (group(2) + group(3));
+  return kLanes == 8 ? group(0) + group(1) : group(0);
 }
 
 KVPASS_INLINE float largest_lane(Vec x) {
