@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from kvpass.runtime.request import Request
 from kvpass.runtime.speculation.drafter import Clue, Drafter, Kind, Path
 
-_KIND = Kind("a common token", 0.8)
+_KIND = Kind("a common token", 0.55)
 _OFFERED, _MOST_TOKENS, _MOST_SALTS = 4, 256, 64
 # Of a prompt only the end counts, as replies are what is guessed at.
 _RECENT = 32

@@ -10,6 +10,9 @@ from kvpass.runtime.speculation.drafter import Drafter
 from kvpass.runtime.speculation.growing_tree import GrowingTree
 from kvpass.runtime.speculation.step_costs import StepCosts
 
+# A node pays a part of its cost back in later steps, through what the drafters learn from its logits.
+_SHARE_OF_COST = 0.8
+
 
 @dataclass
 class _Record:
@@ -40,6 +43,7 @@ class Controller:
     def plan(self, trees: Sequence[GrowingTree], costs: StepCosts) -> int:
         """Returns how many nodes of each tree to verify. With 1 nothing is drafted."""
         factors = costs.factors()
+        factors[2:] = [factors[1] + _SHARE_OF_COST * (factor - factors[1]) for factor in factors[2:]]
         # The time that a step takes would have brought tokens at this rate in other steps.
         rate = max(self._tokens / self._cost, 1 / factors[1])
         self.dear_seconds = 0.0

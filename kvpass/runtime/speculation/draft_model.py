@@ -9,7 +9,7 @@ from kvpass.runtime.request import Request
 from kvpass.runtime.speculation.drafter import Clue, Drafter, Kind, Path
 from kvpass.runtime.speculation.likeliest import Expected, likeliest
 
-_FIRST, _OTHER = Kind("the draft model's choice", 2.5), Kind("the draft model's runner-up", 1.5)
+_FIRST, _OTHER = Kind("the draft model's choice", 3.5), Kind("the draft model's runner-up", 1.8)
 _OFFERED = 3
 
 

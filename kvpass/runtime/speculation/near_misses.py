@@ -10,7 +10,7 @@ from kvpass.runtime.speculation.likeliest import Expected
 
 _VERIFIED = Kind("what the model has already said after this very text", 20.0)
 _RUNNER_UP = Kind("a runner-up for the last token", 0.2)
-_AFTER_A_GUESS = Kind("the successor of a wrong guess", 0.15)
+_AFTER_A_GUESS = Kind("the successor of a wrong guess", 0.3)
 _AFTER_A_RUNNER_UP = Kind("the successor of a wrong guess that was a runner-up", 0.5)
 _UNSAID = Kind("a runner-up of late", 0.1)
 _FADING, _MOST_UNSAID, _OFFERED = 0.9, 32, 4

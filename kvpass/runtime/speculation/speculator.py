@@ -23,8 +23,8 @@ from kvpass.runtime.speculation.suffix_index import SuffixIndex
 MOST_NODES = 32
 # More rows hardly ever all guess right, and their step is bound by arithmetic anyway.
 MOST_ROWS = 8
-# After this many plans in a row with no draft, as many steps again go without a plan.
-_PATIENCE = 8
+# Planning costs time too. After _PATIENCE steps that saved none, only one in _REST is planned.
+_PATIENCE, _REST = 12, 6
 _STUDIED = 10  # of the likeliest tokens after each node
 
 
@@ -52,14 +52,14 @@ class Speculator:
         self._controller = Controller(self._drafters, experience.acceptance)
         self._trees: dict[Request, GrowingTree] = {}  # each request's latest
         self._read: dict[Request, int] = {}  # how many of its tokens the drafters have seen
-        self._idle_steps = 0
+        self._steps_in_vain = 0
 
     def run(self, requests: Sequence[Request], times: OpTimes | None = None) -> int:
         if self._engine.follow(requests):
+            self._steps_in_vain = 0
             return 0
-        is_resting = self._idle_steps > _PATIENCE and self._idle_steps % _PATIENCE > 0
-        if len(requests) > MOST_ROWS or is_resting:
-            self._idle_steps += is_resting
+        self._steps_in_vain += 1
+        if len(requests) > MOST_ROWS or (self._steps_in_vain > _PATIENCE and self._steps_in_vain % _REST):
             return self._engine.run(requests, times)
 
         start, experience = time.perf_counter(), self._experience
@@ -70,7 +70,6 @@ class Speculator:
             trees = [self._new_tree(request) for request in requests]
             is_timed = costs.steps >= PLAIN_STEPS
             nodes = self._controller.plan(trees, costs) if is_timed else 1
-        self._idle_steps = self._idle_steps + 1 if nodes == 1 else 0
         drafts = {tree.request: tree.draft(nodes) for tree in trees}
         steps = self._engine.run(requests, times, drafts)
         with experience.lock:

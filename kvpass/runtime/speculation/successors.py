@@ -7,7 +7,7 @@ from kvpass.runtime.request import Request
 from kvpass.runtime.speculation.drafter import Clue, Drafter, Kind, Path, context_of
 from kvpass.runtime.speculation.likeliest import Expected
 
-_KINDS = {1: Kind("a token's successor", 0.6), 2: Kind("a pair's successor", 1.2)}
+_KINDS = {1: Kind("a token's successor", 1.1), 2: Kind("a pair's successor", 1.5)}
 _KEPT = 6
 _ENTRIES = 1 << 15
 

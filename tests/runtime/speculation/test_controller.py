@@ -1,0 +1,80 @@
+"""Sizing trees, on made-up timings."""
+
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import kvpass
+from kvpass.kernels.step import BLOCK_SIZE
+from kvpass.runtime.request import Request
+from kvpass.runtime.speculation.acceptance import Acceptance
+from kvpass.runtime.speculation.controller import Controller
+from kvpass.runtime.speculation.drafter import Clue, Drafter, Kind
+from kvpass.runtime.speculation.growing_tree import GrowingTree
+from kvpass.runtime.speculation.step_costs import PLAIN_STEPS, StepCosts
+
+import tiny
+
+
+class Steady(Drafter):
+    def __init__(self, chance):
+        self.kind = Kind("steady", chance / (1 - chance))
+
+    def clues(self, requests, paths):
+        return [[Clue(1, self.kind)] for _ in requests]
+
+
+def settled_size(chance, cost, rows=1, deepest=99):
+    """The usual size of a tree, once its steps have been timed on a machine whose pace swings."""
+    costs, noise, sizes = StepCosts(32), random.Random(0), []
+    controller = Controller([Steady(chance)], Acceptance())
+    for step in range(200):
+        trees = [GrowingTree(Request([0]), 1, deepest, vocabulary=2) for _ in range(rows)]
+        sizes.append(controller.plan(trees, costs) if step >= PLAIN_STEPS else 1)
+        costs.record(sizes[-1], cost(sizes[-1]) * (0.02 + step // 40 % 2 * 0.01) * noise.uniform(0.95, 1.05))
+    return sorted(sizes[100:])[50]
+
+
+def test_a_tree_grows_with_acceptance_and_shrinks_with_cost():
+    def gentle(nodes):
+        return 0.95 + 0.05 * nodes
+
+    assert settled_size(0.01, gentle) == 1
+    assert 3 <= settled_size(0.5, gentle) <= 6
+    assert settled_size(0.98, gentle) > 16
+    assert settled_size(0.5, lambda nodes: nodes) == 1
+    assert settled_size(0.2, gentle, rows=4) == 1
+
+
+def test_a_tree_stops_where_nodes_begin_to_cost():
+    assert settled_size(0.8, lambda nodes: max(1, 0.5 * nodes - 2)) == 6
+
+
+def test_nothing_is_drafted_past_the_end_of_the_reply():
+    assert settled_size(0.98, lambda nodes: 1, deepest=3) == 4
+
+
+@given(st.integers(1, 130), st.lists(st.dictionaries(st.integers(0, 4), st.floats(0.01, 1)), max_size=31))
+def test_a_tree_is_ordered_and_branches_only_within_its_block(length, offers):
+    tree = GrowingTree(Request([0] * length), 1, 99, vocabulary=4)
+    for chances in offers:
+        tree.offer(chances)
+        if not tree.grow():
+            break
+    draft = tree.draft(32)
+    nodes = len(draft.tokens)
+    assert all(parent < node for node, parent in enumerate(draft.parents)) and max(draft.tokens) < 4
+    assert len(set(zip(draft.parents, draft.tokens, strict=True))) == nodes
+    assert draft.depths == list(range(nodes)) or (length - 1) % BLOCK_SIZE + nodes <= BLOCK_SIZE
+
+
+@pytest.mark.usefixtures("cheap_nodes")
+@pytest.mark.parametrize(("rows", "most_plans"), [(4, 35), (9, 0)])
+def test_drafting_rests_where_it_saves_nothing(monkeypatch, rows, most_plans):
+    plans, plan = [], Controller.plan
+    monkeypatch.setattr(Controller, "plan", lambda *arguments: plans.append(1) or plan(*arguments))
+    optimized, _ = tiny.pair()
+    optimized.generate(**tiny.prompts(*[9] * rows), max_new_tokens=120, do_sample=True, temperature=50.0)
+    assert bool(most_plans) <= len(plans) <= most_plans and kvpass.report(optimized).last.steps == 119
