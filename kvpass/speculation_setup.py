@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from kvpass.causal_lm import causal_lm_in
 from kvpass.draft_setup import CompiledDraft
 from kvpass.errors import KVPassError
 from kvpass.options import SPECULATION_MODES, Options
@@ -62,6 +63,7 @@ class Speculation:
             return self._draft
 
     def _compiled_assistant(self, assistant: Any) -> CompiledDraft:
+        causal_lm_in(assistant, "assistant_model")
         with self._lock:
             kept = (draft for draft in (self._draft, self._assistant) if draft and draft.source is assistant)
             self._assistant = next(kept, None) or CompiledDraft(assistant, self._model, self._options)

@@ -23,6 +23,9 @@ class Draft:
             depths.append(0 if parent < 0 else depths[parent] + 1)
         return depths
 
+    def cut(self, nodes: int) -> "Draft":
+        return self if nodes == len(self.tokens) else Draft(self.tokens[:nodes], self.parents[:nodes])
+
     def child(self, node: int, token: int) -> int | None:
         nodes = range(node + 1, len(self.tokens))
         return next((i for i in nodes if self.parents[i] == node and self.tokens[i] == token), None)

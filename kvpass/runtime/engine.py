@@ -61,7 +61,7 @@ class Engine:
     ) -> int:
         """Computes the requests' pending tokens and sets their logits. Returns the steps that it ran.
 
-        A draft is verified in the same step if its request has one pending token, and memory has room.
+        A draft is verified in the same step if its request has one pending token, as far as memory has room.
         """
         for request in requests:
             self._check(request)
@@ -76,6 +76,11 @@ class Engine:
                 try:
                     self._admit(requests, is_first=not steps)
                 except Shortage as shortage:
+                    # Drafts give way. Their requests compute again what they lose.
+                    if drafting := [request for request in cache.requests if request.verified]:
+                        for request in drafting:
+                            cache.settle(request)
+                        continue
                     self._torn = False
                     raise KVPassError(explain_shortage(cache, requests, shortage)) from None
                 self._step(times, self._with_room(drafts) if drafts and not steps else {})
@@ -152,11 +157,9 @@ class Engine:
 
     def _with_room(self, drafts: Mapping[Request, Draft]) -> dict[Request, Draft]:
         return {
-            request: draft
+            request: draft.cut(self._cache.reserve_draft(request, len(draft.tokens)))
             for request, draft in drafts.items()
-            if request in self._scheduler
-            and request.pending == 1
-            and self._cache.reserve_draft(request, len(draft.tokens))
+            if request in self._scheduler and request.pending == 1
         }
 
     def _admit(self, requests: Sequence[Request], is_first: bool) -> None:

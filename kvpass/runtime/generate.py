@@ -128,7 +128,8 @@ class EngineLoop(DecodingLoop):
                 break
 
             for request, token in zip(requests, tokens.tolist(), strict=True):
-                request.tokens.append(token)
+                if request in running:
+                    request.tokens.append(token)
             # Returned scores and caches are real for finished rows too, computed on their pads.
             if pad is not None and not returns_details and any(stopped):
                 running = [request for request, done in zip(requests, stopped, strict=True) if not done]

@@ -206,10 +206,13 @@ def test_a_thousand_calls_neither_recompile_nor_grow(captures, monkeypatch):
     start = memory_after([(200, 200), *lengths[:200]])
     assert memory_after(lengths[200:800]) - start < 2 << 20
     tracemalloc.start()
-    memory_after(lengths[800:])
+    # The first reading is of tables that are rewritten all the time, so only the second shows growth.
+    memory_after(lengths[800:850])
+    before, _ = tracemalloc.get_traced_memory()
+    memory_after(lengths[850:])
     kept, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert kept < 50_000
+    assert kept - before < 25_000
     assert len(captures) == 1 and optimized.generate.current_engine() is engine
 
 

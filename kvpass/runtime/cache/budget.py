@@ -50,6 +50,12 @@ class Budget:
             self.limit_bytes = int(SHARE_OF_FREE_MEMORY * available)
         return self.limit_bytes
 
+    def has_free(self, kinds: list[bool]) -> bool:
+        """Whether `take` would evict nothing."""
+        return (
+            self.pool.used_bytes + sum(self.pool.block_bytes[sealed] for sealed in kinds) <= self.limit_bytes
+        )
+
     def take(self, kinds: list[bool]) -> list[Block]:
         """A block for each kind, sealed or not. Raises Shortage, with nothing changed, if they do not fit."""
         if not kinds:

@@ -136,26 +136,32 @@ class PrefixCache:
                     self.budget.free([request.blocks[index]])
                     request.blocks[index] = entry.block
 
-    def reserve_draft(self, request: Request, nodes: int) -> bool:
-        """Room for a draft on the request's last token. False if there is none."""
-        end = len(request.tokens) - 1 + nodes
-        try:
-            self.reserve(request, end)
-            self.open_up_to(request, end)
-        except Shortage:
-            self._trim(request)
-            return False
-        return True
+    def reserve_draft(self, request: Request, nodes: int) -> int:
+        """Room for a draft on the request's last token. Returns for how many nodes, as it evicts nothing."""
+        length = len(request.tokens)
+        end = length - 1 + nodes
+        to_open = blocks_for(end) - request.first_open - len(request.open_blocks) if self._quantised else 0
+        kinds = self._kinds(end, start=len(request.blocks))
+        if not kinds and to_open <= 0:
+            return nodes
+        self.budget.update_limit()
+        if not self.budget.has_free(kinds + [False] * to_open):
+            # With quantised KV, a block's last slot needs the sealed block too.
+            return max(length, min(end, blocks_for(length) * BLOCK_SIZE - self._quantised)) - length + 1
+        blocks = self.budget.take(kinds + [False] * to_open)
+        request.blocks += blocks[: len(kinds)]
+        request.open_blocks += blocks[len(kinds) :]
+        return nodes
 
     def settle(self, request: Request) -> None:
         """Keeps the KV of the draft tokens that the text has taken, and gives up the room of the others."""
         if (verified := request.verified) is None:
             return
-        root, request.verified = verified.start % BLOCK_SIZE, None
-        moves = {root + depth: root + node for depth, node in enumerate(verified.path) if node != depth}
-        if moves:
+        # A copy, as the request's own thread may be following the draft further.
+        root, path, request.verified = verified.start % BLOCK_SIZE, verified.path.copy(), None
+        if moves := {root + depth: root + node for depth, node in enumerate(path) if node != depth}:
             self.storage.move_slots(request.unfinished_block, moves)
-        self.advance(request, verified.start + len(verified.path))
+        self.advance(request, verified.start + len(path))
         self._trim(request)
 
     def release(self, request: Request, warmed: bool = False) -> None:

@@ -14,7 +14,7 @@ _OFFERED = 3
 
 
 class DraftModel(Drafter):
-    """A smaller model on an engine of its own. It follows one path for each request, and can go back."""
+    """A smaller model on an engine of its own, for one call. It follows one path for each request."""
 
     is_dear = True
 
@@ -24,10 +24,10 @@ class DraftModel(Drafter):
         self._agreed: dict[Request, int] = {}  # how many of a twin's tokens are known to be its request's
         self._given_up: set[Request] = set()  # it has run out of positions or memory for these
 
-    def finish(self, request: Request) -> None:
-        if request in self._twins:
-            self._follow(request, ())
-            self._engine.release([self._twins.pop(request)])
+    def finish(self) -> None:
+        with self._engine.serving(list(self._twins.values())):
+            for request in self._twins:
+                self._follow(request, ())  # so that no wrong guess stays in its cache
 
     def clues(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Clue]]:
         asked = {r: path for r, path in zip(requests, paths, strict=True) if r not in self._given_up}
@@ -48,7 +48,7 @@ class DraftModel(Drafter):
         twin = self._twins.setdefault(request, Request([], salt=request.salt))
         agreed, vocabulary = self._agreed.get(request, 0), self._engine.decoder.vocabulary
         # Its table may lack the target's last few ids. Any token will do in their place.
-        rest = [token if token < vocabulary else 0 for token in (*request.tokens[agreed:], *path)]
+        rest = [token if 0 <= token < vocabulary else 0 for token in (*request.tokens[agreed:], *path)]
         common = len(os.path.commonprefix([twin.tokens[agreed:], rest]))
         # The last token is computed again, for its logits.
         self._engine.rewind(twin, min(agreed + common, agreed + len(rest) - 1))

@@ -40,8 +40,8 @@ class Drafter(ABC):
     def study(self, request: Request, verified: Verified, expected: list[Expected]) -> None:  # noqa: B027
         """A step has said what the model expects after each node."""
 
-    def finish(self, request: Request) -> None:  # noqa: B027
-        """No more is asked about this request."""
+    def finish(self) -> None:  # noqa: B027
+        """A call has ended."""
 
 
 def context_of(request: Request, path: Path, length: int) -> Path:

@@ -32,7 +32,7 @@ class GrowingTree:
     def offer(self, chances: dict[int, float]) -> None:
         """Children for the newest node."""
         for token, chance in chances.items():
-            if token < self._vocabulary:  # a head may be wider than the embedding, and a draft model too
+            if 0 <= token < self._vocabulary:  # a head may be wider than the embedding, and a draft model too
                 heapq.heappush(self._buds, (-self.chances[-1] * chance, (*self.paths[-1], token)))
 
     def grow(self) -> bool:

@@ -84,12 +84,14 @@ class Speculator:
         pass
 
     def __exit__(self, *_: object) -> None:
-        """Later calls may then draw on the ends of these texts too."""
-        with self._experience.lock:
-            for request in self._read:
-                self._catch_up(request)
-                for drafter in self._drafters:
-                    drafter.finish(request)
+        try:
+            # So that later calls can draw on the ends of these texts too.
+            with self._experience.lock:
+                for request in self._read:
+                    self._catch_up(request)
+        finally:
+            for drafter in self._drafters:
+                drafter.finish()
 
     def _new_tree(self, request: Request) -> GrowingTree:
         if request not in self._trees and request.logits is not None:

@@ -68,6 +68,6 @@ class SuffixIndex(Drafter):
         for length in _ODDS:
             if length <= len(context):
                 key = hash((salt, context[-length:]))
-                new, old = key & _CHECK | token, self._entries[key % _ENTRIES]
+                new, old = key & _CHECK | token & _TOKEN, self._entries[key % _ENTRIES]
                 is_mixed = old != new and old & _CHECK == key & _CHECK
                 self._entries[key % _ENTRIES] = new | _IS_MIXED if is_mixed else new

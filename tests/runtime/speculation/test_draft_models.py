@@ -120,6 +120,8 @@ def test_a_draft_that_cannot_serve_is_refused_by_optimize(tmp_path, make, compla
 def test_an_assistant_with_another_vocabulary_is_refused_unless_it_has_a_tokenizer():
     optimized, baseline = tiny.pair()
     assistant = tiny.model(vocab_size=200)
+    with pytest.raises(kvpass.KVPassError, match="assistant_model needs a transformers causal"):
+        optimized.generate(**INPUTS, assistant_model="a/name")
     with pytest.raises(kvpass.KVPassError, match=r"another vocabulary.*assistant_model"):
         optimized.generate(**INPUTS, assistant_model=assistant)
     with pytest.warns(kvpass.FallbackWarning, match=r"another vocabulary.*goes on without it"):

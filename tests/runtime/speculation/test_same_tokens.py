@@ -190,6 +190,43 @@ def test_a_draft_needs_no_memory_that_the_text_does_not(foretold, kv):
     assert assert_same(*models, ALONE, foretold, max_new_tokens=79 if kv is None else NEW) > 1.3
 
 
+@pytest.mark.parametrize(("kv", "blocks", "end"), [(None, 2, 62), ("int8", 3.5, 140), ("int4", 3.5, 140)])
+def test_a_draft_evicts_nothing(kv, blocks, end):
+    optimized, _ = twins(options={"kv": kv, "cache_memory": int(blocks * tiny.BLOCK_BYTES)})
+    optimized.generate(**ALONE, max_new_tokens=78 if kv is None else 100)
+    optimized.generate.current_engine().clear()  # the drafters still know the reply
+    kvpass.cache(optimized).warm(tiny.text(30, seed=9))
+    evicted = kvpass.cache(optimized).stats().evicted_blocks
+    stop = [lambda ids, scores: torch.tensor([ids.shape[1] >= end])]
+    optimized.generate(**ALONE, max_new_tokens=100, stopping_criteria=stop)
+    assert kvpass.report(optimized).last.tokens_per_step > 2
+    assert kvpass.cache(optimized).stats().evicted_blocks == evicted
+
+
+def test_a_draft_gives_up_its_blocks_to_another_call():
+    ours, plain = twins(options={"cache_memory": 2 * tiny.BLOCK_BYTES})
+    assert_same(ours, plain, ALONE, max_new_tokens=40)
+    ours.generate.current_engine().clear()
+
+    def call_in_between(ids, scores):
+        if ids.shape[1] == 62:
+            ours.generate(**tiny.prompts(5, seed=3), max_new_tokens=2)
+        return scores
+
+    assert_same(ours, plain, ALONE, max_new_tokens=40, logits_processor=[call_in_between])
+
+
+@pytest.mark.parametrize("pad", [-100, 2**40])
+def test_a_pad_outside_the_vocabulary_is_never_drafted(pad):
+    ours, plain = twins(speculate=tiny.model())
+    stop = [lambda ids, scores: ids.shape[1] >= 70 + 9 * torch.arange(len(ids))]
+    settings = {"max_new_tokens": 40, "stopping_criteria": stop, "eos_token_id": 2, "pad_token_id": pad}
+    for _ in range(2):
+        assert torch.equal(ours.generate(**BATCH, **settings), plain.generate(**BATCH, **settings))
+        with pytest.raises(kvpass.KVPassError, match="outside the model's vocabulary"):
+            tiny.detailed(ours, BATCH, **settings)  # which computes finished rows on their pads
+
+
 def test_a_draft_token_that_overflows_spoils_nothing(monkeypatch):
     class Poison(Drafter):
         def clues(self, requests, paths):
