@@ -52,7 +52,8 @@ def read_prompts(path: Path, categories: Container[str] | None = None) -> list[s
             turns = None
         if not (isinstance(turns, list) and turns and isinstance(turns[0], str) and turns[0]):
             raise SystemExit(f'{path}, line {number}: expected an object such as {{"turns": ["a prompt"]}}.')
-        if categories is None or "category" not in question or question["category"] in categories:
+        category = str(question.get("category") or "").strip().lower()
+        if categories is None or not category or category in categories:
             prompts.append(turns[0])
     if not prompts:
         raise SystemExit(
