@@ -4,6 +4,8 @@ import copy
 
 import pytest
 import torch
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import kvpass
 
@@ -43,6 +45,16 @@ def test_an_fp32_model_is_wholly_native_and_gives_the_baselines_tokens(kind, siz
     tiny.assert_parity(optimized, baseline, BATCH)
     report = kvpass.report(optimized)
     assert (report.backend, report.fallbacks) == (backend, [])
+
+
+def test_a_soft_cap_is_ignored_where_the_models_sdpa_ignores_it(monkeypatch):
+    def as_in_older_releases(*arguments, softcap=None, **settings):
+        return sdpa_attention_forward(*arguments, **settings)
+
+    monkeypatch.setitem(AttentionInterface._global_mapping, "sdpa", as_in_older_releases)
+    baseline = tiny.model("gemma2", **FAMILIES["gemma2"])
+    baseline.config._attn_implementation = "sdpa"
+    tiny.assert_parity(kvpass.optimize(copy.deepcopy(baseline), strict=True), baseline, BATCH)
 
 
 @pytest.mark.parametrize("kind", OTHERS)

@@ -31,6 +31,7 @@ class _Mask:
 @dataclass
 class _Capture:
     recorder: Recorder
+    original: str | None  # the model's own implementation
     masks: list[_Mask] = field(default_factory=list)
 
 
@@ -38,11 +39,11 @@ _capture: ContextVar[_Capture] = ContextVar("capture")
 
 
 @contextmanager
-def capturing_attention(recorder: Recorder) -> Iterator[None]:
+def capturing_attention(recorder: Recorder, original: str | None) -> Iterator[None]:
     """Within this, a model whose config names IMPLEMENTATION records its attention as one op."""
     AttentionInterface.register(IMPLEMENTATION, _attention)
     AttentionMaskInterface.register(IMPLEMENTATION, _mask)
-    token = _capture.set(_Capture(recorder))
+    token = _capture.set(_Capture(recorder, original))
     try:
         yield
     finally:
@@ -89,7 +90,8 @@ def _attention(
         kv_heads=key.shape[1],
         scale=float(query.shape[-1] ** -0.5 if scaling is None else scaling),
         window=_window(attention_mask, query.device),
-        softcap=float(softcap or 0),
+        # transformers' sdpa either ignores the cap or, in newer releases, refuses it.
+        softcap=0.0 if _capture.get().original == "sdpa" else float(softcap or 0),
         kv_dtype=torch.promote_types(key.dtype, value.dtype),
         cache_index=layer if isinstance(layer, int) else None,
     )
