@@ -1,6 +1,7 @@
 """From a draft model, or its name, to an engine that can draft for a target."""
 
 import os
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -62,7 +63,8 @@ def _load(name: str, device: torch.device) -> PreTrainedModel:
             f"speculate={name!r} could not be loaded as a draft model: {cause} "
             "Check the name, or load the model yourself and pass that."
         ) from error
-    _tokens_of(name, may_download=True)
+    with suppress(Exception):  # without it, the vocabularies are compared by size
+        cached_file(name, "tokenizer.json")
     return model.to(device)
 
 
@@ -77,9 +79,9 @@ def _vocabulary_mismatch(draft: PreTrainedModel, target: PreTrainedModel) -> str
     return None
 
 
-def _tokens_of(name: str | os.PathLike[str], may_download: bool = False) -> dict[str, int]:
+def _tokens_of(name: str | os.PathLike[str]) -> dict[str, int]:
     try:
-        path = name and cached_file(name, "tokenizer.json", local_files_only=not may_download)
+        path = name and cached_file(name, "tokenizer.json", local_files_only=True)
         return Tokenizer.from_file(path).get_vocab(with_added_tokens=False) if path else {}
     except Exception:  # tokenizers raises nothing narrower
         return {}

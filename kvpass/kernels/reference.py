@@ -107,8 +107,9 @@ def store_kv(
 ) -> None:
     """Rotates the keys, and writes keys and values to their slots."""
     kv_heads = keys.shape[1]
-    blocks = [table[slot // BLOCK_SIZE] for rows, table in step.sequences() for slot in step.slots[rows]]
-    slots = [slot % BLOCK_SIZE for slot in step.slots]
+    places = step.slots
+    blocks = [table[place // BLOCK_SIZE] for rows, table in step.sequences() for place in places[rows]]
+    slots = [place % BLOCK_SIZE for place in places]
     keys[blocks, :, :, slots] = _rotate(k.unflatten(1, (kv_heads, -1)), cos, sin, first, second).to(
         keys.dtype
     )
@@ -162,7 +163,8 @@ def attend(
             earlier = None if sealed is None else sealed[step.sealed_blocks[sequence][1:own]]
             k, v = read_kv(keys, values, blocks, max(slots[row] for row in rows) + 1, earlier, bits)
             if branch is not None:
-                k, v = k[:, step.slots_read_by(branch)], v[:, step.slots_read_by(branch)]
+                read = step.slots_read_by(branch)
+                k, v = k[:, read], v[:, read]
             added = None if bias is None else bias[rows, : k.shape[1]]
             at = torch.tensor(positions, device=q.device)
             outputs.append(attend_densely(queries[rows], k, v, at, scale, window, softcap, added))

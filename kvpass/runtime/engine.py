@@ -147,7 +147,8 @@ class Engine:
         # A draft token whose KV overflows can spoil its neighbours' sums, so the next step goes without.
         if len(logits) > len(finishing) and logits[:, 0].isnan().any():
             return
-        for request, rows in zip(finishing, logits.split(list(finishing.values()) or 1), strict=False):
+        pieces = logits.split(list(finishing.values())) if finishing else ()
+        for request, rows in zip(finishing, pieces, strict=True):
             request.logits = rows[0]
             if draft := batch.drafts.get(request):
                 request.verified = Verified(draft, len(request.tokens) - 1, rows)

@@ -19,9 +19,8 @@ class GrowingTree:
         self.dear_path: Path | None = None  # the last that a dear drafter was asked about
         self._deepest = deepest
         self._vocabulary = vocabulary
-        self._slots = (
-            BLOCK_SIZE - (len(request.tokens) - 1) % BLOCK_SIZE
-        )  # from the root's to its block's end
+        # From the root's slot to its block's end.
+        self._slots = BLOCK_SIZE - (len(request.tokens) - 1) % BLOCK_SIZE
         self._buds: list[tuple[float, Path]] = []
 
     @property

@@ -64,9 +64,9 @@ class Speculator:
 
         start, experience = time.perf_counter(), self._experience
         with experience.lock:
-            costs = experience.costs.setdefault(
-                len(requests), StepCosts(min(MOST_NODES, 2 * MOST_NODES // len(requests)))
-            )
+            if (rows := len(requests)) not in experience.costs:
+                experience.costs[rows] = StepCosts(min(MOST_NODES, 2 * MOST_NODES // rows))
+            costs = experience.costs[rows]
             trees = [self._new_tree(request) for request in requests]
             is_timed = costs.steps >= PLAIN_STEPS
             nodes = self._controller.plan(trees, costs) if is_timed else 1
@@ -105,12 +105,13 @@ class Speculator:
 
     def _catch_up(self, request: Request) -> float:
         """Learns from the tokens that came since the request's latest tree, and returns its trust."""
-        start, tree = self._read.get(request, 0), self._trees.get(request)
-        trust, came = tree.trust if tree else 1.0, request.tokens[start:]
-        for depth, token in enumerate(came if tree else ()):
-            if not (tree and (clues := tree.clues.get(tuple(came[:depth])))):
-                break
-            trust = self._experience.acceptance.learn(clues, trust, token)
+        start, trust = self._read.get(request, 0), 1.0
+        if tree := self._trees.get(request):
+            trust, came = tree.trust, request.tokens[start:]
+            for depth, token in enumerate(came):
+                if not (clues := tree.clues.get(tuple(came[:depth]))):
+                    break
+                trust = self._experience.acceptance.learn(clues, trust, token)
         for drafter in self._drafters:
             drafter.read(request, start)
         self._read[request] = len(request.tokens)
