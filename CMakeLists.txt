@@ -14,7 +14,7 @@ find_package(OpenMP COMPONENTS CXX)
 
 set(SOURCES ${CMAKE_CURRENT_SOURCE_DIR}/kvpass/kernels/cpu/csrc)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN kvpass
-  ${SOURCES}/module.cpp ${SOURCES}/executor.cpp ${SOURCES}/resolve.cpp
+  ${SOURCES}/module.cpp ${SOURCES}/executor.cpp ${SOURCES}/packing.cpp ${SOURCES}/resolve.cpp
   ${SOURCES}/sealed_format.cpp ${SOURCES}/step.cpp ${SOURCES}/team.cpp ${SOURCES}/dispatch.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 if(OpenMP_CXX_FOUND)
@@ -38,16 +38,19 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   if(KVPASS_EMULATE_AVX512)
     target_compile_definitions(_native PRIVATE KVPASS_EMULATE_AVX512)
     set(AVX512 ${AVX2} -Wno-psabi -include ${CMAKE_CURRENT_SOURCE_DIR}/tests/emulated/avx512.h)
+    set(AVX512_VNNI ${AVX512})
     set(AVX512_BF16 ${AVX512})
   else()
     set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
     if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
       list(APPEND AVX512 -Wno-maybe-uninitialized) # GCC 12 warns about its own intrinsics
     endif()
-    set(AVX512_BF16 ${AVX512} -mavx512bf16)
+    set(AVX512_VNNI ${AVX512} -mavx512vnni)
+    set(AVX512_BF16 ${AVX512_VNNI} -mavx512bf16)
   endif()
   add_variant(avx2 ${AVX2})
   add_variant(avx512 ${AVX512})
+  add_variant(avx512_vnni ${AVX512_VNNI})
   add_variant(avx512_bf16 ${AVX512_BF16})
 endif()
 

@@ -4,6 +4,7 @@ import functools
 from typing import Any, TypeVar
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from kvpass.cache_handle import CacheHandle
 from kvpass.causal_lm import causal_lm_in
@@ -12,6 +13,7 @@ from kvpass.optimized import OptimizedGenerate
 from kvpass.options import Options
 from kvpass.reporting import Report
 from kvpass.transformers_private import drop_decoding_loops, support_decoding_loops
+from kvpass.weights.conversion import Origin, support_saving, unpack_weights
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -23,21 +25,29 @@ def optimize(model: Model, **options: Any) -> Model:
     options. If it raises, the model is as it was before.
     """
     chosen = Options(**options)
-    target = causal_lm_in(model)
-    current = vars(target).get("generate")
-    generate = OptimizedGenerate(
-        target, chosen, current.replaced if isinstance(current, OptimizedGenerate) else current
-    )
-    generate.speculation.prepare()
-    generate.current_engine()
-    support_decoding_loops(target)
-    target.generate = generate
+    switch_on(causal_lm_in(model), chosen, Origin())
     return model
 
 
+def switch_on(model: PreTrainedModel, options: Options, origin: Origin) -> None:
+    current = vars(model).get("generate")
+    generate = OptimizedGenerate(
+        model, options, current.replaced if isinstance(current, OptimizedGenerate) else current
+    )
+    generate.prepare(origin)
+    support_saving(model)
+    support_decoding_loops(model)
+    model.generate = generate
+
+
 def restore(model: Model) -> Model:
-    """Undoes `optimize`, and frees what it held. Harmless on a model that is not optimized."""
+    """Undoes `optimize`, and frees what it held. Harmless on a model that is not optimized.
+
+    Quantised weights become ordinary parameters that keep their rounded values.
+    """
     target = causal_lm_in(model)
+    unpack_weights(target)
+    support_saving(target)
     generate = vars(target).get("generate")
     if isinstance(generate, OptimizedGenerate):
         del target.generate

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import GenerationMixin, PreTrainedModel
 
 from kvpass.cache_setup import make_cache
+from kvpass.capture.obstacles import check_capturable
 from kvpass.compiler import compile_model
 from kvpass.errors import Unsupported
 from kvpass.fallbacks import Fallbacks
@@ -20,6 +21,9 @@ from kvpass.runtime.engine import Engine
 from kvpass.runtime.generate import EngineLoop, Progress
 from kvpass.speculation_setup import Speculation
 from kvpass.tracked_engine import TrackedEngine
+from kvpass.weights.conversion import Origin, let_go_of_checkpoint, pack_weights
+from kvpass.weights.matrices import swap_parameters
+from kvpass.weights.packed_tensor import contents_of
 
 
 class OptimizedGenerate:
@@ -60,6 +64,25 @@ class OptimizedGenerate:
             self._last = _original_call(arguments, output, started)
         return output
 
+    def prepare(self, origin: Origin) -> None:
+        """Packs the weights as the options say, and compiles. If this raises, the weights are as they were."""
+        weights, originals = self.options.weights, {}
+        try:
+            if weights is not None and not self._is_obstructed():
+                originals = pack_weights(self.model, weights, origin)
+                let_go_of_checkpoint(self.model)
+            self.speculation.prepare()
+            is_served = self.current_engine() is not None
+        except BaseException:
+            swap_parameters(self.model, originals)
+            raise
+        if weights is not None and not is_served:
+            # On the original code, packed weights would be slower as well as less exact.
+            swap_parameters(self.model, originals)
+            self._fallbacks.add(
+                self._fallbacks.of_calls, "the model fell back", f"{weights=} was not applied"
+            )
+
     def current_engine(self) -> Engine | None:
         """The engine for the model as it is now, or None if the model has to run on its original code."""
         return self._tracked.current()
@@ -72,12 +95,23 @@ class OptimizedGenerate:
         fallbacks = [*self._fallbacks.of_model, *self._fallbacks.of_calls]
         if engine is None:
             return Report(
-                "transformers", fallbacks, sum(p.nbytes for p in self.model.parameters()), 0, self._last
+                "transformers",
+                fallbacks,
+                sum(contents_of(p).nbytes for p in self.model.parameters()),
+                0,
+                self._last,
             )
         decoder = engine.decoder
         return Report(
             decoder.backend.name, fallbacks, decoder.weight_bytes, decoder.kv.bytes_per_token, self._last
         )
+
+    def _is_obstructed(self) -> bool:
+        try:
+            check_capturable(self.model)
+        except Unsupported:
+            return True
+        return False
 
     def _compile(self) -> Engine | None:
         self._fallbacks.of_model.clear()

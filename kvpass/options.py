@@ -1,4 +1,4 @@
-"""The options shared by `optimize` and the `torch.compile` backend."""
+"""The options shared by `optimize`, `load` and the `torch.compile` backend."""
 
 import os
 import re
@@ -11,10 +11,11 @@ from torch import nn
 from kvpass.errors import KVPassError
 from kvpass.kernels.sealed import BITS
 from kvpass.sizes import parse_size
+from kvpass.weights.rounding import FORMATS
 
-SPECULATION_MODES = ("auto", "off")
+SPECULATION_MODES = ("auto", "off", "self")
 _CHOICES: dict[str, tuple[object, ...]] = {
-    "weights": (None,),
+    "weights": (None, *FORMATS),
     "kv": (None, *BITS),
     "reuse": ("prefix", "off"),
     "backend": ("auto", "avx512", "avx2", "generic", "torch"),

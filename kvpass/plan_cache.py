@@ -3,18 +3,14 @@
 A plan can always be made again, so any trouble with the folder or a file is just a miss.
 """
 
-import contextlib
 import json
 import logging
-import os
-import re
-import tempfile
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 import xxhash
 
+from kvpass import home
 from kvpass.kernels.plan import Plan
 from kvpass.kernels.plan_text import from_text, to_text
 
@@ -22,12 +18,11 @@ FORMAT_VERSION = 1
 MOST_PLANS = 256
 LARGEST_FILE = 64 << 20
 
-_OWN_FILE = re.compile(r"[0-9a-f]{32}\.plan(\.\w+\.tmp)?")
 _log = logging.getLogger(__name__)
 
 
 def folder() -> Path:
-    return Path(os.environ.get("KVPASS_HOME") or platformdirs.user_cache_dir("kvpass")).expanduser() / "plans"
+    return home.folder("plans")
 
 
 def load(signature: str) -> Plan | None:
@@ -41,8 +36,7 @@ def load(signature: str) -> Plan | None:
     except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
         _log.debug("No plan from %s: %s", path, error)
         return None
-    with contextlib.suppress(OSError):
-        os.utime(path)  # eviction goes by last use
+    home.mark_used(path)
     return plan if isinstance(plan, Plan) else None
 
 
@@ -51,14 +45,8 @@ def store(signature: str, plan: Plan) -> None:
         body = to_text(plan)
         if len(body) > LARGEST_FILE:
             return
-        folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        handle, temporary = tempfile.mkstemp(dir=folder(), prefix=f"{signature}.plan.", suffix=".tmp")
-        with os.fdopen(handle, "wb") as file:
-            file.write(json.dumps(_header(signature, body)).encode() + b"\n" + body)
-        Path(temporary).replace(folder() / f"{signature}.plan")
-        own = [path for path in folder().iterdir() if _OWN_FILE.fullmatch(path.name)]
-        for path in sorted(own, key=lambda path: path.stat().st_mtime)[:-MOST_PLANS]:
-            path.unlink()
+        header = json.dumps(_header(signature, body)).encode()
+        home.store(folder() / f"{signature}.plan", [header, b"\n", body], most_files=MOST_PLANS)
     except (OSError, TypeError) as error:
         _log.warning("kvpass could not store its plan, so the next process will compile again: %s", error)
 

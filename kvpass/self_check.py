@@ -11,11 +11,14 @@ from kvpass.errors import Unsupported
 from kvpass.kernels.step import Step
 from kvpass.runtime.decoder import Decoder
 from kvpass.transformers_private import CACHE_ARGUMENT
+from kvpass.weights.packed_tensor import format_of
 
 # Not the number that models are captured with, so that anything baked in from that shows.
 _TOKENS = 6
 # The error allowed, as a share of the values' spread. A 16-bit original is itself far from exact.
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.1, torch.bfloat16: 0.3}
+# The kernels round a packed matrix's inputs to 8 bits, and the original code does not.
+_TOLERANCE_IF_PACKED = 0.3
 
 
 def self_check(model: PreTrainedModel, decoder: Decoder) -> None:
@@ -42,6 +45,8 @@ def self_check(model: PreTrainedModel, decoder: Decoder) -> None:
     if actual.shape != expected.shape or not usable.any() or not torch.equal(actual.abs() < 1e4, usable):
         raise Unsupported("the compiled model and the original disagree on which logits are finite")
     tolerance = max(_TOLERANCE[parameter.dtype] for parameter in model.parameters())
+    if any(map(format_of, model.parameters())):
+        tolerance = max(tolerance, _TOLERANCE_IF_PACKED)
     middle = expected.nanmedian(-1, keepdim=True).values
     if not _is_close((actual - middle)[usable], (expected - middle)[usable], tolerance):
         raise Unsupported("the compiled model's logits differ from the original's in the self-check")

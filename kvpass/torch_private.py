@@ -15,6 +15,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 __all__ = ["OpOverload", "TorchDispatchMode", "with_real_tensors"]
 
 
+class WrapperTensor(Tensor):
+    """A tensor with a shape and a dtype but no storage. Its subclass's `__torch_dispatch__` runs every op."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def wrapper(cls, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Any:
+        # A view of an ordinary tensor must not be an inference tensor.
+        with torch.inference_mode(False):
+            return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+
+
 def version_of(tensor: Tensor) -> int:
     """A count of in-place edits, which tensors made in inference mode do not keep."""
     return 0 if tensor.is_inference() else tensor._version

@@ -17,6 +17,7 @@ _MODE_ARGUMENTS = "_extract_generation_mode_kwargs"
 GENERATION_STATE = frozenset(
     {
         "generate",
+        "save_pretrained",
         "generation_config",
         _MODE_ARGUMENTS,
         "_cache",

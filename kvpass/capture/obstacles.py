@@ -8,6 +8,7 @@ from kvpass.errors import Unsupported
 from kvpass.passes.graph import FLOAT_DTYPES
 from kvpass.torch_private import forward_hooks
 from kvpass.transformers_private import attention_implementation, has_original_loop, is_idle_hook
+from kvpass.weights.packed_tensor import PackedTensor
 
 _PLAIN_ATTENTION = ("eager", "sdpa", "flash_attention", "flex_attention")
 
@@ -26,7 +27,8 @@ def check_capturable(model: PreTrainedModel) -> None:
             if _is_replaced(module, method):
                 raise Unsupported(f"{where} has had its {method} replaced")
     for name, parameter in model.named_parameters():
-        if type(parameter.data) is not Tensor or type(parameter) is not nn.Parameter:
+        is_plain = type(parameter.data) is Tensor and type(parameter) is nn.Parameter
+        if not is_plain and type(parameter) is not PackedTensor:
             raise Unsupported(f"the parameter {name!r} is a {type(parameter).__name__}")
         if parameter.dtype not in FLOAT_DTYPES or parameter.layout != torch.strided:
             raise Unsupported(f"the parameter {name!r} is not a dense fp32, bf16 or fp16 tensor")

@@ -22,6 +22,7 @@ from kvpass.errors import Unsupported
 from kvpass.kernels import constants
 from kvpass.passes.graph import Depends, aten, insert, insert_input, insert_literal, shaped
 from kvpass.torch_private import OpOverload, TorchDispatchMode, mutates
+from kvpass.weights.packed_tensor import contents_of
 
 _LARGEST_LITERAL = 1 << 16
 
@@ -162,7 +163,7 @@ def _functional_form(op: OpOverload) -> OpOverload:
 
 
 def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    return contents_of(tensor).untyped_storage().data_ptr()
 
 
 def _describe(value: Any) -> Any:

@@ -16,6 +16,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from kvpass.transformers_private import PROVENANCE
 from kvpass.weights.model_tensors import module_settings, named_tensors
+from kvpass.weights.packed_tensor import contents_of
 
 _DEEPEST = 6
 
@@ -41,7 +42,7 @@ class _Describer:
         if value is None or isinstance(value, int | float | str | Enum | torch.dtype | torch.device):
             return repr(value)
         if isinstance(value, Tensor):
-            return f"{value.dtype}{tuple(value.shape)}{value.stride()}"
+            return f"{value.dtype}{tuple(value.shape)}{value.stride()}{contents_of(value).dtype}"
         if isinstance(value, type | PreTrainedConfig):
             if id(value) not in self._shared:
                 text = _describe_class(value) if isinstance(value, type) else self(_settings_of(value))

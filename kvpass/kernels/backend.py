@@ -24,8 +24,11 @@ class Backend(ABC):
         self.device = device
 
     @abstractmethod
-    def bind(self, slot: Slot, tensor: Tensor) -> None:
-        """Supplies or replaces a constant, the position table, or a part of the pool."""
+    def bind(self, slot: Slot, tensor: Any) -> None:
+        """Supplies or replaces a constant, the position table, or a part of the pool.
+
+        A native backend's matrices may be packed ones.
+        """
 
     @abstractmethod
     def run(self, step: Step, segments: range, times: OpTimes | None = None) -> None: ...

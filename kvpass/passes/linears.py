@@ -7,6 +7,7 @@ from torch.fx import Node
 
 from kvpass.kernels import reference
 from kvpass.passes.graph import ancestors, aten, calls, insert, keywords, shaped, val
+from kvpass.weights.packed_tensor import contents_of
 
 
 def is_plain_linear(value: Any) -> bool:
@@ -21,7 +22,7 @@ def is_plain_linear(value: Any) -> bool:
 def combination_key(linear: Node) -> tuple[object, ...]:
     """Plain linears with equal keys can run as one."""
     given = keywords(linear)
-    stored = {val(n).dtype for n in ancestors(given["weights"]) if n.op == "placeholder"}
+    stored = {contents_of(val(n)).dtype for n in ancestors(given["weights"]) if n.op == "placeholder"}
     is_view = all(
         n.op == "placeholder" or getattr(n.target, "is_view", False) for n in ancestors(given["weights"])
     )

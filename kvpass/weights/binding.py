@@ -10,13 +10,14 @@ from torch import Tensor
 from kvpass.kernels.interpreter import interpret, widen
 from kvpass.kernels.plan import Plan, Slot
 from kvpass.sizes import free_memory
+from kvpass.weights.packed_tensor import PackedTensor, Stored, contents_of, unpacked
 
 _ROWS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
 class BoundWeights:
-    for_steps: dict[Slot, Tensor]
+    for_steps: dict[Slot, Stored]
     for_position_table: dict[Slot, Tensor]  # on the CPU
     nbytes: int  # of the weights as a step reads them
     copied: set[str]  # the weights that steps do not read in place
@@ -35,28 +36,34 @@ def bind_weights(
     matrices = tables.union(*groups)
     read = {slot for instruction in plan.instructions() for slot in instruction.inputs if slot in constants}
     bound = {
-        slot: constants[slot] if slot in matrices else widen(constants[slot]).contiguous() for slot in read
+        slot: constants[slot] if slot in matrices else unpacked(widen(constants[slot])).contiguous()
+        for slot in read
     }
 
     saved = 0
     if native:
         saved = _halve_losslessly(bound, groups, device)
-        # The kernels read along rows. GPT-2's matrices, for one, are stored the other way round.
-        bound |= {
-            slot: bound[slot].contiguous() for slot in matrices & read if not _has_whole_rows(bound[slot])
-        }
+        bound |= {slot: _by_rows(bound[slot]) for slot in matrices & read}
 
     program = plan.position_table.program if plan.position_table else []
     for_table = {slot: constants[slot].cpu() for i in program for slot in i.inputs if slot in constants}
     parameters = (tensors[name] for name in plan.weights)
-    nbytes = sum(t.nbytes for t in parameters if isinstance(t, torch.nn.Parameter)) - saved
-    in_place = {tensor.untyped_storage().data_ptr() for tensor in bound.values()}
-    copied = {name for name in plan.weights if tensors[name].untyped_storage().data_ptr() not in in_place}
+    nbytes = sum(contents_of(t).nbytes for t in parameters if isinstance(t, torch.nn.Parameter)) - saved
+    in_place = {_address(matrix) for matrix in bound.values()}
+    copied = {name for name in plan.weights if _address(tensors[name]) not in in_place}
     return BoundWeights(bound, for_table, nbytes, copied)
 
 
-def _has_whole_rows(matrix: Tensor) -> bool:
-    return matrix.stride(1) == 1 and matrix.stride(0) >= matrix.shape[1]
+def _address(matrix: Stored) -> int:
+    return (contents_of(matrix) if isinstance(matrix, Tensor) else matrix.data).untyped_storage().data_ptr()
+
+
+def _by_rows(matrix: Tensor) -> Stored:
+    """The kernels read along rows. GPT-2's matrices, for one, are stored the other way round."""
+    if isinstance(matrix, PackedTensor) and not matrix.transposed:
+        return matrix.stored
+    matrix = unpacked(matrix)
+    return matrix if matrix.stride(1) == 1 and matrix.stride(0) >= matrix.shape[1] else matrix.contiguous()
 
 
 def _halve_losslessly(bound: dict[Slot, Tensor], groups: list[list[Slot]], device: torch.device) -> int:
@@ -65,7 +72,7 @@ def _halve_losslessly(bound: dict[Slot, Tensor], groups: list[list[Slot]], devic
     Most fp32 models were saved as bf16. The kernels give the same bits from either form, and a step
     reads half as much. The copies are made only if they leave at least as much memory free again.
     """
-    wide = [group for group in groups if all(bound[slot].dtype == torch.float32 for slot in group)]
+    wide = [group for group in groups if all(_is_plain_fp32(bound[slot]) for slot in group)]
     if sum(bound[slot].nbytes for group in wide for slot in group) > free_memory(device):
         return 0
     exact = {slot for group in wide for slot in group if _is_exactly_bf16(bound[slot])}
@@ -75,6 +82,10 @@ def _halve_losslessly(bound: dict[Slot, Tensor], groups: list[list[Slot]], devic
     for slot in exact:
         bound[slot] = bound[slot].to(torch.bfloat16, memory_format=torch.contiguous_format)
     return sum(bound[slot].nbytes for slot in exact)
+
+
+def _is_plain_fp32(matrix: Tensor) -> bool:
+    return matrix.dtype == torch.float32 and not isinstance(matrix, PackedTensor)
 
 
 def _is_exactly_bf16(matrix: Tensor) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from kvpass.torch_private import version_of
 from kvpass.transformers_private import GENERATION_STATE
 from kvpass.weights.model_tensors import configs_of, named_tensors
+from kvpass.weights.packed_tensor import PackedTensor
 
 # Tensors up to this size, such as norm weights, are compared whole. Larger ones are sampled.
 _SMALL = 1 << 14
@@ -35,7 +36,10 @@ class Snapshot:
         ]
         self._objects = self._current_objects()
 
-        named = {name: t for name, t in named_tensors(model).items() if _has_plain_storage(t)}
+        tensors = named_tensors(model)
+        named = {name: t for name, t in tensors.items() if _has_plain_storage(t)}
+        # Their contents never change, but `model.to` swaps them for others.
+        self._packed = [t for t in tensors.values() if isinstance(t, PackedTensor)]
         self._tensors = list(named.values())
         self._headers = self._current_headers()
         # These views keep each storage alive, so no other tensor can turn up at its address.
@@ -62,7 +66,7 @@ class Snapshot:
         return [
             (t.data_ptr(), t.dtype, t.shape, t.stride(), t.numel() > _SMALL and version_of(t))
             for t in self._tensors
-        ]
+        ] + [(t.contents.data_ptr(), t.dtype, t.shape) for t in self._packed]
 
     def _current_samples(self) -> list[Tensor]:
         # As bytes, since a NaN equals nothing.

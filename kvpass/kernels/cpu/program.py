@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import kvpass.kernels.cpu._native as native
+from kvpass.kernels.packed import Format, PackedMatrix
 from kvpass.kernels.step import Step
 
 
@@ -33,8 +34,13 @@ class Program:
         self._executor = native.Executor(variant)
         self.length = 0
 
-    def bind(self, slot: int, tensor: Tensor) -> None:
-        self._executor.bind(slot, as_matrix(tensor.detach()))
+    def bind(self, slot: int, tensor: Tensor | PackedMatrix) -> None:
+        if isinstance(tensor, PackedMatrix):
+            packing = _packing(tensor.format, tensor.shape[1])
+            # In short rows, as a row's length is limited.
+            self._executor.bind_packed(slot, tensor.data.view(-1, 32), packing, tensor.first_row, len(tensor))
+        else:
+            self._executor.bind(slot, as_matrix(tensor.detach()))
 
     def add(self, op: str, out: Columns | None, arguments: dict[str, Any], on_wanted: bool = False) -> None:
         results = {} if out is None else {"out": out}
@@ -65,6 +71,10 @@ def _operand(columns: Columns | None) -> Any:
     return native.Operand() if columns is None else native.Operand(*columns)
 
 
+def _packing(form: Format, columns: int) -> Any:
+    return native.Packing(columns, **vars(form) | {"offsets": native.Offsets[form.offsets]})
+
+
 def _embedding(out: Columns, table: Columns, by_position: bool) -> Any:
     return native.Embedding(_operand(out), _operand(table), by_position)
 
@@ -85,6 +95,10 @@ def _linear(
 
 def _gated_linear(**arguments: Any) -> Any:
     return _linear(**arguments, gated=True)
+
+
+def _round_weights(out: Columns, codes: Columns, x: Columns, form: Format) -> Any:
+    return native.RoundWeights(*map(_operand, (out, codes, x)), _packing(form, x.width))
 
 
 def _norm(
@@ -170,6 +184,7 @@ _BUILDERS: dict[str, Any] = {
         _embedding,
         _linear,
         _gated_linear,
+        _round_weights,
         _norm,
         _activate,
         _arithmetic,

@@ -1,4 +1,4 @@
-"""The op set one call at a time, on tensors, for graphs that `torch.compile` runs itself."""
+"""The op set one call at a time, on tensors, for graphs that `torch.compile` runs itself and for packing."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +11,7 @@ from torch import Tensor
 from kvpass.kernels import reference
 from kvpass.kernels.cpu.program import Columns, Pool, Program
 from kvpass.kernels.cpu.variants import native_backends
+from kvpass.kernels.packed import Format, PackedMatrix, Rounded
 from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
 
 
@@ -21,7 +22,7 @@ class _Call:
         self.program = program
         self._slots = 0
 
-    def matrix(self, tensor: Tensor) -> Columns:
+    def matrix(self, tensor: Tensor | PackedMatrix) -> Columns:
         self.program.bind(self._slots, tensor)
         self._slots += 1
         return Columns(self._slots - 1, 0, tensor.shape[-1])
@@ -37,8 +38,12 @@ class _Call:
         self.program.run(self.program.length - 1, self.program.length, step)
 
 
+def _step_of(token_ids: list[int]) -> Step:
+    return Step(token_ids, [0] * len(token_ids), [len(token_ids)], [[]], [])
+
+
 class SingleOps:
-    """Each method takes the arguments of the reference op of its name."""
+    """A method that is named after a reference op takes its arguments."""
 
     def __init__(self, backend: str) -> None:
         self._variant = native_backends()[backend]
@@ -91,6 +96,24 @@ class SingleOps:
             call.run("attend", out, arguments, step(last_read))
         return out.to(q.dtype).unflatten(2, (heads, value_size)).transpose(1, 2)
 
+    def unpack(self, matrix: PackedMatrix, indices: list[int]) -> Tensor:
+        """What `matrix.unpack` gives."""
+        out = torch.empty(len(indices), matrix.shape[1], dtype=torch.float32, device="cpu")
+        with self._call() as call:
+            call.run(
+                "embedding", out, {"table": call.matrix(matrix), "by_position": False}, _step_of(indices)
+            )
+        return out
+
+    def round_weights(self, weights: Tensor, form: Format) -> Rounded:
+        """The codes and scales of a rotated format that come nearest to these rows of whole rotations."""
+        codes = weights.new_empty(weights.shape, dtype=torch.uint8)
+        scales = weights.new_empty(len(weights), weights.shape[1] // form.group, dtype=torch.float32)
+        with self._call() as call:
+            operands = {"codes": call.matrix(codes), "x": call.rows(weights), "form": form}
+            call.run("round_weights", scales, operands, _step_of([0] * len(weights)))
+        return Rounded(codes, scales)
+
     def _product(
         self,
         op: Callable[..., Tensor],
@@ -116,7 +139,7 @@ class SingleOps:
                 }
                 if weights:
                     operands["weights"] = [call.matrix(weight) for weight in weights]
-                call.run(op, out, operands, Step(zeros, zeros, [len(zeros)], [[]], []))
+                call.run(op, out, operands, _step_of(zeros))
         return out.to(x.dtype)
 
     @contextmanager

@@ -10,6 +10,7 @@ from torch import Tensor
 from kvpass.kernels.backend import NUMERICS_VERSION, Backend
 from kvpass.kernels.plan_text import to_text
 from kvpass.runtime.cache.block_file import FORMAT_VERSION
+from kvpass.weights.packed_tensor import PackedTensor, contents_of
 
 
 class Fingerprint:
@@ -34,5 +35,7 @@ class Fingerprint:
         state = xxhash.xxh3_128()
         for tensor in self._weights:
             state.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-            state.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            if isinstance(tensor, PackedTensor):
+                state.update(repr(tensor).encode())
+            state.update(contents_of(tensor).cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         return state.digest()

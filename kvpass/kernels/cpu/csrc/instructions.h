@@ -6,14 +6,14 @@
 #include <variant>
 #include <vector>
 
-namespace kvpass {
+#include "packing.h"
 
-using Index = std::int64_t;
+namespace kvpass {
 
 // Positions in one block of the KV pool.
 constexpr Index kBlockSize = 64;
 
-enum class DType { f32, bf16, f16, u8 };
+enum class DType { f32, bf16, f16, u8, packed };
 enum class Activation { identity, relu, relu_squared, silu, gelu, gelu_tanh, quick_gelu, sigmoid, tanh };
 enum class Operation { add, sub, mul, div };
 
@@ -27,6 +27,7 @@ struct Operand {
   DType dtype = DType::f32;
   Index rows = 0;
   Index stride = 0;  // in elements; 0 where one row serves every token
+  const Packing* packing = nullptr;
 };
 
 // out = table[token id], or table[position]
@@ -44,6 +45,12 @@ struct Linear {
   Activation activation;
   bool gated;
   bool round_inputs;  // x may be rounded to bf16 where that is faster
+};
+
+// Rotates each row of x, and writes its codes and, to `out`, its groups' scales.
+struct RoundWeights {
+  Operand out, codes, x;
+  Packing packing;
 };
 
 // RMS norm of each run of `size` columns; layer norm if centred.
@@ -115,7 +122,7 @@ struct Attend {
   float scale, softcap;
 };
 
-using Instruction =
-    std::variant<Embedding, Linear, Norm, Activate, Arithmetic, Gather, SelectRows, StoreKV, SealKV, Attend>;
+using Instruction = std::variant<Embedding, Linear, RoundWeights, Norm, Activate, Arithmetic, Gather,
+                                 SelectRows, StoreKV, SealKV, Attend>;
 
 }  // namespace kvpass

@@ -35,7 +35,7 @@ Slot slot_of(const Tensor& tensor) {
   require(rows <= kMaxSize && columns <= kMaxSize, "a tensor is too large");
   require(columns <= 1 || tensor.stride(1) == 1, "a tensor's rows must be contiguous");
   require(rows <= 1 || tensor.stride(0) >= columns, "a tensor's rows must not overlap");
-  return {rows && columns ? tensor.data() : nullptr, dtype_of(tensor), rows, columns, tensor.stride(0)};
+  return {rows && columns ? tensor.data() : nullptr, dtype_of(tensor), rows, columns, tensor.stride(0), {}};
 }
 
 // Keeps bound tensors alive, and refuses any call made while a run has the GIL released.
@@ -48,10 +48,10 @@ class GuardedExecutor {
     executor_.append(std::move(instruction), on_wanted);
   }
 
-  void bind(Index slot, const Tensor& tensor) {
-    Exclusive use(busy_);
-    executor_.bind(slot, slot_of(tensor));
-    owners_[slot] = tensor;
+  void bind(Index slot, const Tensor& tensor) { keep(slot, slot_of(tensor), tensor); }
+
+  void bind_packed(Index slot, const Tensor& bytes, const Packing& packing, Index first_row, Index rows) {
+    keep(slot, packed_slot(slot_of(bytes), packing, first_row, rows), bytes);
   }
 
   void clear() {
@@ -74,6 +74,12 @@ class GuardedExecutor {
     ~Exclusive() { busy = false; }
     std::atomic<bool>& busy;
   };
+
+  void keep(Index slot, const Slot& matrix, const Tensor& owner) {
+    Exclusive use(busy_);
+    executor_.bind(slot, matrix);
+    owners_[slot] = owner;
+  }
 
   Executor executor_;
   std::unordered_map<Index, Tensor> owners_;
@@ -101,6 +107,15 @@ void define_instructions(nb::module_& m) {
       .value("mul", Operation::mul)
       .value("div", Operation::div);
 
+  nb::enum_<Offsets>(m, "Offsets")
+      .value("none", Offsets::none)
+      .value("minimum", Offsets::minimum)
+      .value("zero_point", Offsets::zero_point);
+
+  nb::class_<Packing>(m, "Packing")
+      .def(nb::init<Index, Index, Index, Index, Indices, Index, Offsets, bool, bool, bool>(), "columns"_a,
+           "bits"_a, "group"_a, "zero"_a, "levels"_a, "step_bits"_a, "offsets"_a, "wide"_a, "rotated"_a,
+           "reordered"_a);
   nb::class_<O>(m, "Operand")
       .def(nb::init<>())
       .def(nb::init<Index, Index, Index>(), "slot"_a, "offset"_a, "width"_a);
@@ -114,6 +129,8 @@ void define_instructions(nb::module_& m) {
   nb::class_<Linear>(m, "Linear")
       .def(nb::init<O, O, Operands, O, O, Activation, bool, bool>(), "out"_a, "x"_a, "weights"_a, "bias"_a,
            "residual"_a, "activation"_a, "gated"_a, "round_inputs"_a);
+  nb::class_<RoundWeights>(m, "RoundWeights")
+      .def(nb::init<O, O, O, Packing>(), "out"_a, "codes"_a, "x"_a, "packing"_a);
   nb::class_<Norm>(m, "Norm").def(nb::init<O, O, O, O, Index, float, bool>(), "out"_a, "x"_a, "weight"_a,
                                   "bias"_a, "size"_a, "eps"_a, "centred"_a);
   nb::class_<Activate>(m, "Activate").def(nb::init<O, O, Activation>(), "out"_a, "x"_a, "activation"_a);
@@ -148,6 +165,8 @@ NB_MODULE(_native, m) {
       .def(nb::init<std::string>(), "variant"_a)
       .def("append", &GuardedExecutor::append, "instruction"_a, "on_wanted"_a = false)
       .def("bind", &GuardedExecutor::bind, "slot"_a, "tensor"_a.noconvert())
+      .def("bind_packed", &GuardedExecutor::bind_packed, "slot"_a, "bytes"_a.noconvert(), "packing"_a,
+           "first_row"_a, "rows"_a)
       .def("clear", &GuardedExecutor::clear)
       .def("run", &GuardedExecutor::run, "first"_a, "last"_a, "step"_a, "threads"_a, "timed"_a = false);
 }

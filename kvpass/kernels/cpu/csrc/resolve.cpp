@@ -17,7 +17,7 @@ class Resolver {
 
   void operator()(Embedding& op) const {
     require_every_token();
-    matrix(op.table);
+    weights(op.table);
     activations(op.out, op.table.width);
     if (op.by_position) {
       require(step_.last_position < op.table.rows, "a position is past the position table");
@@ -31,7 +31,7 @@ class Resolver {
     activations(op.x, op.x.width);
     Index outputs = 0;
     for (Operand& weight : op.weights) {
-      matrix(weight);
+      weights(weight);
       require(weight.width == op.x.width, "a weight does not match its input");
       require(weight.dtype == op.weights[0].dtype, "the weights of one linear differ in dtype");
       outputs += weight.rows;
@@ -41,6 +41,15 @@ class Resolver {
     activations(op.out, op.gated ? outputs / 2 : outputs);
     if (present(op.bias)) repeatable(op.bias, outputs);
     if (present(op.residual)) activations(op.residual, op.out.width);
+  }
+
+  void operator()(RoundWeights& op) const {
+    const Packing& packing = op.packing;
+    require(packing.rotated && packing.group <= kRotation, "only small rotated groups can be rounded");
+    activations(op.x, packing.padded_columns);
+    activations(op.out, packing.padded_columns / packing.group);
+    matrix(op.codes, true);
+    require(op.codes.width == op.x.width && op.codes.rows >= rows_, "the codes do not match the weights");
   }
 
   void operator()(Norm& op) const {
@@ -116,14 +125,31 @@ class Resolver {
     require(rows_ == Index(step_.token_ids.size()), "this instruction acts on every token of a step");
   }
 
-  void matrix(Operand& operand, bool of_bytes = false) const {
+  const Slot& slot_of(const Operand& operand) const {
     require(present(operand) && operand.slot < Index(slots_.size()) && slots_[operand.slot].data,
             "an operand's slot is not bound");
-    const Slot& slot = slots_[operand.slot];
+    return slots_[operand.slot];
+  }
+
+  void weights(Operand& operand) const {
+    const Slot& slot = slot_of(operand);
+    operand.packing = nullptr;
+    if (slot.dtype != DType::packed) return matrix(operand);
+    require(operand.offset == 0 && operand.width == slot.columns, "a packed matrix is read in whole rows");
+    operand.data = slot.data;
+    operand.dtype = slot.dtype;
+    operand.rows = slot.rows;
+    operand.packing = &slot.packing;
+  }
+
+  void matrix(Operand& operand, bool of_bytes = false) const {
+    const Slot& slot = slot_of(operand);
+    require(slot.dtype != DType::packed, "only weights and tables may be packed");
     require(operand.offset >= 0 && operand.width > 0 && operand.width <= slot.columns &&
                 operand.offset <= slot.columns - operand.width,
             "an operand's columns lie outside its slot");
-    require((slot.dtype == DType::u8) == of_bytes, "sealed blocks, and nothing else, must be bytes");
+    require((slot.dtype == DType::u8) == of_bytes,
+            "codes and sealed blocks, and nothing else, must be bytes");
     const Index element = of_bytes ? 1 : slot.dtype == DType::f32 ? 4 : 2;
     operand.data = static_cast<char*>(slot.data) + operand.offset * element;
     operand.dtype = slot.dtype;
@@ -194,6 +220,19 @@ class Resolver {
 };
 
 }  // namespace
+
+Slot packed_slot(const Slot& bytes, Packing packing, Index first_row, Index rows) {
+  require(bytes.data && bytes.dtype == DType::u8 && (bytes.rows == 1 || bytes.stride == bytes.columns),
+          "a packed matrix must be contiguous bytes");
+  require(reinterpret_cast<std::uintptr_t>(bytes.data) % 4 == 0, "a packed matrix must be aligned");
+  require(first_row >= 0 && first_row <= kMaxSize && rows > 0 && rows <= kMaxSize - first_row,
+          "a packed matrix has no such rows");
+  const Index panels = (first_row + rows + kPanel - 1) / kPanel;
+  require(packing.panels_at + panels * packing.panel_bytes <= bytes.rows * bytes.columns,
+          "a packed matrix has too few bytes for its shape");
+  packing.first_row = first_row;
+  return {bytes.data, DType::packed, rows, packing.columns, 0, packing};
+}
 
 void resolve(Instruction& instruction, const std::vector<Slot>& slots, const Step& step, Index rows) {
   std::visit(Resolver(slots, step, rows), instruction);

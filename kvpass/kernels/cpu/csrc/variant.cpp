@@ -4,7 +4,9 @@
 
 #include KVPASS_SIMD
 #include "kernels/attention.h"
+#include "kernels/embedding.h"
 #include "kernels/linear.h"
+#include "kernels/round_weights.h"
 #include "kernels/rowwise.h"
 #include "kernels/seal_kv.h"
 #include "kernels/store_kv.h"

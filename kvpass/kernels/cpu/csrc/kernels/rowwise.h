@@ -1,4 +1,4 @@
-// The kernels that turn one row into one row: look-ups, norms, pointwise maths and copies.
+// The kernels that turn one row into one row: norms, pointwise maths and copies.
 #pragma once
 
 #include "activations.h"
@@ -13,15 +13,6 @@ Scratch scratch(const Op&, const Step&, Index, int) {
 template <class From, class To>
 KVPASS_INLINE void convert_row(const From* from, To* to, Index width) {
   for (Index j = 0; j < width; j += kLanes) store(to + j, load(from + j, width - j), width - j);
-}
-
-inline void run(const Embedding& op, const Step& step, Index rows, Worker& worker) {
-  const Index* indices = op.by_position ? step.positions.data() : step.token_ids.data();
-  with_type(op.table.dtype, [&](auto type) {
-    for_each_row(worker, rows, [&](Index i) {
-      convert_row(row<decltype(type)>(op.table, indices[i]), row(op.out, i), op.out.width);
-    });
-  });
 }
 
 inline void run(const SelectRows& op, const Step& step, Index rows, Worker& worker) {

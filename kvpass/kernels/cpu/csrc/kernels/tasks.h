@@ -37,7 +37,8 @@ KVPASS_INLINE void with_type(DType dtype, Body body) {
     case DType::f32: return body(float{});
     case DType::bf16: return body(BF16{});
     case DType::f16: return body(F16{});
-    case DType::u8: return;  // only sealed KV is bytes
+    case DType::u8:
+    case DType::packed: return;  // these have kernels of their own
   }
 }
 

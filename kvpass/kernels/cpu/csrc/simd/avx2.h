@@ -11,6 +11,8 @@ constexpr int kLanes = 8;
 constexpr int kAccumulators = 12;
 // A linear's register tile: weight rows by tokens.
 constexpr int kTileRows = 3, kTileTokens = 4;
+// The same for packed weights: vectors of rows by tokens.
+constexpr int kPackedVectors = 2, kPackedTokens = 4;
 // The most bytes of one token's input in a slab, so that a tile's inputs stay in the L1 cache.
 constexpr int kSlabBytes = 4096;
 
@@ -31,6 +33,22 @@ KVPASS_INLINE __m128i load_halves(const void* p) { return _mm_loadu_si128(static
 
 KVPASS_INLINE Ints load_bytes(const void* p) {
   return Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(p))));
+}
+
+// Each byte of `codes`, which is below 16, picks a byte of the 16 that `table` repeats.
+KVPASS_INLINE Ints look_up(Ints table, Ints codes) {
+  return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(codes)));
+}
+
+KVPASS_INLINE Ints add_byte_pairs(Ints a, Ints b) {
+  return Ints(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
+}
+KVPASS_INLINE Ints add_short_pairs(Ints x) {
+  return Ints(_mm256_madd_epi16(__m256i(x), _mm256_set1_epi16(1)));
+}
+KVPASS_INLINE Ints magnitudes(Ints x) { return Ints(_mm256_abs_epi8(__m256i(x))); }
+KVPASS_INLINE Ints with_signs_of(Ints x, Ints signs) {
+  return Ints(_mm256_sign_epi8(__m256i(x), __m256i(signs)));
 }
 
 // The broadcast costs only a load, so one shuffle widens all eight. It is in assembly so that its
@@ -70,3 +88,5 @@ KVPASS_INLINE Vec sum_each(const Vec* v) {
 namespace kvpass::KVPASS_VARIANT {
 using RoundedDot = FloatDot;
 }
+
+#include "byte_dot_pairs.h"

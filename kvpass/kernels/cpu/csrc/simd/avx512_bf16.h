@@ -1,7 +1,8 @@
-// AVX-512 with the BF16 extension: a bf16 model multiplies pairs of bf16 values and sums in fp32.
+// AVX-512 with VNNI and BF16: a bf16 model multiplies pairs of bf16 values and sums in fp32.
 #pragma once
 
 #include "avx512_common.h"
+#include "byte_dot_vnni.h"
 
 namespace kvpass::KVPASS_VARIANT {
 

@@ -11,6 +11,8 @@ constexpr int kLanes = 16;
 constexpr int kAccumulators = 24;
 // A linear's register tile: weight rows by tokens.
 constexpr int kTileRows = 4, kTileTokens = 6;
+// The same for packed weights: vectors of rows by tokens.
+constexpr int kPackedVectors = 4, kPackedTokens = 5;
 // The most bytes of one token's input in a slab, so that a tile's inputs stay in the L1 cache.
 constexpr int kSlabBytes = 2560;
 
@@ -33,6 +35,11 @@ KVPASS_INLINE __m256i load_halves(const void* p) {
 
 KVPASS_INLINE Ints load_bytes(const void* p) {
   return Ints(_mm512_cvtepu8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(p))));
+}
+
+// Each byte of `codes`, which is below 16, picks a byte of the 16 that `table` repeats.
+KVPASS_INLINE Ints look_up(Ints table, Ints codes) {
+  return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(codes)));
 }
 
 KVPASS_INLINE Vec load(const BF16* p) {

@@ -9,6 +9,8 @@ constexpr int kLanes = 4;
 constexpr int kAccumulators = 12;
 // A linear's register tile: weight rows by tokens.
 constexpr int kTileRows = 3, kTileTokens = 3;
+// The same for packed weights: vectors of rows by tokens.
+constexpr int kPackedVectors = 4, kPackedTokens = 2;
 // The most bytes of one token's input in a slab, so that a tile's inputs stay in the L1 cache.
 constexpr int kSlabBytes = 4096;
 
@@ -19,7 +21,11 @@ using Halves = std::uint16_t __attribute__((vector_size(8)));
 
 KVPASS_INLINE Vec splat(float x) { return Vec{x, x, x, x}; }
 KVPASS_INLINE Vec madd(Vec a, Vec b, Vec c) { return a * b + c; }
-KVPASS_INLINE Vec in_register(Vec x) { return x; }
+
+template <class Register>
+KVPASS_INLINE Register in_register(Register x) {
+  return x;
+}
 
 KVPASS_INLINE Words load_halves(const void* p) {
   Halves halves;
@@ -31,6 +37,14 @@ KVPASS_INLINE Ints load_bytes(const void* p) {
   std::int32_t word;
   __builtin_memcpy(&word, p, sizeof word);
   return Ints{word, word >> 8, word >> 16, word >> 24} & 0xff;
+}
+
+// Each byte of `codes`, which is below 16, picks a byte of `table`.
+[[gnu::noinline]] inline Ints look_up(Ints table, Ints codes) {
+  using Sixteen = std::uint8_t __attribute__((vector_size(16)));
+  Sixteen found;
+  KVPASS_UNROLL for (int i = 0; i < 16; ++i) found[i] = Sixteen(table)[Sixteen(codes)[i] & 15];
+  return Ints(found);
 }
 
 KVPASS_INLINE Vec load(const BF16* p) { return Vec(load_halves(p) << 16); }
@@ -72,5 +86,23 @@ KVPASS_INLINE Vec sum_each(const Vec* v) { return sum_groups(v); }
 #include "vector.h"
 
 namespace kvpass::KVPASS_VARIANT {
+
 using RoundedDot = FloatDot;
-}
+
+struct PlainByteDot : WholeSums {
+  static constexpr int kBias = 0;
+
+  // A product of two bytes just fits in 16 bits.
+  static KVPASS_INLINE Ints accumulate(Ints levels, Ints inputs, Ints sum) {
+    using Shorts = std::int16_t __attribute__((vector_size(16)));
+    using Unsigned = std::uint16_t __attribute__((vector_size(16)));
+    const Ints even = Ints(Shorts(Unsigned(levels) & 255) * (Shorts(Unsigned(inputs) << 8) >> 8));
+    const Ints odd = Ints(Shorts(Unsigned(levels) >> 8) * (Shorts(inputs) >> 8));
+    return sum + (even >> 16) + (odd >> 16) + (Ints(Bits(even) << 16) >> 16) + (Ints(Bits(odd) << 16) >> 16);
+  }
+};
+
+template <int Largest>
+using ByteDot = PlainByteDot;
+
+}  // namespace kvpass::KVPASS_VARIANT

@@ -2,17 +2,25 @@
 // includes it after defining Vec, Ints, splat, madd, in_register, the sums and the narrow types' loads.
 #pragma once
 
+#include <type_traits>
+#include <utility>
+
 #include "../instructions.h"
 
 namespace kvpass::KVPASS_VARIANT {
 
 using Bits = std::uint32_t __attribute__((vector_size(sizeof(Vec))));
 
-KVPASS_INLINE Vec load(const float* p) {
-  Vec x;
+using Bytes = std::uint8_t __attribute__((vector_size(sizeof(Vec))));
+
+template <class T>
+KVPASS_INLINE T load_as(const void* p) {
+  T x;
   __builtin_memcpy(&x, p, sizeof x);
   return x;
 }
+
+KVPASS_INLINE Vec load(const float* p) { return load_as<Vec>(p); }
 
 KVPASS_INLINE void store(float* p, Vec x) { __builtin_memcpy(p, &x, sizeof x); }
 
@@ -37,6 +45,16 @@ KVPASS_INLINE void store(BF16* p, Vec x) {
   const Narrow narrow = __builtin_convertvector(rounded >> 16, Narrow);
   __builtin_memcpy(p, &narrow, sizeof narrow);
 }
+
+// The low byte of each lane.
+KVPASS_INLINE void store_bytes(void* p, Ints x) {
+  using Narrow = std::uint8_t __attribute__((vector_size(kLanes)));
+  const Narrow narrow = __builtin_convertvector(x, Narrow);
+  __builtin_memcpy(p, &narrow, sizeof narrow);
+}
+
+// The nearest whole numbers, ties to even, for magnitudes below 2^22.
+KVPASS_INLINE Ints nearest(Vec x) { return Ints(Bits(x + 0x1.8p23f) - Bits(splat(0x1.8p23f))); }
 
 // With `available` elements left at p: never reads past them, and fills the other lanes with zero.
 template <class T>
@@ -65,18 +83,25 @@ KVPASS_INLINE Vec lane_numbers() {
   return numbers;
 }
 
-template <class Combine>
-KVPASS_INLINE float fold_lanes(Vec x, Combine combine) {
-  float lanes[kLanes];
-  store(lanes, x);
-  KVPASS_UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
-    KVPASS_UNROLL for (int i = 0; i < half; ++i) lanes[i] = combine(lanes[i], lanes[i + half]);
-  }
-  return lanes[0];
+template <int Distance, class V, int... Lane>
+KVPASS_INLINE V swap_lanes(V x, std::integer_sequence<int, Lane...>) {
+  return V{x[Lane ^ Distance]...};
+}
+
+template <int Distance, class V>
+KVPASS_INLINE V swap_lanes(V x) {
+  return swap_lanes<Distance>(x, std::make_integer_sequence<int, kLanes>{});
+}
+
+// Combines all the lanes, into every lane.
+template <int Distance = kLanes / 2, class V, class Combine>
+KVPASS_INLINE V across_lanes(V x, Combine combine) {
+  if constexpr (Distance > 0) return across_lanes<Distance / 2>(combine(x, swap_lanes<Distance>(x)), combine);
+  return x;
 }
 
 KVPASS_INLINE float sum_lanes(Vec x) {
-  return fold_lanes(x, [](float a, float b) { return a + b; });
+  return across_lanes(x, [](Vec a, Vec b) { return a + b; })[0];
 }
 
 using Quad = float __attribute__((vector_size(16)));
@@ -92,7 +117,7 @@ KVPASS_INLINE Quad sum_four(const Vec* v) {
 }
 
 KVPASS_INLINE float largest_lane(Vec x) {
-  return fold_lanes(x, [](float a, float b) { return a > b ? a : b; });
+  return across_lanes(x, [](Vec a, Vec b) { return larger(a, b); })[0];
 }
 
 // How a linear multiplies: read() turns kStep stored elements into a register, and accumulate()
@@ -108,6 +133,13 @@ struct FloatDot {
     return load(p);
   }
   static KVPASS_INLINE Vec accumulate(Register a, Register b, Vec sum) { return madd(a, b, sum); }
+};
+
+// Each instruction set also names a ByteDot<Largest>. Its accumulate() adds to each lane the products of
+// four unsigned levels, less kBias, with four signed inputs. Most keep their sums as they are:
+struct WholeSums {
+  static KVPASS_INLINE Ints start(std::int32_t first) { return Ints{} + first; }
+  static KVPASS_INLINE Ints total(Ints sum, std::int32_t) { return sum; }
 };
 
 }  // namespace kvpass::KVPASS_VARIANT

@@ -1,0 +1,44 @@
+"""The folder where kvpass keeps what it can make again: plans and packed weights. Every layer may import this."""
+
+import contextlib
+import math
+import os
+import re
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import platformdirs
+
+
+def folder(name: str) -> Path:
+    return Path(os.environ.get("KVPASS_HOME") or platformdirs.user_cache_dir("kvpass")).expanduser() / name
+
+
+def mark_used(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        os.utime(path)
+
+
+def store(
+    path: Path,
+    parts: Iterable[bytes | memoryview],
+    most_files: float = math.inf,
+    most_bytes: float = math.inf,
+) -> None:
+    """Writes a file whole or not at all, and deletes the least recently used of its kind past the limits."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    handle, temporary = tempfile.mkstemp(dir=path.parent, prefix=f"{path.name}.", suffix=".tmp")
+    try:
+        with os.fdopen(handle, "wb") as file:
+            file.writelines(parts)
+        Path(temporary).replace(path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)
+    own = re.compile(rf"[0-9a-f]{{32}}{re.escape(path.suffix)}(\.\w+\.tmp)?")
+    files = {other: other.stat() for other in path.parent.iterdir() if own.fullmatch(other.name)}
+    total = 0
+    for count, other in enumerate(sorted(files, key=lambda other: -files[other].st_mtime), 1):
+        total += files[other].st_size
+        if count > most_files or total > most_bytes:
+            other.unlink()

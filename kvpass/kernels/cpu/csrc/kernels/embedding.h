@@ -1,0 +1,73 @@
+// Looks rows up in a table, dense or packed. Asked for every row, it unpacks a matrix.
+#pragma once
+
+#include "rounded_inputs.h"
+#include "rowwise.h"
+
+namespace kvpass::KVPASS_VARIANT {
+
+// values[column] holds one slab's weights for the vector of rows that starts at `first`.
+inline void unpack_slab(const Operand& table, Index first, Index slab, Vec* values) {
+  const Packing& packing = *table.packing;
+  const char* start = slab_of(table, first / kPanel, slab);
+  const Index count = inputs_in(packing, slab), lane = first % kPanel;
+  const Ints levels = levels_of(packing);
+  Factors factors;
+  factors.read(packing, start, lane);
+  with_codes(packing, [&](auto codes, auto) {
+    for (Index k = 0; k < count; k += 4) {
+      const char* chunk = start + packing.codes_at + k / kChunk * codes.kBits * kWordsBytes + 4 * lane;
+      const Ints four = codes.read(chunk, k % kChunk / 4, levels);
+      const Index span = k >> __builtin_ctzll(packing.span);
+      KVPASS_UNROLL for (int i = 0; i < 4; ++i) {
+        const Ints level = (four >> 8 * i & 255) - std::int32_t(packing.zero);
+        const Vec scaled = factors.scales[span] * __builtin_convertvector(level, Vec);
+        values[k + i] = packing.offsets == Offsets::none ? scaled : scaled + factors.offsets[span];
+      }
+    }
+  });
+  for (Index k = 0; packing.rotated && k < count; k += kRotation) mix_vectors<kRotation>(values + k);
+}
+
+inline void write_lane(const Operand& table, const Vec* values, Index lane, Index slab, float* out) {
+  const Packing& packing = *table.packing;
+  const Index start = slab * kSlab, count = lesser(kSlab, packing.columns - start);
+  for (Index k = 0; k < count; k += kLanes) {
+    Vec y;
+    KVPASS_UNROLL for (int i = 0; i < kLanes; ++i) y[i] = values[k + i][lane];
+    if (packing.rotated) y *= input_factors(table, start + k);
+    if (!packing.reordered) store(out + start + k, y, count - k);
+    for (Index i = 0; packing.reordered && i < lesser(kLanes, count - k); ++i) {
+      out[lesser(input_of(table, start + k + i), packing.columns - 1)] = y[i];
+    }
+  }
+}
+
+// Neighbouring rows are unpacked together, so a run of them shares that work.
+inline void unpack_rows(const Embedding& op, const Index* indices, Index begin, Index end) {
+  const Packing& packing = *op.table.packing;
+  Vec values[kSlab];
+  for (Index slab = 0; slab * kSlab < packing.columns; ++slab) {
+    for (Index i = begin, unpacked = -1; i < end; ++i) {
+      const Index index = packing.first_row + indices[i], first = index / kLanes * kLanes;
+      if (first != unpacked) unpack_slab(op.table, unpacked = first, slab, values);
+      write_lane(op.table, values, index - first, slab, row(op.out, i));
+    }
+  }
+}
+
+inline void run(const Embedding& op, const Step& step, Index rows, Worker& worker) {
+  const Index* indices = op.by_position ? step.positions.data() : step.token_ids.data();
+  if (op.table.packing) {
+    return for_each_task(worker, ceil_div(rows, kPanel), [&](Index task) {
+      unpack_rows(op, indices, task * kPanel, lesser(rows, (task + 1) * kPanel));
+    });
+  }
+  with_type(op.table.dtype, [&](auto type) {
+    for_each_row(worker, rows, [&](Index i) {
+      convert_row(row<decltype(type)>(op.table, indices[i]), row(op.out, i), op.out.width);
+    });
+  });
+}
+
+}  // namespace kvpass::KVPASS_VARIANT

@@ -1,0 +1,213 @@
+// Products of packed weights with tokens' rounded inputs, summed in one order for any number of tokens.
+//
+// A span's products are summed as integers, so exactly. In each slab the spans are scaled and added from
+// first to last, and then their offsets are. Few tokens and many differ only in where codes are read.
+#pragma once
+
+#include "rounded_inputs.h"
+
+namespace kvpass::KVPASS_VARIANT {
+
+// The panels that are multiplied together. For few tokens each is a stream from memory.
+constexpr Index kBandPanels = 4, kBand = kBandPanels * kPanel, kBandVectors = kBand / kLanes;
+
+// One slab of a band.
+struct BandSlab {
+  Factors factors[kBandVectors];
+  Ints levels;
+  const char* codes[kBandPanels];
+  float* sums[kBandPanels];  // each [token][stride]
+  Index stride, chunks, span_chunks;
+  // Prefetches of later slabs are spread over all the work on this one, this many bytes apart.
+  const char* ahead[kBandPanels];
+  Index pitch;
+};
+
+// Adds one slab to the sums of kPackedVectors vectors of rows, for the tokens from `token` on.
+template <class Codes, class Dot, bool Halves, int Prefetches, int Tokens>
+[[gnu::noinline]] void packed_tile(BandSlab& slab, Index vector, const RoundedSlab* x, Index token) {
+  constexpr int kVectors = kPackedVectors, kPanels = kVectors / kPanelVectors;
+  constexpr int kSteps = Halves ? kChunkSteps / 2 : kChunkSteps;
+  const Index panel = vector / kPanelVectors, stride = slab.stride, pitch = slab.pitch;
+  const Ints levels = slab.levels;
+  Ints sums[Tokens][kVectors];
+  x += token;
+
+  const auto start = [&](Index span) __attribute__((always_inline)) {
+    KVPASS_UNROLL for (int t = 0; t < Tokens; ++t) {
+      KVPASS_UNROLL for (int r = 0; r < kVectors; ++r) sums[t][r] = Dot::start(x[t].spans[span].first);
+    }
+  };
+  const auto accumulate = [&](Index chunk, int first_step) __attribute__((always_inline)) {
+    KVPASS_UNROLL for (int step = first_step; step < first_step + kSteps; ++step) {
+      Ints w[kVectors];
+      KVPASS_UNROLL for (int r = 0; r < kVectors; ++r) {
+        const char* codes = slab.codes[panel + r / kPanelVectors] + r % kPanelVectors * sizeof(Ints);
+        w[r] = in_register(Codes::read(codes + chunk * Codes::kBits * kWordsBytes, step, levels));
+      }
+      KVPASS_UNROLL for (int t = 0; t < Tokens; ++t) {
+        const Ints inputs =
+            in_register(Ints{} + load_as<std::int32_t>(x[t].codes + chunk * kChunk + 4 * step));
+        KVPASS_UNROLL for (int r = 0; r < kVectors; ++r) {
+          sums[t][r] = in_register(Dot::accumulate(w[r], inputs, sums[t][r]));
+        }
+      }
+    }
+  };
+  const auto add_up = [&](Index span) __attribute__((always_inline)) {
+    KVPASS_UNROLL for (int r = 0; r < kVectors; ++r) {
+      const Vec scales = slab.factors[vector + r].scales[span];
+      float* totals = slab.sums[panel + r / kPanelVectors] + r % kPanelVectors * kLanes + token * stride;
+      KVPASS_UNROLL for (int t = 0; t < Tokens; ++t) {
+        const Vec sum = __builtin_convertvector(Dot::total(sums[t][r], x[t].spans[span].first), Vec);
+        store(totals + t * stride, madd(sum, scales * x[t].spans[span].scale, load(totals + t * stride)));
+      }
+    }
+  };
+  const auto fetch_ahead = [&](Index chunk) __attribute__((always_inline)) {
+    KVPASS_UNROLL for (int p = 0; p < kPanels; ++p) {
+      KVPASS_UNROLL for (int i = 0; i < Prefetches; ++i) {
+        prefetch_to_l2(slab.ahead[panel + p], (chunk * Prefetches + i) * pitch);
+      }
+    }
+  };
+
+  for (Index chunk = 0, span = 0, chunks = slab.chunks; chunk < chunks; ++span) {
+    start(span);
+    if constexpr (Halves) {
+      fetch_ahead(chunk);
+      accumulate(chunk, 0);
+      add_up(span++);
+      start(span);
+      accumulate(chunk++, kSteps);
+    } else {
+      const Index end = chunk + slab.span_chunks;
+      do {
+        fetch_ahead(chunk);
+        accumulate(chunk, 0);
+      } while (++chunk < end);
+    }
+    add_up(span);
+  }
+  for (int p = 0; p < kPanels; ++p) slab.ahead[panel + p] += slab.chunks * Prefetches * pitch;
+}
+
+class PackedMatmul {
+ public:
+  // Up to this many tokens, decoding codes for each tile costs less than storing them as bytes.
+  static constexpr Index kFewTokens = 2 * kPackedTokens;
+  static constexpr Index kLeadBytes = 2048;
+
+  struct Room {
+    BandSlab slab;
+    Ints bytes[kBandPanels][kSlab / 4][kPanelVectors];
+  };
+
+  static Index slabs_of(Index columns) { return ceil_div(columns, kSlab); }
+
+  // `inputs` is [slab][token].
+  PackedMatmul(const Operand& weight, Index tokens, RoundedSlab* inputs)
+      : weight_(weight), packing_(*weight.packing), tokens_(tokens), inputs_(inputs) {}
+
+  void round_inputs(const float* x, Index token) const {
+    Index bias = 0;
+    with_codes(packing_, [&](auto codes, auto) { bias = ByteDot<codes.kLargest>::kBias; });
+    for (Index slab = 0; slab < slabs_of(packing_.columns); ++slab) {
+      inputs_[slab * tokens_ + token].round(x, weight_, slab, packing_.zero - bias);
+    }
+  }
+
+  // Returns the sums of `count` rows, which lie within `sums`. Its rows need kBand columns to spare.
+  const float* multiply(Index first, Index count, float* sums, Index stride, Room& room) const {
+    first += packing_.first_row;
+    const Index first_panel = first / kPanel, panels = ceil_div(first + count, kPanel) - first_panel;
+    // A band's panels come from far-apart runs: a few long streams are what a prefetcher follows best.
+    const Index run = ceil_div(panels, kBandPanels);
+    for (Index token = 0; token < tokens_; ++token) {
+      for (Index i = 0; i < run * kBand; i += kLanes) store(sums + token * stride + i, Vec{});
+    }
+    BandSlab& band = room.slab;
+    band.levels = levels_of(packing_);
+    band.stride = stride;
+    band.span_chunks = packing_.span / kChunk;
+    for (Index i = 0; i < run; ++i) {
+      for (Index slab = 0; slab < slabs_of(packing_.columns); ++slab) {
+        band.chunks = inputs_in(packing_, slab) / kChunk;
+        for (Index p = 0; p < kBandPanels; ++p) {
+          const char* start = slab_of(weight_, first_panel + lesser(p * run + i, panels - 1), slab);
+          for (Index v = 0; v < kPanelVectors; ++v) {
+            band.factors[p * kPanelVectors + v].read(packing_, start, v * kLanes);
+          }
+          band.codes[p] = start + packing_.codes_at;
+          band.ahead[p] = start + (tokens_ > 2 ? packing_.slab_bytes : kLeadBytes);
+          band.sums[p] = sums + (p * run + i) * kPanel;
+        }
+        const RoundedSlab* x = inputs_ + slab * tokens_;
+        with_codes(packing_,
+                   [&](auto codes, auto halves) { add_products<decltype(codes), halves>(room, x); });
+        if (packing_.offsets != Offsets::none) add_offsets(band, x);
+      }
+    }
+    return sums + first % kPanel;
+  }
+
+ private:
+  template <class Stored, bool Halves>
+  void add_products(Room& room, const RoundedSlab* x) const {
+    using Dot = ByteDot<Stored::kLargest>;
+    BandSlab& band = room.slab;
+    if (tokens_ <= kFewTokens) return add_tiles<Stored, Dot, Halves, Stored::kBits + 1>(band, x);
+    for (Index p = 0; p < kBandPanels; ++p) {
+      for (Index chunk = 0; chunk < band.chunks; ++chunk) {
+        const char* codes = band.codes[p] + chunk * Stored::kBits * kWordsBytes;
+        KVPASS_UNROLL for (int step = 0; step < kChunkSteps; ++step) {
+          KVPASS_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+            room.bytes[p][chunk * kChunkSteps + step][v] =
+                Stored::read(codes + v * sizeof(Ints), step, band.levels);
+          }
+        }
+      }
+      band.codes[p] = reinterpret_cast<const char*>(room.bytes[p]);
+    }
+    add_tiles<Codes<8>, Dot, Halves, 2>(band, x);
+  }
+
+  template <class Stored, class Dot, bool Halves, int Prefetches>
+  void add_tiles(BandSlab& band, const RoundedSlab* x) const {
+    const Index tiles = ceil_div(tokens_, kPackedTokens), size = ceil_div(tokens_, tiles);
+    const Index bytes = packing_.codes_at + band.chunks * packing_.bits * kWordsBytes;
+    band.pitch = lesser(kCacheLine, ceil_div(bytes, tiles * band.chunks * Prefetches));
+    for (Index token = 0; token < tokens_; token += size) {
+      for (Index vector = 0; vector < kBandVectors; vector += kPackedVectors) {
+        with_count<kPackedTokens>(lesser(size, tokens_ - token), [&](auto n) {
+          packed_tile<Stored, Dot, Halves, Prefetches, n>(band, vector, x, token);
+        });
+      }
+    }
+  }
+
+  void add_offsets(const BandSlab& band, const RoundedSlab* x) const {
+    const Index spans = band.chunks * kChunk / packing_.span;
+    for (Index token = 0; token < tokens_; ++token) {
+      const auto place = [&](int v) {
+        return band.sums[v / kPanelVectors] + v % kPanelVectors * kLanes + token * band.stride;
+      };
+      Vec totals[kBandVectors];
+      KVPASS_UNROLL for (int v = 0; v < kBandVectors; ++v) totals[v] = load(place(v));
+      for (Index span = 0; span < spans; ++span) {
+        const Vec sum = splat(x[token].spans[span].sum);
+        KVPASS_UNROLL for (int v = 0; v < kBandVectors; ++v) {
+          totals[v] = madd(band.factors[v].offsets[span], sum, totals[v]);
+        }
+      }
+      KVPASS_UNROLL for (int v = 0; v < kBandVectors; ++v) store(place(v), totals[v]);
+    }
+  }
+
+  const Operand& weight_;
+  const Packing& packing_;
+  Index tokens_;
+  RoundedSlab* inputs_;
+};
+
+}  // namespace kvpass::KVPASS_VARIANT

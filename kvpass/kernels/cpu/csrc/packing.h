@@ -1,0 +1,42 @@
+// How a quantised matrix lies in memory. kvpass/kernels/packed.py writes it, and docs/architecture.md
+// describes it.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace kvpass {
+
+using Index = std::int64_t;
+
+// A panel's rows lie side by side, four inputs of each in a word, so that a row is a vector's lane.
+constexpr Index kPanel = 16, kWordsBytes = 4 * kPanel;
+// Inputs that share a header, that share their words of codes, and that are rotated together.
+constexpr Index kSlab = 256, kChunk = 32, kRotation = 64;
+
+enum class Offsets { none, minimum, zero_point };
+
+// weight = scale * (level of its code - zero) + offset, with a scale and an offset for each group.
+struct Packing {
+  Packing() = default;
+  // Throws std::invalid_argument unless the kernels can read this format.
+  Packing(Index columns, Index bits, Index group, Index zero, const std::vector<Index>& levels,
+          Index step_bits, Offsets offsets, bool wide, bool rotated, bool reordered);
+
+  Index columns = 0, bits = 0, group = 0, zero = 0;
+  Index step_bits = 0;  // if not 0, a group has whole multiples of its slab's scale and minimum
+  Offsets offsets = Offsets::none;
+  bool has_levels = false, wide = false, rotated = false, reordered = false;
+  std::uint8_t levels[16] = {};
+
+  Index span = 0;  // inputs that are rounded together, and whose products are summed as integers
+  Index padded_columns = 0;
+  // In bytes: from a slab's start, from the matrix's start, and the sizes.
+  Index minimums_at = 0, steps_at = 0, offset_steps_at = 0, codes_at = 0;
+  Index order_at = 0, panels_at = 0;
+  Index slab_bytes = 0, panel_bytes = 0;
+
+  Index first_row = 0;  // of the rows that are in use
+};
+
+}  // namespace kvpass

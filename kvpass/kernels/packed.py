@@ -1,0 +1,213 @@
+"""Quantised matrices as the kernels read them. docs/architecture.md describes the bytes."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+PANEL = 16  # rows that lie side by side
+SLAB, CHUNK, ROTATION = 256, 32, 64  # inputs that share a header, their words of codes, and a rotation
+_AT_ONCE = 1 << 19
+
+
+@dataclass(frozen=True)
+class Format:
+    """weight = scale * (level of its code - zero) + offset, with a scale and an offset for each group."""
+
+    bits: int
+    group: int
+    zero: int = 0
+    levels: tuple[int, ...] = ()  # without them, a code is its own level
+    step_bits: int = 0  # if not 0, a group has whole multiples of its slab's scale and minimum
+    offsets: Literal["none", "minimum", "zero_point"] = "none"
+    wide: bool = False  # scales and minimums are fp32, not fp16
+    rotated: bool = False  # the weights are the Hadamard transform of those, times a factor for each input
+    reordered: bool = False  # each column names the input that it belongs to
+
+    def padded(self, columns: int) -> int:
+        return round_up(columns, ROTATION if self.rotated else CHUNK)
+
+    def nbytes(self, rows: int, columns: int) -> int:
+        return self.prefix_bytes(columns) + round_up(rows, PANEL) // PANEL * self.panel_bytes(columns)
+
+    def prefix_bytes(self, columns: int) -> int:
+        return (2 * self.rotated + 4 * self.reordered) * self.padded(columns)
+
+    def panel_bytes(self, columns: int) -> int:
+        headers = round_up(columns, SLAB) // SLAB * self.header_bytes
+        return headers + PANEL * self.padded(columns) * self.bits // 8
+
+    @property
+    def header(self) -> dict[str, tuple[torch.dtype, int]]:
+        """The fields before a slab's codes, each with its type and how many of it a row has."""
+        groups = SLAB // self.group
+        numbers = torch.float32 if self.wide else torch.float16, 1 if self.step_bits else groups
+        fields = {"scales": numbers}
+        if self.offsets == "minimum":
+            fields["minimums"] = numbers
+        if self.step_bits:
+            fields["steps"] = torch.uint8, groups
+        if self.offsets == "zero_point" or (self.offsets == "minimum" and self.step_bits == 8):
+            fields["offset_steps"] = torch.uint8, groups
+        return fields
+
+    @property
+    def header_bytes(self) -> int:
+        return round_up(PANEL * sum(dtype.itemsize * count for dtype, count in self.header.values()), 32)
+
+    @property
+    def code_parts(self) -> list[tuple[int, int]]:
+        """The width and the place of each part of a code. Codes that do not divide a byte have two."""
+        low = 8 if self.bits == 8 else 4 if self.bits >= 4 else 2
+        return [(low, 0), (self.bits - low, low)] if self.bits > low else [(low, 0)]
+
+
+class Rounded(NamedTuple):
+    """Rows in plain order. The fields that a format's header names have a column for each group or slab."""
+
+    codes: Tensor  # uint8, [rows, columns]
+    scales: Tensor
+    minimums: Tensor | None = None
+    steps: Tensor | None = None  # signed bytes, or a scale's step in the low half and a minimum's in the high
+    offset_steps: Tensor | None = None  # the zero points, or the minimums' steps
+
+
+@dataclass(frozen=True, eq=False)
+class PackedMatrix:
+    data: Tensor  # bytes
+    format: Format
+    shape: tuple[int, int]
+    first_row: int = 0  # of those in `data`
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def narrowed(self, start: int, rows: int) -> "PackedMatrix":
+        return dataclasses.replace(self, shape=(rows, self.shape[1]), first_row=self.first_row + start)
+
+    @property
+    def input_factors(self) -> Tensor:
+        return self._prefix.view(torch.bfloat16)
+
+    @property
+    def order(self) -> Tensor:
+        return self._prefix.view(torch.int32)
+
+    def write(self, start: int, rounded: Rounded) -> None:
+        """Fills in the rows from `start` on, which is the first of a panel."""
+        rows, columns = round_up(len(rounded.codes), PANEL), round_up(self.shape[1], SLAB)
+        shape = rows // PANEL, columns // SLAB, -1
+        parts = []
+        for name, (dtype, count) in self.format.header.items():
+            field = _padded(getattr(rounded, name).to(dtype), rows, count * shape[1])
+            by_row = field.view(-1, PANEL, shape[1], count)
+            parts.append(by_row.permute(0, 2, 3, 1).reshape(-1).view(torch.uint8).view(shape))
+        parts.append(parts[0].new_zeros(*shape[:2], -sum(part.shape[2] for part in parts) % 32))
+        words = _padded(rounded.codes, rows, columns).view(torch.int32).view(-1, PANEL, columns // CHUNK, 8)
+        chunks = torch.cat([_joined(words, *part) for part in self.format.code_parts], -1)
+        parts.append(chunks.permute(0, 2, 3, 1).reshape(-1).view(torch.uint8).view(shape))
+        panels = self._panels[start // PANEL :][: shape[0]]
+        panels.copy_(torch.cat(parts, -1).flatten(1)[:, : panels.shape[1]])
+
+    def unpack(self, indices: Tensor) -> Tensor:
+        """These rows in fp32, on any device. It is the reference for the native kernel."""
+        form, columns = self.format, self.shape[1]
+        rounded = self._read(indices + self.first_row)
+        levels = rounded.codes.long()
+        if form.levels:
+            levels = levels.new_tensor(form.levels)[levels]
+
+        def spread(field: Tensor | None) -> Tensor:
+            assert field is not None
+            return field.float().repeat_interleave(levels.shape[1] // field.shape[1], 1)
+
+        scales, offset_steps = spread(rounded.scales), rounded.offset_steps
+        if (steps := rounded.steps) is not None and form.step_bits == 4:
+            scales, offset_steps = scales * spread(steps & 15), steps >> 4
+        elif steps is not None:
+            scales = scales * spread(steps.view(torch.int8))
+        weights = scales * (levels - form.zero)
+        if form.offsets != "none":
+            unit = spread(rounded.minimums) if form.offsets == "minimum" else -scales
+            weights += unit if offset_steps is None else unit * spread(offset_steps)
+        if form.rotated:
+            weights = rotate(weights[:, : form.padded(columns)]) * self.input_factors
+        weights = weights[:, :columns]
+        return weights[:, self.order[:columns].argsort()] if form.reordered else weights.contiguous()
+
+    def _read(self, rows: Tensor) -> Rounded:
+        form, slabs = self.format, round_up(self.shape[1], SLAB) // SLAB
+        needed, panel = (rows // PANEL).unique(return_inverse=True)
+        slab_bytes = form.header_bytes + PANEL * SLAB * form.bits // 8
+        records = _padded(self._panels[needed], len(needed), slabs * slab_bytes).view(-1, slabs, slab_bytes)
+
+        def field(start: int, dtype: torch.dtype, count: int) -> Tensor:
+            values = records[..., start : start + PANEL * count * dtype.itemsize].contiguous().view(dtype)
+            return values.unflatten(2, (count, PANEL))[panel, :, :, rows % PANEL].flatten(1)
+
+        fields, start = {}, 0
+        for name, (dtype, count) in form.header.items():
+            fields[name] = field(start, dtype, count)
+            start += PANEL * count * dtype.itemsize
+        chunks = field(form.header_bytes, torch.int32, SLAB // CHUNK * form.bits).unflatten(
+            1, (-1, form.bits)
+        )
+        words = sum(_separated(chunks[..., at : at + width], width, at) for width, at in form.code_parts)
+        return Rounded(torch.as_tensor(words).flatten(1).view(torch.uint8), **fields)
+
+    @property
+    def _prefix(self) -> Tensor:
+        return self.data[: self.format.prefix_bytes(self.shape[1])]
+
+    @property
+    def _panels(self) -> Tensor:
+        return self.data[len(self._prefix) :].view(-1, self.format.panel_bytes(self.shape[1]))
+
+
+def round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def row_runs(rows: int, columns: int) -> Iterator[slice]:
+    """Whole panels, so few at a time that working on them in fp32 takes only some megabytes."""
+    step = round_up(max(1, _AT_ONCE // columns), 2 * PANEL)
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def rotate(x: Tensor) -> Tensor:
+    """The Hadamard transform, not normalised, of each run of ROTATION columns."""
+    return (x.unflatten(-1, (-1, ROTATION)) @ _hadamard().to(x.device)).flatten(-2)
+
+
+@cache
+def _hadamard() -> Tensor:
+    indices = range(ROTATION)
+    signs = [[(-1) ** (i & j).bit_count() for j in indices] for i in indices]
+    with torch.inference_mode(False):
+        return torch.tensor(signs, dtype=torch.float32, device="cpu")
+
+
+def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
+    if matrix.shape == (rows, columns):
+        return matrix.contiguous()
+    return F.pad(matrix, (0, columns - matrix.shape[1], 0, rows - len(matrix))).contiguous()
+
+
+def _mask(width: int) -> int:
+    return -1 if width == 8 else 0x01010101 * ((1 << width) - 1)
+
+
+def _joined(words: Tensor, width: int, at: int) -> Tensor:
+    """A chunk's 8 words of codes -> the `width` words that hold their bits from `at` on."""
+    parts = (words >> at & _mask(width)).unflatten(-1, (width, -1)).unbind(-1)
+    return torch.as_tensor(sum(part << width * index for index, part in enumerate(parts)))
+
+
+def _separated(words: Tensor, width: int, at: int) -> Tensor:
+    shifts = torch.arange(0, 8, width, dtype=torch.int32, device=words.device)
+    return ((words[..., None] >> shifts & _mask(width)) << at).flatten(-2)

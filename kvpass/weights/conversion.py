@@ -1,0 +1,117 @@
+"""Turns a model's matrices into packed ones, and back."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from kvpass.errors import KVPassError
+from kvpass.kernels.cpu.variants import native_backends
+from kvpass.kernels.packed import PANEL, Format, PackedMatrix
+from kvpass.sizes import format_size, free_memory
+from kvpass.weights.matrices import Matrix, matrices_of, swap_parameters
+from kvpass.weights.packed_store import packed_matrices
+from kvpass.weights.packed_tensor import PackedTensor, contents_of, format_of, unpacked
+from kvpass.weights.probe import input_squares
+from kvpass.weights.rounding import FORMATS, round_into
+
+_SMALL = 1 << 22
+
+
+class Origin(NamedTuple):
+    """Where a model's weights came from, as far as packing them needs to know."""
+
+    identity: str | None = None  # with one, the packed weights are stored for the next process
+    release: Callable[[], None] = lambda: None  # gives back the memory of what has been read so far
+
+
+def pack_weights(model: PreTrainedModel, weights: str, origin: Origin) -> dict[str, nn.Parameter]:
+    """Rounds the matrices that this makes smaller. Returns the parameters that they replace."""
+    matrices = matrices_of(model)
+    width = model.get_input_embeddings().weight.shape[-1]
+    formats = {name: form for name, m in matrices.items() if (form := _format_for(m, weights, width))}
+
+    @functools.cache
+    def squares() -> dict[str, Tensor]:
+        return input_squares(model, matrices, origin.release)
+
+    def fill(name: str, packed: PackedMatrix) -> None:
+        round_into(packed, matrices[name].rows, squares().get(name), name)
+        origin.release()
+
+    layouts: Any = {name: (form, tuple(matrices[name].rows.shape)) for name, form in formats.items()}
+    # The rounding follows the CPU's kernels, and torch's in the probe.
+    identity = origin.identity and f"{origin.identity}{model.dtype}{native_backends()}{torch.__version__}"
+    new = {
+        name: nn.Parameter(matrices[name].holding(packed).to(matrices[name].weight.device), False)
+        for name, packed in packed_matrices(layouts, fill, identity).items()
+    }
+    return swap_parameters(model, new)
+
+
+def _format_for(matrix: Matrix, weights: str, width: int) -> Format | None:
+    """`width` is that of the model's hidden states."""
+    rows, columns = matrix.rows.shape
+    # Bits pay most in the head, and in the small matrices that all of a group of heads read.
+    form = FORMATS[weights][matrix.is_table or rows < width]
+    if (current := format_of(matrix.weight)) is not None:
+        return form if form.bits < current.bits else None
+    return form if rows >= PANEL and form.nbytes(rows, columns) < contents_of(matrix.weight).nbytes else None
+
+
+def let_go_of_checkpoint(model: nn.Module) -> None:
+    """Copies the small parameters, any one of which would keep a whole mapped checkpoint in memory."""
+    for parameter in model.parameters():
+        if parameter.numel() <= _SMALL and not isinstance(parameter, PackedTensor):
+            with torch.inference_mode(parameter.is_inference()):
+                parameter.data = parameter.data.clone()
+
+
+def unpack_weights(model: PreTrainedModel) -> None:
+    """Makes every packed parameter an ordinary one, with the same values."""
+    packed = {name: p for name, p in model.named_parameters() if isinstance(p, PackedTensor)}
+    trains = all(p.requires_grad for p in model.parameters() if not isinstance(p, PackedTensor))
+    dense = _unpacked(packed, model.device)
+    swap_parameters(model, {name: nn.Parameter(tensor, trains) for name, tensor in dense.items()})
+
+
+def _unpacked(tensors: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    """Tensors that share their contents still do afterwards."""
+
+    def identity(tensor: Any) -> object:
+        is_packed = isinstance(tensor, PackedTensor)
+        return (tensor.contents.data_ptr(), tensor.shape, tensor.dtype) if is_packed else id(tensor)
+
+    distinct = {identity(tensor): tensor for tensor in tensors.values()}
+    size = sum(t.numel() * t.element_size() for t in distinct.values() if isinstance(t, PackedTensor))
+    if size > (free := free_memory(device)):
+        raise KVPassError(
+            f"Unpacked, the weights need {format_size(size)}, but only {format_size(free)} of memory is free. "
+            "Free some memory, or go on with the model as it is."
+        )
+    with torch.inference_mode(False):
+        dense = {key: unpacked(tensor) for key, tensor in distinct.items()}
+    return {name: dense[identity(tensor)] for name, tensor in tensors.items()}
+
+
+class SaveUnpacked:
+    """Stands in for `save_pretrained`, as safetensors can write only ordinary tensors."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model
+
+    @functools.wraps(PreTrainedModel.save_pretrained)
+    def __call__(self, *args: Any, state_dict: dict[str, Any] | None = None, **kwargs: Any) -> Any:
+        dense = _unpacked(self.model.state_dict() if state_dict is None else state_dict, self.model.device)
+        return type(self.model).save_pretrained(self.model, *args, state_dict=dense, **kwargs)
+
+
+def support_saving(model: PreTrainedModel) -> None:
+    """Call this whenever the model may have gained or lost its packed parameters."""
+    if any(isinstance(parameter, PackedTensor) for parameter in model.parameters()):
+        model.save_pretrained = SaveUnpacked(model)
+    elif isinstance(model.save_pretrained, SaveUnpacked):
+        del model.save_pretrained

@@ -1,0 +1,203 @@
+"""The tensor that stands in a model for a packed matrix. torch's ops see its values, unpacked on demand."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.node import map_aggregate
+
+from kvpass.errors import KVPassError
+from kvpass.kernels.cpu.single_ops import SingleOps
+from kvpass.kernels.cpu.variants import native_backends
+from kvpass.kernels.packed import Format, PackedMatrix, row_runs
+from kvpass.torch_private import OpOverload, WrapperTensor, mutates
+
+aten = torch.ops.aten
+# A matrix of floats is stored so where the model's dtype is another, and it would grow or be rounded.
+Stored = PackedMatrix | Tensor
+
+
+class PackedTensor(WrapperTensor):
+    stored: Stored
+    transposed: bool
+
+    def __new__(cls, stored: Stored, dtype: torch.dtype, transposed: bool = False) -> "PackedTensor":
+        rows, columns = stored.shape
+        shape, strides = ((columns, rows), (1, columns)) if transposed else ((rows, columns), (columns, 1))
+        tensor = cls.wrapper(shape, strides, dtype, stored.data.device)
+        tensor.stored, tensor.transposed = stored, transposed
+        return tensor
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    @property
+    def contents(self) -> Tensor:
+        return self.stored.data if isinstance(self.stored, PackedMatrix) else self.stored
+
+    def dequantize(self) -> Tensor:
+        """An ordinary tensor of its values, in its dtype."""
+        dense = torch.empty(self.stored.shape, dtype=self.dtype, device=self.device)
+        for run in row_runs(*self.stored.shape):
+            dense[run] = self._rows(run)
+        return dense.T.contiguous() if self.transposed else dense
+
+    def numpy(self, **settings: Any) -> Any:
+        return self.dequantize().numpy(**settings)
+
+    def tolist(self) -> list[Any]:
+        return self.dequantize().tolist()
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"PackedTensor({list(self.shape)}, {self.dtype}, {format_of(self) or self.contents.dtype})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _rebuilt, (
+            self._holding(self.contents.clone()),
+            self.dtype,
+            self.transposed,
+            self.is_parameter,
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        # The contents never change, so copies share them.
+        return _rebuilt(self.stored, self.dtype, self.transposed, self.is_parameter)
+
+    @property
+    def is_parameter(self) -> bool:
+        return isinstance(self, torch.nn.Parameter)
+
+    # With these two, `model.to` swaps the whole object and not only its dtype and device.
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return [], None
+
+    @staticmethod
+    def __tensor_unflatten__(*_: Any) -> Tensor:
+        raise NotImplementedError("packed weights cannot be traced")
+
+    @classmethod
+    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if op in _WITHOUT_UNPACKING and (result := _WITHOUT_UNPACKING[op](*args, **kwargs)) is not None:
+            return result
+        if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        written = kwargs.get("out", args[0]) if mutates(op) else None
+        if any(isinstance(t, PackedTensor) for t in (written if isinstance(written, list) else [written])):
+            raise KVPassError(
+                f"Quantised weights cannot be changed in place ({op}). "
+                "Call kvpass.restore(model) first, which unpacks them."
+            )
+        args, kwargs = map_aggregate((args, kwargs), unpacked)
+        return op(*args, **kwargs)
+
+    def _rows(self, rows: slice | Tensor) -> Tensor:
+        """Of the stored matrix, in fp32."""
+        if isinstance(self.stored, Tensor):
+            return self.stored[rows].float()
+        indices = torch.arange(rows.start, rows.stop, device=self.device) if isinstance(rows, slice) else rows
+        return (
+            native_ops().unpack(self.stored, indices.tolist()) if self.is_cpu else self.stored.unpack(indices)
+        )
+
+    def _holding(self, contents: Tensor) -> Stored:
+        is_packed = isinstance(self.stored, PackedMatrix)
+        return dataclasses.replace(self.stored, data=contents) if is_packed else contents  # type: ignore[type-var]
+
+
+def unpacked(value: Any) -> Any:
+    return value.dequantize() if isinstance(value, PackedTensor) else value
+
+
+def contents_of(tensor: Tensor) -> Tensor:
+    """What a tensor keeps in memory."""
+    return tensor.contents if isinstance(tensor, PackedTensor) else tensor
+
+
+def format_of(tensor: Tensor) -> Format | None:
+    """None unless the tensor is quantised."""
+    stored = tensor.stored if isinstance(tensor, PackedTensor) else None
+    return stored.format if isinstance(stored, PackedMatrix) else None
+
+
+@cache
+def native_ops() -> SingleOps:
+    return SingleOps(next(iter(native_backends())))
+
+
+def _rebuilt(stored: Stored, dtype: torch.dtype, transposed: bool, is_parameter: bool) -> Tensor:
+    tensor = PackedTensor(stored, dtype, transposed)
+    return torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
+
+
+# Each of these returns None for a case that it leaves to unpacking.
+
+
+def _same(x: PackedTensor) -> Tensor:
+    return PackedTensor(x.stored, x.dtype, x.transposed)
+
+
+def _permute(x: PackedTensor, order: Any = (1, 0)) -> Tensor:
+    return PackedTensor(x.stored, x.dtype, x.transposed != bool(order[0] % 2))
+
+
+def _transpose(x: PackedTensor, first: int, second: int) -> Tensor:
+    return _permute(x, [first - second])
+
+
+def _to_copy(x: PackedTensor, dtype: Any = None, device: Any = None, **_: Any) -> Tensor | None:
+    if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
+        return None
+    return PackedTensor(x._holding(x.contents.to(device or x.device)), dtype or x.dtype, x.transposed)
+
+
+def _slice(x: PackedTensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor | None:
+    rows = range(x.shape[dim])[start:end:step]
+    if dim % 2 != x.transposed or step != 1 or not rows:
+        return None
+    if isinstance(x.stored, Tensor):
+        return PackedTensor(x.stored[start:end], x.dtype, x.transposed)
+    return PackedTensor(x.stored.narrowed(rows.start, len(rows)), x.dtype, x.transposed)
+
+
+def _embedding(table: Tensor, indices: Tensor, *_: Any) -> Tensor | None:
+    if not isinstance(table, PackedTensor) or table.transposed or not indices.numel():
+        return None
+    if not 0 <= int(indices.min()) <= int(indices.max()) < len(table):
+        raise IndexError("index out of range in self")
+    return table._rows(indices.flatten()).to(table.dtype).view(*indices.shape, -1)
+
+
+def _index(x: Tensor, indices: list[Tensor | None]) -> Tensor | None:
+    rows = indices[0]
+    is_simple = len(indices) == 1 and rows is not None and rows.dtype == torch.long and (rows >= 0).all()
+    return _embedding(x, rows) if is_simple else None  # type: ignore[arg-type]
+
+
+def _addmm(bias: Tensor | None, x: Tensor, weight: Tensor, **factors: Any) -> Tensor | None:
+    """A few rows at a time, so that the matrix is never whole in memory."""
+    if not isinstance(weight, PackedTensor) or not weight.transposed or factors or x.dtype != weight.dtype:
+        return None
+    out, wide = x.new_empty(len(x), weight.shape[1]), x.float()
+    for run in row_runs(*weight.stored.shape):
+        product = wide @ weight._rows(run).T
+        out[:, run] = product if bias is None else product + bias.expand_as(out)[:, run]
+    return out
+
+
+_WITHOUT_UNPACKING: dict[OpOverload, Callable[..., Tensor | None]] = {
+    aten.detach.default: _same,
+    aten.alias.default: _same,
+    aten.t.default: _permute,
+    aten.permute.default: _permute,
+    aten.transpose.int: _transpose,
+    aten._to_copy.default: _to_copy,
+    aten.slice.Tensor: _slice,
+    aten.embedding.default: _embedding,
+    aten.index.Tensor: _index,
+    aten.mm.default: lambda x, weight: _addmm(None, x, weight),
+    aten.addmm.default: _addmm,
+}

@@ -1,0 +1,85 @@
+"""Finds which inputs of each matrix are large, from one pass over made-up tokens.
+
+Outlier channels belong to the model and not to the text, so no calibration data is needed.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from kvpass.weights.matrices import Matrix, swap_parameters
+from kvpass.weights.model_tensors import sharing_tensors
+from kvpass.weights.packed_tensor import PackedTensor
+
+# Two texts, as a first token makes far larger values than any other, and not the same ones if it is BOS.
+_TEXTS, _TOKENS = 2, 32
+_log = logging.getLogger(__name__)
+
+
+def input_squares(
+    model: PreTrainedModel, matrices: Mapping[str, Matrix], after_each: Callable[[], None]
+) -> dict[str, Tensor]:
+    """The mean square of each input, for the matrices that the pass multiplies by."""
+    squares: dict[str, Tensor] = {}
+
+    def note(name: str, x: Tensor) -> None:
+        after_each()
+        squares[name] = x.float().square().mean(0).cpu()
+
+    try:
+        with _one_thread():
+            watching_inputs(model, matrices, note)(_made_up_tokens(model))
+    except Exception as error:  # compiling will name whatever is wrong with the model
+        _log.debug("The probe stopped early: %s", error)
+    return squares
+
+
+def watching_inputs(
+    model: PreTrainedModel, matrices: Mapping[str, Matrix], note: Callable[[str, Tensor], None]
+) -> Callable[[Tensor], None]:
+    """A function that runs token ids through a twin of the model, and notes each matrix's [tokens, inputs]."""
+    twin = sharing_tensors(model).eval()
+    # Held so, 16-bit matrices are multiplied in fp32, which on most CPUs is many times faster.
+    dense = {name: m for name, m in matrices.items() if not isinstance(m.weight, PackedTensor)}
+    swap_parameters(twin, {name: matrix.holding(matrix.rows) for name, matrix in dense.items()})
+    names = {id(twin.get_parameter(name)): name for name in matrices}
+
+    def before(module: Any, inputs: tuple[Tensor, ...]) -> None:
+        note(names[id(module.weight)], inputs[0].flatten(0, -2))
+
+    for module in twin.modules():
+        if id(getattr(module, "weight", None)) in names and not isinstance(module, nn.Embedding):
+            module.register_forward_pre_hook(before)
+
+    def run(token_ids: Tensor) -> None:
+        token_ids = token_ids.to(model.device)
+        with torch.no_grad(), torch.autocast(model.device.type, enabled=False):
+            twin(input_ids=token_ids, attention_mask=torch.ones_like(token_ids), use_cache=False)
+
+    return run
+
+
+def _made_up_tokens(model: PreTrainedModel) -> Tensor:
+    vocabulary = len(model.get_input_embeddings().weight)
+    # Vocabularies list common tokens first, and in text the chance of a token falls with its rank.
+    shares = torch.rand(_TEXTS, _TOKENS, generator=torch.Generator().manual_seed(0), device="cpu")
+    ids = (vocabulary ** (0.4 + 0.6 * shares.float())).long() - 1
+    if (first := getattr(model.config.get_text_config(), "bos_token_id", None)) in range(vocabulary):
+        ids[0, 0] = first
+    return ids
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """torch's sums follow the thread count, and the weights that are made from them must not."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -1,0 +1,56 @@
+"""kvpass's own weight formats, and rounding a matrix to one of them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvpass.errors import KVPassError
+from kvpass.kernels.packed import ROTATION, Format, PackedMatrix, row_runs
+from kvpass.weights.packed_tensor import native_ops
+
+# Rotated weights are close to normally distributed, so these lie closer together in the middle.
+_LEVELS = (1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241)
+_4_BITS = Format(4, ROTATION, zero=128, levels=_LEVELS, rotated=True)
+_6_BITS = Format(6, ROTATION, zero=32, rotated=True)
+_8_BITS = Format(8, ROTATION, zero=128, rotated=True)
+# For each value of `weights`: the format of most matrices, and that of the sensitive ones.
+FORMATS = {"int8": (_8_BITS, _8_BITS), "int4": (_4_BITS, _6_BITS)}
+
+_SAMPLED_ROWS = 512
+# Rounding favours an input only up to this size, against the median, as the rest of its group pays for it.
+_LARGEST_INPUT = 64
+
+
+def round_into(matrix: PackedMatrix, weights: Tensor, input_squares: Tensor | None, name: str) -> None:
+    """`input_squares` is the mean square of each input, if that is known."""
+    factors = _input_factors(weights, input_squares, matrix.format.padded(weights.shape[1]))
+    matrix.input_factors.copy_(factors)
+    for run in row_runs(*weights.shape):
+        rows = F.pad(weights[run].cpu().float(), (0, len(factors) - weights.shape[1]))
+        rounded = native_ops().round_weights(rows / factors, matrix.format)
+        if not rounded.scales.half().isfinite().all():
+            raise KVPassError(
+                f"The weight {name!r} cannot be quantised: it holds values that are not finite, or that are "
+                "millions of times larger than the rest. Check the checkpoint, or leave out weights=."
+            )
+        matrix.write(run.start, rounded)
+
+
+def _input_factors(weights: Tensor, input_squares: Tensor | None, padded: int) -> Tensor:
+    """What each input is multiplied by, and its column divided by.
+
+    Rotation spreads a group's error evenly, so the error in the output is least where a column and its
+    input are equally far from their usual sizes. Random signs keep a row's mean from gathering in one place.
+    """
+    rows, columns = weights.shape
+    # In fp64, so that the order of the sum, which follows the thread count, does not show in the result.
+    sample = weights[torch.arange(0, rows, max(1, rows // _SAMPLED_ROWS), device=weights.device)]
+    sizes = sum(sample[run].cpu().double().square().sum(0) for run in row_runs(*sample.shape)) / len(sample)
+    typical = torch.as_tensor(sizes).sqrt().mean()
+    ratios = (sizes**0.5 / typical).nan_to_num(1).clamp(min=1 / 8)
+    if input_squares is not None:
+        # A short probe misses inputs that are large only now and then, so none is taken to be small.
+        ratios /= (1 + input_squares / input_squares.median()).sqrt().nan_to_num(1).clamp(max=_LARGEST_INPUT)
+    signs = torch.tensor([(-1) ** (i * 2654435761 % 2**32).bit_count() for i in range(padded)], device="cpu")
+    # The divisor puts the scales in the middle of fp16's range.
+    return (signs * F.pad(ratios.sqrt(), (0, padded - columns), value=1) * (typical or 1) / 16).bfloat16()
