@@ -8,6 +8,7 @@ from importlib.metadata import version
 from kvpass.api import cache, optimize, report, restore
 from kvpass.cache_handle import CacheHandle, CacheStats
 from kvpass.errors import FallbackWarning, KVPassError
+from kvpass.loading import load
 from kvpass.options import Options
 from kvpass.reporting import Report
 from kvpass.standalone import KVCache
@@ -24,6 +25,7 @@ __all__ = [
     "Report",
     "Verdict",
     "cache",
+    "load",
     "optimize",
     "report",
     "restore",

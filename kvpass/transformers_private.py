@@ -1,17 +1,20 @@
 """Every use of transformers' private names, so that an upgrade has one file to check."""
 
 import inspect
+import struct
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.generation.utils import GenerateDecoderOnlyOutput
+from transformers.integrations.gguf import reader as gguf_reader
 
 # Newer releases call `past_key_values` just `cache`.
 CACHE_ARGUMENT = (
     "cache" if "cache" in inspect.signature(GenerateDecoderOnlyOutput).parameters else "past_key_values"
 )
+_MOST_GGUF_ENTRIES = 1 << 16
 _MODE_ARGUMENTS = "_extract_generation_mode_kwargs"
 # What `generate` and `optimize` keep on a model between calls. A forward pass reads none of it.
 GENERATION_STATE = frozenset(
@@ -71,6 +74,25 @@ def original_loop(model: PreTrainedModel, input_ids: Tensor, **arguments: Any) -
 
 def has_original_loop(model: PreTrainedModel) -> bool:
     return type(model)._sample is GenerationMixin._sample
+
+
+def read_gguf_header(data: Any) -> tuple[dict[str, Any], list[tuple[str, tuple[int, ...], int, int]], int]:
+    """The metadata, each tensor's name, shape, type and offset, and where the header ends.
+
+    A list of texts is left as its length. The public form of this reader refuses Q5_0, Q5_1 and the later
+    parts of a split file, and the `gguf` package's reader takes seconds for a vocabulary.
+    """
+    version, tensors, keys = struct.unpack_from("<IQQ", data, 4)
+    if version not in (2, 3):
+        raise ValueError(f"its version is {version}, not 2 or 3 in little-endian order")
+    if tensors + keys > _MOST_GGUF_ENTRIES:
+        raise ValueError(f"it claims {tensors:,} tensors and {keys:,} keys")
+    metadata, position = {}, 24
+    for _ in range(keys):
+        key, position = gguf_reader._read_string(data, position)
+        (kind,) = struct.unpack_from("<I", data, position)
+        metadata[key], position = gguf_reader._read_value(data, position + 4, kind)
+    return metadata, *gguf_reader._read_tensor_table(data, tensors, position)
 
 
 class DecodingLoop:

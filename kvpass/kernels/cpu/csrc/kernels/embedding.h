@@ -18,11 +18,11 @@ inline void unpack_slab(const Operand& table, Index first, Index slab, Vec* valu
     for (Index k = 0; k < count; k += 4) {
       const char* chunk = start + packing.codes_at + k / kChunk * codes.kBits * kWordsBytes + 4 * lane;
       const Ints four = codes.read(chunk, k % kChunk / 4, levels);
-      const Index span = k >> __builtin_ctzll(packing.span);
+      const Index group = k >> __builtin_ctzll(packing.group);
       KVPASS_UNROLL for (int i = 0; i < 4; ++i) {
         const Ints level = (four >> 8 * i & 255) - std::int32_t(packing.zero);
-        const Vec scaled = factors.scales[span] * __builtin_convertvector(level, Vec);
-        values[k + i] = packing.offsets == Offsets::none ? scaled : scaled + factors.offsets[span];
+        const Vec scaled = factors.scales[group] * __builtin_convertvector(level, Vec);
+        values[k + i] = packing.offsets == Offsets::none ? scaled : scaled + factors.offsets[group];
       }
     }
   });

@@ -11,6 +11,11 @@ namespace kvpass::KVPASS_VARIANT {
 // Outputs in a task. For few tokens, long tasks are what streams at the memory's full speed.
 constexpr Index kStreamedRows = 1024;
 
+// What one task computes: some outputs for a batch of the step's tokens.
+struct Task {
+  Index first_token, tokens, first, count;
+};
+
 // The products of a linear whose weights are of type W. PackedProducts has the same members.
 template <class Dot, class W>
 class DenseProducts {
@@ -26,7 +31,8 @@ class DenseProducts {
   Register* panel_ = nullptr;
 
  public:
-  static constexpr Index kFewestRows = 48, kRowUnit = kTileRows;
+  static constexpr Index kFewestRows = 48, kRowUnit = kTileRows, kPercentAtOnce = 50;
+  const Index batch = matmul_.tokens;
   const Index most_rows = few_ ? kStreamedRows : Matmul<Dot>::kPanelRows, stride = most_rows;
 
   DenseProducts(const Linear& op, Index tokens, Carver& shared, Carver& own)
@@ -47,12 +53,12 @@ class DenseProducts {
                   [&](Index tile) { matmul_.pack_inputs(op_.x, tile * matmul_.tile_size); });
   }
 
-  // Returns the sums of `count` rows of one weight, as [token][stride] within `sums`.
-  const float* multiply(Index weight, Index first, Index count, float* sums) const {
+  // Returns the sums for some rows of one weight, as [token][stride] within `sums`.
+  const float* multiply(Index weight, const Task& task, float* sums) const {
     if (few_) {
-      matmul_.template few_tokens<W>(op_.weights[weight], first, count, sums, stride, totals_);
+      matmul_.template few_tokens<W>(op_.weights[weight], task.first, task.count, sums, stride, totals_);
     } else {
-      matmul_.template many_tokens<W>(op_.weights[weight], first, count, sums, stride, panel_);
+      matmul_.template many_tokens<W>(op_.weights[weight], task.first, task.count, sums, stride, panel_);
     }
     return sums;
   }
@@ -60,20 +66,24 @@ class DenseProducts {
 
 // Each weight has its own format and its own factors for the inputs, so each gets them rounded anew.
 class PackedProducts {
-  static constexpr Index kStreamedTokens = 16;
+  // A batch is small enough for its inputs and sums to stay in the L2 cache.
+  static constexpr Index kStreamedTokens = 32, kBatchTokens = 135;
 
   const Linear& op_;
   Index tokens_, slabs_;
-  RoundedSlab* inputs_;  // [weight][slab][token]
+  RoundedSlab* inputs_;  // [weight][batch][slab][token]
   PackedMatmul::Room* room_;
 
-  PackedMatmul matmul(Index weight) const {
-    return {op_.weights[weight], tokens_, inputs_ + weight * slabs_ * tokens_};
+  PackedMatmul matmul(Index weight, Index first_token) const {
+    const Index tokens = lesser(batch, tokens_ - first_token);
+    return {op_.weights[weight], tokens, inputs_ + (weight * tokens_ + first_token) * slabs_};
   }
 
  public:
-  static constexpr Index kFewestRows = kBand, kRowUnit = kBand;
-  const Index most_rows = tokens_ <= kStreamedTokens ? kStreamedRows : kBand;
+  static constexpr Index kFewestRows = kBand, kRowUnit = kBand, kPercentAtOnce = 80;
+  const Index batch =
+      lesser(tokens_, round_up(ceil_div(tokens_, ceil_div(tokens_, kBatchTokens)), kPackedTokens));
+  const Index most_rows = tokens_ <= kStreamedTokens ? kStreamedRows : 2 * kBand;
   // The odd cache line keeps the tokens' sums out of each other's cache sets.
   const Index stride = most_rows + kBand + kPanel;
 
@@ -86,12 +96,14 @@ class PackedProducts {
 
   void prepare_inputs(Worker& worker) const {
     const Index weights = op_.weights.size();
-    for_each_row(worker, tokens_ * weights,
-                 [&](Index i) { matmul(i % weights).round_inputs(row(op_.x, i / weights), i / weights); });
+    for_each_row(worker, tokens_ * weights, [&](Index i) {
+      const Index token = i / weights;
+      matmul(i % weights, token - token % batch).round_inputs(row(op_.x, token), token % batch);
+    });
   }
 
-  const float* multiply(Index weight, Index first, Index count, float* sums) const {
-    return matmul(weight).multiply(first, count, sums, stride, *room_);
+  const float* multiply(Index weight, const Task& task, float* sums) const {
+    return matmul(weight, task.first_token).multiply(task.first, task.count, sums, stride, *room_);
   }
 };
 
@@ -102,61 +114,73 @@ class LinearKernel {
       : op_(op),
         tokens_(tokens),
         products_(op, tokens, shared, own),
-        sums_(own.take<float>(tokens * products_.stride)),
-        up_sums_(op.gated ? own.take<float>(tokens * products_.stride) : nullptr) {}
+        sums_(own.take<float>(products_.batch * products_.stride)),
+        up_sums_(op.gated ? own.take<float>(products_.batch * products_.stride) : nullptr) {}
 
   void run(Worker& worker) const {
     products_.prepare_inputs(worker);
     worker.team.barrier();
 
-    // Tasks shrink towards the end, so that threads of unequal speed still finish together.
-    const Index outputs = op_.out.width;
+    // A task is a part of a thread's share of what is left, so threads of unequal speed finish together.
+    const Index outputs = op_.out.width, batch = products_.batch, total = ceil_div(tokens_, batch) * outputs;
     const auto share_from = [&](Index begin) {
-      const Index share = greater(Products::kFewestRows, (outputs - begin) / (2 * worker.team.size));
-      return lesser(outputs - begin, lesser(products_.most_rows, round_up(share, Products::kRowUnit)));
+      const Index part = (total - begin) * Products::kPercentAtOnce / (100 * worker.team.size);
+      const Index share = round_up(greater(Products::kFewestRows, part), Products::kRowUnit);
+      return lesser(outputs - begin % outputs, lesser(products_.most_rows, share));
     };
     for (Index task = worker.thread, passed = 0, begin = 0;; task = worker.team.next_task()) {
-      for (; passed < task && begin < outputs; ++passed) begin += share_from(begin);
-      if (begin == outputs) return;
-      compute(begin, begin + share_from(begin));
+      for (; passed < task && begin < total; ++passed) begin += share_from(begin);
+      if (begin == total) return;
+      const Index first_token = begin / outputs * batch;
+      compute({first_token, lesser(batch, tokens_ - first_token), begin % outputs, share_from(begin)});
     }
   }
 
  private:
-  void compute(Index begin, Index end) const {
+  void compute(const Task& task) const {
     if (op_.gated) {
-      const float* gate = products_.multiply(0, begin, end - begin, sums_);
-      return finish(begin, end - begin, gate, products_.multiply(1, begin, end - begin, up_sums_));
+      const float* gate = products_.multiply(0, task, sums_);
+      return finish(task, gate, products_.multiply(1, task, up_sums_));
     }
     for (Index weight = 0, offset = 0; weight < Index(op_.weights.size()); ++weight) {
       const Index rows = op_.weights[weight].rows;
-      const Index first = greater(begin, offset), count = lesser(end, offset + rows) - first;
-      if (count > 0) finish(first, count, products_.multiply(weight, first - offset, count, sums_), nullptr);
+      Task part = task;
+      part.first = greater(task.first, offset) - offset;
+      part.count = lesser(task.first + task.count - offset, rows) - part.first;
+      if (part.count > 0) {
+        const float* sums = products_.multiply(weight, part, sums_);
+        part.first += offset;
+        finish(part, sums, nullptr);
+      }
       offset += rows;
     }
   }
 
-  void finish(Index first, Index count, const float* sums, const float* up_sums) const {
+  void finish(const Task& task, const float* sums, const float* up_sums) const {
     constexpr Index kLead = 8;
+    const Index first = task.first, count = task.count, stride = products_.stride;
+    const Activation activation = op_.activation;
     const float* bias = op_.bias.data ? row(op_.bias, 0) + first : nullptr;
-    for (Index token = 0; token < tokens_; ++token) {
+    for (Index t = 0; t < task.tokens; ++t) {
+      float* out = row(op_.out, task.first_token + t) + first;
+      const float* residual = op_.residual.data ? row(op_.residual, task.first_token + t) + first : nullptr;
       // These short runs, a whole row apart, defeat the hardware's prefetcher.
-      for (Index at = 0; at < 4 * count + kCacheLine && token + kLead < tokens_; at += kCacheLine) {
-        prefetch(row(op_.out, token + kLead) + first, at);
-        if (op_.residual.data) prefetch(row(op_.residual, token + kLead) + first, at);
+      for (Index at = 0; at < 4 * count + kCacheLine && t + kLead < task.tokens; at += kCacheLine) {
+        prefetch(out, 4 * kLead * op_.out.stride + at);
+        if (residual) prefetch(residual, 4 * kLead * op_.residual.stride + at);
       }
       for (Index i = 0; i < count; i += kLanes) {
         const Index left = count - i;
-        Vec y = load(sums + token * products_.stride + i, left);
+        Vec y = load(sums + t * stride + i, left);
         if (bias) y += load(bias + i, left);
-        y = activate(op_.activation, y);
+        y = activate(activation, y);
         if (up_sums) {
-          Vec up = load(up_sums + token * products_.stride + i, left);
+          Vec up = load(up_sums + t * stride + i, left);
           if (bias) up += load(bias + op_.out.width + i, left);
           y *= up;
         }
-        if (op_.residual.data) y += load(row(op_.residual, token) + first + i, left);
-        store(row(op_.out, token) + first + i, y, left);
+        if (residual) y += load(residual + i, left);
+        store(out + i, y, left);
       }
     }
   }
@@ -164,7 +188,7 @@ class LinearKernel {
   const Linear& op_;
   Index tokens_;
   Products products_;
-  float *sums_, *up_sums_;  // [tokens][stride]
+  float *sums_, *up_sums_;  // [batch][stride]
 };
 
 // Calls body(kernel) with the kernel for the way that the weights are stored.

@@ -8,7 +8,7 @@
 
 namespace kvpass::KVPASS_VARIANT {
 
-// The panels that are multiplied together. For few tokens each is a stream from memory.
+// The panels that are multiplied together. Each is a stream from memory.
 constexpr Index kBandPanels = 4, kBand = kBandPanels * kPanel, kBandVectors = kBand / kLanes;
 
 // One slab of a band.
@@ -18,17 +18,21 @@ struct BandSlab {
   const char* codes[kBandPanels];
   float* sums[kBandPanels];  // each [token][stride]
   Index stride, chunks, span_chunks;
-  // Prefetches of later slabs are spread over all the work on this one, this many bytes apart.
+  int group_shift;  // from a span to its group
+  // As many bytes as the slab has are fetched from here on, spread evenly over all the work on it.
   const char* ahead[kBandPanels];
-  Index pitch;
+  Index bytes, bytes_a_chunk;
 };
 
 // Adds one slab to the sums of kPackedVectors vectors of rows, for the tokens from `token` on.
-template <class Codes, class Dot, bool Halves, int Prefetches, int Tokens>
-[[gnu::noinline]] void packed_tile(BandSlab& slab, Index vector, const RoundedSlab* x, Index token) {
+// Earlier tiles have fetched `fetched` bytes ahead.
+template <class Codes, class Dot, bool Halves, int Tokens>
+[[gnu::noinline]] void packed_tile(const BandSlab& slab, Index vector, const RoundedSlab* x, Index token,
+                                   Index fetched) {
   constexpr int kVectors = kPackedVectors, kPanels = kVectors / kPanelVectors;
   constexpr int kSteps = Halves ? kChunkSteps / 2 : kChunkSteps;
-  const Index panel = vector / kPanelVectors, stride = slab.stride, pitch = slab.pitch;
+  constexpr Index kChunkBytes = Codes::kBits * kWordsBytes, kL1LeadBytes = 1024;
+  const Index panel = vector / kPanelVectors, stride = slab.stride;
   const Ints levels = slab.levels;
   Ints sums[Tokens][kVectors];
   x += token;
@@ -43,7 +47,7 @@ template <class Codes, class Dot, bool Halves, int Prefetches, int Tokens>
       Ints w[kVectors];
       KVPASS_UNROLL for (int r = 0; r < kVectors; ++r) {
         const char* codes = slab.codes[panel + r / kPanelVectors] + r % kPanelVectors * sizeof(Ints);
-        w[r] = in_register(Codes::read(codes + chunk * Codes::kBits * kWordsBytes, step, levels));
+        w[r] = in_register(Codes::read(codes + chunk * kChunkBytes, step, levels));
       }
       KVPASS_UNROLL for (int t = 0; t < Tokens; ++t) {
         const Ints inputs =
@@ -55,8 +59,9 @@ template <class Codes, class Dot, bool Halves, int Prefetches, int Tokens>
     }
   };
   const auto add_up = [&](Index span) __attribute__((always_inline)) {
+    const Index group = span >> slab.group_shift;
     KVPASS_UNROLL for (int r = 0; r < kVectors; ++r) {
-      const Vec scales = slab.factors[vector + r].scales[span];
+      const Vec scales = slab.factors[vector + r].scales[group];
       float* totals = slab.sums[panel + r / kPanelVectors] + r % kPanelVectors * kLanes + token * stride;
       KVPASS_UNROLL for (int t = 0; t < Tokens; ++t) {
         const Vec sum = __builtin_convertvector(Dot::total(sums[t][r], x[t].spans[span].first), Vec);
@@ -65,10 +70,17 @@ template <class Codes, class Dot, bool Halves, int Prefetches, int Tokens>
     }
   };
   const auto fetch_ahead = [&](Index chunk) __attribute__((always_inline)) {
-    KVPASS_UNROLL for (int p = 0; p < kPanels; ++p) {
-      KVPASS_UNROLL for (int i = 0; i < Prefetches; ++i) {
-        prefetch_to_l2(slab.ahead[panel + p], (chunk * Prefetches + i) * pitch);
+    const Index begin = fetched + chunk * slab.bytes_a_chunk;
+    for (Index at = begin, end = lesser(slab.bytes, begin + slab.bytes_a_chunk); at < end; at += kCacheLine) {
+      KVPASS_UNROLL for (int p = 0; p < kPanels; ++p) prefetch_to_l2(slab.ahead[panel + p], at);
+    }
+    if (token == 0) {
+      KVPASS_UNROLL for (int i = 0; i < kPanels * Codes::kBits; ++i) {
+        prefetch(slab.codes[panel + i % kPanels],
+                 chunk * kChunkBytes + i / kPanels * kCacheLine + kL1LeadBytes);
       }
+    } else if (vector == 0) {
+      KVPASS_UNROLL for (int t = 0; t < Tokens; ++t) prefetch(x + Tokens + t, chunk * kCacheLine);
     }
   };
 
@@ -89,15 +101,10 @@ template <class Codes, class Dot, bool Halves, int Prefetches, int Tokens>
     }
     add_up(span);
   }
-  for (int p = 0; p < kPanels; ++p) slab.ahead[panel + p] += slab.chunks * Prefetches * pitch;
 }
 
 class PackedMatmul {
  public:
-  // Up to this many tokens, decoding codes for each tile costs less than storing them as bytes.
-  static constexpr Index kFewTokens = 2 * kPackedTokens;
-  static constexpr Index kLeadBytes = 2048;
-
   struct Room {
     BandSlab slab;
     Ints bytes[kBandPanels][kSlab / 4][kPanelVectors];
@@ -113,6 +120,7 @@ class PackedMatmul {
     Index bias = 0;
     with_codes(packing_, [&](auto codes, auto) { bias = ByteDot<codes.kLargest>::kBias; });
     for (Index slab = 0; slab < slabs_of(packing_.columns); ++slab) {
+      for (Index at = 0; at < 4 * kSlab; at += kCacheLine) prefetch(x + (slab + 1) * kSlab, at);
       inputs_[slab * tokens_ + token].round(x, weight_, slab, packing_.zero - bias);
     }
   }
@@ -122,24 +130,32 @@ class PackedMatmul {
     first += packing_.first_row;
     const Index first_panel = first / kPanel, panels = ceil_div(first + count, kPanel) - first_panel;
     // A band's panels come from far-apart runs: a few long streams are what a prefetcher follows best.
-    const Index run = ceil_div(panels, kBandPanels);
+    const Index run = ceil_div(panels, kBandPanels), lead = tokens_ > 2 ? kLongLeadBytes : kLeadBytes;
+    const auto start_of = [&](Index p, Index i, Index slab) {
+      return slab_of(weight_, first_panel + lesser(p * run + i, panels - 1), slab);
+    };
+    for (Index at = 0; at < lead; at += kCacheLine) {
+      for (Index p = 0; p < kBandPanels; ++p) prefetch_to_l2(start_of(p, 0, 0), at);
+    }
     for (Index token = 0; token < tokens_; ++token) {
       for (Index i = 0; i < run * kBand; i += kLanes) store(sums + token * stride + i, Vec{});
     }
+
     BandSlab& band = room.slab;
     band.levels = levels_of(packing_);
     band.stride = stride;
     band.span_chunks = packing_.span / kChunk;
+    band.group_shift = __builtin_ctzll(packing_.group / packing_.span);
     for (Index i = 0; i < run; ++i) {
       for (Index slab = 0; slab < slabs_of(packing_.columns); ++slab) {
         band.chunks = inputs_in(packing_, slab) / kChunk;
         for (Index p = 0; p < kBandPanels; ++p) {
-          const char* start = slab_of(weight_, first_panel + lesser(p * run + i, panels - 1), slab);
+          const char* start = start_of(p, i, slab);
           for (Index v = 0; v < kPanelVectors; ++v) {
             band.factors[p * kPanelVectors + v].read(packing_, start, v * kLanes);
           }
           band.codes[p] = start + packing_.codes_at;
-          band.ahead[p] = start + (tokens_ > 2 ? packing_.slab_bytes : kLeadBytes);
+          band.ahead[p] = start + lead;
           band.sums[p] = sums + (p * run + i) * kPanel;
         }
         const RoundedSlab* x = inputs_ + slab * tokens_;
@@ -152,37 +168,46 @@ class PackedMatmul {
   }
 
  private:
+  // Up to this many tokens, decoding the codes in each tile costs less than storing them as bytes.
+  static constexpr Index kFewTokens = 4 * kPackedTokens;
+  // With more than two tokens, the reads that are in flight must also last through their arithmetic.
+  static constexpr Index kLeadBytes = 3072, kLongLeadBytes = 6144;
+
   template <class Stored, bool Halves>
   void add_products(Room& room, const RoundedSlab* x) const {
     using Dot = ByteDot<Stored::kLargest>;
     BandSlab& band = room.slab;
-    if (tokens_ <= kFewTokens) return add_tiles<Stored, Dot, Halves, Stored::kBits + 1>(band, x);
+    if (tokens_ <= kFewTokens) return add_tiles<Stored, Dot, Halves>(band, x);
+    const Ints levels = band.levels;
     for (Index p = 0; p < kBandPanels; ++p) {
-      for (Index chunk = 0; chunk < band.chunks; ++chunk) {
-        const char* codes = band.codes[p] + chunk * Stored::kBits * kWordsBytes;
-        KVPASS_UNROLL for (int step = 0; step < kChunkSteps; ++step) {
-          KVPASS_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-            room.bytes[p][chunk * kChunkSteps + step][v] =
-                Stored::read(codes + v * sizeof(Ints), step, band.levels);
-          }
+      const char* codes = band.codes[p];
+      for (Index chunk = 0, chunks = band.chunks; chunk < chunks;
+           ++chunk, codes += Stored::kBits * kWordsBytes) {
+        KVPASS_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+          Ints bytes[kChunkSteps];
+          KVPASS_UNROLL for (int i = 0; i < kChunkSteps; ++i) bytes[i] =
+              Stored::read(codes + v * sizeof(Ints), i, levels);
+          KVPASS_UNROLL for (int i = 0; i < kChunkSteps; ++i) room.bytes[p][chunk * kChunkSteps + i][v] =
+              bytes[i];
         }
       }
       band.codes[p] = reinterpret_cast<const char*>(room.bytes[p]);
     }
-    add_tiles<Codes<8>, Dot, Halves, 2>(band, x);
+    add_tiles<Codes<8>, Dot, Halves>(band, x);
   }
 
-  template <class Stored, class Dot, bool Halves, int Prefetches>
+  template <class Stored, class Dot, bool Halves>
   void add_tiles(BandSlab& band, const RoundedSlab* x) const {
     const Index tiles = ceil_div(tokens_, kPackedTokens), size = ceil_div(tokens_, tiles);
-    const Index bytes = packing_.codes_at + band.chunks * packing_.bits * kWordsBytes;
-    band.pitch = lesser(kCacheLine, ceil_div(bytes, tiles * band.chunks * Prefetches));
-    for (Index token = 0; token < tokens_; token += size) {
+    band.bytes = packing_.codes_at + band.chunks * packing_.bits * kWordsBytes;
+    band.bytes_a_chunk = round_up(ceil_div(band.bytes, tiles * band.chunks), kCacheLine);
+    for (Index token = 0, fetched = 0; token < tokens_; token += size) {
       for (Index vector = 0; vector < kBandVectors; vector += kPackedVectors) {
         with_count<kPackedTokens>(lesser(size, tokens_ - token), [&](auto n) {
-          packed_tile<Stored, Dot, Halves, Prefetches, n>(band, vector, x, token);
+          packed_tile<Stored, Dot, Halves, n>(band, vector, x, token, fetched);
         });
       }
+      fetched += band.chunks * band.bytes_a_chunk;
     }
   }
 
@@ -197,7 +222,7 @@ class PackedMatmul {
       for (Index span = 0; span < spans; ++span) {
         const Vec sum = splat(x[token].spans[span].sum);
         KVPASS_UNROLL for (int v = 0; v < kBandVectors; ++v) {
-          totals[v] = madd(band.factors[v].offsets[span], sum, totals[v]);
+          totals[v] = madd(band.factors[v].offsets[span >> band.group_shift], sum, totals[v]);
         }
       }
       KVPASS_UNROLL for (int v = 0; v < kBandVectors; ++v) store(place(v), totals[v]);

@@ -73,36 +73,43 @@ KVPASS_INLINE Index input_of(const Operand& matrix, Index column) {
                                 4 * column);
 }
 
-// One vector of rows' factors for each span of a slab.
+// One vector of rows' factors for each group of a slab.
 struct Factors {
   Vec scales[kMostSpans], offsets[kMostSpans];
 
-  void read(const Packing& packing, const char* slab, Index lane) {
-    const auto number = [&](Index at, Index index) {
-      const Index i = index * kPanel + lane;
-      return packing.wide ? load_as<Vec>(slab + at + 4 * i)
-                          : load(reinterpret_cast<const F16*>(slab + at) + i);
+  KVPASS_INLINE void read(const Packing& packing, const char* slab, Index lane) {
+    const Index groups = kSlab >> __builtin_ctzll(packing.group);
+    const auto number = [wide = packing.wide, lane](const char* field, Index group) {
+      const Index i = group * kPanel + lane;
+      return wide ? load_as<Vec>(field + 4 * i) : load(reinterpret_cast<const F16*>(field) + i);
     };
-    const auto bytes = [&](Index at, Index group) { return load_bytes(slab + at + group * kPanel + lane); };
     const auto widen = [](Ints x) { return __builtin_convertvector(x, Vec); };
+    const char *minimums = slab + packing.minimums_at, *steps = slab + packing.steps_at + lane;
+    const char* offset_steps = slab + packing.offset_steps_at + lane;
 
-    for (Index group = 0, span = 0, column = 0; column < kSlab; ++group) {
-      Vec scale = number(0, packing.step_bits ? 0 : group), offset{};
-      if (packing.step_bits) {
-        const Ints steps = bytes(packing.steps_at, group);
-        scale *= widen(packing.step_bits == 4 ? steps & 15 : (steps ^ 128) - 128);
+    if (packing.step_bits == 4) {
+      const Vec scale = number(slab, 0), minimum = number(minimums, 0);
+      for (Index g = 0; g < groups; ++g) {
+        const Ints both = load_bytes(steps + g * kPanel);
+        scales[g] = scale * widen(both & 15), offsets[g] = minimum * widen(both >> 4);
       }
-      if (packing.offsets == Offsets::zero_point) {
-        offset = -scale * widen(bytes(packing.offset_steps_at, group));
-      } else if (packing.offsets == Offsets::minimum) {
-        offset = number(packing.minimums_at, packing.step_bits ? 0 : group);
-        if (packing.step_bits == 4) offset *= widen(bytes(packing.steps_at, group) >> 4);
-        if (packing.step_bits == 8) offset *= widen(bytes(packing.offset_steps_at, group));
-      }
-      for (const Index end = column + packing.group; column < end; column += packing.span, ++span) {
-        scales[span] = scale;
-        if (packing.offsets != Offsets::none) offsets[span] = offset;
-      }
+      return;
+    }
+    if (packing.step_bits) {
+      const Vec scale = number(slab, 0);
+      for (Index g = 0; g < groups; ++g)
+        scales[g] = scale * widen((load_bytes(steps + g * kPanel) ^ 128) - 128);
+    } else {
+      for (Index g = 0; g < groups; ++g) scales[g] = number(slab, g);
+    }
+    if (packing.offsets == Offsets::zero_point) {
+      for (Index g = 0; g < groups; ++g)
+        offsets[g] = -scales[g] * widen(load_bytes(offset_steps + g * kPanel));
+    } else if (packing.offsets == Offsets::minimum && packing.step_bits) {
+      const Vec minimum = number(minimums, 0);
+      for (Index g = 0; g < groups; ++g) offsets[g] = minimum * widen(load_bytes(offset_steps + g * kPanel));
+    } else if (packing.offsets == Offsets::minimum) {
+      for (Index g = 0; g < groups; ++g) offsets[g] = number(minimums, g);
     }
   }
 };

@@ -18,7 +18,7 @@ class GroupRounder {
   // Writes the group's codes and returns its scale.
   float round(const Vec* x, std::uint8_t* codes) const {
     const Index vectors = packing_.group / kLanes;
-    const float most = largest_magnitude(x, vectors);
+    const float most = largest_magnitude(x, vectors)[0];
     const float reach = packing_.zero - (packing_.has_levels ? packing_.levels[0] : 0);
     float best_inverse = 0, best_scale = most * 0, best_error = __builtin_inff();
     // Clipping the largest value a little makes the steps finer. The levels are lopsided, so signs matter.

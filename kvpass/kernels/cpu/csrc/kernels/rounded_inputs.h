@@ -34,12 +34,12 @@ KVPASS_INLINE void rotate(Vec* v) {
   mix_vectors<kRotationVectors>(v);
 }
 
-// NaN if any is, as the bits are compared.
-KVPASS_INLINE float largest_magnitude(const Vec* v, Index count) {
+// In every lane. NaN if any is, as the bits are compared.
+KVPASS_INLINE Vec largest_magnitude(const Vec* v, Index count) {
   const auto larger_bits = [](Ints a, Ints b) { return a > b ? a : b; };
   Ints most{};
   for (Index i = 0; i < count; ++i) most = larger_bits(most, Ints(v[i]) & 0x7fffffff);
-  return Vec(across_lanes(most, larger_bits))[0];
+  return Vec(across_lanes(most, larger_bits));
 }
 
 struct RoundedSlab {
@@ -56,29 +56,52 @@ struct RoundedSlab {
   void round(const float* x, const Operand& matrix, Index slab, std::int32_t zero) {
     const Packing& packing = *matrix.packing;
     const Index count = inputs_in(packing, slab), start = slab * kSlab;
+    const Index available = lesser(kSlab, packing.columns - start);
     Vec values[kSlab / kLanes];
-    for (Index k = 0; k < count; k += kLanes) {
-      const Index left = packing.columns - start - k;
-      Vec& v = values[k / kLanes] = left > 0 ? load(x + start + k, left) : Vec{};
-      if (packing.rotated) v *= input_factors(matrix, start + k);
-      for (Index lane = 0; packing.reordered && lane < lesser(kLanes, left); ++lane) {
-        v[lane] = x[lesser(input_of(matrix, start + k + lane), packing.columns - 1)];
+    const float* inputs = x + start;
+    if (packing.reordered || available < count) {
+      float* gathered = reinterpret_cast<float*>(values);
+      for (Index k = 0; k < count; ++k) {
+        const Index column = packing.reordered ? input_of(matrix, start + k) : start + k;
+        gathered[k] = k < available ? x[lesser(column, packing.columns - 1)] : 0;
       }
+      inputs = gathered;
     }
-    for (Index k = 0; packing.rotated && k < count; k += kRotation) rotate(values + k / kLanes);
-
-    Span* span = spans;
-    for (Index k = 0; k < count; k += packing.span, ++span) {
-      const float most = largest_magnitude(values + k / kLanes, packing.span / kLanes);
-      const float inverse = most > 0x1p-120f ? 127 / most : 0;
-      Ints sums{};
-      for (Index i = k; i < k + packing.span; i += kLanes) {
-        const Ints rounded = nearest(values[i / kLanes] * inverse);
-        store_bytes(codes + i, rounded);
-        sums += rounded;
+    for (Index k = 0; packing.rotated && k < count; k += kRotation) {
+      Vec v[kRotationVectors];
+      KVPASS_UNROLL for (int i = 0; i < kRotationVectors; ++i) {
+        v[i] = load(inputs + k + i * kLanes) * input_factors(matrix, start + k + i * kLanes);
       }
-      const std::int32_t sum = across_lanes(sums, [](Ints a, Ints b) { return a + b; })[0];
-      *span = {most / 127, -zero * sum, most / 127 * sum};
+      rotate(v);
+      KVPASS_UNROLL for (int i = 0; i < kRotationVectors; ++i) values[k / kLanes + i] = v[i];
+    }
+    if (packing.rotated) inputs = reinterpret_cast<const float*>(values);
+    if (packing.span == kRotation) return round_spans<kRotation>(inputs, count, zero);
+    if (packing.span == kChunk) return round_spans<kChunk>(inputs, count, zero);
+    round_spans<kChunk / 2>(inputs, count, zero);
+  }
+
+  template <int Size>
+  KVPASS_INLINE void round_spans(const float* inputs, Index count, std::int32_t zero) {
+    constexpr int kVectors = Size / kLanes;
+    // In a loop of their own, so that the spans' divisions overlap.
+    for (Index k = 0; k < count; k += Size) {
+      Vec v[kVectors];
+      KVPASS_UNROLL for (int i = 0; i < kVectors; ++i) v[i] = load(inputs + k + i * kLanes);
+      spans[k / Size].scale = largest_magnitude(v, kVectors)[0] * (1.0f / 127);
+    }
+    for (Index k = 0; k < count; k += Size) {
+      Span& span = spans[k / Size];
+      const float inverse = span.scale > 0x1p-120f ? 1 / span.scale : 0;
+      Bits sums{};  // unsigned, as a NaN leaves any bits
+      KVPASS_UNROLL for (int i = 0; i < Size; i += kLanes) {
+        const Ints rounded = nearest(load(inputs + k + i) * inverse);
+        store_bytes(codes + k + i, rounded);
+        sums += Bits(rounded);
+      }
+      const std::int16_t sum = across_lanes(sums, [](Bits a, Bits b) { return a + b; })[0];
+      span.first = -zero * sum;
+      span.sum = span.scale * sum;
     }
   }
 };

@@ -35,6 +35,13 @@ KVPASS_INLINE Ints load_bytes(const void* p) {
   return Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(p))));
 }
 
+// The low byte of each lane.
+KVPASS_INLINE void store_bytes(void* p, Ints x) {
+  const __m256i low = _mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400));
+  const __m128i both = _mm_unpacklo_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
+  _mm_storel_epi64(static_cast<__m128i*>(p), both);
+}
+
 // Each byte of `codes`, which is below 16, picks a byte of the 16 that `table` repeats.
 KVPASS_INLINE Ints look_up(Ints table, Ints codes) {
   return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(codes)));

@@ -37,6 +37,11 @@ KVPASS_INLINE Ints load_bytes(const void* p) {
   return Ints(_mm512_cvtepu8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(p))));
 }
 
+// The low byte of each lane.
+KVPASS_INLINE void store_bytes(void* p, Ints x) {
+  _mm_storeu_si128(static_cast<__m128i*>(p), _mm512_cvtepi32_epi8(__m512i(x)));
+}
+
 // Each byte of `codes`, which is below 16, picks a byte of the 16 that `table` repeats.
 KVPASS_INLINE Ints look_up(Ints table, Ints codes) {
   return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(codes)));

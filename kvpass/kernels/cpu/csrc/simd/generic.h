@@ -39,6 +39,11 @@ KVPASS_INLINE Ints load_bytes(const void* p) {
   return Ints{word, word >> 8, word >> 16, word >> 24} & 0xff;
 }
 
+// The low byte of each lane.
+KVPASS_INLINE void store_bytes(void* p, Ints x) {
+  KVPASS_UNROLL for (int i = 0; i < kLanes; ++i) static_cast<std::uint8_t*>(p)[i] = x[i];
+}
+
 // Each byte of `codes`, which is below 16, picks a byte of `table`.
 [[gnu::noinline]] inline Ints look_up(Ints table, Ints codes) {
   using Sixteen = std::uint8_t __attribute__((vector_size(16)));

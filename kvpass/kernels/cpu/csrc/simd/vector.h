@@ -46,13 +46,6 @@ KVPASS_INLINE void store(BF16* p, Vec x) {
   __builtin_memcpy(p, &narrow, sizeof narrow);
 }
 
-// The low byte of each lane.
-KVPASS_INLINE void store_bytes(void* p, Ints x) {
-  using Narrow = std::uint8_t __attribute__((vector_size(kLanes)));
-  const Narrow narrow = __builtin_convertvector(x, Narrow);
-  __builtin_memcpy(p, &narrow, sizeof narrow);
-}
-
 // The nearest whole numbers, ties to even, for magnitudes below 2^22.
 KVPASS_INLINE Ints nearest(Vec x) { return Ints(Bits(x + 0x1.8p23f) - Bits(splat(0x1.8p23f))); }
 

@@ -1,0 +1,57 @@
+"""`load`: from a checkpoint straight to an optimized model."""
+
+import os
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from kvpass.api import switch_on
+from kvpass.errors import KVPassError
+from kvpass.options import Options
+from kvpass.weights.checkpoints.assembly import assemble, origin_of
+from kvpass.weights.checkpoints.opening import open_checkpoint
+from kvpass.weights.checkpoints.skeleton import DTYPES
+from kvpass.weights.checkpoints.source import locate
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    gguf_file: str | None = None,
+    revision: str | None = None,
+    dtype: torch.dtype | str | None = None,
+    trust_remote_code: bool = False,
+    keep_packed: bool = True,
+    **options: Any,
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """Returns the optimized model and its tokenizer, from a hub id, a folder or a .gguf file.
+
+    `gguf_file` picks one of several. `dtype` is the checkpoint's own unless given. With `keep_packed`,
+    packed weights are stored for the next process to map. The options are the fields of `kvpass.Options`.
+    """
+    chosen = Options(**options)
+    # Whatever mode the caller is in, these are the parameters of an ordinary model.
+    with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
+        checkpoint = open_checkpoint(locate(source, gguf_file, revision, trust_remote_code), _dtype(dtype))
+        tokenizer = checkpoint.read_tokenizer()
+        origin = origin_of(checkpoint, keep_packed)
+        model = assemble(checkpoint, origin, will_pack=chosen.weights is not None)
+        switch_on(model, chosen, origin)
+    return model, tokenizer
+
+
+def load_unoptimized(source: str) -> PreTrainedModel:
+    checkpoint = open_checkpoint(locate(source, None, None, trust_remote_code=False), None)
+    return assemble(checkpoint, origin_of(checkpoint, keep_packed=False), will_pack=False)
+
+
+def _dtype(value: Any) -> torch.dtype | None:
+    by_name = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
+    if value is None or value == "auto":
+        return None
+    if (name := str(value).removeprefix("torch.")) not in by_name:
+        raise KVPassError(
+            f"dtype={value!r} is not supported. Valid values: 'auto', {', '.join(map(repr, by_name))}."
+        )
+    return by_name[name]

@@ -1,0 +1,131 @@
+"""Puts a checkpoint's tensors into a model."""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from kvpass.errors import KVPassError
+from kvpass.kernels.packed import PackedMatrix, row_runs
+from kvpass.weights.checkpoints.checkpoint import Checkpoint, Quantised, blaming
+from kvpass.weights.checkpoints.mapped_file import GET_IT_AGAIN
+from kvpass.weights.conversion import Origin
+from kvpass.weights.matrices import matrices_of
+from kvpass.weights.packed_store import packed_matrices
+from kvpass.weights.packed_tensor import PackedTensor
+
+_MISMATCH = "Check that the config and the weights belong together."
+
+
+def origin_of(checkpoint: Checkpoint, keep_packed: bool) -> Origin:
+    def release() -> None:
+        for file in checkpoint.files:
+            file.release()
+
+    identity = (
+        ascii([file.identity for file in checkpoint.files]) + checkpoint.skeleton.config.to_json_string()
+    )
+    return Origin(identity if keep_packed else None, release)
+
+
+def assemble(checkpoint: Checkpoint, origin: Origin, will_pack: bool) -> PreTrainedModel:
+    """With `will_pack`, no matrix is converted to the model's dtype, as that copy would only be dropped."""
+    skeleton, tensors = checkpoint.skeleton, checkpoint.tensors
+    expected = skeleton.state_dict()
+    prefixed = {name: f"{skeleton.base_model_prefix}.{name}" for name in tensors}
+    own_name = {name: prefixed[name] if prefixed[name] in expected else name for name in tensors}
+    is_transposed = {name: matrix.transposed for name, matrix in matrices_of(skeleton).items()}
+    quantised = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Quantised)}
+    shapes = {own_name[name]: tuple(tensor.shape) for name, tensor in tensors.items()}
+    shapes |= {
+        own_name[name]: q.shape[::-1] for name, q in quantised.items() if is_transposed.get(own_name[name])
+    }
+    _check_shapes(checkpoint, shapes, expected)
+
+    def fill(name: str, matrix: PackedMatrix) -> None:
+        _copy(quantised[name], matrix, f"{checkpoint.name} is corrupt: {name!r}")
+        origin.release()
+
+    origin.release()
+    packed = packed_matrices(
+        {name: (q.format, q.shape) for name, q in quantised.items()}, fill, origin.identity
+    )
+    state: dict[str, Any] = dict(tensors)
+    for name, tensor in tensors.items():
+        transposed = is_transposed.get(own_name[name])
+        if isinstance(tensor, Quantised):
+            state[name] = PackedTensor(packed[name], skeleton.dtype, bool(transposed))
+        elif (
+            (will_pack or checkpoint.keeps_dtypes)
+            and transposed is not None
+            and tensor.dtype != skeleton.dtype
+        ):
+            state[name] = PackedTensor(tensor.T if transposed else tensor, skeleton.dtype, transposed)
+    return _filled(checkpoint, state)
+
+
+def _check_shapes(
+    checkpoint: Checkpoint, shapes: dict[str, tuple[int, ...]], expected: dict[str, Tensor]
+) -> None:
+    """Before transformers would allocate what the config claims."""
+    for name, shape in shapes.items():
+        if name in expected and shape != expected[name].shape:
+            raise KVPassError(
+                f"In {checkpoint.name}, the tensor {name!r} has the shape {list(shape)}, "
+                f"but the config makes it {list(expected[name].shape)}. {_MISMATCH}"
+            )
+    # By their sum, as transformers renames and joins some tensors.
+    parameters = dict(checkpoint.skeleton.named_parameters())
+    if sum(p.numel() for p in parameters.values()) > sum(
+        torch.Size(shape).numel() for shape in shapes.values()
+    ):
+        raise _lacking(checkpoint, [name for name in parameters if name not in shapes])
+
+
+def _lacking(checkpoint: Checkpoint, names: list[str]) -> KVPassError:
+    more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+    return KVPassError(
+        f"{checkpoint.name} lacks the tensor {names[0]!r}{more}, which the config needs. {_MISMATCH}"
+    )
+
+
+def _copy(source: Quantised, matrix: PackedMatrix, blame: str) -> None:
+    if source.order is not None:
+        matrix.order.zero_()[: len(source.order)] = source.order
+    for run in row_runs(*source.shape):
+        rounded = source.read(run)
+        if not all(
+            field.isfinite().all() for field in (rounded.scales, rounded.minimums) if field is not None
+        ):
+            raise KVPassError(f"{blame} has scales that are not finite. {GET_IT_AGAIN}")
+        matrix.write(run.start, rounded)
+
+
+def _filled(checkpoint: Checkpoint, state: dict[str, Tensor]) -> PreTrainedModel:
+    """transformers renames, ties and initialises buffers, and takes the tensors as they are."""
+    skeleton = checkpoint.skeleton
+    # Loading may draw random numbers, and the program's seed must give the text that it gave before.
+    with blaming(f"{checkpoint.name} cannot be loaded", _MISMATCH), torch.random.fork_rng(devices=[]):
+        model, found = type(skeleton).from_pretrained(
+            None, config=skeleton.config, state_dict=state, dtype=skeleton.dtype, output_loading_info=True
+        )
+    if found["missing_keys"]:
+        raise _lacking(checkpoint, sorted(found["missing_keys"]))
+    # Other spare tensors are harmless, such as a vision tower's.
+    patterns = {
+        re.sub(r"\d+", "", name).removeprefix(f"{model.base_model_prefix}.") for name in skeleton.state_dict()
+    }
+    for name in sorted(found["unexpected_keys"]):
+        pattern = re.sub(r"\d+", "", name).removeprefix(f"{model.base_model_prefix}.")
+        if pattern in patterns or pattern.replace(".bias", ".weight") in patterns:
+            raise KVPassError(
+                f"{checkpoint.name} has the tensor {name!r}, but its config does not. {_MISMATCH}"
+            )
+    for parameter in model.parameters():
+        if isinstance(parameter, PackedTensor):
+            parameter.requires_grad_(False)
+    model.name_or_path = model.config.name_or_path = checkpoint.name
+    model.generation_config = checkpoint.generation_config or model.generation_config
+    return model

@@ -1,0 +1,45 @@
+"""What every format's reader yields."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from kvpass.errors import KVPassError
+from kvpass.kernels.packed import Format, Rounded
+from kvpass.weights.checkpoints.mapped_file import MappedFile
+
+
+class Quantised(NamedTuple):
+    """A matrix that is still in its file."""
+
+    format: Format
+    shape: tuple[int, int]  # [outputs, inputs]
+    read: Callable[[slice], Rounded]  # some of its rows
+    order: Tensor | None = None  # of a reordered format
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # as the user gave it
+    skeleton: PreTrainedModel  # with the right config, and no values in its tensors
+    tensors: dict[str, Tensor | Quantised]
+    files: list[MappedFile]
+    generation_config: GenerationConfig | None
+    read_tokenizer: Callable[[], PreTrainedTokenizerBase]
+    keeps_dtypes: bool = False  # a matrix stays in its file's dtype, whatever the model's
+
+
+@contextmanager
+def blaming(problem: str, remedy: str) -> Iterator[None]:
+    """Libraries that read a bad file raise all kinds of errors, and seldom name it."""
+    try:
+        yield
+    except KVPassError:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300].rstrip(".")
+        raise KVPassError(f"{problem} ({type(error).__name__}: {cause}). {remedy}") from error

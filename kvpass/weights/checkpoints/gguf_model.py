@@ -1,0 +1,106 @@
+"""A GGUF file as a checkpoint, with its tensors under transformers' names and in its order of rows."""
+
+import functools
+from collections.abc import Iterable
+
+import torch
+from gguf import MODEL_ARCH_NAMES, get_tensor_name_map
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from kvpass.errors import KVPassError
+from kvpass.weights.checkpoints.checkpoint import Checkpoint, Quantised, blaming
+from kvpass.weights.checkpoints.gguf_architectures import ARCHITECTURES, Architecture
+from kvpass.weights.checkpoints.gguf_config import ROTARY_TENSORS, config_of
+from kvpass.weights.checkpoints.gguf_file import FileTensor, GgufFile, open_gguf
+from kvpass.weights.checkpoints.gguf_tokenizer import generation_config_of, tokenizer_of
+from kvpass.weights.checkpoints.skeleton import DTYPES, check_layers, skeleton_for
+from kvpass.weights.checkpoints.source import Source
+from kvpass.weights.matrices import matrices_of
+
+_ORIGINAL = "Load the model's safetensors version, with weights='int8' or 'int4'."
+
+
+def read_gguf(source: Source, name: str, dtype: torch.dtype | None) -> Checkpoint:
+    file = open_gguf(source, name)
+    kind = str(file.metadata.get("general.architecture"))
+    if kind not in ARCHITECTURES:
+        raise KVPassError(
+            f"{file.name} has the architecture {kind!r}, and in GGUF kvpass reads only "
+            f"{', '.join(ARCHITECTURES)}. {_ORIGINAL}"
+        )
+    architecture = ARCHITECTURES[kind]
+    check_layers(file.metadata.get(f"{kind}.block_count"), len(file.tensors), file.name)
+    with blaming(f"The metadata of {file.name} is corrupt or not supported", _ORIGINAL):
+        config = config_of(file, architecture)
+    stored = {
+        name: _without_norm_offset(name, tensor, architecture)
+        for name, tensor in file.tensors.items()
+        if name not in ROTARY_TENSORS
+    }
+    skeleton = skeleton_for(config, dtype or _exact_dtype(stored.values()), len(stored), file.name, source)
+
+    names, matrices = _names(file, skeleton), matrices_of(skeleton)
+    tensors: dict[str, Tensor | Quantised] = {}
+    for name, tensor in stored.items():
+        if name not in names or (tensor.blocks and len(tensor.shape) != 2):
+            raise KVPassError(
+                f"{file.name} has the tensor {name!r}, which its model has no use for. {_ORIGINAL}"
+            )
+        rows = None
+        if architecture.interleaves_rotary and (".attn_q." in name or ".attn_k." in name):
+            rows = _rotary_halves(tensor.shape[0], config.head_dim)
+        value = _in_order(tensor, rows)
+        is_transposed = names[name] in matrices and matrices[names[name]].transposed
+        tensors[names[name]] = (
+            value.mT if isinstance(value, Tensor) and is_transposed and value.dim() > 1 else value
+        )
+    tokenizer = tokenizer_of(file)
+    generation_config = generation_config_of(file, tokenizer)
+    return Checkpoint(file.name, skeleton, tensors, file.parts, generation_config, lambda: tokenizer, True)
+
+
+def _without_norm_offset(name: str, tensor: FileTensor, architecture: Architecture) -> FileTensor:
+    is_offset = architecture.norm_offset and name.endswith("norm.weight") and not tensor.blocks
+    return tensor._replace(data=tensor.data.float() - architecture.norm_offset) if is_offset else tensor
+
+
+def _exact_dtype(tensors: Iterable[FileTensor]) -> torch.dtype:
+    """The narrowest that holds all the vectors exactly. That of the matrices comes first, if they have one."""
+    floats = [tensor.data for tensor in tensors if tensor.blocks is None]
+    own = [tensor.dtype for tensor in floats if tensor.dim() > 1][:1]
+    vectors = [tensor for tensor in floats if tensor.dim() == 1]
+    exact = (
+        dtype for dtype in (*own, *DTYPES) if all(torch.equal(v.to(dtype).to(v.dtype), v) for v in vectors)
+    )
+    return next(exact, torch.float32)
+
+
+def _names(file: GgufFile, skeleton: PreTrainedModel) -> dict[str, str]:
+    """The model's name for each tensor that the file may have."""
+    (kind,) = (
+        kind for kind, name in MODEL_ARCH_NAMES.items() if name == file.metadata["general.architecture"]
+    )
+    table = get_tensor_name_map(kind, skeleton.config.num_hidden_layers)
+    in_file = functools.partial(table.get_name, try_suffixes=(".weight", ".bias"))
+    prefix = skeleton.base_model_prefix + "."
+    return {
+        in_file(name) or in_file(name.removeprefix(prefix)) or name: name for name in skeleton.state_dict()
+    }
+
+
+def _rotary_halves(rows: int, head_size: int) -> Tensor | None:
+    """In each head, the file's rows 2i and 2i + 1 are the model's rows i and i + head_size / 2."""
+    if rows % head_size or head_size % 2:
+        return None  # the check of shapes will name it
+    return torch.arange(rows, device="cpu").view(-1, head_size // 2, 2).mT.flatten()
+
+
+def _in_order(tensor: FileTensor, rows: Tensor | None) -> Tensor | Quantised:
+    data, blocks = tensor.data, tensor.blocks
+    if blocks is None:
+        return data if rows is None else data[rows]
+    shape = tensor.shape[0], tensor.shape[1]
+    return Quantised(
+        blocks.format, shape, lambda run: blocks.rounded(data[run if rows is None else rows[run]])
+    )

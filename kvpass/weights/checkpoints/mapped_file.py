@@ -1,0 +1,73 @@
+"""A file of weights, read in place."""
+
+import contextlib
+import math
+import mmap
+import os
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from kvpass.errors import KVPassError
+
+GET_IT_AGAIN = "Download or copy it again."
+
+
+def refuse_stand_in(path: Path) -> None:
+    """What a failed download or a clone without Git LFS leaves in the place of a file."""
+    try:
+        if not path.is_file():
+            raise KVPassError(f"{path} is not a file, or is a broken link. {GET_IT_AGAIN}")
+        with path.open("rb") as file:
+            start = file.read(64).removeprefix(b"\xef\xbb\xbf")
+    except OSError as error:
+        raise KVPassError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
+    if start.startswith(b"version https://git-lfs"):
+        raise KVPassError(
+            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
+        )
+    if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        raise KVPassError(f"{path} is a web page, not the file itself. Download it from its raw address.")
+    if not start:
+        raise KVPassError(f"{path} is empty. {GET_IT_AGAIN}")
+
+
+class MappedFile:
+    def __init__(self, path: Path) -> None:
+        refuse_stand_in(path)
+        self.path = path
+        try:
+            with path.open("rb") as file:
+                status = os.fstat(file.fileno())
+                # Edits to its tensors never reach the file.
+                self.bytes = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        except OSError as error:
+            raise KVPassError(
+                f"{path} cannot be mapped: {error.strerror}. Copy it to a local disk."
+            ) from error
+        # No edit leaves the time of the last change as it was.
+        self.identity = (
+            str(path.resolve()),
+            status.st_size,
+            status.st_mtime_ns,
+            status.st_ctime_ns,
+            status.st_ino,
+        )
+
+    def tensor(self, name: str, start: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if start + size > len(self.bytes):
+            raise KVPassError(
+                f"{self.path} is cut short or corrupt: it has {len(self.bytes):,} bytes, but the tensor "
+                f"{name!r} should end at {start + size:,}. {GET_IT_AGAIN}"
+            )
+        if not size:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        raw = torch.frombuffer(self.bytes, dtype=torch.uint8, count=size, offset=start)
+        return (raw.clone() if start % dtype.itemsize else raw).view(dtype).view(shape)
+
+    def release(self) -> None:
+        """Takes the pages that were read out of this process's memory. Any edits to them are lost."""
+        with contextlib.suppress(AttributeError, OSError):
+            self.bytes.madvise(mmap.MADV_DONTNEED)

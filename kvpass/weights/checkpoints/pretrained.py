@@ -1,0 +1,97 @@
+"""A checkpoint as `save_pretrained` writes it: 16 or 32 bits, AWQ, or compressed-tensors."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
+
+from kvpass.errors import KVPassError
+from kvpass.weights.checkpoints import awq_layout, compressed_layout
+from kvpass.weights.checkpoints.checkpoint import Checkpoint, blaming
+from kvpass.weights.checkpoints.mapped_file import refuse_stand_in
+from kvpass.weights.checkpoints.safetensors_files import read_tensors
+from kvpass.weights.checkpoints.skeleton import DTYPES, skeleton_for
+from kvpass.weights.checkpoints.source import Source, read_json
+
+_LAYOUTS: dict[str, Any] = {"awq": awq_layout, "compressed-tensors": compressed_layout}
+_OTHER_VERSION = "Choose a 16-bit, AWQ (GEMM, 4 bits) or GGUF version of the model."
+
+
+def read_pretrained(source: Source, dtype: torch.dtype | None) -> Checkpoint:
+    config_file = source.require("config.json", "It describes the model. Put it beside the weights.")
+    fields = read_json(config_file)
+    # Before the weights, which may be a long download.
+    settings, layout = _quantisation(source, config_file, fields)
+    config = _config(source, config_file, fields)
+    stored, files = read_tensors(source)
+
+    tensors: dict[str, Any] = dict(stored)
+    problem = f"The quantised weights of {source.name} do not fit its config.json"
+    with blaming(problem, "Check that the files belong together."):
+        for module in [
+            name.removesuffix(layout.MARK) for name in stored if layout and name.endswith(layout.MARK)
+        ]:
+            tensors[f"{module}.weight"] = layout.take(tensors, module, settings)
+    floats = (tensor.dtype for tensor in stored.values() if tensor.dtype in DTYPES)
+    dtype = dtype or (config.dtype if config.dtype in DTYPES else next(floats, torch.float32))
+    skeleton = skeleton_for(config, dtype, len(tensors), str(config_file), source)
+    return Checkpoint(
+        source.name, skeleton, tensors, files, _generation_config(source), lambda: _tokenizer(source, config)
+    )
+
+
+def _quantisation(source: Source, config_file: Path, fields: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+    settings = fields.get("quantization_config") or fields.get("compression_config")
+    if not settings and (older := source.find("quant_config.json")):
+        settings, config_file = {"quant_method": "awq"} | read_json(older), older
+    if not settings:
+        return {}, None
+    with blaming(f"The quantisation in {config_file} is not supported", _OTHER_VERSION):
+        if (method := str(settings.get("quant_method")).lower()) not in _LAYOUTS:
+            raise ValueError(f"its method is {method}")
+        _LAYOUTS[method].check_settings(settings)
+    return settings, _LAYOUTS[method]
+
+
+def _config(source: Source, path: Path, fields: dict[str, Any]) -> PreTrainedConfig:
+    kind = str(fields.get("model_type"))
+    if kind not in CONFIG_MAPPING and not ("auto_map" in fields and source.trust_remote_code):
+        raise KVPassError(
+            f"{path} has the model_type {kind!r}, which transformers does not know. "
+            + (
+                "The model brings its own code: pass trust_remote_code=True if you trust it."
+                if "auto_map" in fields
+                else "Check the file, or upgrade transformers."
+            )
+        )
+    with blaming(f"{path} is not a valid config", "Mend it, or download it again."):
+        # transformers reads only plain UTF-8.
+        if json.detect_encoding(path.read_bytes()) == "utf-8" or kind not in CONFIG_MAPPING:
+            config = AutoConfig.from_pretrained(source.name, **source.for_transformers)
+        else:
+            config = CONFIG_MAPPING[kind].from_dict(fields)
+    config.name_or_path = source.name
+    # Unpacked, these are ordinary weights. transformers would look for the library that wrote them.
+    for name in ("quantization_config", "compression_config"):
+        vars(config).pop(name, None)
+    return config
+
+
+def _generation_config(source: Source) -> GenerationConfig | None:
+    if (path := source.find("generation_config.json")) is None:
+        return None
+    with blaming(f"{path} is not a valid generation config", "Mend it, or delete it."):
+        return GenerationConfig.from_dict(read_json(path))
+
+
+def _tokenizer(source: Source, config: PreTrainedConfig) -> Any:
+    names = "tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json"
+    remedy = "Put the tokenizer's files, as tokenizer.save_pretrained writes them, beside the weights."
+    # Without any, transformers would make up a tokenizer that has no tokens.
+    if (first := next(filter(None, map(source.find, names)), None)) is None:
+        raise KVPassError(f"{source.name} has no tokenizer.json. {remedy}")
+    refuse_stand_in(first)
+    with blaming(f"The tokenizer of {source.name} cannot be read", remedy):
+        return AutoTokenizer.from_pretrained(source.name, config=config, **source.for_transformers)

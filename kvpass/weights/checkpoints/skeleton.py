@@ -1,0 +1,35 @@
+"""A model with shapes but no values, which takes no memory whatever its config claims."""
+
+import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+from kvpass.errors import KVPassError
+from kvpass.weights.checkpoints.checkpoint import blaming
+from kvpass.weights.checkpoints.source import Source
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def check_layers(layers: object, tensors: int, file: str) -> None:
+    """Even empty layers take time and memory."""
+    if isinstance(layers, int) and layers > tensors:
+        raise KVPassError(
+            f"{file} claims {layers:,} layers, but there are only {tensors:,} tensors. "
+            "Check that the config belongs to these weights."
+        )
+
+
+def skeleton_for(
+    config: PreTrainedConfig, dtype: torch.dtype, tensors: int, file: str, source: Source
+) -> PreTrainedModel:
+    check_layers(getattr(config.get_text_config(), "num_hidden_layers", 0), tensors, file)
+    is_remote = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if config.is_encoder_decoder or not (is_remote or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
+        raise KVPassError(
+            f"{file} describes a {config.model_type!r} model, which is not a causal language model. "
+            "kvpass runs only those."
+        )
+    with blaming(f"No model can be built from {file}", "Check its sizes."), torch.device("meta"):
+        return AutoModelForCausalLM.from_config(
+            config, dtype=dtype, trust_remote_code=source.trust_remote_code
+        )
