@@ -13,8 +13,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvpass
 from benchmarks.prompts import read_text
-from kvpass.kernels.step import Step
-from kvpass.runtime.request import Request
 
 _MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 _FORMATS = [None, "int8", "int4"]
@@ -50,9 +48,10 @@ def _compare(source: str, windows: Tensor) -> None:
         )
         for kv in _FORMATS
     }
+    engines = {kv: model.generate.current_engine() for kv, model in models.items()}
     divergences, losses = ({kv: [] for kv in _FORMATS} for _ in range(2))
     for window in windows:
-        logs = {kv: _logits(model, window[:-1].tolist()).log_softmax(-1) for kv, model in models.items()}
+        logs = {kv: engine.score(window[:-1].tolist()).log_softmax(-1) for kv, engine in engines.items()}
         for kv, log in logs.items():
             divergences[kv].append(float((logs[None].exp() * (logs[None] - log)).sum(-1).mean()))
             losses[kv].append(-float(log.take_along_dim(window[1:, None], -1).mean()))
@@ -63,18 +62,6 @@ def _compare(source: str, windows: Tensor) -> None:
         divergence = f"{fmean(divergences[kv]):.5f}, {max(divergences[kv]):.5f}"
         cells = source, kv or "16-bit", divergence, f"{perplexity:.3f}", f"{change:+.2%}", sizes[kv]
         print(f"| {' | '.join(map(str, cells))} | {sizes[None] / sizes[kv]:.3f}x |", flush=True)
-
-
-def _logits(model: transformers.PreTrainedModel, ids: list[int]) -> Tensor:
-    """After every token. `generate` would give the same bits, a token at a time."""
-    engine, request = model.generate.current_engine(), Request(ids)
-    with engine.serving([request]), engine.exclusive() as cache:
-        cache.attach(request)
-        cache.reserve(request, len(ids))
-        cache.open_up_to(request, len(ids))
-        exact, sealed = request.tables(len(ids))
-        positions = list(range(len(ids)))
-        return engine.decoder(Step(ids, positions, [len(ids)], [exact], positions, [sealed]))
 
 
 if __name__ == "__main__":

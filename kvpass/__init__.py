@@ -10,6 +10,7 @@ from kvpass.cache_handle import CacheHandle, CacheStats
 from kvpass.errors import FallbackWarning, KVPassError
 from kvpass.loading import load
 from kvpass.options import Options
+from kvpass.quantizing import quantize
 from kvpass.reporting import Report
 from kvpass.standalone import KVCache
 from kvpass.verification import Verdict, verify
@@ -27,6 +28,7 @@ __all__ = [
     "cache",
     "load",
     "optimize",
+    "quantize",
     "report",
     "restore",
     "verify",

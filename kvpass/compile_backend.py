@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from kvpass.capture.decompositions import DECOMPOSITIONS
+from kvpass.errors import KVPassError
 from kvpass.fallbacks import Fallbacks
 from kvpass.kernels.cpu.single_ops import SingleOps
 from kvpass.kernels.selection import choose_backend
@@ -27,6 +28,11 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """The entry point. `mode` tunes inductor, and means nothing here."""
     chosen = Options(**(options or {}))
+    if chosen.weights is not None:
+        raise KVPassError(
+            f"weights={chosen.weights!r} is not supported by torch.compile, whose graphs own no weights. "
+            "Use kvpass.optimize or kvpass.load for it."
+        )
     fallbacks = Fallbacks(chosen.strict)
     tensors = [value for value in inputs if isinstance(value, Tensor)]
     devices = {tensor.device for tensor in tensors} - {torch.device("cpu")}

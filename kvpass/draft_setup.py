@@ -1,5 +1,6 @@
-"""From a draft model, or its name, to an engine that can draft for a target."""
+"""From a draft model, its name or "self" to an engine that can draft for a target."""
 
+import functools
 import os
 from contextlib import suppress
 from typing import Any
@@ -17,23 +18,35 @@ from kvpass.kernels.selection import choose_backend
 from kvpass.options import Options
 from kvpass.runtime.engine import Engine
 from kvpass.tracked_engine import TrackedEngine
+from kvpass.weights.conversion import Origin, formats_for, pack_weights
+from kvpass.weights.matrices import matrices_of
+from kvpass.weights.model_tensors import sharing_tensors
+from kvpass.weights.packed_tensor import contents_of
 
 # Models of one family pad their tables differently, and may give a few spare ids to special tokens.
 _MOST_PADDING, _LEAST_AGREEMENT = 128, 0.99
+_LARGEST_COPY = 0.85  # of the model's size
 
 
 class CompiledDraft:
     """`engine()` is None while the model cannot draft, and `obstacle` then says why."""
 
-    def __init__(self, source: Any, target: PreTrainedModel, options: Options) -> None:
+    def __init__(self, source: Any, target: PreTrainedModel, options: Options, origin: Origin) -> None:
         self.source = source
-        is_name = isinstance(source, str)
-        self._model = _load(source, target.device) if is_name else causal_lm_in(source, "A draft")
         self._options = Options(
             reuse=options.reuse, cache_memory=options.cache_memory, backend=options.backend
         )
-        self._tracked = TrackedEngine(self._model, self._compile)
-        self.mismatch = self.obstacle = _vocabulary_mismatch(self._model, target)
+        self._origin = origin
+        self.mismatch: str | None = None
+        if isinstance(source, str) and source == "self":
+            self._tracked = TrackedEngine(target, functools.partial(self._compile_copy, target))
+        else:
+            model = (
+                _load(source, target.device) if isinstance(source, str) else causal_lm_in(source, "A draft")
+            )
+            self._tracked = TrackedEngine(model, functools.partial(self._compile, model))
+            self.mismatch = _vocabulary_mismatch(model, target)
+        self.obstacle = self.mismatch
 
     def engine(self) -> Engine | None:
         return None if self.mismatch else self._tracked.current()
@@ -42,14 +55,26 @@ class CompiledDraft:
         if engine := self._tracked.latest:
             engine.clear()
 
-    def _compile(self) -> Engine | None:
+    def _compile_copy(self, target: PreTrainedModel) -> Engine | None:
+        # Any later copy is of weights that have changed, and so are not the checkpoint's.
+        origin, self._origin = self._origin, Origin()
+        matrices, formats = matrices_of(target), formats_for(target, "int4")
+        sizes = {name: contents_of(matrix.weight).nbytes for name, matrix in matrices.items()}
+        smaller = sizes | {name: form.nbytes(*matrices[name].rows.shape) for name, form in formats.items()}
+        if sum(smaller.values()) > _LARGEST_COPY * sum(sizes.values()):
+            self.obstacle = "an int4 copy to draft with would be hardly smaller than the model"
+            return None
+        twin = sharing_tensors(target)
+        pack_weights(twin, "int4", origin)
+        return self._compile(twin)
+
+    def _compile(self, model: PreTrainedModel) -> Engine | None:
         try:
-            backend = choose_backend(self._options.backend, self._model.device)
-            decoder = compile_model(self._model, backend, self._options)
+            decoder = compile_model(model, choose_backend(self._options.backend, model.device), self._options)
         except Unsupported as cause:
             self.obstacle = f"the draft model cannot be compiled: {cause}"
             return None
-        return Engine(decoder, make_cache(self._model, decoder, self._options))
+        return Engine(decoder, make_cache(model, decoder, self._options))
 
 
 def _load(name: str, device: torch.device) -> PreTrainedModel:

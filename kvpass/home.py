@@ -1,4 +1,4 @@
-"""The folder where kvpass keeps what it can make again: plans and packed weights. Every layer may import this."""
+"""Where kvpass keeps what it can make again: plans and packed weights. Every layer may import this."""
 
 import contextlib
 import math

@@ -65,14 +65,15 @@ class OptimizedGenerate:
         return output
 
     def prepare(self, origin: Origin) -> None:
-        """Packs the weights as the options say, and compiles. If this raises, the weights are as they were."""
+        """Packs the weights as the options say, and compiles. If it raises, they are as they were."""
         weights, originals = self.options.weights, {}
         try:
             if weights is not None and not self._is_obstructed():
                 originals = pack_weights(self.model, weights, origin)
                 let_go_of_checkpoint(self.model)
             self.speculation.prepare()
-            is_served = self.current_engine() is not None
+            if is_served := self.current_engine() is not None:
+                self.speculation.prepare_copy(origin)
         except BaseException:
             swap_parameters(self.model, originals)
             raise

@@ -9,10 +9,11 @@ from transformers import PreTrainedModel
 from kvpass.causal_lm import causal_lm_in
 from kvpass.draft_setup import CompiledDraft
 from kvpass.errors import KVPassError
-from kvpass.options import SPECULATION_MODES, Options
+from kvpass.options import Options
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.speculation.draft_model import DraftModel
 from kvpass.runtime.speculation.speculator import Experience, Speculator, drafters_without_a_model
+from kvpass.weights.conversion import Origin
 
 
 class Speculation:
@@ -35,9 +36,15 @@ class Speculation:
             draft.clear()
 
     def prepare(self) -> None:
-        """Raises if the draft model of the options cannot draft."""
-        if (draft := self._own_draft()) and draft.engine() is None:
+        """Raises if a draft model that the options name cannot draft."""
+        if self._options.speculate != "self" and (draft := self._own_draft()) and draft.engine() is None:
             raise _refusal(draft, "speculate")
+
+    def prepare_copy(self, origin: Origin) -> None:
+        """For a model that is compiled: makes the copy that drafts with `speculate="self"`."""
+        if self._options.speculate == "self":
+            self._draft = CompiledDraft("self", self._model, self._options, origin)
+            self._draft.engine()
 
     def for_call(
         self, engine: Engine, arguments: dict[str, Any], note: Callable[..., None]
@@ -58,15 +65,17 @@ class Speculation:
 
     def _own_draft(self) -> CompiledDraft | None:
         with self._lock:
-            if self._draft is None and self._options.speculate not in SPECULATION_MODES:
-                self._draft = CompiledDraft(self._options.speculate, self._model, self._options)
+            if self._draft is None and self._options.speculate not in ("auto", "off"):
+                self._draft = CompiledDraft(self._options.speculate, self._model, self._options, Origin())
             return self._draft
 
     def _compiled_assistant(self, assistant: Any) -> CompiledDraft:
         causal_lm_in(assistant, "assistant_model")
         with self._lock:
             kept = (draft for draft in (self._draft, self._assistant) if draft and draft.source is assistant)
-            self._assistant = next(kept, None) or CompiledDraft(assistant, self._model, self._options)
+            self._assistant = next(kept, None) or CompiledDraft(
+                assistant, self._model, self._options, Origin()
+            )
             return self._assistant
 
 

@@ -92,7 +92,8 @@ def read_gguf_header(data: Any) -> tuple[dict[str, Any], list[tuple[str, tuple[i
         key, position = gguf_reader._read_string(data, position)
         (kind,) = struct.unpack_from("<I", data, position)
         metadata[key], position = gguf_reader._read_value(data, position + 4, kind)
-    return metadata, *gguf_reader._read_tensor_table(data, tensors, position)
+    entries, end = gguf_reader._read_tensor_table(data, tensors, position)
+    return metadata, entries, end
 
 
 class DecodingLoop:

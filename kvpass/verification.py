@@ -9,18 +9,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvpass.api import optimized_generate
+from kvpass.baselines import before_rounding, in_fp32, rounded_by_kvpass
 from kvpass.causal_lm import causal_lm_in
 from kvpass.errors import KVPassError
 from kvpass.kernels.interpreter import NARROW_DTYPES
-from kvpass.weights.model_tensors import sharing_tensors
+from kvpass.prompts import Prompt, encode
+from kvpass.quality import Tally, divergence
+from kvpass.weights.packed_tensor import format_of
 
 NEAR_TIE = 1e-4
 # The mean KL divergence that a lossy `kv` may add: four times what it is held to on long prose.
 MOST_DIVERGENCE = {"int8": 0.004, "int4": 0.02}
+# The same for weights that kvpass has rounded, and for a quantised checkpoint's 8-bit activations.
+MOST_WEIGHT_DIVERGENCE = {"int8": 0.01, "int4": 0.3}
+MOST_ACTIVATION_DIVERGENCE = 0.01
 _PROMPTS = (
     "The three laws of motion can be stated simply. The first",
     "def merge_sorted(left, right):\n    result = []\n",
@@ -31,7 +36,15 @@ _PROMPTS = (
 _LONG_PROMPT = "".join(
     f"On day {day} the ferry left at {6 + day % 5} with {day * 37 % 90} passengers. " for day in range(1, 19)
 )
-Prompt = str | list[dict[str, Any]]
+# Perplexity needs prose that neither model wrote.
+_PROSE = (
+    "A lock lets a boat climb a hill. It is a short stretch of canal with a gate at each end, and the water "
+    "between the gates can be raised or lowered. A boat that is going up enters at the lower level, and the "
+    "gate is shut behind it. The keeper then opens small doors in the upper gate, so that water flows in by "
+    "its own weight until both levels are the same. No pump is needed, but every passage sends a lockful of "
+    "water downhill, and in a dry summer the highest part of a canal can run short. For that reason the "
+    "builders of the eighteenth century dug reservoirs in the hills, and some of them"
+)
 
 
 @dataclass(frozen=True)
@@ -54,7 +67,7 @@ class Comparison:
     # For a 16-bit model: the mean distance of its logits from fp32's, and of transformers' own.
     error: float | None
     baseline_error: float | None
-    divergence: float | None = None  # with a lossy `kv`: the mean KL divergence from the fp32 result
+    divergence: float | None = None  # if anything is lossy: the new tokens' mean KL divergence from fp32
 
     def __str__(self) -> str:
         parts = [f"{self.new_tokens} tokens identical"]
@@ -76,6 +89,11 @@ class Verdict:
     ok: bool
     rule: str
     comparisons: list[Comparison]
+    # If anything is lossy. The perplexities are of the prompts; the rest is over prompts and replies.
+    perplexity: float | None = None
+    baseline_perplexity: float | None = None
+    divergence: float | None = None
+    top1_agreement: float | None = None
 
     def __bool__(self) -> bool:
         return self.ok
@@ -85,7 +103,12 @@ class Verdict:
 
     def __str__(self) -> str:
         head = f"kvpass verify: {'ok' if self.ok else 'FAILED'} ({self.rule})"
-        return "\n  ".join([head, *map(str, self.comparisons)])
+        figures = []
+        if self.perplexity is not None:
+            figures.append(f"perplexity {self.perplexity:.4g} against {self.baseline_perplexity:.4g}")
+        if self.divergence is not None:
+            figures.append(f"KL divergence {self.divergence:.2g}, top-1 agreement {self.top1_agreement:.1%}")
+        return "\n  ".join(filter(None, [head, ", ".join(figures), *map(str, self.comparisons)]))
 
 
 def verify(
@@ -99,24 +122,24 @@ def verify(
     """Generates greedily from each prompt, with kvpass cold and on a cache hit, and without kvpass.
 
     A prompt is a text, or a list of chat messages. The baseline is the model's own original code,
-    unless another model is given.
+    or with `weights=` its checkpoint, unless another model is given.
     """
     generate = optimized_generate(model)
-    original = generate.model if baseline is None else causal_lm_in(baseline)
+    losses = _losses(generate.model, generate.options.kv)
     if prompts is None:
-        prompts = [*_PROMPTS, _LONG_PROMPT] if generate.options.kv else _PROMPTS
+        prompts = [*_PROMPTS, *[_PROSE] * bool(losses), *[_LONG_PROMPT] * bool(generate.options.kv)]
     prompts = [prompts] if isinstance(prompts, str) else prompts
     if not prompts:
         raise KVPassError("There are no prompts to verify. Pass at least one, or None for the built-in ones.")
-    engine, kv = generate.current_engine(), generate.options.kv
-    is_narrow = generate.model.dtype in NARROW_DTYPES
-    exact = _in_fp32(original) if is_narrow or kv else None
+    original = before_rounding(generate.model) if baseline is None else causal_lm_in(baseline)
+    engine = generate.current_engine()
+    exact = in_fp32(original) if generate.model.dtype in NARROW_DTYPES or losses else None
     # torch's sums depend on how many tokens are in a step.
     on_torch = engine and (engine.decoder.backend.name == "torch" or engine.decoder.backend.ops_left_to_torch)
 
-    comparisons = []
+    comparisons, tally = [], Tally()
     for prompt in prompts:
-        ids = _encode(tokenizer, prompt).to(generate.model.device)
+        ids = encode(tokenizer, prompt).to(generate.model.device)
         # A salt of its own makes the first run cold without clearing the user's cache.
         salted = functools.partial(generate, cache_salt=f"verify {secrets.token_hex()}")
         # To the engine, `use_cache` says only whether to return a copy of the KV.
@@ -126,36 +149,49 @@ def verify(
         unoptimized = functools.partial(type(original).generate, original)
         theirs = _greedy(unoptimized, ids.to(original.device), max_new_tokens, use_cache=True)
         logits = torch.cat(ours.logits)
-        error = baseline_error = divergence = None
-        if exact is not None and accelerated:
+        error = baseline_error = lost = None
+        if exact is not None and engine is not None and accelerated:
             # All see the same tokens, so the comparison holds even where their own texts would part.
-            truth = _logits_of(exact, ours.sequences, like=logits)
-            if kv:
-                divergence = _divergence(logits, truth)
+            truth = _logits_of(exact, ours.sequences).to(logits)
+            if losses:
+                lost = divergence(logits, truth[-len(logits) :])
+                tally += Tally.of(engine.score(ours.sequences[0, :-1].tolist()), truth, ids[0, 1:])
             else:
                 # transformers' own 16-bit run sets the bar, whatever dtype a given baseline has.
-                rounded = _logits_of(generate.model, ours.sequences, like=logits)
-                error, baseline_error = (float((x - truth).abs().mean()) for x in (logits, rounded))
+                rounded = _logits_of(generate.model, ours.sequences).to(logits)
+                error, baseline_error = (
+                    float((x[-len(logits) :] - truth[-len(logits) :]).abs().mean()) for x in (logits, rounded)
+                )
         if on_torch:
-            repeatable = _divergence(again.logits[0], ours.logits[0]) <= MOST_DIVERGENCE["int8"]
+            repeatable = divergence(again.logits[0], ours.logits[0]) <= MOST_DIVERGENCE["int8"]
         else:
             repeatable = torch.equal(logits, torch.cat(again.logits))
         text = prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))
         difference = _first_difference(ours, theirs, ids.shape[1], tokenizer)
         comparisons.append(
-            Comparison(
-                text, len(logits), accelerated, repeatable, difference, error, baseline_error, divergence
-            )
+            Comparison(text, len(logits), accelerated, repeatable, difference, error, baseline_error, lost)
         )
-    return _judge(comparisons, kv)
+    return dataclasses.replace(_judge(comparisons, losses), **tally.figures() if tally.tokens else {})  # type: ignore[arg-type]
 
 
-def _judge(comparisons: list[Comparison], kv: str | None) -> Verdict:
+def _losses(model: PreTrainedModel, kv: str | None) -> dict[str, float]:
+    """What is lossy, and the divergence that each may add."""
+    losses = {f"{kv=}": MOST_DIVERGENCE[kv]} if kv else {}
+    if bits := rounded_by_kvpass(model):
+        weights = "int8" if min(bits) == 8 else "int4"
+        losses[f"{weights=}"] = MOST_WEIGHT_DIVERGENCE[weights]
+    elif any(map(format_of, model.parameters())):
+        losses["rounding a quantised checkpoint's activations"] = MOST_ACTIVATION_DIVERGENCE
+    return losses
+
+
+def _judge(comparisons: list[Comparison], losses: dict[str, float]) -> Verdict:
     if not any(c.accelerated for c in comparisons):
         return Verdict(all(c.difference is None for c in comparisons), "nothing ran on kvpass", comparisons)
-    if kv is not None:
-        rule = f"a mean KL divergence from fp32 of at most {MOST_DIVERGENCE[kv]:g}, as kv={kv!r} is lossy"
-        agree = sum(c.new_tokens * ((c.divergence or 0) - MOST_DIVERGENCE[kv]) for c in comparisons) <= 0
+    if losses:
+        most, verb = sum(losses.values()), "is" if len(losses) == 1 else "are"
+        rule = f"a mean KL divergence from fp32 of at most {most:g}, as {' and '.join(losses)} {verb} lossy"
+        agree = sum(c.new_tokens * ((c.divergence or 0) - most) for c in comparisons) <= 0
     elif any(c.error is not None for c in comparisons):
         rule = "logits at least as close to fp32 as transformers' own"
         agree = sum(c.new_tokens * ((c.error or 0) - (c.baseline_error or 0)) for c in comparisons) <= 0
@@ -163,19 +199,6 @@ def _judge(comparisons: list[Comparison], kv: str | None) -> Verdict:
         rule = f"the same tokens, but for ties within {NEAR_TIE:g}"
         agree = all(c.difference is None or c.difference.margin <= NEAR_TIE for c in comparisons)
     return Verdict(agree and all(c.repeatable for c in comparisons), rule, comparisons)
-
-
-def _encode(tokenizer: PreTrainedTokenizerBase, prompt: Prompt) -> Tensor:
-    if isinstance(prompt, str):
-        return tokenizer(prompt, return_tensors="pt")["input_ids"]
-    if not isinstance(prompt, list) or not all(isinstance(message, dict) for message in prompt):
-        raise KVPassError(
-            f"A prompt must be a text or a list of chat messages, but one is {type(prompt).__name__}."
-        )
-    chat = tokenizer.apply_chat_template(
-        prompt, add_generation_prompt=True, return_dict=True, return_tensors="pt"
-    )
-    return chat["input_ids"]
 
 
 def _greedy(generate: Callable[..., Any], ids: Tensor, max_new_tokens: int, use_cache: bool) -> Any:
@@ -202,30 +225,5 @@ def _first_difference(
 
 
 @torch.no_grad()
-def _logits_of(model: PreTrainedModel, text: Tensor, like: Tensor) -> Tensor:
-    logits = model(text[:, :-1].to(model.device), use_cache=False, return_dict=True).logits
-    return logits[0, -len(like) :].to(like)
-
-
-def _divergence(logits: Tensor, truth: Tensor) -> float:
-    ours, true = logits.log_softmax(-1), truth.log_softmax(-1)
-    return float(torch.where(true.isneginf(), 0, true.exp() * (true - ours)).sum(-1).mean())
-
-
-class _Widened(nn.Module):
-    def forward(self, tensor: Tensor) -> Tensor:
-        return tensor.float()
-
-
-def _in_fp32(model: PreTrainedModel) -> PreTrainedModel:
-    """The model in fp32, with each weight widened only while it is used, so that no copy is held."""
-    twin = sharing_tensors(model)
-    for module in list(twin.modules()):
-        own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
-        for name, tensor in own:
-            if tensor.dtype in NARROW_DTYPES:
-                # A tensor object of its own, as registering counts as an edit of it.
-                is_parameter = isinstance(tensor, nn.Parameter)
-                setattr(module, name, nn.Parameter(tensor.data) if is_parameter else tensor.data)
-                parametrize.register_parametrization(module, name, _Widened(), unsafe=True)
-    return twin
+def _logits_of(model: PreTrainedModel, text: Tensor) -> Tensor:
+    return model(text[:, :-1].to(model.device), use_cache=False, return_dict=True).logits[0]

@@ -1,5 +1,6 @@
 """The one loop under every caller: admit requests, build a flat step, run it, hand out the logits."""
 
+import secrets
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from kvpass.debug import OpTimes
 from kvpass.errors import KVPassError
-from kvpass.kernels.step import BLOCK_SIZE
+from kvpass.kernels.step import BLOCK_SIZE, Step
 from kvpass.runtime.cache import lookup
 from kvpass.runtime.cache.budget import Shortage
 from kvpass.runtime.cache.prefix_cache import PrefixCache
@@ -120,6 +121,21 @@ class Engine:
                 cache.release(request, warmed=True)
                 if pin:
                     cache.pin(request.tokens, request.salt)
+
+    def score(self, tokens: list[int]) -> Tensor:
+        """The logits after every token, with the bits that `run` would give one by one. Nothing is cached."""
+        # Under a salt of its own it finds no block, which it would write to.
+        self._check(request := Request(tokens, salt=secrets.token_hex()))
+        positions = list(range(len(tokens)))
+        with self.serving([request]), self.exclusive() as cache:
+            try:
+                cache.attach(request)
+                cache.reserve(request, len(tokens))
+                cache.open_up_to(request, len(tokens))
+            except Shortage as shortage:
+                raise KVPassError(explain_shortage(cache, [request], shortage)) from None
+            exact, sealed = request.tables(len(tokens))
+            return self.decoder(Step(tokens, positions, [len(tokens)], [exact], positions, [sealed]))
 
     def clear(self) -> None:
         """Requests that are running compute their KV again."""

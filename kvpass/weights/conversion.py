@@ -28,11 +28,15 @@ class Origin(NamedTuple):
     release: Callable[[], None] = lambda: None  # gives back the memory of what has been read so far
 
 
-def pack_weights(model: PreTrainedModel, weights: str, origin: Origin) -> dict[str, nn.Parameter]:
-    """Rounds the matrices that this makes smaller. Returns the parameters that they replace."""
-    matrices = matrices_of(model)
+def formats_for(model: PreTrainedModel, weights: str) -> dict[str, Format]:
+    """For the matrices that this value of the option makes smaller."""
     width = model.get_input_embeddings().weight.shape[-1]
-    formats = {name: form for name, m in matrices.items() if (form := _format_for(m, weights, width))}
+    return {name: form for name, m in matrices_of(model).items() if (form := _format_for(m, weights, width))}
+
+
+def pack_weights(model: PreTrainedModel, weights: str, origin: Origin) -> dict[str, nn.Parameter]:
+    """Returns the parameters that the packed ones replace."""
+    matrices, formats = matrices_of(model), formats_for(model, weights)
 
     @functools.cache
     def squares() -> dict[str, Tensor]:
@@ -44,7 +48,13 @@ def pack_weights(model: PreTrainedModel, weights: str, origin: Origin) -> dict[s
 
     layouts: Any = {name: (form, tuple(matrices[name].rows.shape)) for name, form in formats.items()}
     # The rounding follows the CPU's kernels, and torch's in the probe.
-    identity = origin.identity and f"{origin.identity}{model.dtype}{native_backends()}{torch.__version__}"
+    inputs = (
+        [format_of(m.weight) for m in matrices.values()],
+        model.dtype,
+        native_backends(),
+        torch.__version__,
+    )
+    identity = origin.identity and f"{origin.identity}{inputs}"
     new = {
         name: nn.Parameter(matrices[name].holding(packed).to(matrices[name].weight.device), False)
         for name, packed in packed_matrices(layouts, fill, identity).items()
@@ -89,7 +99,7 @@ def _unpacked(tensors: dict[str, Any], device: torch.device) -> dict[str, Any]:
     size = sum(t.numel() * t.element_size() for t in distinct.values() if isinstance(t, PackedTensor))
     if size > (free := free_memory(device)):
         raise KVPassError(
-            f"Unpacked, the weights need {format_size(size)}, but only {format_size(free)} of memory is free. "
+            f"Unpacked, the weights need {format_size(size)} of memory, but {format_size(free)} is free. "
             "Free some memory, or go on with the model as it is."
         )
     with torch.inference_mode(False):

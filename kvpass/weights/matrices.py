@@ -24,7 +24,7 @@ class Matrix(NamedTuple):
 
 
 def matrices_of(model: PreTrainedModel) -> dict[str, Matrix]:
-    """By the parameter's name, and a tied one once. Adapters are left out, so that they can still be trained."""
+    """By name, and a tied one once. Adapters are left out, so that they can still be trained."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     adapters = {
         inner

@@ -111,6 +111,6 @@ def _trailer(path: Path, memory: Tensor) -> bytes:
     fields = {
         "version": FORMAT_VERSION,
         "key": path.stem,
-        "xxh3_128": xxhash.xxh3_128_hexdigest(memory.numpy()),
+        "xxh3_128": xxhash.xxh3_128_hexdigest(memory.numpy().data),
     }
     return json.dumps(fields).encode().ljust(_TRAILER)

@@ -1,7 +1,8 @@
 """The tensor that stands in a model for a packed matrix. torch's ops see its values, unpacked on demand."""
 
 import dataclasses
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -16,6 +17,7 @@ from kvpass.kernels.packed import Format, PackedMatrix, row_runs
 from kvpass.torch_private import OpOverload, WrapperTensor, mutates
 
 aten = torch.ops.aten
+_of_thread = threading.local()
 # A matrix of floats is stored so where the model's dtype is another, and it would grow or be rounded.
 Stored = PackedMatrix | Tensor
 
@@ -41,8 +43,8 @@ class PackedTensor(WrapperTensor):
     def dequantize(self) -> Tensor:
         """An ordinary tensor of its values, in its dtype."""
         dense = torch.empty(self.stored.shape, dtype=self.dtype, device=self.device)
-        for run in row_runs(*self.stored.shape):
-            dense[run] = self._rows(run)
+        for run, rows in self._runs():
+            dense[run] = rows
         return dense.T.contiguous() if self.transposed else dense
 
     def numpy(self, **settings: Any) -> Any:
@@ -94,14 +96,24 @@ class PackedTensor(WrapperTensor):
         args, kwargs = map_aggregate((args, kwargs), unpacked)
         return op(*args, **kwargs)
 
-    def _rows(self, rows: slice | Tensor) -> Tensor:
-        """Of the stored matrix, in fp32."""
+    def _rows(self, indices: Tensor, out: Tensor) -> Tensor:
+        """Writes these rows of the stored matrix to `out`, which is fp32."""
         if isinstance(self.stored, Tensor):
-            return self.stored[rows].float()
-        indices = torch.arange(rows.start, rows.stop, device=self.device) if isinstance(rows, slice) else rows
-        return (
-            native_ops().unpack(self.stored, indices.tolist()) if self.is_cpu else self.stored.unpack(indices)
-        )
+            return out.copy_(self.stored[indices])
+        if not self.is_cpu:
+            return out.copy_(self.stored.unpack(indices))
+        native_ops().unpack(self.stored, indices.tolist(), out)
+        return out
+
+    def _runs(self) -> Iterator[tuple[slice, Tensor]]:
+        """The stored matrix in fp32, a few rows at a time. Each run overwrites the last."""
+        columns = self.stored.shape[1]
+        for run in row_runs(*self.stored.shape):
+            out = _scratch((run.stop - run.start) * columns, self.device).view(-1, columns)
+            if isinstance(self.stored, Tensor):
+                yield run, out.copy_(self.stored[run])
+            else:
+                yield run, self._rows(torch.arange(run.start, run.stop, device=self.device), out)
 
     def _holding(self, contents: Tensor) -> Stored:
         is_packed = isinstance(self.stored, PackedMatrix)
@@ -126,6 +138,15 @@ def format_of(tensor: Tensor) -> Format | None:
 @cache
 def native_ops() -> SingleOps:
     return SingleOps(next(iter(native_backends())))
+
+
+def _scratch(size: int, device: torch.device) -> Tensor:
+    """One a thread. Made afresh between a model's small tensors, these fragment the heap by gigabytes."""
+    kept = getattr(_of_thread, "scratch", None)
+    if kept is None or len(kept) < size or kept.device != device:
+        with torch.inference_mode(False):
+            kept = _of_thread.scratch = torch.empty(size, dtype=torch.float32, device=device)
+    return kept[:size]
 
 
 def _rebuilt(stored: Stored, dtype: torch.dtype, transposed: bool, is_parameter: bool) -> Tensor:
@@ -168,7 +189,8 @@ def _embedding(table: Tensor, indices: Tensor, *_: Any) -> Tensor | None:
         return None
     if not 0 <= int(indices.min()) <= int(indices.max()) < len(table):
         raise IndexError("index out of range in self")
-    return table._rows(indices.flatten()).to(table.dtype).view(*indices.shape, -1)
+    out = indices.new_empty(indices.numel(), table.shape[1], dtype=torch.float32)
+    return table._rows(indices.flatten(), out).to(table.dtype).view(*indices.shape, -1)
 
 
 def _index(x: Tensor, indices: list[Tensor | None]) -> Tensor | None:
@@ -182,8 +204,8 @@ def _addmm(bias: Tensor | None, x: Tensor, weight: Tensor, **factors: Any) -> Te
     if not isinstance(weight, PackedTensor) or not weight.transposed or factors or x.dtype != weight.dtype:
         return None
     out, wide = x.new_empty(len(x), weight.shape[1]), x.float()
-    for run in row_runs(*weight.stored.shape):
-        product = wide @ weight._rows(run).T
+    for run, rows in weight._runs():
+        product = wide @ rows.T
         out[:, run] = product if bias is None else product + bias.expand_as(out)[:, run]
     return out
 

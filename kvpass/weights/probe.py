@@ -42,7 +42,7 @@ def input_squares(
 def watching_inputs(
     model: PreTrainedModel, matrices: Mapping[str, Matrix], note: Callable[[str, Tensor], None]
 ) -> Callable[[Tensor], None]:
-    """A function that runs token ids through a twin of the model, and notes each matrix's [tokens, inputs]."""
+    """A function that runs token ids through a twin of the model, noting each matrix's [tokens, inputs]."""
     twin = sharing_tensors(model).eval()
     # Held so, 16-bit matrices are multiplied in fp32, which on most CPUs is many times faster.
     dense = {name: m for name, m in matrices.items() if not isinstance(m.weight, PackedTensor)}
@@ -69,7 +69,8 @@ def _made_up_tokens(model: PreTrainedModel) -> Tensor:
     # Vocabularies list common tokens first, and in text the chance of a token falls with its rank.
     shares = torch.rand(_TEXTS, _TOKENS, generator=torch.Generator().manual_seed(0), device="cpu")
     ids = (vocabulary ** (0.4 + 0.6 * shares.float())).long() - 1
-    if (first := getattr(model.config.get_text_config(), "bos_token_id", None)) in range(vocabulary):
+    first = getattr(model.config.get_text_config(), "bos_token_id", None)
+    if isinstance(first, int) and 0 <= first < vocabulary:
         ids[0, 0] = first
     return ids
 

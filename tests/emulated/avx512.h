@@ -63,6 +63,42 @@ static inline Floats shuffle_quarters(Floats a, Floats b, int picks) {
   return fmadd(Floats(Words(a) << 16), Floats(Words(b) << 16), sum);
 }
 
+using AllBytes = std::uint8_t __attribute__((vector_size(64)));
+using SignedBytes = std::int8_t __attribute__((vector_size(64)));
+using Shorts = std::int16_t __attribute__((vector_size(64)));
+
+[[gnu::noinline]] static __m128i low_bytes(__m512i x) {
+  return __m128i(lanes<Bytes>([&](int i) { return Words(x)[i]; }));
+}
+
+// Each quarter has its own table.
+[[gnu::noinline]] static __m512i shuffle_bytes(__m512i table, __m512i picks) {
+  return __m512i(lanes<AllBytes>([&](int i) {
+    return AllBytes(picks)[i] & 128 ? 0 : AllBytes(table)[i / 16 * 16 + (AllBytes(picks)[i] & 15)];
+  }));
+}
+
+static inline int product(__m512i a, __m512i b, int i) { return AllBytes(a)[i] * SignedBytes(b)[i]; }
+
+[[gnu::noinline, maybe_unused]] static __m512i dot_bytes(__m512i sum, __m512i a, __m512i b) {
+  Words result = Words(sum);
+  for (int i = 0; i < 64; ++i) result[i / 4] += product(a, b, i);
+  return __m512i(result);
+}
+
+[[gnu::noinline, maybe_unused]] static __m512i add_byte_pairs(__m512i a, __m512i b) {
+  return __m512i(lanes<Shorts>([&](int i) {
+    const int sum = product(a, b, 2 * i) + product(a, b, 2 * i + 1);
+    return sum < -32768 ? -32768 : sum > 32767 ? 32767 : sum;
+  }));
+}
+
+[[gnu::noinline, maybe_unused]] static __m512i add_short_pairs(__m512i a, __m512i b) {
+  return __m512i(lanes<Words>([&](int i) {
+    return Shorts(a)[2 * i] * Shorts(b)[2 * i] + Shorts(a)[2 * i + 1] * Shorts(b)[2 * i + 1];
+  }));
+}
+
 }  // namespace emulated
 
 // No register is this wide, so the kernels' hints to the register allocator must go.
@@ -86,3 +122,8 @@ static inline Floats shuffle_quarters(Floats a, Floats b, int picks) {
 #define _mm512_cvtps_ph(x, rounding) emulated::to_f16(x)
 #define _mm512_cvtne2ps_pbh emulated::to_bf16
 #define _mm512_dpbf16_ps emulated::dot_pairs
+#define _mm512_cvtepi32_epi8 emulated::low_bytes
+#define _mm512_shuffle_epi8 emulated::shuffle_bytes
+#define _mm512_dpbusd_epi32 emulated::dot_bytes
+#define _mm512_maddubs_epi16 emulated::add_byte_pairs
+#define _mm512_madd_epi16 emulated::add_short_pairs

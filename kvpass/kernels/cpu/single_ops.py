@@ -96,14 +96,12 @@ class SingleOps:
             call.run("attend", out, arguments, step(last_read))
         return out.to(q.dtype).unflatten(2, (heads, value_size)).transpose(1, 2)
 
-    def unpack(self, matrix: PackedMatrix, indices: list[int]) -> Tensor:
-        """What `matrix.unpack` gives."""
-        out = torch.empty(len(indices), matrix.shape[1], dtype=torch.float32, device="cpu")
+    def unpack(self, matrix: PackedMatrix, indices: list[int], out: Tensor) -> None:
+        """Writes what `matrix.unpack` gives."""
         with self._call() as call:
             call.run(
                 "embedding", out, {"table": call.matrix(matrix), "by_position": False}, _step_of(indices)
             )
-        return out
 
     def round_weights(self, weights: Tensor, form: Format) -> Rounded:
         """The codes and scales of a rotated format that come nearest to these rows of whole rotations."""

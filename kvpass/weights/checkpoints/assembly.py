@@ -63,6 +63,10 @@ def assemble(checkpoint: Checkpoint, origin: Origin, will_pack: bool) -> PreTrai
             and tensor.dtype != skeleton.dtype
         ):
             state[name] = PackedTensor(tensor.T if transposed else tensor, skeleton.dtype, transposed)
+        elif tensor.data_ptr() % tensor.element_size() and not (will_pack and transposed is not None):
+            # Older files do not align their tensors, and code that runs on them every step may count on it.
+            state[name] = tensor.clone()
+            origin.release()
     return _filled(checkpoint, state)
 
 

@@ -48,7 +48,7 @@ def config_of(file: GgufFile, architecture: Architecture) -> PreTrainedConfig:
 
     keys = _REQUIRED | _OPTIONAL | dict(architecture.keys)
     # A window or a cap of 0 is none.
-    fields = {name: given[key] or None for key, name in keys.items() if key in given}
+    fields: dict[str, Any] = {name: given[key] or None for key, name in keys.items() if key in given}
     heads, width = fields["num_attention_heads"], fields["hidden_size"]
     fields.setdefault("num_key_value_heads", heads)
     head_size = fields.setdefault("head_dim", width // heads)

@@ -44,9 +44,7 @@ def read_gguf(source: Source, name: str, dtype: torch.dtype | None) -> Checkpoin
     tensors: dict[str, Tensor | Quantised] = {}
     for name, tensor in stored.items():
         if name not in names or (tensor.blocks and len(tensor.shape) != 2):
-            raise KVPassError(
-                f"{file.name} has the tensor {name!r}, which its model has no use for. {_ORIGINAL}"
-            )
+            raise KVPassError(f"{file.name} has the tensor {name!r}, which its model lacks. {_ORIGINAL}")
         rows = None
         if architecture.interleaves_rotary and (".attn_q." in name or ".attn_k." in name):
             rows = _rotary_halves(tensor.shape[0], config.head_dim)

@@ -9,7 +9,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerFast
 from kvpass.weights.checkpoints.checkpoint import blaming
 from kvpass.weights.checkpoints.gguf_file import GgufFile
 
-# A file names how its text is split before merging. transformers knows the names that have a pattern of their own.
+# A file names how its text is split before merging. transformers knows those with a pattern of their own.
 _SPLIT_AS_GPT2 = {"default", "gpt-2", "phi-2", "mpt", "olmo", "jais", "trillion"}
 _SPLIT_AT_DIGITS = {"smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"}
 # These take a word whole if it is a token, and start with BOS even if the file does not say so.
@@ -43,7 +43,7 @@ def tokenizer_of(file: GgufFile) -> Any:
             backend.pre_tokenizer, pre_tokenizers.Sequence
         ):
             warnings.warn(
-                f"kvpass: {path} splits text as {splitting!r}, which is not known here, so some texts will get "
+                f"kvpass: {path} splits text as {splitting!r}, which is unknown here, so some texts get "
                 "other tokens than the model was trained on. Use the tokenizer of the original model.",
                 stacklevel=2,
             )

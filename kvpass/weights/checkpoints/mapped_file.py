@@ -64,8 +64,7 @@ class MappedFile:
             )
         if not size:
             return torch.empty(shape, dtype=dtype, device="cpu")
-        raw = torch.frombuffer(self.bytes, dtype=torch.uint8, count=size, offset=start)
-        return (raw.clone() if start % dtype.itemsize else raw).view(dtype).view(shape)
+        return torch.frombuffer(self.bytes, dtype=dtype, count=math.prod(shape), offset=start).view(shape)
 
     def release(self) -> None:
         """Takes the pages that were read out of this process's memory. Any edits to them are lost."""

@@ -46,7 +46,7 @@ def read_tensors(source: Source) -> tuple[dict[str, Tensor], list[MappedFile]]:
 
 
 def _tensors_in(file: MappedFile) -> dict[str, Tensor]:
-    # The library checks the header against the file. The tensors lie in our own mapping, which can be released.
+    # The library checks the header against the file. The tensors lie in our mapping, which we can release.
     with blaming(f"{file.path} is cut short, corrupt or no safetensors file", GET_IT_AGAIN):
         with safe_open(file.path, framework="numpy"):
             start = 8 + int.from_bytes(file.bytes[:8], "little")

@@ -1,0 +1,142 @@
+"""Where a matrix's inputs can be scaled for free, because what makes them can be scaled back.
+
+It is read from the plan, so it needs no knowledge of the model's family.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvpass.kernels.interpreter import interpret
+from kvpass.kernels.plan import Instruction, Plan, Slot
+from kvpass.weights.matrices import Matrix
+
+_PRODUCTS = ("linear", "gated_linear")
+
+
+class Part(NamedTuple):
+    """Some of a parameter's outputs: entries of a vector, or rows of a matrix."""
+
+    name: str
+    rows: slice
+    offset: float = 0.0  # what the model adds to it before use, as Gemma's norms add 1
+
+
+class Fold(NamedTuple):
+    """Dividing a channel of the makers, and multiplying the readers' columns for it, changes nothing."""
+
+    makers: list[Part]
+    readers: list[str]
+    channels: Tensor  # for each input of the readers
+
+
+def folds_of(plan: Plan, tensors: Mapping[str, Tensor], matrices: Mapping[str, Matrix]) -> list[Fold]:
+    """`matrices` are those that may be changed."""
+    tracer = _Tracer(plan, tensors, matrices)
+    return [fold for instruction in plan.instructions() if (fold := tracer.fold_after(instruction))]
+
+
+class _Tracer:
+    def __init__(self, plan: Plan, tensors: Mapping[str, Tensor], matrices: Mapping[str, Matrix]) -> None:
+        self._plan, self._tensors, self._matrices = plan, tensors, matrices
+        self._names = {slot: name for name, slot in plan.weights.items()}
+        self._made_by = {i.out: i for i in (*plan.constants, *plan.instructions())}
+        self._read_by: defaultdict[Slot, list[Instruction]] = defaultdict(list)
+        for instruction in plan.instructions():
+            for slot in set(instruction.inputs):
+                self._read_by[slot].append(instruction)
+        self._values: dict[Slot, Any] = {slot: tensors[name].detach() for slot, name in self._names.items()}
+        interpret(plan.constants, self._values, next(iter(tensors.values())).device)
+
+    def fold_after(self, maker: Instruction) -> Fold | None:
+        parts, channels = None, torch.arange(maker.width)
+        if maker.op == "norm" and maker.kwargs["size"] == maker.width:
+            parts = self._of_norm(maker)
+        elif maker.op == "gated_linear":
+            parts = self._of_product(maker, maker.width, maker.width)
+        elif maker.op == "linear" and maker.kwargs.get("activation") == "relu":
+            parts = self._of_product(maker, 0, maker.width)
+        elif maker.op == "attend":
+            parts, channels = self._of_values(maker)
+        readers = list(self._readers(maker.out))
+        if not parts or not readers or None in (*parts, *readers):
+            return None
+        # A matrix may have been split, but all of it must read this value and nothing else.
+        rows: Counter[str] = Counter()
+        for name, span, _ in readers:
+            rows[name] += span.stop - span.start
+        is_whole = all(count == len(self._matrices[name].rows) for name, count in rows.items())
+        return Fold(parts, list(rows), channels) if is_whole else None
+
+    def _readers(self, value: Slot) -> Iterator[Any]:
+        """None for a use that is not a product with a matrix."""
+        for user in self._read_by[value]:
+            if user.op == "select_rows":
+                yield from self._readers(user.out)
+            elif user.op in _PRODUCTS and user.kwargs.get("residual") != value:
+                yield from map(self._matrix, user.kwargs["weights"])
+            else:
+                yield None
+
+    def _of_norm(self, norm: Instruction) -> list[Any] | None:
+        weight, bias = norm.kwargs.get("weight"), norm.kwargs.get("bias")
+        return weight and [self._vector(slot) for slot in (weight, bias) if slot]
+
+    def _of_product(self, product: Instruction, start: int, count: int) -> list[Any] | None:
+        """What makes these columns of its weights' results, which lie side by side."""
+        if product.op not in _PRODUCTS or product.kwargs.get("residual"):
+            return None
+        for slot in product.kwargs["weights"]:
+            if start >= (size := len(self._values[slot])):
+                start -= size
+            elif start + count <= size and (whole := self._matrix(slot)):
+                rows = slice(whole.rows.start + start, whole.rows.start + start + count)
+                bias = whole.name.removesuffix("weight") + "bias"
+                return [Part(name, rows) for name in (whole.name, bias) if name in self._tensors]
+            else:
+                break
+        return None
+
+    def _of_values(self, attend: Instruction) -> tuple[list[Any] | None, Tensor]:
+        """Attention mixes values across tokens, and never across channels. Grouped heads share theirs."""
+        (layer,) = (layer for layer in self._plan.layers if layer.values == attend.kwargs["values"])
+        width = layer.kv_heads * layer.value_size
+        heads = torch.arange(width).view(layer.kv_heads, -1).repeat_interleave(attend.width // width, 0)
+        store, *others = (user for user in self._read_by[layer.values] if user is not attend)
+        value, start = store.kwargs["v"], 0
+        if others or len(self._read_by[value]) > 1:
+            return None, heads
+        while (maker := self._made_by[value]).op == "narrow":
+            value, start = maker.kwargs["x"], start + maker.kwargs["start"]
+        is_plain = maker.op == "linear" and maker.kwargs.get("activation", "identity") == "identity"
+        return self._of_product(maker, start, width) if is_plain else None, heads.flatten()
+
+    def _parameter_behind(self, slot: Slot) -> str | None:
+        """Of a constant that is made from one parameter alone, and is used once."""
+        if len(self._read_by[slot]) > 1:
+            return None
+        while slot not in self._names and len(inputs := self._made_by[slot].inputs) == 1:
+            (slot,) = inputs
+        return self._names.get(slot)
+
+    def _matrix(self, slot: Slot) -> Part | None:
+        if (name := self._parameter_behind(slot)) is None or name not in self._matrices:
+            return None
+        whole, part = self._matrices[name].rows, self._values[slot]
+        is_view = part.untyped_storage().data_ptr() == whole.untyped_storage().data_ptr()
+        if not is_view or part.stride() != whole.stride() or part.shape[1] != whole.shape[1]:
+            return None
+        start = (part.storage_offset() - whole.storage_offset()) // whole.stride(0)
+        return Part(name, slice(start, start + len(part)))
+
+    def _vector(self, slot: Slot) -> Part | None:
+        if (name := self._parameter_behind(slot)) is None or self._tensors[name].shape != self._values[
+            slot
+        ].shape:
+            return None
+        stored, used = self._tensors[name].float(), self._values[slot].float()
+        offsets = (offset for offset in (0.0, 1.0) if torch.equal(stored + offset, used))
+        return next((Part(name, slice(0, len(stored)), offset) for offset in offsets), None)
