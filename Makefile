@@ -7,7 +7,7 @@ NATIVE := $(shell find kvpass/kernels/cpu/csrc -type f)
 CPP := $(NATIVE) tests/emulated/avx512.h benchmarks/ceilings.cpp
 PYTEST := $(BIN)/pytest -q -n auto --dist loadgroup
 
-.PHONY: demo test test-avx512 test-package bench bench-cache bench-speculation kv-quality parity lint format install clean
+.PHONY: demo test test-avx512 test-package bench bench-cache bench-speculation bench-quantization kv-quality parity lint format install clean
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -34,6 +34,9 @@ bench-cache: install
 
 bench-speculation: install
 	$(BIN)/python -m benchmarks.speculation $(ARGS)
+
+bench-quantization: install
+	$(BIN)/python -m benchmarks.quantization $(ARGS)
 
 kv-quality: install
 	$(BIN)/python -m benchmarks.kv_quality $(ARGS)

@@ -58,14 +58,17 @@ class Clock(BaseStreamer):
 
 
 class Generate:
-    """`model.generate`, timed from outside: unoptimized, or with these options of kvpass."""
+    """`model.generate`, timed from outside: as it is, or with these options of kvpass."""
 
     def __init__(
-        self, name: str, source: str, dtype: torch.dtype, options: dict[str, Any] | None = None
+        self, name: str, source: Any, dtype: torch.dtype | None = None, options: dict[str, Any] | None = None
     ) -> None:
+        """`source` is a model, or where to load one from."""
         self.name = name
         self.interlude: Callable[[], None] | None = None  # runs, untimed, between decoded tokens
-        self.model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+        self.model = (
+            AutoModelForCausalLM.from_pretrained(source, dtype=dtype) if isinstance(source, str) else source
+        )
         self.model.generation_config.eos_token_id = None  # so that every run has its full length
         if options is not None:
             # Replies to random prompts loop, and speculation would race through them.

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import http.client
 import json
+import re
 import shutil
 import socket
 import subprocess
@@ -13,6 +14,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from gguf import GGUFReader
 from transformers.utils import cached_file
 
 from benchmarks.machine import WORK, output_of
@@ -35,19 +37,9 @@ class LlamaCpp:
 
     def __init__(self, source: str, file_type: str, threads: int) -> None:
         self.name = f"llama.cpp {file_type.upper()}"
-        self._command = (
-            _build("llama-bench"),
-            "-m",
-            _convert(source, file_type),
-            "-t",
-            threads,
-            "-fa",
-            "0,1",
-            "-r",
-            1,
-            "-o",
-            "json",
-        )
+        file = gguf_file(source, file_type)
+        self.weight_bytes = int(sum(tensor.n_bytes for tensor in GGUFReader(file).tensors))
+        self._command = _build("llama-bench"), "-m", file, "-t", threads, "-r", 1, "-o", "json"
 
     def prefill(self, tokens: int) -> float:
         return self._best("-p", tokens, "-n", 0)
@@ -56,7 +48,31 @@ class LlamaCpp:
         return self._best("-p", 0, "-n", tokens)
 
     def _best(self, *test: object) -> float:
-        return max(run["avg_ts"] for run in json.loads(output_of(*self._command, *test)))
+        return max(run["avg_ts"] for run in json.loads(output_of(*self._command, "-fa", "0,1", *test)))
+
+
+class Perplexity:
+    """By llama-perplexity, on the file `text` in a folder. KL divergence is from llama.cpp's own BF16 run."""
+
+    def __init__(self, source: str, folder: Path, windows: int, threads: int) -> None:
+        self._source, self._base = source, folder / "base.kld"
+        self._options = "-f", folder / "text", "-c", 512, "--chunks", windows, "-t", threads, "--no-warmup"
+        self._known: dict[str, dict[str, float]] = {}
+
+    def of(self, file_type: str) -> dict[str, float]:
+        if not self._known:
+            self._run("bf16")
+        if file_type not in self._known:
+            lines = self._run(file_type, "--kl-divergence")
+            patterns = {"divergence": r"Mean +KLD: +(\S+)", "perplexity": r"Mean PPL\(Q\) +: +(\S+)"}
+            self._known[file_type] = {name: float(re.search(p, lines)[1]) for name, p in patterns.items()}
+        return self._known[file_type]
+
+    def _run(self, file_type: str, *more: str) -> str:
+        model = "-m", gguf_file(self._source, file_type)
+        return output_of(
+            _build("llama-perplexity"), *model, *self._options, "--kl-divergence-base", self._base, *more
+        )
 
 
 class LlamaServer:
@@ -76,8 +92,8 @@ class LlamaServer:
         with socket.create_server(("127.0.0.1", 0)) as free:
             self._port = free.getsockname()[1]
         options = f"-t {threads} -c 8192 -np 1 -ctk {kv} -ctv {kv} -fa {'on' if flash_attention else 'off'}"
-        command = [_build("llama-server"), "-m", _convert(source, file_type), *options.split()]
-        command += ["-md", _convert(draft, file_type)] if draft else []
+        command = [_build("llama-server"), "-m", gguf_file(source, file_type), *options.split()]
+        command += ["-md", gguf_file(draft, file_type)] if draft else []
         command += [*more_options.split(), "--host", "127.0.0.1", "--port", str(self._port)]
         self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         atexit.register(self.close)
@@ -137,11 +153,16 @@ def _configure() -> None:
     output_of("cmake", "-S", _SOURCE, "-B", WORK / "build", *flags)
 
 
-def _convert(source: str, file_type: str) -> Path:
+def gguf_file(source: str, file_type: str) -> Path:
+    _build("llama-quantize")  # which also fetches the converter
     target = WORK / f"{source.strip('/').replace('/', '--')}.{file_type}.gguf"
-    if not target.exists():
+    partial = target.with_suffix(".partial")
+    if not target.exists() and file_type not in ("bf16", "f16", "f32"):
+        output_of(_build("llama-quantize"), gguf_file(source, "bf16"), partial, file_type)
+        shutil.move(partial, target)
+    elif not target.exists():
         output_of(sys.executable, "-m", "pip", "install", "sentencepiece")  # the converter imports it
-        folder, partial = Path(cached_file(source, "config.json")).parent, target.with_suffix(".partial")
+        folder = Path(cached_file(source, "config.json")).parent
         output_of(
             sys.executable,
             _SOURCE / "convert_hf_to_gguf.py",

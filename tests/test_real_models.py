@@ -83,3 +83,10 @@ def test_the_document_example_answers_alike_from_disk(capsys, monkeypatch, tmp_p
     arguments = document, "--kv", "int4", "--cache-dir", tmp_path, "--ask", "What is on shelf 3?"
     cold, hit = (output_of("document.py", capsys, monkeypatch, *arguments).split("[first") for _ in range(2))
     assert cold[0] == hit[0] and "from disk" in hit[1] and "from disk" not in cold[1]
+
+
+@pytest.mark.parametrize(("name", "weights"), [(SMOL, "int4"), (GPT2, "int8")])
+def test_a_pretrained_model_is_loaded_with_rounded_weights_and_passes_verify(name, weights):
+    model, tokenizer = kvpass.load(name, weights=weights, strict=True)
+    verdict = kvpass.verify(model, tokenizer, max_new_tokens=8)
+    assert verdict.ok and verdict.perplexity < 1.25 * verdict.baseline_perplexity, str(verdict)

@@ -2,8 +2,6 @@ import json
 
 import pytest
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 import kvpass
 from kvpass.runtime.decoder import Decoder
@@ -13,9 +11,7 @@ import tiny
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    characters = Tokenizer(models.WordLevel({chr(i): i for i in range(tiny.VOCABULARY)}, unk_token="?"))
-    characters.pre_tokenizer = pre_tokenizers.Split("", "isolated")
-    return PreTrainedTokenizerFast(tokenizer_object=characters, chat_template="{{ messages[0].content }}:")
+    return tiny.tokenizer()
 
 
 def distort(monkeypatch, change):
@@ -100,3 +96,28 @@ def test_a_lossy_cache_is_judged_by_its_divergence(tokenizer, monkeypatch, kv):
     assert verdict.ok and verdict.comparisons[-1].divergence > 1e-7 and "is lossy" in str(verdict)
     distort(monkeypatch, lambda logits: 2 * logits)
     assert not kvpass.verify(optimized, tokenizer).ok
+
+
+@pytest.mark.parametrize("options", [{"weights": "int8"}, {"weights": "int4", "kv": "int4"}, {"kv": "int8"}])
+def test_a_lossy_option_is_reported_with_perplexity_divergence_and_agreement(
+    tokenizer, monkeypatch, tmp_path, options
+):
+    original = tiny.model(initializer_range=0.05)
+    optimized, _ = kvpass.load(tiny.saved(original, tmp_path), **options)
+    prompt = "The same few words, again and again. " * 5
+    verdict = kvpass.verify(optimized, tokenizer, prompt, max_new_tokens=4)
+    ids = tokenizer(prompt, return_tensors="pt").input_ids
+    assert verdict.ok and verdict.divergence > 0 and 0.5 < verdict.top1_agreement <= 1
+    assert verdict.baseline_perplexity == pytest.approx(original(ids, labels=ids).loss.exp().item(), rel=1e-4)
+    assert 0 < abs(verdict.perplexity / verdict.baseline_perplexity - 1) < 0.05
+    assert all(word in str(verdict) for word in ("perplexity", "KL divergence", "top-1"))
+    json.dumps(verdict.to_dict())
+    distort(monkeypatch, lambda logits: 10 * logits)
+    assert not kvpass.verify(optimized, tokenizer, prompt, max_new_tokens=4).ok
+
+
+def test_rounded_weights_without_a_checkpoint_need_a_baseline(tokenizer):
+    optimized, baseline = tiny.pair(options={"weights": "int8"}, initializer_range=0.1)
+    with pytest.raises(kvpass.KVPassError, match="baseline="):
+        kvpass.verify(optimized, tokenizer, "Hello")
+    assert kvpass.verify(optimized, tokenizer, "H", baseline, max_new_tokens=4).ok

@@ -3,8 +3,9 @@
 import copy
 
 import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import kvpass
 from kvpass.kernels.cpu.variants import native_backends
@@ -53,6 +54,29 @@ def model(kind="llama", dtype=torch.float32, seed=0, **overrides):
             if parameter.dim() == 1:
                 parameter.add_(torch.randn_like(parameter) * 0.2)
     return made
+
+
+def tokenizer():
+    """A token for each character."""
+    characters = Tokenizer(models.WordLevel({chr(i): i for i in range(VOCABULARY)}, unk_token="?"))
+    characters.pre_tokenizer, characters.decoder = pre_tokenizers.Split("", "isolated"), decoders.Fuse()
+    return PreTrainedTokenizerFast(tokenizer_object=characters, chat_template="{{ messages[0].content }}:")
+
+
+def saved(made, folder, **settings):
+    made.save_pretrained(folder, **settings)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def assert_near(optimized, baseline, share):
+    """The logits after every token of a text differ by at most this share of their spread."""
+    ids = text(40)
+    ours, theirs = (
+        optimized.generate.current_engine().score(ids),
+        baseline(torch.tensor([ids])).logits[0].float(),
+    )
+    assert (ours - theirs).norm() <= share * theirs.norm()
 
 
 def pair(kind="llama", dtype=torch.float32, options=None, **overrides):

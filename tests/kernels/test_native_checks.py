@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from kvpass.kernels.cpu.program import Columns, Pool, Program
+from kvpass.kernels.packed import Format, PackedMatrix
 from kvpass.kernels.sealed import SealedFormat
 from kvpass.kernels.step import BLOCK_SIZE, Step
 
@@ -147,3 +148,58 @@ def test_a_range_outside_the_program_and_an_unknown_variant_are_refused(program)
         program.run(0, 1, Step(**STEP))
     with pytest.raises(ValueError, match="cannot run"):
         Program("avx9000")
+
+
+def packed(form, shape=(8, 8), first_row=0):
+    return PackedMatrix(
+        torch.zeros(Format(4, 32, reordered=True).nbytes(8, 8), dtype=torch.uint8), form, shape, first_row
+    )
+
+
+@pytest.mark.parametrize(
+    ("matrix", "complaint"),
+    [
+        (packed(Format(8, 32)), "too few bytes"),
+        (packed(Format(4, 32), (17, 8)), "too few bytes"),
+        (packed(Format(4, 32), (8, 33)), "too few bytes"),
+        (packed(Format(4, 32), first_row=9), "too few bytes"),
+        (packed(Format(4, 32), first_row=-1), "no such rows"),
+        (packed(Format(7, 32)), "2 to 6 bits"),
+        (packed(Format(4, 48)), "a group is"),
+        (packed(Format(4, 16)), "no kernel"),
+        (packed(Format(4, 32, levels=(1, 2))), "then 16"),
+        (packed(Format(4, 64, rotated=True)), "cannot be rotated"),
+    ],
+)
+def test_a_packed_matrix_must_be_all_there_in_a_known_format(program, matrix, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        program.bind(WEIGHT.slot, matrix)
+
+
+@pytest.mark.parametrize(
+    ("op", "arguments", "complaint"),
+    [
+        ("linear", {"x": Columns(8, 0, 8), "weights": [WEIGHT]}, "only weights and tables"),
+        ("linear", {"x": Columns(0, 0, 4), "weights": [Columns(8, 0, 4)]}, "whole rows"),
+        ("linear", {"x": X, "weights": [WEIGHT, Columns(8, 0, 8)]}, "differ in dtype"),
+        (
+            "round_weights",
+            {"x": X, "codes": Columns(7, 0, 8), "form": Format(8, 64, rotated=True)},
+            "wrong width",
+        ),
+    ],
+)
+def test_a_packed_matrix_is_refused_where_it_does_not_fit(program, op, arguments, complaint):
+    program.bind(8, packed(Format(4, 32)))
+    assert_refused_and_still_usable(program, op, OUT, arguments, {}, complaint)
+
+
+def test_an_order_that_is_out_of_range_stays_inside_the_rows(program):
+    matrix, padded = packed(Format(4, 32, reordered=True)), torch.full((2, 64), 7.0)
+    matrix.order[:] = torch.tensor([8, -1, 2**31 - 1, 40]).repeat(8)
+    program.bind(WEIGHT.slot, matrix)
+    program.bind(OUT.slot, padded)
+    program.add("linear", OUT, {"x": X, "weights": [WEIGHT]})
+    program.add("embedding", OUT, {"table": WEIGHT, "by_position": False})
+    program.run(0, 2, Step(**STEP))
+    assert not padded[:, :8].any() and (padded[:, 8:] == 7).all()

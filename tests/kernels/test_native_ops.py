@@ -1,18 +1,22 @@
 """Each native kernel against its torch reference, in every variant that this CPU runs."""
 
 import math
+from dataclasses import replace
 from itertools import pairwise
 
 import kvpass.kernels.cpu._native as native
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvpass.kernels import reference
 from kvpass.kernels.cpu.program import Columns, Pool, Program
+from kvpass.kernels.packed import PackedMatrix, Rounded, rotate
 from kvpass.kernels.sealed import SealedFormat
 from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
+from kvpass.weights.checkpoints.gguf_blocks import BLOCK_TYPES
+from kvpass.weights.rounding import FORMATS
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 SEEDS = st.integers(0, 2**31)
@@ -28,15 +32,15 @@ def run(variant, op, width, step, threads=1, on_wanted=False, **arguments):
     program, bound = Program(variant), []
 
     def operand(value):
-        if isinstance(value, list) and isinstance(value[0], torch.Tensor):
+        if isinstance(value, list) and isinstance(value[0], torch.Tensor | PackedMatrix):
             return [operand(item) for item in value]
-        if not isinstance(value, torch.Tensor):
+        if not isinstance(value, torch.Tensor | PackedMatrix):
             return value
         program.bind(len(bound), value)
         bound.append(value)
         return (
             Pool(len(bound) - 1, value.shape[1:])
-            if value.dim() > 2
+            if len(value.shape) > 2
             else Columns(len(bound) - 1, 0, value.shape[-1])
         )
 
@@ -366,3 +370,100 @@ def test_a_bias_masks_keys_and_a_query_with_none_left_yields_zeros(variant):
     step, q, _, _ = sequences.part([range(300)])
     close(actual, reference.attend(q, **pool, step=step, scale=0.3, bias=bias))
     assert not actual[5].any()
+
+
+OWN_FORMATS = [*FORMATS["int4"], FORMATS["int8"][0]]
+WITH_ZERO_POINTS = replace(BLOCK_TYPES["Q4_1"].format, offsets="zero_point", group=128)
+PACKED_FORMATS = [
+    *OWN_FORMATS,
+    *(kind.format for kind in BLOCK_TYPES.values()),
+    WITH_ZERO_POINTS,
+    replace(WITH_ZERO_POINTS, bits=8, group=256, wide=True, reordered=True),
+]
+
+
+def random_matrix(form, rows, columns, first_row=0):
+    """Every code and step turns up, the extreme ones too."""
+    total, fields = first_row + rows, {}
+    for name, (dtype, count) in form.header.items():
+        shape = total, count * -(-columns // 256)
+        fields[name] = torch.randint(256, shape) if dtype == torch.uint8 else torch.randn(shape) / 64
+    matrix = PackedMatrix(torch.zeros(form.nbytes(total, columns), dtype=torch.uint8), form, (total, columns))
+    matrix.write(0, Rounded(torch.randint(1 << form.bits, (total, form.padded(columns))).byte(), **fields))
+    if form.rotated:
+        matrix.input_factors.copy_(torch.rand(form.padded(columns)) + 0.5)
+    if form.reordered:
+        matrix.order[:columns] = torch.randperm(columns)
+    return matrix.narrowed(first_row, rows)
+
+
+def inputs_that_round_exactly(matrix, tokens):
+    """Whole multiples of a power of two, with the largest code in each span as the kernel sees it."""
+    form, columns = matrix.format, matrix.shape[1]
+    x = torch.randint(-127, 128, (tokens, columns)).float()
+    x[:, ::16] = 127
+    x *= 2.0 ** torch.randint(-3, 3, (tokens, -(-columns // 64))).repeat_interleave(64, 1)[:, :columns]
+    if form.rotated:
+        return rotate(x) / 64 / matrix.input_factors
+    return x[:, matrix.order[:columns].argsort()] if form.reordered else x
+
+
+@pytest.mark.parametrize("form", PACKED_FORMATS, ids=range(len(PACKED_FORMATS)))
+def test_a_packed_linear_and_lookup_match_the_unpacked_matrix(variant, form):
+    for tokens, rows, columns, first_row in [
+        (1, 150, 576, 0),
+        (7, 5, 64, 13),
+        (23, 70, 320, 16),
+        (3, 17, 37, 0),
+    ]:
+        columns = form.padded(columns) if form.rotated else columns
+        matrix = random_matrix(form, rows, columns, first_row)
+        dense, x = matrix.unpack(torch.arange(rows)), inputs_that_round_exactly(matrix, tokens)
+        product = run(variant, "linear", rows, plain_step(tokens), 2, x=x, weights=[matrix])
+        assert ((product - x.double() @ dense.double().T).abs() <= 1e-5 * x.abs() @ dense.abs().T).all()
+
+        ids = [*torch.randint(rows, (tokens,)).tolist(), *range(rows)]
+        step = Step(ids, [0] * len(ids), [len(ids)], [[]], [])
+        found = run(variant, "embedding", columns, step, 2, table=matrix, by_position=False)
+        torch.testing.assert_close(found, dense[ids], rtol=0, atol=1e-5 * dense.abs().max() * form.rotated)
+
+
+@settings(max_examples=12)
+@given(
+    seed=SEEDS,
+    forms=st.lists(st.sampled_from(PACKED_FORMATS), min_size=2, max_size=2),
+    columns=st.sampled_from([20, 100, 300]),
+    gated=st.booleans(),
+)
+def test_a_packed_linear_gives_a_token_the_same_bits_in_any_step(variant, seed, forms, columns, gated):
+    torch.manual_seed(seed)
+    arguments = {"weights": [random_matrix(form, 75, columns) for form in forms], "bias": torch.randn(150)}
+    op, width, x = *(("gated_linear", 75) if gated else ("linear", 150)), torch.randn(140, columns)
+    whole = run(variant, op, width, plain_step(140), 3, x=x, **arguments)
+    for start, end in [(0, 1), (1, 7), (7, 24), (100, 140)]:
+        assert torch.equal(
+            run(variant, op, width, plain_step(end - start), x=x[start:end], **arguments), whole[start:end]
+        )
+    arguments["weights"] = [matrix.unpack(torch.arange(75)) for matrix in arguments["weights"]]
+    expected = getattr(reference, op)(x, **arguments)
+    assert (whole - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_an_input_that_is_not_finite_spoils_its_own_token_and_no_other(variant, bad):
+    x = torch.randn(3, 64)
+    x[1, 5], x[2] = bad, 0
+    for form in (OWN_FORMATS[0], WITH_ZERO_POINTS):
+        y = run(variant, "linear", 16, plain_step(3), x=x, weights=[random_matrix(form, 16, 64)])
+        assert y[0].isfinite().all() and not y[1].isfinite().any() and not y[2].any()
+
+
+@pytest.mark.parametrize("form", OWN_FORMATS, ids=lambda form: form.bits)
+def test_the_search_for_scales_beats_scaling_by_the_largest_weight(variant, form):
+    weights, codes = torch.randn(33, 192), torch.empty(33, 192, dtype=torch.uint8)
+    scales = run(variant, "round_weights", 3, plain_step(33), 2, x=weights, codes=codes, form=form)
+    levels = torch.tensor(form.levels or range(1 << form.bits)) - form.zero
+    groups = (rotate(weights) / 64).view(33, 3, 64)
+    error = (levels[codes.long()].view_as(groups) * scales[..., None] - groups).square().sum()
+    plain = groups.abs().amax(-1, keepdim=True) / levels[-1]
+    assert error < 0.95 * (groups[..., None] - plain[..., None] * levels).square().amin(-1).sum()
