@@ -44,7 +44,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kinds", nargs="+", choices=kinds, default=kinds)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--draft", help="a draft model to try on open chat too, with the peers")
+    parser.add_argument("--draft", help="to try on open chat too: a draft model, with the peers, or self")
     parser.add_argument("--no-peers", action="store_true", help="measure kvpass alone")
     parser.add_argument("--prompts", type=Path, help="Spec-Bench's questions, for open chat")
     parser.add_argument("--count", type=int, default=10, help="prompts of each kind, not counting loops")
@@ -81,6 +81,9 @@ def main() -> None:
 def _with_a_draft_model(
     model: PreTrainedModel, settings: dict[str, Any], args: argparse.Namespace, stack: contextlib.ExitStack
 ) -> Iterator[tuple[str, Callable[[BatchEncoding], Reply]]]:
+    if args.draft == "self":
+        yield "self", partial(_ours, model, "self", settings)
+        return
     AutoTokenizer.from_pretrained(args.draft)  # llama.cpp's converter reads its files
     draft = AutoModelForCausalLM.from_pretrained(args.draft, dtype=torch.bfloat16)
     yield "draft model", partial(_ours, model, draft, settings)

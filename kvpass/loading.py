@@ -41,8 +41,8 @@ def load(
     return model, tokenizer
 
 
-def load_unoptimized(source: str) -> PreTrainedModel:
-    checkpoint = open_checkpoint(locate(source, None, None, trust_remote_code=False), None)
+def load_unoptimized(source: str, revision: str | None) -> PreTrainedModel:
+    checkpoint = open_checkpoint(locate(source, None, revision, trust_remote_code=False), None)
     return assemble(checkpoint, origin_of(checkpoint, keep_packed=False), will_pack=False)
 
 

@@ -43,6 +43,16 @@ def set_attention_implementation(config: PreTrainedConfig, name: str) -> None:
     config._attn_implementation = name
 
 
+def revision_of(config: PreTrainedConfig) -> str | None:
+    return getattr(config, "_commit_hash", None)
+
+
+def set_revision(config: PreTrainedConfig, revision: str | None) -> None:
+    """Unless transformers has noted the commit itself."""
+    if revision and not revision_of(config):
+        config._commit_hash = revision
+
+
 def is_idle_hook(hook: Callable[..., Any]) -> bool:
     """What `output_hidden_states=True` and gradient checkpointing leave behind; idle in `generate`."""
     module, name = getattr(hook, "__module__", None), getattr(hook, "__name__", None)

@@ -6,11 +6,14 @@ import sys
 
 import pytest
 import torch
+from huggingface_hub import constants
+from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.torch import load_file, save_file
 
 import kvpass
 from kvpass import home
 from kvpass.weights import conversion, packed_store
+from kvpass.weights.checkpoints.source import Source
 
 import tiny
 
@@ -249,3 +252,31 @@ def test_remote_code_runs_only_when_trusted(folder, tmp_path, monkeypatch):
         kvpass.load(folder)
     assert not mark.exists()
     assert type(kvpass.load(folder, trust_remote_code=True)[0]).__name__ == "OwnModel" and mark.exists()
+
+
+@pytest.fixture
+def hub_cache(tmp_path, monkeypatch):
+    """Offline, with two revisions of a sharded model downloaded."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    (references := tmp_path / "models--owner--name" / "refs").mkdir(parents=True)
+    for seed, revision in enumerate(("main", "early")):
+        (references / revision).write_text(commit := str(seed) * 40)
+        model = tiny.model(seed=seed, initializer_range=0.1)
+        tiny.saved(model, references.parent / "snapshots" / commit, max_shard_size="50KB")
+
+
+def test_a_downloaded_model_loads_offline_and_is_verified_against_its_own_revision(hub_cache):
+    model, tokenizer = kvpass.load("owner/name", revision="early", weights="int8")
+    tiny.assert_near(model, tiny.model(seed=1, initializer_range=0.1), 0.05)
+    assert kvpass.verify(model, tokenizer, "Hello", max_new_tokens=2).ok
+
+
+def test_a_hub_that_does_not_answer_is_not_taken_to_lack_the_file(hub_cache, monkeypatch):
+    def unreachable(*_, **__):
+        raise LocalEntryNotFoundError("no connection")
+
+    monkeypatch.setattr("kvpass.weights.checkpoints.source.hf_hub_download", unreachable)
+    monkeypatch.setattr("kvpass.weights.checkpoints.source.is_offline_mode", lambda: False)
+    with pytest.raises(kvpass.KVPassError, match="could not be fetched"):
+        Source("owner/name", is_local=False).find("absent.json")

@@ -85,8 +85,11 @@ def test_the_document_example_answers_alike_from_disk(capsys, monkeypatch, tmp_p
     assert cold[0] == hit[0] and "from disk" in hit[1] and "from disk" not in cold[1]
 
 
-@pytest.mark.parametrize(("name", "weights"), [(SMOL, "int4"), (GPT2, "int8")])
-def test_a_pretrained_model_is_loaded_with_rounded_weights_and_passes_verify(name, weights):
-    model, tokenizer = kvpass.load(name, weights=weights, strict=True)
+def test_the_quantised_example_passes_verify(capsys, monkeypatch):
+    assert "kvpass verify: ok" in output_of("quantised.py", capsys, monkeypatch)
+
+
+def test_gpt2_is_loaded_with_rounded_weights_and_passes_verify():
+    model, tokenizer = kvpass.load(GPT2, weights="int8", strict=True)
     verdict = kvpass.verify(model, tokenizer, max_new_tokens=8)
-    assert verdict.ok and verdict.perplexity < 1.25 * verdict.baseline_perplexity, str(verdict)
+    assert verdict.ok and verdict.perplexity < 1.02 * verdict.baseline_perplexity, str(verdict)

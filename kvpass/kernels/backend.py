@@ -10,7 +10,8 @@ from kvpass.debug import OpTimes
 from kvpass.kernels.plan import Plan, Slot
 from kvpass.kernels.step import Step
 
-# Raise this with any change to the bits that a backend computes, so that KV on disk is not mixed with it.
+# Raise this with any change to the bits that a backend computes, or to how weights are rounded, so that
+# KV and packed weights on disk are not mixed with it.
 NUMERICS_VERSION = 1
 
 

@@ -1,4 +1,4 @@
-"""A model's tensors: finding them, noticing when they change, and putting them in the kernels' form.
+"""A model's tensors: reading them, quantising them, noticing changes, and putting them in the kernels' form.
 
 It may import `kernels`.
 """

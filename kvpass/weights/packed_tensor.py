@@ -78,7 +78,7 @@ class PackedTensor(WrapperTensor):
 
     @staticmethod
     def __tensor_unflatten__(*_: Any) -> Tensor:
-        raise NotImplementedError("packed weights cannot be traced")
+        raise KVPassError("torch.compile cannot trace packed weights. Call kvpass.restore(model) first.")
 
     @classmethod
     def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

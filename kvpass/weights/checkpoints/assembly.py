@@ -43,6 +43,14 @@ def assemble(checkpoint: Checkpoint, origin: Origin, will_pack: bool) -> PreTrai
         own_name[name]: q.shape[::-1] for name, q in quantised.items() if is_transposed.get(own_name[name])
     }
     _check_shapes(checkpoint, shapes, expected)
+    # transformers would stack them, which unpacks them all.
+    if (
+        any(p.dim() == 3 for p in skeleton.parameters())
+        and {own_name[n] for n in quantised} - expected.keys()
+    ):
+        raise KVPassError(
+            f"{checkpoint.name} has quantised experts, which kvpass cannot run. Choose a dense model."
+        )
 
     def fill(name: str, matrix: PackedMatrix) -> None:
         _copy(quantised[name], matrix, f"{checkpoint.name} is corrupt: {name!r}")

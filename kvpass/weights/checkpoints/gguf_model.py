@@ -38,7 +38,8 @@ def read_gguf(source: Source, name: str, dtype: torch.dtype | None) -> Checkpoin
         for name, tensor in file.tensors.items()
         if name not in ROTARY_TENSORS
     }
-    skeleton = skeleton_for(config, dtype or _exact_dtype(stored.values()), len(stored), file.name, source)
+    dtype = dtype or _exact_dtype(stored.values(), architecture)
+    skeleton = skeleton_for(config, dtype, len(stored), file.name, source)
 
     names, matrices = _names(file, skeleton), matrices_of(skeleton)
     tensors: dict[str, Tensor | Quantised] = {}
@@ -53,7 +54,7 @@ def read_gguf(source: Source, name: str, dtype: torch.dtype | None) -> Checkpoin
         tensors[names[name]] = (
             value.mT if isinstance(value, Tensor) and is_transposed and value.dim() > 1 else value
         )
-    tokenizer = tokenizer_of(file)
+    tokenizer = tokenizer_of(file, architecture)
     generation_config = generation_config_of(file, tokenizer)
     return Checkpoint(file.name, skeleton, tensors, file.parts, generation_config, lambda: tokenizer, True)
 
@@ -63,14 +64,13 @@ def _without_norm_offset(name: str, tensor: FileTensor, architecture: Architectu
     return tensor._replace(data=tensor.data.float() - architecture.norm_offset) if is_offset else tensor
 
 
-def _exact_dtype(tensors: Iterable[FileTensor]) -> torch.dtype:
+def _exact_dtype(tensors: Iterable[FileTensor], architecture: Architecture) -> torch.dtype:
     """The narrowest that holds all the vectors exactly. That of the matrices comes first, if they have one."""
     floats = [tensor.data for tensor in tensors if tensor.blocks is None]
     own = [tensor.dtype for tensor in floats if tensor.dim() > 1][:1]
     vectors = [tensor for tensor in floats if tensor.dim() == 1]
-    exact = (
-        dtype for dtype in (*own, *DTYPES) if all(torch.equal(v.to(dtype).to(v.dtype), v) for v in vectors)
-    )
+    usable = (d for d in (*own, *DTYPES) if not (d == torch.float16 and architecture.overflows_fp16))
+    exact = (dtype for dtype in usable if all(torch.equal(v.to(dtype).to(v.dtype), v) for v in vectors))
     return next(exact, torch.float32)
 
 

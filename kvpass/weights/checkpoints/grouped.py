@@ -36,6 +36,8 @@ def grouped(
     order: Tensor | None = None,
 ) -> Quantised:
     """weight = scale * (code - zero point), where the zero point is the middle code unless it is given."""
+    if not all(shape):
+        raise ValueError(f"a matrix has the shape {list(shape)}")
     own_group = SLAB if group >= shape[1] else math.gcd(group, SLAB)
     if own_group < (CHUNK // 2 if bits == 4 else CHUNK):
         raise ValueError(

@@ -16,7 +16,7 @@ _MOST_LISTED = 30
 def open_checkpoint(source: Source, dtype: torch.dtype | None) -> Checkpoint:
     if source.gguf_file:
         return read_gguf(source, source.gguf_file, dtype)
-    if source.has(WHOLE) or source.has(INDEX):
+    if source.has_any(WHOLE, INDEX):
         return read_pretrained(source, dtype)
     files = source.files()
     models = [name for name in files if _is_gguf_model(name)]

@@ -8,6 +8,7 @@ import torch
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
 
 from kvpass.errors import KVPassError
+from kvpass.transformers_private import set_revision
 from kvpass.weights.checkpoints import awq_layout, compressed_layout
 from kvpass.weights.checkpoints.checkpoint import Checkpoint, blaming
 from kvpass.weights.checkpoints.mapped_file import refuse_stand_in
@@ -23,9 +24,14 @@ def read_pretrained(source: Source, dtype: torch.dtype | None) -> Checkpoint:
     config_file = source.require("config.json", "It describes the model. Put it beside the weights.")
     fields = read_json(config_file)
     # Before the weights, which may be a long download.
-    settings, layout = _quantisation(source, config_file, fields)
+    settings = fields.get("quantization_config") or fields.get("compression_config")
+    layout = _layout(settings, config_file) if settings else None
     config = _config(source, config_file, fields)
     stored, files = read_tensors(source)
+    is_awq = any(name.endswith(awq_layout.MARK) for name in stored)
+    if is_awq and not settings and (older := source.find("quant_config.json")):
+        settings = {"quant_method": "awq"} | read_json(older)
+        layout = _layout(settings, older)
 
     tensors: dict[str, Any] = dict(stored)
     problem = f"The quantised weights of {source.name} do not fit its config.json"
@@ -34,6 +40,12 @@ def read_pretrained(source: Source, dtype: torch.dtype | None) -> Checkpoint:
             name.removesuffix(layout.MARK) for name in stored if layout and name.endswith(layout.MARK)
         ]:
             tensors[f"{module}.weight"] = layout.take(tensors, module, settings)
+    for name in tensors:
+        if is_awq and name.endswith(".scales") and settings and not (tensors[name] == 1).all():
+            raise KVPassError(
+                f"{source.name} scales an activation by {name!r}, which kvpass cannot apply. "
+                "Load the 16-bit model with weights='int4', or make a checkpoint with kvpass.quantize."
+            )
     floats = (tensor.dtype for tensor in stored.values() if tensor.dtype in DTYPES)
     dtype = dtype or (config.dtype if config.dtype in DTYPES else next(floats, torch.float32))
     skeleton = skeleton_for(config, dtype, len(tensors), str(config_file), source)
@@ -42,17 +54,12 @@ def read_pretrained(source: Source, dtype: torch.dtype | None) -> Checkpoint:
     )
 
 
-def _quantisation(source: Source, config_file: Path, fields: dict[str, Any]) -> tuple[dict[str, Any], Any]:
-    settings = fields.get("quantization_config") or fields.get("compression_config")
-    if not settings and (older := source.find("quant_config.json")):
-        settings, config_file = {"quant_method": "awq"} | read_json(older), older
-    if not settings:
-        return {}, None
+def _layout(settings: Any, config_file: Path) -> Any:
     with blaming(f"The quantisation in {config_file} is not supported", _OTHER_VERSION):
         if (method := str(settings.get("quant_method")).lower()) not in _LAYOUTS:
             raise ValueError(f"its method is {method}")
         _LAYOUTS[method].check_settings(settings)
-    return settings, _LAYOUTS[method]
+    return _LAYOUTS[method]
 
 
 def _config(source: Source, path: Path, fields: dict[str, Any]) -> PreTrainedConfig:
@@ -73,6 +80,7 @@ def _config(source: Source, path: Path, fields: dict[str, Any]) -> PreTrainedCon
         else:
             config = CONFIG_MAPPING[kind].from_dict(fields)
     config.name_or_path = source.name
+    set_revision(config, source.revision)
     # Unpacked, these are ordinary weights. transformers would look for the library that wrote them.
     for name in ("quantization_config", "compression_config"):
         vars(config).pop(name, None)

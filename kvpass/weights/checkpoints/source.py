@@ -7,8 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import file_exists, hf_hub_download, list_repo_files, try_to_load_from_cache
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub import (
+    file_exists,
+    hf_hub_download,
+    is_offline_mode,
+    list_repo_files,
+    try_to_load_from_cache,
+)
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from kvpass.errors import KVPassError
 from kvpass.weights.checkpoints.checkpoint import blaming
@@ -30,14 +36,14 @@ class Source:
     def for_transformers(self) -> dict[str, Any]:
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
 
-    def has(self, file: str) -> bool:
-        """Without downloading it."""
+    def has_any(self, *files: str) -> bool:
+        """Without downloading one, and without the network if one was downloaded before."""
         if self.is_local:
-            return self.find(file) is not None
-        if isinstance(try_to_load_from_cache(self.name, file, revision=self.revision), str):
+            return any(map(self.find, files))
+        if any(isinstance(self._cached(file), str) for file in files):
             return True
-        with self._blaming_the_hub(f"{file} could not be fetched from"):
-            return file_exists(self.name, file, revision=self.revision)
+        with self._blaming_the_hub(f"{files[0]} could not be fetched from"):
+            return any(file_exists(self.name, file, revision=self.revision) for file in files)
 
     def find(self, file: str) -> Path | None:
         """Downloads it if need be."""
@@ -48,8 +54,13 @@ class Source:
         with self._blaming_the_hub(f"{file} could not be fetched from"):
             try:
                 return Path(hf_hub_download(self.name, file, revision=self.revision))
+            except LocalEntryNotFoundError:
+                # The hub did not answer, which says nothing of the file unless the cache knows it to be absent.
+                if self._cached(file) is None and not is_offline_mode():
+                    raise
             except EntryNotFoundError:
-                return None
+                pass
+        return None
 
     def require(self, file: str, remedy: str) -> Path:
         if (path := self.find(file)) is None:
@@ -62,6 +73,10 @@ class Source:
                 return sorted(path.name for path in Path(self.name).iterdir())
         with self._blaming_the_hub("No model.safetensors was found in, and no list of files came from,"):
             return list_repo_files(self.name, revision=self.revision)
+
+    def _cached(self, file: str) -> Any:
+        with self._blaming_the_hub(f"{file} could not be fetched from"):
+            return try_to_load_from_cache(self.name, file, revision=self.revision)
 
     def _blaming_the_hub(self, what: str) -> Any:
         return blaming(

@@ -207,6 +207,7 @@ def test_llama_3s_rotary_factors_are_applied(tmp_path):
 
 
 def test_the_tokenizer_the_template_and_the_ends_come_from_the_file(tmp_path):
+    tiny.tokenizer().save_pretrained(tmp_path)  # another model's, which must not be taken
     model, tokenizer = kvpass.load(write(tmp_path / "a.gguf", llama()))
     ids = tokenizer.apply_chat_template([{"role": "user", "content": "he12é"}], return_dict=True)["input_ids"]
     assert tokenizer.convert_ids_to_tokens(ids[:4]) == ["<|im_start|>", "he", "1", "2"] and ids[-1] == 2
@@ -275,3 +276,13 @@ def test_a_file_that_is_cut_short_or_has_a_wild_header_is_refused(tmp_path):
         (path := tmp_path / f"{index}.gguf").write_bytes(contents)
         with pytest.raises(kvpass.KVPassError, match=path.name):
             kvpass.load(path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "model_type", "dtype"),
+    [("llama", "llama", torch.float16), ("gemma3", "gemma3_text", torch.bfloat16)],
+)
+def test_an_f16_file_is_an_fp16_model_unless_that_would_overflow(tmp_path, kind, model_type, dtype):
+    original = tiny.model(model_type, torch.bfloat16, **SIZES).float()
+    path = write(tmp_path / "a.gguf", original, kind, encode=lambda values: (values.astype(np.float16), None))
+    assert kvpass.load(path, strict=True)[0].dtype == dtype

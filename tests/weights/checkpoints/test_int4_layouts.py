@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import kvpass
 from kvpass.weights.checkpoints import awq_layout
@@ -134,5 +134,31 @@ def test_the_writer_packs_as_autoawq_does():
 )
 def test_settings_that_are_wrong_or_not_supported_are_refused(tmp_path, layout, settings, complaint):
     write(tmp_path, layout, settings, 128)
+    with pytest.raises(kvpass.KVPassError, match=complaint):
+        kvpass.load(tmp_path)
+
+
+def empty(dtype, rows):
+    return torch.empty(rows, 0, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("extra", "complaint"),
+    [
+        ({"model.layers.0.mlp.act.scales": torch.full((384,), 2.0)}, "scales an activation"),
+        (
+            {
+                "m.qweight": empty(torch.int32, 2**47),
+                "m.qzeros": empty(torch.int32, 2**40),
+                "m.scales": empty(torch.float16, 2**40),
+            },
+            "a matrix has the shape",
+        ),
+    ],
+)
+def test_awq_tensors_that_cannot_be_applied_are_refused(tmp_path, extra, complaint):
+    write(tmp_path, as_awq, {"quant_method": "awq"}, 128)
+    tensors = {name: t.clone() for name, t in load_file(tmp_path / "model.safetensors").items()}
+    save_file(tensors | extra, tmp_path / "model.safetensors")
     with pytest.raises(kvpass.KVPassError, match=complaint):
         kvpass.load(tmp_path)
