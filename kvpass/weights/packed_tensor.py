@@ -18,6 +18,7 @@ from kvpass.torch_private import OpOverload, WrapperTensor, mutates
 
 aten = torch.ops.aten
 _of_thread = threading.local()
+_READ_ONLY = "Packed weights cannot be changed in place. Call kvpass.restore(model) first, to unpack them."
 # A matrix of floats is stored so where the model's dtype is another, and it would grow or be rounded.
 Stored = PackedMatrix | Tensor
 
@@ -52,6 +53,10 @@ class PackedTensor(WrapperTensor):
 
     def tolist(self) -> list[Any]:
         return self.dequantize().tolist()
+
+    def __setitem__(self, *_: Any) -> None:
+        # torch would write to an unpacked copy.
+        raise KVPassError(_READ_ONLY)
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"PackedTensor({list(self.shape)}, {self.dtype}, {format_of(self) or self.contents.dtype})"
@@ -89,10 +94,7 @@ class PackedTensor(WrapperTensor):
             return result
         written = kwargs.get("out", args[0]) if mutates(op) else None
         if any(isinstance(t, PackedTensor) for t in (written if isinstance(written, list) else [written])):
-            raise KVPassError(
-                f"Quantised weights cannot be changed in place ({op}). "
-                "Call kvpass.restore(model) first, which unpacks them."
-            )
+            raise KVPassError(_READ_ONLY)
         args, kwargs = map_aggregate((args, kwargs), unpacked)
         return op(*args, **kwargs)
 

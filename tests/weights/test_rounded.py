@@ -162,6 +162,16 @@ def test_an_adapter_trains_and_runs_on_packed_weights_but_cannot_be_merged():
     kvpass.restore(model).merge_adapter()
 
 
+def test_an_edit_in_place_is_refused_and_not_lost():
+    model, baseline = rounded()
+    weight = model.lm_head.weight.data
+    for edit in (weight.zero_, lambda: weight.__setitem__(3, 0), lambda: weight[:4].add_(1)):
+        with pytest.raises(kvpass.KVPassError, match="restore"):
+            edit()
+    with pytest.raises(RuntimeError, match="restore"):
+        model.load_state_dict(baseline.state_dict())
+
+
 def test_weights_that_are_not_finite_are_refused_and_the_model_is_as_it_was():
     model = tiny.model(**WIDE)
     model.model.layers[1].mlp.up_proj.weight.data[3, 3] = torch.inf
