@@ -123,10 +123,10 @@ class Bench:
             )
             first, later = (json.loads(output_of(*command, env={"KVPASS_HOME": str(home)})) for _ in range(2))
             packed = sum(path.stat().st_size for path in home.glob("weights/*"))
+            share = (first["peak"] - first["one_tensor"]) / packed
             print(
-                f"load, {name}: {first['seconds']:.1f} s the first time and {later['seconds']:.1f} s later; peak "
-                f"{first['peak'] / 1e6:.0f} MB, or beyond one tensor {(first['peak'] - first['one_tensor']) / packed:.2f}x"
-                " the packed size.",
+                f"load, {name}: {first['seconds']:.1f} s at first and {later['seconds']:.1f} s later; peak "
+                f"{first['peak'] / 1e6:.0f} MB, or beyond one tensor {share:.2f}x the packed size.",
                 flush=True,
             )
 

@@ -65,7 +65,7 @@ def _without_norm_offset(name: str, tensor: FileTensor, architecture: Architectu
 
 
 def _exact_dtype(tensors: Iterable[FileTensor], architecture: Architecture) -> torch.dtype:
-    """The narrowest that holds all the vectors exactly. That of the matrices comes first, if they have one."""
+    """The narrowest that holds all the vectors exactly. The matrices' own comes first, if they have one."""
     floats = [tensor.data for tensor in tensors if tensor.blocks is None]
     own = [tensor.dtype for tensor in floats if tensor.dim() > 1][:1]
     vectors = [tensor for tensor in floats if tensor.dim() == 1]

@@ -25,7 +25,7 @@ def read_pretrained(source: Source, dtype: torch.dtype | None) -> Checkpoint:
     fields = read_json(config_file)
     # Before the weights, which may be a long download.
     settings = fields.get("quantization_config") or fields.get("compression_config")
-    layout = _layout(settings, config_file) if settings else None
+    layout: Any = _layout(settings, config_file) if settings else None
     config = _config(source, config_file, fields)
     stored, files = read_tensors(source)
     is_awq = any(name.endswith(awq_layout.MARK) for name in stored)

@@ -55,7 +55,7 @@ class Source:
             try:
                 return Path(hf_hub_download(self.name, file, revision=self.revision))
             except LocalEntryNotFoundError:
-                # The hub did not answer, which says nothing of the file unless the cache knows it to be absent.
+                # The hub did not answer, which says nothing of the file unless the cache knows it is absent.
                 if self._cached(file) is None and not is_offline_mode():
                     raise
             except EntryNotFoundError:
