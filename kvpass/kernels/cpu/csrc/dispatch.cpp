@@ -20,7 +20,7 @@ std::vector<std::pair<std::string, const Variant*>> runnable() {
   // These builtins also check that the operating system saves the wide registers.
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 #ifdef KVPASS_EMULATE_AVX512
-  const bool has_avx512 = has_avx2, has_vnni = has_avx2, has_bf16 = has_avx2;
+  const bool has_avx512 = has_avx2, has_bf16 = has_avx2;
 #else
   const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
@@ -28,7 +28,9 @@ std::vector<std::pair<std::string, const Variant*>> runnable() {
   const bool has_bf16 = has_vnni && __builtin_cpu_supports("avx512bf16");
 #endif
   if (has_bf16) found.emplace_back("avx512_bf16", &avx512_bf16::variant);
+#ifndef KVPASS_EMULATE_AVX512
   if (has_vnni) found.emplace_back("avx512_vnni", &avx512_vnni::variant);
+#endif
   if (has_avx512) found.emplace_back("avx512", &avx512::variant);
   if (has_avx2) found.emplace_back("avx2", &avx2::variant);
 #endif
