@@ -78,6 +78,18 @@ using Shorts = std::int16_t __attribute__((vector_size(64)));
   }));
 }
 
+[[gnu::noinline, maybe_unused]] static std::uint64_t sign_bits(__m512i x) {
+  std::uint64_t mask = 0;
+  for (int i = 0; i < 64; ++i) mask |= std::uint64_t(AllBytes(x)[i] >> 7) << i;
+  return mask;
+}
+
+[[gnu::noinline, maybe_unused]] static __m512i subtract_where(__m512i rest, std::uint64_t mask, __m512i a,
+                                                              __m512i b) {
+  return __m512i(lanes<AllBytes>(
+      [&](int i) { return mask >> i & 1 ? AllBytes(a)[i] - AllBytes(b)[i] : AllBytes(rest)[i]; }));
+}
+
 static inline int product(__m512i a, __m512i b, int i) { return AllBytes(a)[i] * SignedBytes(b)[i]; }
 
 [[gnu::noinline, maybe_unused]] static __m512i dot_bytes(__m512i sum, __m512i a, __m512i b) {
@@ -127,3 +139,5 @@ static inline int product(__m512i a, __m512i b, int i) { return AllBytes(a)[i] *
 #define _mm512_dpbusd_epi32 emulated::dot_bytes
 #define _mm512_maddubs_epi16 emulated::add_byte_pairs
 #define _mm512_madd_epi16 emulated::add_short_pairs
+#define _mm512_movepi8_mask emulated::sign_bits
+#define _mm512_mask_sub_epi8 emulated::subtract_where

@@ -14,10 +14,8 @@ KVPASS_INLINE Ints add_short_pairs(Ints x) {
   return Ints(_mm512_madd_epi16(__m512i(x), __m512i(Ints{} + 0x00010001)));
 }
 
-using SignedBytes = std::int8_t __attribute__((vector_size(64)));
-
 KVPASS_INLINE Ints with_signs_of(Ints x, Ints signs) {
-  return Ints(SignedBytes(signs) < 0 ? -Bytes(x) : Bytes(x));
+  return Ints(_mm512_mask_sub_epi8(__m512i(x), _mm512_movepi8_mask(__m512i(signs)), __m512i{}, __m512i(x)));
 }
 KVPASS_INLINE Ints magnitudes(Ints x) { return with_signs_of(x, x); }
 

@@ -11,8 +11,6 @@ namespace kvpass::KVPASS_VARIANT {
 
 using Bits = std::uint32_t __attribute__((vector_size(sizeof(Vec))));
 
-using Bytes = std::uint8_t __attribute__((vector_size(sizeof(Vec))));
-
 template <class T>
 KVPASS_INLINE T load_as(const void* p) {
   T x;
