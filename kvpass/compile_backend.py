@@ -11,8 +11,8 @@ from torch.fx import GraphModule
 from kvpass.capture.decompositions import DECOMPOSITIONS
 from kvpass.errors import KVPassError
 from kvpass.fallbacks import Fallbacks
-from kvpass.kernels.cpu.single_ops import SingleOps
 from kvpass.kernels.selection import choose_backend
+from kvpass.kernels.single_ops import SingleOps
 from kvpass.options import Options
 from kvpass.passes.graph import Depends
 from kvpass.passes.pipeline import GRAPH_PASSES, run_passes

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 
 import kvpass
 from kvpass.kernels import reference
-from kvpass.kernels.cpu.program import Program
-from kvpass.kernels.cpu.single_ops import SingleOps
+from kvpass.kernels.cpu.program import CpuProgram
+from kvpass.kernels.single_ops import SingleOps
 
 import tiny
 
@@ -19,8 +19,10 @@ import tiny
 def native_ops(monkeypatch):
     """Counts the ops that reach the executor."""
     torch.compiler.reset()
-    counts, add = Counter(), Program.add
-    monkeypatch.setattr(Program, "add", lambda self, op, *rest: counts.update([op]) or add(self, op, *rest))
+    counts, add = Counter(), CpuProgram.add
+    monkeypatch.setattr(
+        CpuProgram, "add", lambda self, op, *rest: counts.update([op]) or add(self, op, *rest)
+    )
     return counts
 
 

@@ -4,9 +4,11 @@ import torch
 
 from kvpass.errors import KVPassError
 from kvpass.kernels.backend import Backend
-from kvpass.kernels.cpu.backend import CpuBackend
+from kvpass.kernels.cpu.program import CpuProgram
 from kvpass.kernels.cpu.variants import native_backends
+from kvpass.kernels.native_backend import NativeBackend
 from kvpass.kernels.plan import Plan
+from kvpass.kernels.program import Program
 from kvpass.kernels.torch_backend import TorchBackend
 
 
@@ -22,4 +24,11 @@ def choose_backend(wanted: str, device: torch.device) -> str:
 
 
 def make_backend(name: str, plan: Plan, device: torch.device) -> Backend:
-    return TorchBackend(plan, device) if name == "torch" else CpuBackend(name, plan)
+    if name == "torch":
+        return TorchBackend(plan, device)
+    return NativeBackend(name, plan, make_program(name, device, repeats=True))
+
+
+def make_program(name: str, device: torch.device, repeats: bool) -> Program:
+    """`repeats` says that the same instructions will run on the same tensors again and again."""
+    return CpuProgram(native_backends()[name])

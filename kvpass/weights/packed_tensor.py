@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from kvpass.errors import KVPassError
-from kvpass.kernels.cpu.single_ops import SingleOps
 from kvpass.kernels.cpu.variants import native_backends
 from kvpass.kernels.packed import Format, PackedMatrix, row_runs
+from kvpass.kernels.single_ops import SingleOps
 from kvpass.torch_private import OpOverload, WrapperTensor, mutates
 
 aten = torch.ops.aten

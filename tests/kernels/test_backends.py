@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kvpass.compiler import compile_model
-from kvpass.kernels.cpu.buffers import assign_buffers
+from kvpass.kernels.buffers import assign_buffers
 from kvpass.kernels.step import Step
 
 import tiny

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from kvpass.kernels.cpu.program import Columns, Pool, Program
+from kvpass.kernels.cpu.program import CpuProgram
 from kvpass.kernels.packed import Format, PackedMatrix
+from kvpass.kernels.program import Columns, Pool
 from kvpass.kernels.sealed import SealedFormat
 from kvpass.kernels.step import BLOCK_SIZE, Step
 
@@ -18,7 +19,7 @@ STEP = {"token_ids": [0, 1], "positions": [0, 1], "lengths": [2], "blocks": [[0]
 
 @pytest.fixture
 def program():
-    program = Program("generic")
+    program = CpuProgram("generic")
     shapes = [(2, 8), (2, 8), (8, 8), (2, 1, 8, BLOCK_SIZE), (2, 1, BLOCK_SIZE, 8)]
     for slot, shape in enumerate(shapes):
         program.bind(slot, torch.ones(shape))
@@ -147,7 +148,7 @@ def test_a_range_outside_the_program_and_an_unknown_variant_are_refused(program)
     with pytest.raises(ValueError, match="no such range"):
         program.run(0, 1, Step(**STEP))
     with pytest.raises(ValueError, match="cannot run"):
-        Program("avx9000")
+        CpuProgram("avx9000")
 
 
 def packed(form, shape=(8, 8), first_row=0):

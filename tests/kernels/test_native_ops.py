@@ -11,8 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvpass.kernels import reference
-from kvpass.kernels.cpu.program import Columns, Pool, Program
+from kvpass.kernels.cpu.program import CpuProgram
 from kvpass.kernels.packed import PackedMatrix, Rounded, rotate
+from kvpass.kernels.program import Columns, Pool
 from kvpass.kernels.sealed import SealedFormat
 from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
 from kvpass.weights.checkpoints.gguf_blocks import BLOCK_TYPES
@@ -29,7 +30,7 @@ def plain_step(tokens, wanted=()):
 
 def run(variant, op, width, step, threads=1, on_wanted=False, **arguments):
     """Runs one op natively. Its output lies between NaN margins, which must stay as they are."""
-    program, bound = Program(variant), []
+    program, bound = CpuProgram(variant), []
 
     def operand(value):
         if isinstance(value, list) and isinstance(value[0], torch.Tensor | PackedMatrix):

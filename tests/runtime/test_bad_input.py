@@ -14,8 +14,8 @@ import torch
 from transformers.generation import BaseStreamer
 
 import kvpass
-from kvpass.kernels.cpu.backend import CpuBackend
-from kvpass.kernels.cpu.program import Program
+from kvpass.kernels.cpu.program import CpuProgram
+from kvpass.kernels.native_backend import NativeBackend
 from kvpass.transformers_private import CACHE_ARGUMENT
 
 import tiny
@@ -115,7 +115,7 @@ def test_an_exception_from_a_streamer_comes_through_as_it_is(error):
     assert_recovered(optimized, baseline)
 
 
-@pytest.mark.parametrize("owner", [Program, CpuBackend])
+@pytest.mark.parametrize("owner", [CpuProgram, NativeBackend])
 @pytest.mark.parametrize("nth", range(1, 10))
 def test_ctrl_c_while_tensors_are_being_swapped_leaves_nothing_half_bound(monkeypatch, owner, nth):
     optimized, baseline = tiny.pair()

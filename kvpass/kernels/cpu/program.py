@@ -2,37 +2,23 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import kvpass.kernels.cpu._native as native
 from kvpass.kernels.packed import Format, PackedMatrix
+from kvpass.kernels.program import Columns, Pool, Program, as_matrix
 from kvpass.kernels.step import Step
 
 
-class Columns(NamedTuple):
-    """A run of columns of the matrix in one of the executor's slots."""
-
-    slot: int
-    offset: int
-    width: int
-
-
-class Pool(NamedTuple):
-    """The keys, the values or the sealed blocks of one layer."""
-
-    slot: int
-    block_shape: tuple[int, ...]
-
-
-class Program:
-    """An executor being filled. Methods named after ops take those ops' arguments, and an `out`."""
+class CpuProgram(Program):
+    """An executor being filled. Functions named after ops take those ops' arguments, and an `out`."""
 
     def __init__(self, variant: str) -> None:
+        self.variant, self.device = variant, torch.device("cpu")
         self._executor = native.Executor(variant)
-        self.length = 0
 
     def bind(self, slot: int, tensor: Tensor | PackedMatrix) -> None:
         if isinstance(tensor, PackedMatrix):
@@ -48,23 +34,11 @@ class Program:
         self.length += 1
 
     def run(self, first: int, last: int, step: Step, timed: bool = False) -> list[float]:
-        """Runs instructions [first, last), and returns the seconds of each if timed."""
         return self._executor.run(first, last, native.Step(**vars(step)), torch.get_num_threads(), timed)
 
     def clear(self) -> None:
         self._executor.clear()
         self.length = 0
-
-
-def as_matrix(tensor: Tensor) -> Tensor:
-    """A vector as one row, and a pool as a block a row. Never a copy."""
-    return (
-        tensor
-        if tensor.dim() == 2
-        else tensor.view(1, -1)
-        if tensor.dim() < 2
-        else tensor.view(len(tensor), -1)
-    )
 
 
 def _operand(columns: Columns | None) -> Any:
@@ -195,4 +169,3 @@ _BUILDERS: dict[str, Any] = {
         _attend,
     )
 }
-NATIVE_OPS = frozenset(_BUILDERS)

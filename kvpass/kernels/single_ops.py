@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from kvpass.kernels import reference
-from kvpass.kernels.cpu.program import Columns, Pool, Program
-from kvpass.kernels.cpu.variants import native_backends
 from kvpass.kernels.packed import Format, PackedMatrix, Rounded
+from kvpass.kernels.program import Columns, Pool, Program
+from kvpass.kernels.selection import make_program
 from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
 
 
@@ -45,8 +45,8 @@ def _step_of(token_ids: list[int]) -> Step:
 class SingleOps:
     """A method that is named after a reference op takes its arguments."""
 
-    def __init__(self, backend: str) -> None:
-        self._variant = native_backends()[backend]
+    def __init__(self, backend: str, device: torch.device | str = "cpu") -> None:
+        self._backend, self._device = backend, torch.device(device)
         self._local = threading.local()
 
     def replacements(self) -> dict[Callable[..., Any], Callable[..., Any]]:
@@ -144,7 +144,7 @@ class SingleOps:
     def _call(self) -> Iterator[_Call]:
         # One program a thread, kept for the sake of its scratch memory.
         if not hasattr(self._local, "program"):
-            self._local.program = Program(self._variant)
+            self._local.program = make_program(self._backend, self._device, repeats=False)
         try:
             yield _Call(self._local.program)
         finally:

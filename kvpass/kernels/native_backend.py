@@ -1,4 +1,4 @@
-"""Runs a plan on the native executor: one call for a whole range, unless torch ops interrupt it."""
+"""Runs a plan on the CPU's or the GPU's kernels: one call for a whole range, unless torch ops interrupt it."""
 
 import itertools
 import time
@@ -10,14 +10,15 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from kvpass.debug import OpTimes
+from kvpass.kernels import reference
 from kvpass.kernels.backend import Backend
-from kvpass.kernels.cpu.buffers import assign_buffers
-from kvpass.kernels.cpu.program import NATIVE_OPS, Columns, Pool, Program
-from kvpass.kernels.cpu.variants import native_backends
+from kvpass.kernels.buffers import assign_buffers
 from kvpass.kernels.interpreter import interpret
 from kvpass.kernels.plan import Instruction, Plan, Slot
+from kvpass.kernels.program import Columns, Pool, Program
 from kvpass.kernels.step import Step
 
+_NATIVE_OPS = {op.__name__ for op in reference.STEP_OPS} - {"narrow"}
 # What flattening wraps around an op that has no kernel. Naming them would only hide that op.
 _RESHAPES = {"aten.reshape.default", "aten.movedim.int", "getitem", "gather", "narrow", "select_rows"}
 
@@ -29,11 +30,11 @@ class _Stretch(NamedTuple):
     first: int | None
 
 
-class CpuBackend(Backend):
-    def __init__(self, name: str, plan: Plan) -> None:
-        super().__init__(name, plan, torch.device("cpu"))
-        self.variant = native_backends()[name]
-        self._program = Program(self.variant)
+class NativeBackend(Backend):
+    def __init__(self, name: str, plan: Plan, program: Program) -> None:
+        super().__init__(name, plan, program.device)
+        self.variant = program.variant
+        self._program = program
         self._places, self._buffers = assign_buffers(list(plan.instructions()), plan.logits)
         self._capacity = {False: 0, True: 0}  # rows in the buffers, by `on_wanted`
         self._computed = {instruction.out for instruction in plan.instructions()}
@@ -80,7 +81,7 @@ class CpuBackend(Backend):
     def _is_native(self, instruction: Instruction) -> bool:
         if instruction.op == "embedding":
             return instruction.kwargs["indices"] in (self.plan.token_ids, self.plan.positions)
-        return instruction.op in NATIVE_OPS and (
+        return instruction.op in _NATIVE_OPS and (
             instruction.width > 0 or instruction.op in ("store_kv", "seal_kv")
         )
 

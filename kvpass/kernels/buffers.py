@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kvpass.kernels.cpu.program import Columns
 from kvpass.kernels.plan import Instruction, Slot
+from kvpass.kernels.program import Columns
 
 
 class Buffer(NamedTuple):

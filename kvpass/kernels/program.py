@@ -1,0 +1,61 @@
+"""What the CPU's kernels and the GPU's both offer: a list of ops on numbered tensors, run by range."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvpass.kernels.packed import PackedMatrix
+from kvpass.kernels.step import Step
+
+
+class Columns(NamedTuple):
+    """A run of columns of the matrix in one of a program's slots."""
+
+    slot: int
+    offset: int
+    width: int
+
+
+class Pool(NamedTuple):
+    """The keys, the values or the sealed blocks of one layer."""
+
+    slot: int
+    block_shape: tuple[int, ...]
+
+
+class Program(ABC):
+    variant: str  # programs of one variant compute the same bits
+    device: torch.device
+    length = 0
+    # Whether an activation may lie in 16 bits, where only linears that round their inputs read it.
+    takes_narrow_activations = False
+
+    @abstractmethod
+    def bind(self, slot: int, tensor: Tensor | PackedMatrix) -> None: ...
+
+    @abstractmethod
+    def add(self, op: str, out: Columns | None, arguments: dict[str, Any], on_wanted: bool = False) -> None:
+        """The arguments are the reference op's, without `step`, and with Columns or a Pool for a tensor.
+
+        `embedding` takes `by_position` in the place of `indices`.
+        """
+
+    @abstractmethod
+    def run(self, first: int, last: int, step: Step, timed: bool = False) -> list[float]:
+        """Runs instructions [first, last), and returns the seconds of each if timed."""
+
+    @abstractmethod
+    def clear(self) -> None: ...
+
+    def padded(self, rows: int) -> int:
+        """How many rows an activation needs room for, in a step of this many."""
+        return rows
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    """A vector as one row, and a pool as a block a row. Never a copy."""
+    if tensor.dim() == 2:
+        return tensor
+    return tensor.view(1 if tensor.dim() < 2 else len(tensor), -1)
