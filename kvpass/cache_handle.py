@@ -33,6 +33,8 @@ class CacheStats:
     disk_tokens: int = 0  # how many of the reused ones came from the disk
     evicted_blocks: int = 0
     disk_errors: int = 0
+    host_bytes: int = 0  # of blocks that a GPU has evicted
+    host_limit: int = 0
 
     def to_dict(self) -> dict[str, int]:
         return dataclasses.asdict(self)
@@ -40,10 +42,12 @@ class CacheStats:
     def __str__(self) -> str:
         memory = f"{format_size(self.memory_bytes)} of {format_size(self.memory_limit)}"
         disk = f"{format_size(self.disk_bytes)} of {format_size(self.disk_limit)}, {self.disk_errors} errors"
+        host = f"{format_size(self.host_bytes)} of {format_size(self.host_limit)}"
         reused = f"{self.reused_tokens} of {self.prompt_tokens} prompt tokens"
         rows = {
             "memory": f"{memory}, {format_size(self.pinned_bytes)} pinned",
             "holds": f"{self.tokens} tokens in {self.blocks} blocks, after {self.evicted_blocks} evictions",
+            **({"host": host} if self.host_limit else {}),
             "disk": disk if self.disk_limit else "not used",
             "reused": f"{reused}, {self.disk_tokens} from disk",
         }
@@ -120,6 +124,8 @@ class CacheHandle:
                 disk_tokens=cache.totals["disk"],
                 evicted_blocks=cache.budget.evicted_blocks,
                 disk_errors=disk.errors if disk else 0,
+                host_bytes=cache.host.used_bytes if cache.host else 0,
+                host_limit=cache.host.limit_bytes if cache.host else 0,
                 **on_disk,
             )
 

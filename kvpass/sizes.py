@@ -37,7 +37,10 @@ def total_memory(device: torch.device) -> int:
 
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+        # The driver counts as used what torch keeps for later.
+        stats = torch.cuda.memory_stats_as_nested_dict(device)
+        kept = stats["reserved_bytes"]["all"]["current"] - stats["active_bytes"]["all"]["current"]
+        return int(torch.cuda.mem_get_info(device)[0] + kept)
     free: int = psutil.virtual_memory().available
     try:
         # A container sees the host's free memory, but is killed at its own limit.

@@ -1,11 +1,32 @@
+import dataclasses
+import importlib.util
+import os
+
 import pytest
 import torch
 import transformers
 from hypothesis import settings
 
+from kvpass.runtime.speculation.step_costs import StepCosts
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+if HAS_TRITON and not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+    from triton.runtime.interpreter import interpreter_builder
+
+    # These checks take 40% of the interpreter's time, and it ignores what they find.
+    interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    if item.get_closest_marker("triton") and not HAS_TRITON:
+        pytest.skip("Triton is not installed")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -33,3 +54,14 @@ def captures(monkeypatch, tmp_path):
     original = compiler.capture
     monkeypatch.setattr(compiler, "capture", lambda model: seen.append(type(model)) or original(model))
     return seen
+
+
+@pytest.fixture
+def cheap_nodes(monkeypatch):
+    """Drafts then depend on no clock: a step seems to take an hour, and a node next to nothing."""
+
+    def record(costs, nodes, seconds):
+        costs.steps, costs.pace = costs.steps + 1, 3600.0
+
+    monkeypatch.setattr(StepCosts, "record", record)
+    monkeypatch.setattr(StepCosts, "factors", lambda costs: [0.0, *(1 + n / 1000 for n in range(14))])

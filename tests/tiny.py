@@ -13,6 +13,7 @@ from kvpass.transformers_private import CACHE_ARGUMENT
 
 NATIVE_BACKENDS = list(native_backends())
 BACKENDS = [*NATIVE_BACKENDS, "torch"]
+TRITON_DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 VOCABULARY = 131
 PAD, BOS = 0, 1
 KV_FORMATS = [None, "int8", "int4"]
@@ -42,7 +43,7 @@ ODD = {
 }
 
 
-def model(kind="llama", dtype=torch.float32, seed=0, **overrides):
+def model(kind="llama", dtype=torch.float32, seed=0, device="cpu", **overrides):
     settings = _COMMON | overrides
     if kind == "falcon":
         del settings["head_dim"]  # a read-only property there
@@ -53,7 +54,7 @@ def model(kind="llama", dtype=torch.float32, seed=0, **overrides):
         for parameter in made.parameters():
             if parameter.dim() == 1:
                 parameter.add_(torch.randn_like(parameter) * 0.2)
-    return made
+    return made.to(device)
 
 
 def tokenizer():
@@ -74,7 +75,7 @@ def assert_near(optimized, baseline, share):
     ids = text(40)
     ours, theirs = (
         optimized.generate.current_engine().score(ids),
-        baseline(torch.tensor([ids])).logits[0].float(),
+        baseline(torch.tensor([ids], device=baseline.device)).logits[0].float(),
     )
     assert (ours - theirs).norm() <= share * theirs.norm()
 
@@ -94,6 +95,9 @@ def prompts(*lengths, seed=0):
 
 
 def detailed(made, inputs, **settings):
+    inputs = {
+        name: value.to(made.device) if torch.is_tensor(value) else value for name, value in inputs.items()
+    }
     return made.generate(
         **inputs, **{"max_new_tokens": 12} | settings, return_dict_in_generate=True, output_logits=True
     )

@@ -1,8 +1,10 @@
 """Gives each activation a buffer, and hands a buffer on once nothing will read it again."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
 
 from kvpass.kernels.plan import Instruction, Slot
 from kvpass.kernels.program import Columns
@@ -11,12 +13,21 @@ from kvpass.kernels.program import Columns
 class Buffer(NamedTuple):
     width: int
     on_wanted: bool  # it has a row for each wanted row, not for each token
+    dtype: torch.dtype
+
+
+class Layout(NamedTuple):
+    places: dict[Slot, Columns]
+    buffers: dict[int, Buffer]
 
 
 def assign_buffers(
-    instructions: Sequence[Instruction], result: Slot
-) -> tuple[dict[Slot, Columns], dict[int, Buffer]]:
-    """Where each fp32 activation lies, and the buffers. A buffer takes its first owner's slot number."""
+    instructions: Sequence[Instruction], result: Slot, dtypes: Mapping[Slot, torch.dtype] | None = None
+) -> Layout:
+    """Where each activation lies, and the buffers. A buffer takes its first owner's slot number.
+
+    An activation is fp32 unless `dtypes` has it.
+    """
     owner: dict[Slot, Slot] = {}
     last_read: dict[Slot, int] = {}
     for index, instruction in enumerate(instructions):
@@ -36,7 +47,8 @@ def assign_buffers(
                 whole.slot, whole.offset + instruction.kwargs["start"], instruction.width
             )
         elif instruction.width:
-            buffer = Buffer(instruction.width, instruction.on_wanted)
+            dtype = (dtypes or {}).get(instruction.out, torch.float32)
+            buffer = Buffer(instruction.width, instruction.on_wanted, dtype)
             slot = free[buffer].pop() if free[buffer] else instruction.out.index
             buffers[slot] = buffer
             places[instruction.out] = Columns(slot, 0, instruction.width)
@@ -44,4 +56,23 @@ def assign_buffers(
         for read in dict.fromkeys(owner[slot] for slot in instruction.inputs if slot in owner):
             if last_read[read] == index:
                 free[buffers[places[read].slot]].append(places[read].slot)
-    return places, buffers
+    return Layout(places, buffers)
+
+
+def narrow_activations(
+    instructions: Sequence[Instruction], weights: Mapping[Slot, Any]
+) -> dict[Slot, torch.dtype]:
+    """Those that every reader rounds to one 16-bit type anyway. Stored so, they give the same bits."""
+    read_as: defaultdict[Slot, set[torch.dtype]] = defaultdict(set)
+    for instruction in instructions:
+        given = instruction.kwargs
+        rounds = instruction.op in ("linear", "gated_linear") and given.get("round_inputs")
+        for slot in instruction.inputs:
+            if rounds and slot == given["x"] and slot != given.get("residual"):
+                # A packed matrix has no dtype, and may turn its inputs before it rounds them.
+                read_as[slot] |= {
+                    getattr(weights[matrix], "dtype", torch.float32) for matrix in given["weights"]
+                }
+            else:
+                read_as[slot].add(torch.float32)
+    return {slot: dtypes.pop() for slot, dtypes in read_as.items() if len(dtypes) == 1}

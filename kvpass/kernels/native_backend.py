@@ -12,7 +12,7 @@ from torch.fx.node import map_aggregate
 from kvpass.debug import OpTimes
 from kvpass.kernels import reference
 from kvpass.kernels.backend import Backend
-from kvpass.kernels.buffers import assign_buffers
+from kvpass.kernels.buffers import Layout, assign_buffers, narrow_activations
 from kvpass.kernels.interpreter import interpret
 from kvpass.kernels.plan import Instruction, Plan, Slot
 from kvpass.kernels.program import Columns, Pool, Program
@@ -35,7 +35,6 @@ class NativeBackend(Backend):
         super().__init__(name, plan, program.device)
         self.variant = program.variant
         self._program = program
-        self._places, self._buffers = assign_buffers(list(plan.instructions()), plan.logits)
         self._capacity = {False: 0, True: 0}  # rows in the buffers, by `on_wanted`
         self._computed = {instruction.out for instruction in plan.instructions()}
         self._bound: dict[Slot, Tensor] = {}
@@ -44,7 +43,7 @@ class NativeBackend(Backend):
 
     def bind(self, slot: Slot, tensor: Tensor) -> None:
         self._bound[slot] = tensor
-        if slot in self._read_natively or slot.index in self._buffers:
+        if slot in self._read_natively:
             self._program.bind(slot.index, tensor)
 
     def run(self, step: Step, segments: range, times: OpTimes | None = None) -> None:
@@ -71,6 +70,15 @@ class NativeBackend(Backend):
         return sorted(ops - _RESHAPES or ops)
 
     @cached_property
+    def _layout(self) -> Layout:
+        """Made at the first step, when the weights are bound."""
+        instructions = list(self.plan.instructions())
+        narrow = (
+            narrow_activations(instructions, self._bound) if self._program.takes_narrow_activations else {}
+        )
+        return assign_buffers(instructions, self.plan.logits, narrow)
+
+    @cached_property
     def _read_natively(self) -> set[Slot]:
         return {slot for i in self.plan.instructions() if self._is_native(i) for slot in i.inputs}
 
@@ -91,7 +99,7 @@ class NativeBackend(Backend):
         for is_native, group in itertools.groupby(work, self._is_native):
             stretches.append(_Stretch(list(group), self._program.length if is_native else None))
             for instruction in stretches[-1].instructions if is_native else ():
-                out = self._places.get(instruction.out)
+                out = self._layout.places.get(instruction.out)
                 self._program.add(instruction.op, out, self._operands(instruction), instruction.on_wanted)
         return stretches
 
@@ -101,8 +109,8 @@ class NativeBackend(Backend):
         def locate(value: Any) -> Any:
             if not isinstance(value, Slot):
                 return value
-            if value in self._places:
-                return self._places[value]
+            if value in self._layout.places:
+                return self._layout.places[value]
             shape = self._bound[value].shape
             return Pool(value.index, shape[1:]) if value in pools else Columns(value.index, 0, shape[-1])
 
@@ -112,18 +120,20 @@ class NativeBackend(Backend):
         return dict(map_aggregate(arguments, locate))
 
     def _reserve_rows(self, rows: int, on_wanted: bool) -> None:
-        if rows <= self._capacity[on_wanted]:
+        if (rows := self._program.padded(rows)) <= self._capacity[on_wanted]:
             return
         capacity = 1 << (rows - 1).bit_length()
         self._capacity[on_wanted] = 0  # if this is interrupted, the next step binds every buffer again
-        for slot, buffer in self._buffers.items():
+        for slot, buffer in self._layout.buffers.items():
             if buffer.on_wanted == on_wanted:
-                self.bind(Slot(slot), torch.empty(capacity, buffer.width, dtype=torch.float32, device="cpu"))
+                tensor = torch.empty(capacity, buffer.width, dtype=buffer.dtype, device=self.device)
+                self._bound[Slot(slot)] = tensor
+                self._program.bind(slot, tensor)
         self._capacity[on_wanted] = capacity
 
     def _rows(self, value: Slot, step: Step) -> Tensor:
-        slot, offset, width = self._places[value]
-        rows = step.wanted if self._buffers[slot].on_wanted else step.token_ids
+        slot, offset, width = self._layout.places[value]
+        rows = step.wanted if self._layout.buffers[slot].on_wanted else step.token_ids
         return self._bound[Slot(slot)][: len(rows), offset : offset + width]
 
     def _run_on_torch(self, instruction: Instruction, step: Step) -> float:
@@ -139,7 +149,7 @@ class NativeBackend(Backend):
         return time.perf_counter() - start
 
     def _read(self, slot: Slot, step: Step) -> Any:
-        if slot in self._places:
+        if slot in self._layout.places:
             # A view of the buffer itself could outlive the buffer's turn.
             return self._rows(slot, step).clone()
         if slot in self._computed:

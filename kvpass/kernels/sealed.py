@@ -13,9 +13,9 @@ from kvpass.kernels.step import BLOCK_SIZE
 
 BITS = {"int8": 8, "int4": 4}
 # A step is a float with three bits of fraction. Its rank is those bits and the exponent's, as an integer.
-_RANK_SHIFT, _LEAST_RANK, _GREATEST_RANK = 20, 8, 2039
+RANK_SHIFT, LEAST_RANK, GREATEST_RANK = 20, 8, 2039
 # The step that covers a channel's range is tried, and this many finer ones that clip it.
-_FINER_STEPS = 2
+FINER_STEPS = 2
 # A channel's number is stored in a byte.
 _REFINABLE = 256
 
@@ -35,10 +35,10 @@ class SealedFormat:
 
     @property
     def record_bytes(self) -> int:
-        return -(-sum(self._field_bytes) // 2) * 2
+        return -(-sum(self.field_bytes) // 2) * 2
 
     @property
-    def _field_bytes(self) -> list[int]:
+    def field_bytes(self) -> list[int]:
         """Centres, steps, bases, refined channels, key codes and value codes."""
         channels, key_rows = self.key_size + self.value_size, self.key_size + self.refined
         key_codes = -(-key_rows * self.bits // 8) * BLOCK_SIZE
@@ -71,7 +71,7 @@ class SealedFormat:
     def unseal(self, records: Tensor) -> tuple[Tensor, Tensor]:
         """Keys and values in fp32, each [..., BLOCK_SIZE, size]."""
         sizes = [self.key_size, self.value_size]
-        fields = records[..., None, : sum(self._field_bytes)].split(self._field_bytes, -1)
+        fields = records[..., None, : sum(self.field_bytes)].split(self.field_bytes, -1)
         centres, steps, bases, chosen, key_codes, value_codes = fields
         key_centres, value_centres = centres.contiguous().view(torch.bfloat16).float().split(sizes, -1)
         key_steps, value_steps = map(_steps, steps.split(sizes, -1), bases.split(1, -1))
@@ -92,7 +92,7 @@ class SealedFormat:
         centres = (low / 2 + high / 2).bfloat16()
         deviation = x - centres.float()
         covering = deviation.abs().amax(-2, keepdim=True) / self._middle
-        ranks = (((covering.view(torch.int32) - 1) >> _RANK_SHIFT) + 1).clamp(_LEAST_RANK, _GREATEST_RANK)
+        ranks = (((covering.view(torch.int32) - 1) >> RANK_SHIFT) + 1).clamp(LEAST_RANK, GREATEST_RANK)
         base = ((ranks.amax(-1, keepdim=True) - 248) // 8).clamp(min=1)
         steps = (ranks - 8 * base).clamp(min=0)
 
@@ -107,7 +107,7 @@ class SealedFormat:
             rounded = (codes_for(steps) - self._middle) * _steps(steps, base)
             return (rounded - deviation).square().sum(-2, keepdim=True)
 
-        tried = torch.stack([(steps - finer).clamp(min=0) for finer in range(_FINER_STEPS + 1)])
+        tried = torch.stack([(steps - finer).clamp(min=0) for finer in range(FINER_STEPS + 1)])
         best = torch.stack(list(map(error_of, tried))).argmin(0).scatter(-1, chosen, 0)
         steps = tried.take_along_dim(best[None], 0)[0]
         return centres, steps, base, codes_for(steps), chosen
@@ -125,4 +125,4 @@ class SealedFormat:
 
 
 def _steps(steps: Tensor, base: Tensor) -> Tensor:
-    return ((steps.int() + 8 * base.int()) << _RANK_SHIFT).view(torch.float32)
+    return ((steps.int() + 8 * base.int()) << RANK_SHIFT).view(torch.float32)

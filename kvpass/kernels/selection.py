@@ -10,16 +10,21 @@ from kvpass.kernels.native_backend import NativeBackend
 from kvpass.kernels.plan import Plan
 from kvpass.kernels.program import Program
 from kvpass.kernels.torch_backend import TorchBackend
+from kvpass.kernels.triton.target import obstacle as triton_obstacle
 
 
 def choose_backend(wanted: str, device: torch.device) -> str:
-    available = [*native_backends(), "torch"] if device.type == "cpu" else ["torch"]
+    if device.type == "cpu" and wanted in ("auto", *native_backends()):
+        return next(iter(native_backends())) if wanted == "auto" else wanted
+    obstacle = None if wanted == "torch" else triton_obstacle(device)
+    available = [*(native_backends() if device.type == "cpu" else ()), *["triton"] * (not obstacle), "torch"]
     if wanted == "auto":
         return available[0]
     if wanted not in available:
         where = "this CPU" if device.type == "cpu" else f"the device {device}"
+        why = f": {obstacle}" if wanted == "triton" else ""
         valid = ", ".join(map(repr, ["auto", *available]))
-        raise KVPassError(f"backend={wanted!r} cannot run on {where}. Valid values here: {valid}.")
+        raise KVPassError(f"backend={wanted!r} cannot run on {where}{why}. Valid values here: {valid}.")
     return wanted
 
 
@@ -31,4 +36,8 @@ def make_backend(name: str, plan: Plan, device: torch.device) -> Backend:
 
 def make_program(name: str, device: torch.device, repeats: bool) -> Program:
     """`repeats` says that the same instructions will run on the same tensors again and again."""
-    return CpuProgram(native_backends()[name])
+    if name != "triton":
+        return CpuProgram(native_backends()[name])
+    from kvpass.kernels.triton.program import TritonProgram  # Triton is optional
+
+    return TritonProgram(device, repeats)

@@ -102,7 +102,7 @@ class EngineLoop(DecodingLoop):
         # With no end id, finished rows go on generating until all have stopped.
         pad = pad_token(config) if any(hasattr(criterion, "eos_token_id") for criterion in criteria) else None
         finished = torch.zeros(len(requests), dtype=torch.bool, device=input_ids.device)
-        running = requests
+        running, stopped = requests, [False] * len(requests)
 
         self._engine.run(running, times[0])
         progress.reuse = [request.reuse for request in requests if request.reuse]
@@ -115,19 +115,20 @@ class EngineLoop(DecodingLoop):
             tokens = _choose(processed, config.do_sample)
             if pad is not None:
                 tokens = torch.where(finished, pad.to(tokens.device), tokens)
-            progress.new_tokens += len(requests) - (0 if pad is None else int(finished.sum()))
-            if not progress.first_tokens:
-                progress.first_tokens, progress.first_token_at = progress.new_tokens, time.perf_counter()
-
+            progress.new_tokens += len(requests) - (0 if pad is None else sum(stopped))
             input_ids = torch.cat([input_ids, tokens[:, None]], dim=1)
             finished = finished | criteria(input_ids, scores)
+
+            # The one wait for a GPU. Until here, all is queued behind the step.
+            chosen, stopped = torch.stack([tokens, finished]).tolist()
+            if not progress.first_tokens:
+                progress.first_tokens, progress.first_token_at = progress.new_tokens, time.perf_counter()
             if streamer is not None:
-                streamer.put(tokens.cpu())
-            stopped = finished.tolist()
+                streamer.put(torch.tensor(chosen, device="cpu"))
             if all(stopped):
                 break
 
-            for request, token in zip(requests, tokens.tolist(), strict=True):
+            for request, token in zip(requests, chosen, strict=True):
                 if request in running:
                     request.tokens.append(token)
             # Returned scores and caches are real for finished rows too, computed on their pads.

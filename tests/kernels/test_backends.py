@@ -1,3 +1,5 @@
+from collections import Counter
+
 import pytest
 import torch
 
@@ -34,6 +36,6 @@ def test_a_wholly_native_step_is_one_call_into_the_executor(monkeypatch):
 def test_layers_share_their_buffers():
     def buffers(layers):
         plan = compile_model(tiny.model(num_hidden_layers=layers), "generic").plan
-        return sorted(assign_buffers(list(plan.instructions()), plan.logits)[1].values())
+        return Counter(assign_buffers(list(plan.instructions()), plan.logits).buffers.values())
 
     assert buffers(3) == buffers(6)

@@ -1,7 +1,6 @@
 """Each native kernel against its torch reference, in every variant that this CPU runs."""
 
 import math
-from dataclasses import replace
 from itertools import pairwise
 
 import kvpass.kernels.cpu._native as native
@@ -11,55 +10,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvpass.kernels import reference
-from kvpass.kernels.cpu.program import CpuProgram
-from kvpass.kernels.packed import PackedMatrix, Rounded, rotate
-from kvpass.kernels.program import Columns, Pool
-from kvpass.kernels.sealed import SealedFormat
-from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
-from kvpass.weights.checkpoints.gguf_blocks import BLOCK_TYPES
-from kvpass.weights.rounding import FORMATS
+from kvpass.kernels.packed import rotate
+from kvpass.kernels.step import BLOCK_SIZE, Step
+
+from ops import (
+    OWN_FORMATS,
+    PACKED_FORMATS,
+    WITH_ZERO_POINTS,
+    Sequences,
+    close,
+    plain_step,
+    random_matrix,
+    run,
+)
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 SEEDS = st.integers(0, 2**31)
 pytestmark = pytest.mark.parametrize("variant", native.supported_variants())
-
-
-def plain_step(tokens, wanted=()):
-    return Step([0] * tokens, [0] * tokens, [tokens], [[]], list(wanted))
-
-
-def run(variant, op, width, step, threads=1, on_wanted=False, **arguments):
-    """Runs one op natively. Its output lies between NaN margins, which must stay as they are."""
-    program, bound = CpuProgram(variant), []
-
-    def operand(value):
-        if isinstance(value, list) and isinstance(value[0], torch.Tensor | PackedMatrix):
-            return [operand(item) for item in value]
-        if not isinstance(value, torch.Tensor | PackedMatrix):
-            return value
-        program.bind(len(bound), value)
-        bound.append(value)
-        return (
-            Pool(len(bound) - 1, value.shape[1:])
-            if len(value.shape) > 2
-            else Columns(len(bound) - 1, 0, value.shape[-1])
-        )
-
-    rows = len(step.wanted if on_wanted else step.token_ids)
-    padded = torch.full((rows + 1, width + 20), math.nan)
-    out = Columns(operand(padded).slot, 3, width) if width else None
-    program.add(op, out, {name: operand(value) for name, value in arguments.items()}, on_wanted)
-    torch.set_num_threads(threads)
-    program.run(0, 1, step)
-    torch.set_num_threads(1)
-    result = padded[:rows, 3 : 3 + width].clone()
-    padded[:rows, 3 : 3 + width] = math.nan
-    assert padded.isnan().all()
-    return result
-
-
-def close(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=2e-5, atol=2e-5)
 
 
 def test_python_and_native_code_agree_on_the_block_size(variant):
@@ -230,61 +197,6 @@ def test_stored_values_are_rounded_as_torch_rounds(variant, dtype):
     torch.testing.assert_close(values[0, 0, :1], v.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
-class Sequences:
-    """Random attention inputs for whole sequences, in shuffled blocks of a pool that starts as NaN."""
-
-    def __init__(self, lengths, kv_heads, group, key_size, value_size, dtype, rotary):
-        self.width = kv_heads * group * value_size
-        counts = [blocks_for(length) for length in lengths]
-        self.tables = [part.tolist() for part in torch.randperm(sum(counts)).split(counts)]
-        self.sealed_tables = [part.tolist() for part in torch.randperm(sum(counts)).split(counts)]
-        self.shapes = (
-            (sum(counts), kv_heads, key_size, BLOCK_SIZE),
-            (sum(counts), kv_heads, BLOCK_SIZE, value_size),
-        )
-        self.dtype = dtype
-        widths = {"q": kv_heads * group * key_size, "k": kv_heads * key_size, "v": kv_heads * value_size}
-        widths |= {"cos": key_size, "sin": key_size} if rotary else {}
-        self.inputs = [
-            {name: torch.randn(length, width) for name, width in widths.items()} for length in lengths
-        ]
-        self.order = (
-            {"first": list(range(key_size)), "second": torch.randperm(key_size).tolist()} if rotary else {}
-        )
-
-    def empty_pool(self, bits=0):
-        keys, values = (torch.full(shape, math.nan, dtype=self.dtype) for shape in self.shapes)
-        if not bits:
-            return {"keys": keys, "values": values}
-        record = SealedFormat(bits, keys.shape[2], values.shape[3]).record_bytes
-        sealed = torch.full((*keys.shape[:2], record), 255, dtype=torch.uint8)
-        return {"keys": keys, "values": values, "sealed": sealed, "bits": bits}
-
-    def part(self, ranges):
-        """The step and the inputs for a range of each sequence."""
-        positions = [position for part in ranges for position in part]
-        step = Step(
-            [0] * len(positions), positions, list(map(len, ranges)), self.tables, [], self.sealed_tables
-        )
-        joined = {
-            name: torch.cat(
-                [
-                    inputs[name][part.start : part.stop]
-                    for inputs, part in zip(self.inputs, ranges, strict=True)
-                ]
-            )
-            for name in self.inputs[0]
-        }
-        return step, joined.pop("q"), {"k": joined.pop("k"), "v": joined.pop("v")}, joined | self.order
-
-    def natively(self, variant, ranges, pool, threads=1, **scoring):
-        step, q, kv, rotation = self.part(ranges)
-        run(variant, "store_kv", 0, step, threads, **kv, keys=pool["keys"], values=pool["values"], **rotation)
-        if "sealed" in pool:
-            run(variant, "seal_kv", 0, step, threads, **pool)
-        return run(variant, "attend", self.width, step, threads, q=q, **pool, **rotation, **scoring)
-
-
 @given(
     seed=SEEDS,
     lengths=st.lists(st.sampled_from([1, 2, 17, 63, 64, 65, 257, 300]), min_size=1, max_size=3),
@@ -371,31 +283,6 @@ def test_a_bias_masks_keys_and_a_query_with_none_left_yields_zeros(variant):
     step, q, _, _ = sequences.part([range(300)])
     close(actual, reference.attend(q, **pool, step=step, scale=0.3, bias=bias))
     assert not actual[5].any()
-
-
-OWN_FORMATS = [*FORMATS["int4"], FORMATS["int8"][0]]
-WITH_ZERO_POINTS = replace(BLOCK_TYPES["Q4_1"].format, offsets="zero_point", group=128)
-PACKED_FORMATS = [
-    *OWN_FORMATS,
-    *(kind.format for kind in BLOCK_TYPES.values()),
-    WITH_ZERO_POINTS,
-    replace(WITH_ZERO_POINTS, bits=8, group=256, wide=True, reordered=True),
-]
-
-
-def random_matrix(form, rows, columns, first_row=0):
-    """Every code and step turns up, the extreme ones too."""
-    total, fields = first_row + rows, {}
-    for name, (dtype, count) in form.header.items():
-        shape = total, count * -(-columns // 256)
-        fields[name] = torch.randint(256, shape) if dtype == torch.uint8 else torch.randn(shape) / 64
-    matrix = PackedMatrix(torch.zeros(form.nbytes(total, columns), dtype=torch.uint8), form, (total, columns))
-    matrix.write(0, Rounded(torch.randint(1 << form.bits, (total, form.padded(columns))).byte(), **fields))
-    if form.rotated:
-        matrix.input_factors.copy_(torch.rand(form.padded(columns)) + 0.5)
-    if form.reordered:
-        matrix.order[:columns] = torch.randperm(columns)
-    return matrix.narrowed(first_row, rows)
 
 
 def inputs_that_round_exactly(matrix, tokens):

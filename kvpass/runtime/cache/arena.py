@@ -11,6 +11,7 @@ _CAN_GIVE_BACK = hasattr(mmap, "MADV_DONTNEED")
 # Without this Linux counts the addresses as memory, and refuses to fork. Python names it from 3.13 on.
 _HAS_USUAL_FLAGS = platform.system() == "Linux" and platform.machine() in ("x86_64", "aarch64")
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if _HAS_USUAL_FLAGS else 0)
+_LEAST_BYTES = 64 << 20
 
 
 class Arena:
@@ -21,7 +22,7 @@ class Arena:
         self._most_rows = most_rows
         self._mapping: mmap.mmap | None = None
 
-    def reserve(self, count: int) -> None:
+    def reserve(self, count: int, limit_bytes: int | None = None) -> None:
         """May replace `rows`."""
         old, row_bytes = self.rows, self.rows.shape[1]
         if count <= len(old):
@@ -34,7 +35,10 @@ class Arena:
                     -1, max(count, self._most_rows) * row_bytes, mmap.MAP_PRIVATE | _NO_RESERVE
                 )
         if mapping is None:
-            rows: Tensor = old.new_empty(max(count, min(2 * len(old), self._most_rows)), row_bytes)
+            most = self._most_rows if limit_bytes is None else limit_bytes // row_bytes
+            # Each move costs a GPU its graphs, so the first ones are skipped.
+            grown = max(2 * count, _LEAST_BYTES // row_bytes)
+            rows: Tensor = old.new_empty(max(count, min(grown, most, self._most_rows)), row_bytes)
         else:
             rows = torch.frombuffer(mapping, dtype=torch.uint8).view(-1, row_bytes)
         rows[: len(old)] = old

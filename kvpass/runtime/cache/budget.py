@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from kvpass.runtime.cache.index import PrefixIndex
+from kvpass.runtime.cache.index import Entry, PrefixIndex
 from kvpass.runtime.cache.pool import Block, BlockPool
 from kvpass.runtime.cache.storage import KVStorage
 from kvpass.sizes import free_memory
@@ -24,10 +24,12 @@ class Budget:
         index: PrefixIndex,
         limit: int | None,  # None follows the free memory
         before_free: Callable[[Block], None],
+        on_eviction: Callable[[Entry], None],
     ) -> None:
         self._storage = storage
         self._index = index
         self._before_free = before_free
+        self._on_eviction = on_eviction
         self.pool = BlockPool(storage.block_bytes)
         self.follows_free_memory = limit is None
         self.limit_bytes = limit or 0
@@ -46,7 +48,9 @@ class Budget:
     def update_limit(self) -> int:
         if self.follows_free_memory:
             # Read when it matters: what was free at `optimize` says little about now.
-            available = free_memory(self._storage.device) + self.pool.used_bytes
+            available = free_memory(self._storage.device) + (
+                self._storage.device_bytes or self.pool.used_bytes
+            )
             self.limit_bytes = int(SHARE_OF_FREE_MEMORY * available)
         return self.limit_bytes
 
@@ -64,10 +68,11 @@ class Budget:
         if self.held_bytes + missing > self.limit_bytes:
             raise Shortage(missing)
         while self.pool.used_bytes + missing > self.limit_bytes:
-            self.free([self._index.evict().block])
+            self._on_eviction(evicted := self._index.evict())
+            self.free([evicted.block])
             self.evicted_blocks += 1
         blocks = [self.pool.allocate(sealed) for sealed in kinds]
-        self._storage.reserve(self.pool.extent)
+        self._storage.reserve(self.pool.extent, self.limit_bytes)
         return blocks
 
     def free(self, blocks: Iterable[Block]) -> None:

@@ -1,13 +1,17 @@
-"""Starts a request from the longest prefix that memory, the disk or another request has."""
+"""Starts a request from the longest prefix that memory, a lower tier or another request has."""
 
 from typing import NamedTuple
 
 from kvpass.kernels.step import BLOCK_SIZE
+from kvpass.runtime.cache.disk import DiskTier
+from kvpass.runtime.cache.host import HostTier
 from kvpass.runtime.cache.index import Entry
 from kvpass.runtime.cache.prefix import Prefix, Tokens, block_tokens, common_tokens, count_tokens
 from kvpass.runtime.cache.prefix_cache import PrefixCache
 from kvpass.runtime.cache.reuse import Reuse
 from kvpass.runtime.request import Request
+
+_Tier = HostTier | DiskTier
 
 
 class _Sibling(NamedTuple):
@@ -24,7 +28,7 @@ class _Sibling(NamedTuple):
 
 
 def tokens_in_memory(cache: PrefixCache, request: Request) -> int:
-    """How many tokens `reuse` would find without the disk. Changes nothing."""
+    """How many tokens `reuse` would find without the lower tiers. Changes nothing."""
     parent, entries = cache.walk(request.tokens, request.salt, len(request.tokens) - 1)
     start = len(entries) * BLOCK_SIZE
     return start + _nearest_exact(cache, parent, request, start).common
@@ -33,13 +37,13 @@ def tokens_in_memory(cache: PrefixCache, request: Request) -> int:
 def reuse(cache: PrefixCache, request: Request) -> Reuse:
     """Attaches the request, and gives it all that is cached of it. May raise Shortage."""
     cache.attach(request)
-    in_memory = request.computed
+    from_disk = 0
     usable = len(request.tokens) - 1  # the last token is always computed, for its logits
-    while request.computed + BLOCK_SIZE <= usable and _load_full_block(cache, request):
-        pass
+    while request.computed + BLOCK_SIZE <= usable and (tier := _load_full_block(cache, request)):
+        from_disk += BLOCK_SIZE * (tier is cache.disk)
     start = request.computed
     if (parent := cache.parent_of(request, start // BLOCK_SIZE)) is None:
-        return Reuse(start, start - in_memory, "new" if cache.reuses else "off", start)
+        return Reuse(start, from_disk, "new" if cache.reuses else "off", start)
 
     tokens = block_tokens(request.tokens, start // BLOCK_SIZE)
     # Before anything is copied, as making room for that may evict.
@@ -47,7 +51,8 @@ def reuse(cache: PrefixCache, request: Request) -> Reuse:
     sealed = _nearest_listed(cache, parent, tokens, sealed=True)
     exact = _nearest_exact(cache, parent, request, start)
     if loaded := _load_part(cache, request, parent, tokens, more_than=exact.common):
-        exact = loaded
+        exact, tier = loaded
+        from_disk += (request.computed - start) * (tier is cache.disk)
     end = min(start + exact.common, usable)
     if exact.source and end > start and not cache.copy_part(request, exact.source, end):
         exact, evicted = _Sibling(), exact.common
@@ -58,7 +63,7 @@ def reuse(cache: PrefixCache, request: Request) -> Reuse:
         stop = "evicted"
     else:
         stop = "whole" if known > usable else "new" if best.ends_there else "parted"
-    return Reuse(request.computed, (request.computed if loaded else start) - in_memory, stop, known)
+    return Reuse(request.computed, from_disk, stop, known)
 
 
 def _nearest_listed(cache: PrefixCache, parent: Prefix, tokens: Tokens, sealed: bool) -> _Sibling:
@@ -83,29 +88,36 @@ def _nearest_exact(cache: PrefixCache, parent: Prefix, request: Request, start: 
     return best
 
 
-def _load_full_block(cache: PrefixCache, request: Request) -> bool:
+def _load_full_block(cache: PrefixCache, request: Request) -> _Tier | None:
+    """Returns where it came from."""
     index, end = request.computed // BLOCK_SIZE, request.computed + BLOCK_SIZE
-    if cache.disk is None or (parent := cache.parent_of(request, index)) is None:
-        return False
-    payload = cache.disk.read(parent, block_tokens(request.tokens, index), cache.is_sealed(index))
-    if payload is None:
-        return False
-    cache.reserve(request, end)
-    cache.storage.unpack(request.blocks[index], BLOCK_SIZE, payload)
-    cache.advance(request, end)
-    return True
+    if (parent := cache.parent_of(request, index)) is None:
+        return None
+    for tier in cache.lower_tiers:
+        if (
+            payload := tier.read(parent, block_tokens(request.tokens, index), cache.is_sealed(index))
+        ) is not None:
+            cache.reserve(request, end)
+            cache.storage.unpack(request.blocks[index], BLOCK_SIZE, payload)
+            cache.advance(request, end)
+            return tier
+    return None
 
 
 def _load_part(
     cache: PrefixCache, request: Request, parent: Prefix, tokens: Tokens, more_than: int
-) -> _Sibling | None:
-    if cache.disk is None or (theirs := cache.disk.nearest(parent, tokens, more_than)) is None:
+) -> tuple[_Sibling, _Tier] | None:
+    best = None
+    for tier in cache.lower_tiers:
+        theirs = tier.nearest(parent, tokens, more_than)
+        if theirs is not None and (payload := tier.read(parent, theirs, sealed=False)) is not None:
+            best, more_than = (tier, theirs, payload), common_tokens(theirs, tokens)
+    if best is None:
         return None
-    if (payload := cache.disk.read(parent, theirs, sealed=False)) is None:
-        return None
+    tier, theirs, payload = best
     cache.reserve(request, request.computed + 1)
     cache.storage.unpack(request.unfinished_block, count_tokens(theirs), payload)
     sibling = _Sibling.of(theirs, tokens)
     # Never the whole block, which another process may just have written: only `advance` lists one.
     request.computed = min(request.computed + min(sibling.common, BLOCK_SIZE - 1), len(request.tokens) - 1)
-    return sibling
+    return sibling, tier

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from kvpass.kernels.step import BLOCK_SIZE, blocks_for
 from kvpass.runtime.cache.budget import Budget, Shortage
 from kvpass.runtime.cache.disk import DiskTier
+from kvpass.runtime.cache.host import HostTier
 from kvpass.runtime.cache.index import Entry, PrefixIndex
 from kvpass.runtime.cache.pool import Block
 from kvpass.runtime.cache.prefix import Prefix, block_tokens, common_tokens
@@ -20,6 +21,7 @@ class PrefixCache:
         limit: int | None,  # in bytes; None follows the free memory
         fingerprint: bytes | None,  # of all that KV depends on, beside the tokens; None turns reuse off
         disk: DiskTier | None = None,
+        host: HostTier | None = None,
     ) -> None:
         self.storage = storage
         self._quantised = storage.block_bytes[True] > 0
@@ -27,9 +29,13 @@ class PrefixCache:
         self._pins: dict[Prefix, list[Entry]] = {}
         self.requests: dict[Request, None] = {}  # those that are attached
         self.totals: Counter[str] = Counter()  # of prompt tokens: all, those reused, and those from disk
-        self.disk = disk
+        self.disk, self.host = disk, host
+        self.lower_tiers = [tier for tier in (host, disk) if tier]
         self.index = PrefixIndex(storage.block_bytes)
-        self.budget = Budget(storage, self.index, limit, disk.wait_for if disk else lambda block: None)
+        before_free = disk.wait_for if disk else lambda block: None
+        self.budget = Budget(
+            storage, self.index, limit, before_free, host.keep if host else lambda entry: None
+        )
 
     @property
     def reuses(self) -> bool:
@@ -209,6 +215,8 @@ class PrefixCache:
         for request in list(self.requests):
             self._detach(request)
         self.index.reset(entries)
+        if self.host:
+            self.host.clear()
         self.budget.reset()
         for pin in self._pins.values():
             self.index.hold(pin)

@@ -15,12 +15,14 @@ from kvpass.kernels.reference import read_kv
 from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.runtime.cache.arena import Arena
 from kvpass.runtime.cache.pool import Block
+from kvpass.runtime.cache.stream_order import StreamOrder
 
 
 class KVStorage:
     def __init__(self, backend: Backend, most_bytes: int) -> None:
         self._backend = backend
         self.device = backend.device
+        self.order = StreamOrder(backend.device)
         self._layers = backend.plan.layers
         self._parts = {
             False: [part for layer in self._layers for part in layer.exact_parts],
@@ -40,10 +42,18 @@ class KVStorage:
         """In a full block."""
         return -(-(self.block_bytes[True] or self.block_bytes[False]) // BLOCK_SIZE)
 
-    def reserve(self, extent: dict[bool, int]) -> None:
-        """Makes room for the blocks below each kind's extent, and for block 0, which stands in for none."""
+    @property
+    def device_bytes(self) -> int:
+        """What the blocks take of a GPU's memory, free ones included."""
+        return sum(arena.rows.nbytes for arena in self._arenas.values() if not arena.rows.is_cpu)
+
+    def reserve(self, extent: dict[bool, int], limit_bytes: int | None = None) -> None:
+        """Makes room for the blocks below each kind's extent, and for block 0, which stands in for none.
+
+        No room is made in advance that would take a kind past the limit.
+        """
         for kind, arena in self._arenas.items():
-            arena.reserve(max(1, extent.get(kind, 0)))
+            arena.reserve(max(1, extent.get(kind, 0)), limit_bytes)
             if self._bound.get(kind) is not arena.rows:
                 parts = self._parts[kind]
                 for part, columns in zip(parts, arena.rows.split([p.nbytes for p in parts], 1), strict=True):
@@ -55,14 +65,17 @@ class KVStorage:
         self._arenas[block.sealed].discard(block.number)
 
     def copy(self, source: Block, target: Block) -> None:
-        self._row(target).copy_(self._row(source))
+        self.row(target).copy_(self.row(source))
 
     def move_slots(self, block: Block, moves: dict[int, int]) -> None:
         """Within an exact block, gives each slot in `moves` the KV of the slot that it maps to."""
+        slots = torch.tensor([[*moves], [*moves.values()]], device="cpu").to(self.device, non_blocking=True)
         for dtype, (starts, strides) in self._slot_layout.items():
-            elements = self._row(block).view(dtype)
-            for target, source in moves.items():
-                elements.index_copy_(0, starts + target * strides, elements[starts + source * strides])
+            elements, (targets, sources) = (
+                self.row(block).view(dtype),
+                (starts + slots[..., None] * strides).flatten(1),
+            )
+            elements.index_copy_(0, targets, elements[sources])
 
     @cached_property
     def _slot_layout(self) -> dict[torch.dtype, tuple[Tensor, Tensor]]:
@@ -92,19 +105,24 @@ class KVStorage:
 
     def pack(self, block: Block, tokens: int) -> np.ndarray:
         """The bytes of a block's first tokens. For a full block on a CPU, they are no copy."""
-        row = self._row(block).cpu().numpy()
+        self.order.catch_up()
+        row = self.row(block).cpu().numpy()
         return row if tokens == BLOCK_SIZE else np.concatenate(list(self._filled(row, tokens)), axis=None)
 
-    def unpack(self, block: Block, tokens: int, packed: np.ndarray) -> None:
+    def unpack(self, block: Block, tokens: int, packed: np.ndarray | Tensor) -> None:
+        """From what `pack` gave, or from a copy of a whole row."""
+        if isinstance(packed, Tensor):
+            self.row(block).copy_(packed, non_blocking=True)
+            return
         row = packed
         if tokens < BLOCK_SIZE:
             row = np.zeros(self.block_bytes[False], np.uint8)
             views = list(self._filled(row, tokens))
             for view, end in zip(views, accumulate(view.size for view in views), strict=True):
                 view[...] = packed[end - view.size : end].reshape(view.shape)
-        self._row(block).copy_(torch.from_numpy(row))
+        self.row(block).copy_(torch.from_numpy(row))
 
-    def _row(self, block: Block) -> Tensor:
+    def row(self, block: Block) -> Tensor:
         return self._arenas[block.sealed].rows[block.number]
 
     def _filled(self, row: np.ndarray, tokens: int) -> Iterator[np.ndarray]:

@@ -1,0 +1,316 @@
+"""Paged attention with an online softmax, in the manner of FlashAttention-2.
+
+One compiled kernel serves prefill, decode and drafts, so a query's bits are the same in each. A span of
+blocks has a softmax of its own, and spans are merged in order: by the program that computed them all, or,
+where a step has few queries and each span gets a program, by a second kernel.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvpass.kernels.triton import step_layout
+from kvpass.kernels.triton.activations import tanh
+from kvpass.kernels.triton.launch import Launch, Rows, Site, require, tiles_of
+from kvpass.kernels.triton.pools import (
+    BLOCK,
+    Pools,
+    Rotary,
+    keys_of,
+    load_rotated,
+    pools_of,
+    rotary_of,
+    values_of,
+)
+from kvpass.kernels.triton.primitives import (
+    await_inputs,
+    dot,
+    inlined,
+    let_next_start,
+    loop_end,
+    max_of,
+    min_of,
+    rounded,
+    store,
+    sum_of,
+    widened,
+)
+from kvpass.kernels.triton.sealing import record_of, unsealed
+
+_SPAN, _TILE_FIELDS = tl.constexpr(step_layout.SPAN_BLOCKS), tl.constexpr(step_layout.TILE_FIELDS)
+# Finite, so that a query with no key so far has weights of 0 and not NaN.
+_LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
+_MERGED_AT_ONCE = tl.constexpr(8)
+
+
+@dataclass(frozen=True)
+class _Scoring:
+    group: int  # query heads to a KV head
+    queries: int  # of a program: its tokens' heads, one token after another
+    scale: float
+    window: int
+    softcap: float
+
+
+class _Softmax(NamedTuple):
+    """A row for each query. The sums are of exp(score - highest)."""
+
+    highest: tl.tensor
+    weights: tl.tensor
+    sums: tl.tensor
+
+
+class _Queries(NamedTuple):
+    q: tl.tensor
+    positions: tl.tensor
+    rows: tl.tensor
+
+
+@inlined
+def _empty(QUERIES: tl.constexpr, H: tl.constexpr) -> _Softmax:
+    highest = tl.full((QUERIES,), _LOWEST, tl.float32)
+    return _Softmax(
+        highest, tl.full((QUERIES,), 0, tl.float32), tl.full((QUERIES, H.value_lanes), 0, tl.float32)
+    )
+
+
+@inlined
+def _merged(earlier: _Softmax, later: _Softmax) -> _Softmax:
+    """Merging with an empty one changes no bit."""
+    highest = tl.maximum(earlier.highest, later.highest)
+    old, new = tl.exp(earlier.highest - highest), tl.exp(later.highest - highest)
+    values = earlier.sums * old[:, None] + later.sums * new[:, None]
+    return _Softmax(highest, earlier.weights * old + later.weights * new, values)
+
+
+@inlined
+def _result(softmax: _Softmax) -> tl.tensor:
+    return softmax.sums * tl.where(softmax.weights == 0, 0.0, 1 / softmax.weights)[:, None]
+
+
+@inlined
+def _with_block(
+    softmax: _Softmax,
+    queries: _Queries,
+    keys: tl.tensor,
+    values: tl.tensor,
+    index: tl.tensor,
+    bias: Rows | None,
+    IS_OWN: tl.constexpr,
+    S: tl.constexpr,
+) -> _Softmax:
+    scores = dot(queries.q, keys, tl.full((S.queries, BLOCK), 0, tl.float32)) * S.scale
+    if S.softcap > 0:
+        scores = tanh(scores * (1 / S.softcap)) * S.softcap
+    columns = index * BLOCK + tl.arange(0, BLOCK)[None, :]
+    ages = queries.positions[:, None] - columns
+    if bias is not None:
+        scores += widened(
+            tl.load(bias.data + queries.rows[:, None] * bias.stride + columns, ages >= 0, other=0)
+        )
+    if IS_OWN:
+        scores = tl.where(ages >= 0, scores, float("-inf"))
+    if S.window > 0:
+        scores = tl.where(ages < S.window, scores, float("-inf"))
+
+    highest = tl.maximum(softmax.highest, max_of(scores, 1))
+    fading, weights = tl.exp(softmax.highest - highest), tl.exp(scores - highest[:, None])
+    sums = dot(rounded(weights, values.dtype), values, softmax.sums * fading[:, None])
+    return _Softmax(highest, softmax.weights * fading + sum_of(weights, 1), sums)
+
+
+@inlined
+def _load_block(
+    pools: Pools, block: tl.tensor, head: tl.tensor, slots: tl.tensor, filled: tl.tensor, H: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Values past `filled` read as 0, since a weight of 0 would not hide a NaN in an unwritten slot."""
+    channels, lanes = tl.arange(0, H.key_lanes)[:, None], tl.arange(0, H.value_lanes)[None, :]
+    keys = tl.load(
+        keys_of(pools, block, head, H) + channels * BLOCK + slots[None, :], channels < H.key_size, other=0
+    )
+    exists = (tl.arange(0, BLOCK)[:, None] < filled) & (lanes < H.value_size)
+    return keys, tl.load(
+        values_of(pools, block, head, H) + slots[:, None] * H.value_size + lanes, exists, other=0
+    )
+
+
+@inlined
+def _partial_sums(
+    partials: tl.tensor,
+    rows: tl.tensor,
+    heads: tl.tensor,
+    span: tl.tensor,
+    spans: tl.tensor,
+    H: tl.constexpr,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """Where a span's softmax lies for each query: its values, then its highest score and its weights."""
+    return partials + ((rows * spans + span) * (H.kv_heads * S.group) + heads) * (H.value_lanes + 4)
+
+
+@triton.jit(do_not_specialize=["parts", "spans"])
+def _attend(
+    out: Rows,
+    q: Rows,
+    pools: Pools,
+    rotary: Rotary | None,
+    bias: Rows | None,
+    partials: tl.tensor,
+    positions: tl.tensor,
+    tiles: tl.tensor,
+    tables: tl.tensor,
+    parts: tl.tensor,  # programs to a tile
+    spans: tl.tensor,
+    H: tl.constexpr,
+    S: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    let_next_start(OVERLAP)
+    # Later tiles read more blocks, so they start first.
+    number, kv_head, span = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    tile = tiles + number // parts * _TILE_FIELDS
+    first_row, count, path = tl.load(tile), tl.load(tile + 1), tl.load(tile + 6)
+    blocks, sealed_blocks = tables + tl.load(tile + 2), tables + tl.load(tile + 3)
+    begin, end = tl.load(tile + 4), tl.load(tile + 5)
+
+    lanes = number % parts * S.queries + tl.arange(0, S.queries)
+    rows, heads = (first_row + lanes // S.group).to(tl.int64), kv_head * S.group + lanes % S.group
+    exists = lanes < count * S.group
+    at = tl.load(positions + rows, exists, other=-1)
+    last = max_of(at)
+    own, slots = last // BLOCK, tl.arange(0, BLOCK)
+    if spans > 1:
+        begin, end = tl.maximum(begin, span * _SPAN), tl.minimum(end, (span + 1) * _SPAN)
+    if S.window > 0:
+        begin = tl.maximum(begin, (min_of(tl.where(exists, at, last)) - S.window + 1) // BLOCK)
+    own_block = tl.load(blocks + own, last >= 0, other=0)
+    await_inputs(OVERLAP)
+    if (last < 0) | (begin >= end):
+        return
+
+    DTYPE: tl.constexpr = pools.k.data.dtype.element_ty
+    addresses = q.data + rows * q.stride + heads * H.key_size
+    queries = _Queries(
+        rounded(load_rotated(addresses[:, None], rows[:, None], exists[:, None], rotary, H), DTYPE), at, rows
+    )
+    total, softmax = _empty(S.queries, H), _empty(S.queries, H)
+    if H.bits > 0:  # noqa: SIM102 (the first is decided when compiling)
+        if (begin == 0) & (own > 0):
+            keys, values = _load_block(pools, tl.load(blocks), kv_head, slots, BLOCK, H)
+            softmax = _with_block(softmax, queries, keys, values, begin, bias, False, S)
+            begin += 1
+    for index in range(loop_end(begin), loop_end(tl.minimum(end, own))):
+        if H.bits > 0:
+            wide_keys, wide_values = unsealed(record_of(pools, tl.load(sealed_blocks + index), kv_head, H), H)
+            keys, values = rounded(wide_keys, DTYPE), rounded(wide_values, DTYPE)
+        else:
+            keys, values = _load_block(pools, tl.load(blocks + index), kv_head, slots, BLOCK, H)
+        softmax = _with_block(softmax, queries, keys, values, index, bias, False, S)
+        if (index + 1) // _SPAN * _SPAN == index + 1:
+            total, softmax = _merged(total, softmax), _empty(S.queries, H)
+    if own < end:
+        if path < 0:
+            keys, values = _load_block(pools, own_block, kv_head, slots, last % BLOCK + 1, H)
+        else:
+            keys, values = _load_block(
+                pools, own_block, kv_head, tl.load(tables + path + slots), last % BLOCK + 1, H
+            )
+        softmax = _with_block(softmax, queries, keys, values, own, bias, True, S)
+    total = _merged(total, softmax)
+
+    columns = tl.arange(0, H.value_lanes)[None, :]
+    if spans > 1:
+        sums = _partial_sums(partials, rows, heads, span, spans, H, S)
+        tl.store(sums[:, None] + columns, total.sums, exists[:, None])
+        tl.store(sums + H.value_lanes, total.highest, exists)
+        tl.store(sums + H.value_lanes + 1, total.weights, exists)
+    else:
+        results = out.data + rows * out.stride + heads * H.value_size
+        store(results[:, None] + columns, _result(total), exists[:, None] & (columns < H.value_size))
+
+
+@triton.jit(do_not_specialize=["spans"])
+def _merge_spans(
+    out: Rows,
+    partials: tl.tensor,
+    positions: tl.tensor,
+    spans: tl.tensor,
+    H: tl.constexpr,
+    S: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    let_next_start(OVERLAP)
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) + tl.arange(0, 1)
+    at, columns = tl.load(positions + row), tl.arange(0, H.value_lanes)[None, :]
+    begin = tl.maximum(at - S.window + 1, 0) // (_SPAN * BLOCK) if S.window > 0 else 0
+    end = at // (_SPAN * BLOCK) + 1
+    await_inputs(OVERLAP)
+
+    total = _empty(1, H)
+    for first in range(loop_end(begin), loop_end(end), _MERGED_AT_ONCE):
+        # Unrolled, so that the loads do not wait for one another.
+        for later in tl.static_range(_MERGED_AT_ONCE):
+            sums, exists = _partial_sums(partials, row, head, first + later, spans, H, S), first + later < end
+            highest = tl.load(sums + H.value_lanes, exists, other=_LOWEST)
+            weights = tl.load(sums + H.value_lanes + 1, exists, other=0)
+            total = _merged(
+                total, _Softmax(highest, weights, tl.load(sums[:, None] + columns, exists, other=0))
+            )
+    results = out.data + row * out.stride + head * H.value_size
+    store(results[:, None] + columns, _result(total), columns < H.value_size)
+
+
+def attend(
+    site: Site,
+    out: Tensor,
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    window: int = 0,
+    softcap: float = 0.0,
+    bias: Tensor | None = None,
+    sealed: Tensor | None = None,
+    bits: int = 0,
+    **rotation: object,
+) -> list[Launch]:
+    pools, heads = pools_of(keys, values, sealed, bits)
+    group = q.shape[1] // (heads.kv_heads * heads.key_size)
+    require(group > 0 and window >= 0, "attention has no queries, or a negative window")
+    count, shape, step = group * heads.kv_heads, site.shape, site.step
+    results, queries = site.operand(out, count * heads.value_size), site.operand(q, count * heads.key_size)
+    operands = (
+        pools,
+        rotary_of(site, heads.key_size, **rotation),
+        None if bias is None else site.operand(bias, bias.shape[1]),
+    )  # type: ignore[arg-type]
+
+    block_bytes = (heads.key_lanes + heads.value_lanes) * BLOCK.value * keys.element_size()
+    is_small = keys.dtype != torch.float32 and heads.value_lanes <= 128
+    scoring = _Scoring(group, 64 if is_small else 16, float(scale), min(window, 1 << 30), float(softcap))
+    stages = 1 if sealed is not None else max(1, min(3, site.target.shared_bytes // block_bytes - 2))
+
+    parts = tiles_of(shape.tile_rows * group, scoring.queries)
+    size = site.rows * shape.spans * count * (heads.value_lanes + 4) if shape.spans > 1 else 4
+    partials = site.workspace.scratch("spans", [size], torch.float32)
+    arguments = (
+        results,
+        queries,
+        *operands,
+        partials,
+        step.positions,
+        step.tiles,
+        step.tables,
+        parts,
+        shape.spans,
+    )
+    grid = shape.tiles * parts, heads.kv_heads, shape.spans
+    launches = [Launch(_attend, grid, *arguments, heads, scoring, num_stages=stages)]
+    if shape.spans > 1:
+        merging = results, partials, step.positions, shape.spans, heads, scoring
+        launches.append(Launch(_merge_spans, (site.rows, count), *merging, num_warps=1, num_stages=1))
+    return launches

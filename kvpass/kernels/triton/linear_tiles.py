@@ -1,0 +1,93 @@
+"""How a product is shared out among programs. Of all this, only the parts change a result's bits."""
+
+from dataclasses import dataclass
+
+import triton.language as tl
+
+from kvpass.kernels.packed import SLAB, round_up
+from kvpass.kernels.triton.launch import Site, tiles_of
+
+# With this many rows, tiles of 64 keep a large GPU busy.
+_ENOUGH_ROWS = 8192 + 1
+# L2 must still hold what was read ahead when it is needed.
+_AHEAD_BYTES = 12 << 20
+TUNE: dict = {}
+
+
+@dataclass(frozen=True)
+class Tiling:
+    parts: int
+    part: int  # inputs in each
+    ragged: bool  # the parts reach past the inputs
+    dtype: tl.dtype  # of the factors; sums are fp32
+    turned: bool  # gate and up each have inputs of their own
+    together: int  # parts that are multiplied at once
+    outputs: int  # of a program, as are the tokens
+    tokens: int
+    depth: int  # inputs of a part that are loaded at once
+    warps: int
+    stages: int
+    ahead: int  # inputs of each part whose weights are fetched before the kernel's turn
+
+
+def count_parts(rows: int, inputs: int) -> int:
+    return 4 if rows < _ENOUGH_ROWS and inputs >= 512 else 1
+
+
+def choose_tiling(
+    site: Site,
+    outputs: int,
+    inputs: set[int],  # gate and up may be padded differently
+    parts: int,
+    dtype: tl.dtype,
+    weight_size: int,  # 0 if packed
+    input_size: int,
+    gated: bool,
+    turned: bool,
+    aligned: bool,
+) -> Tiling:
+    part = round_up(tiles_of(max(inputs), parts), SLAB // 2)
+    together, warps = 1, 4
+    if dtype == tl.float32:
+        rows, tokens, depth, stages = (16, 16, 64, 3) if site.rows <= 32 else (64, 64, 32, 2)
+    elif site.rows <= 32:
+        together = parts
+        rows, tokens, depth, stages = 64 // parts, 16 // parts if site.rows <= 4 else 16, 128, 4
+        if gated or not weight_size:
+            depth = 64
+    elif site.rows <= 128 or not weight_size or (gated and parts > 1):
+        rows, tokens, depth, stages = 64, 64, 64, 4
+    else:
+        rows, tokens, depth, stages, warps = (128, 128, 64, 4, 8) if parts == 1 else (64, 128, 64, 4, 4)
+
+    matrices = 1 + gated
+    tuned = TUNE.get((outputs, max(inputs)), {})
+    rows, tokens, depth, stages, warps, together = (
+        tuned.get(k, v)
+        for k, v in dict(
+            rows=rows, tokens=tokens, depth=depth, stages=stages, warps=warps, together=together
+        ).items()
+    )
+    weights = together * rows * depth * matrices * (weight_size or 2)
+    x = together * tokens * depth * (1 + turned) * input_size
+    # One stage's room is kept for converting the operands.
+    stages = max(1, min(stages, site.target.shared_bytes // (weights + x) - 1))
+
+    ahead = 0
+    if site.target.overlaps and site.rows <= 32 and weight_size and aligned:
+        share = tuned.get("ahead", _AHEAD_BYTES) // (outputs * matrices * together * weight_size)
+        ahead = min(share, part, *inputs) // 64 * 64
+    return Tiling(
+        parts,
+        part,
+        inputs != {parts * part},
+        dtype,
+        turned,
+        together,
+        rows,
+        tokens,
+        depth,
+        warps,
+        stages,
+        ahead,
+    )

@@ -1,0 +1,149 @@
+"""Turns calls of the op set into kernel launches, and runs them with no wait for the device."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from kvpass.kernels.packed import PackedMatrix
+from kvpass.kernels.program import Columns, Pool, Program, as_matrix
+from kvpass.kernels.step import Step
+from kvpass.kernels.triton import attention, linear, pools, rowwise, sealing
+from kvpass.kernels.triton.launch import Launch, Site, Workspace, power_of_two, require
+from kvpass.kernels.triton.limits import Limits
+from kvpass.kernels.triton.replay import Replay
+from kvpass.kernels.triton.step_layout import Sections, Shape, bucket, lay_out
+from kvpass.kernels.triton.target import Target, target_of
+
+_OPS: dict[str, Callable[..., list[Launch]]] = {
+    op.__name__: op
+    for op in (
+        rowwise.embedding,
+        linear.linear,
+        linear.gated_linear,
+        rowwise.norm,
+        rowwise.activate,
+        rowwise.arithmetic,
+        rowwise.gather,
+        rowwise.select_rows,
+        pools.store_kv,
+        sealing.seal_kv,
+        attention.attend,
+    )
+}
+_MOST_SHAPES = 128  # of one range, whose graphs are kept
+_FIRST_NUMBERS = 1 << 14
+
+
+class _Instruction(NamedTuple):
+    op: str
+    arguments: dict[str, Any]
+    on_wanted: bool
+
+
+class _Range(NamedTuple):
+    """Instructions with tensors for their slots. It holds until a slot is bound again."""
+
+    instructions: list[_Instruction]
+    limits: Limits
+    replays: dict[Shape, Replay]  # the latest used comes last
+
+
+class TritonProgram(Program):
+    takes_narrow_activations = True
+
+    def __init__(self, device: torch.device, repeats: bool, target: Target | None = None) -> None:
+        """If it `repeats`, steps are padded to a few shapes, and each shape becomes a CUDA graph."""
+        self.device = device
+        self._target = target or target_of(device)
+        self.variant = f"triton {triton.__version__} for sm_{self._target.capability}"
+        self._repeats = repeats
+        self._workspace = Workspace(device)
+        self._numbers = torch.empty(_FIRST_NUMBERS, dtype=torch.int32, device=device)  # the step
+        self._bound: dict[int, Tensor | PackedMatrix] = {}
+        self._instructions: list[_Instruction] = []
+        self._ranges: dict[tuple[int, int], _Range] = {}
+
+    def bind(self, slot: int, tensor: Tensor | PackedMatrix) -> None:
+        require(tensor.data.device == self._numbers.device, f"a tensor is not on {self._numbers.device}")
+        self._ranges.clear()
+        self._bound[slot] = tensor.detach() if isinstance(tensor, Tensor) else tensor
+
+    def add(self, op: str, out: Columns | None, arguments: dict[str, Any], on_wanted: bool = False) -> None:
+        self._instructions.append(
+            _Instruction(op, arguments | ({} if out is None else {"out": out}), on_wanted)
+        )
+        self.length += 1
+
+    def run(self, first: int, last: int, step: Step, timed: bool = False) -> list[float]:
+        replay = self.prepare(first, last, step)
+        if timed:
+            return replay.run_timed()
+        replay.run()
+        return []
+
+    def prepare(self, first: int, last: int, step: Step) -> Replay:
+        """Sends the step to the device, and returns the launches for its shape."""
+        known = self._ranges.get((first, last)) or self._resolve(first, last)
+        limits = known.limits
+        limits.check(step)
+        shape, numbers = lay_out(
+            step, self._repeats, limits.block is not None, limits.sealed_block is not None
+        )
+        if len(numbers) > len(self._numbers):
+            self._ranges.clear()
+            self._numbers = self._numbers.new_empty(power_of_two(len(numbers)))
+            known = self._resolve(first, last)
+        # CUDA has taken its copy of memory that is not pinned by the time that this returns.
+        self._numbers[: len(numbers)].copy_(torch.from_numpy(np.array(numbers, np.int32)), non_blocking=True)
+
+        replay = known.replays[shape] = known.replays.pop(shape, None) or self._launches(known, shape)
+        if len(known.replays) > _MOST_SHAPES:
+            del known.replays[next(iter(known.replays))]
+        return replay
+
+    def clear(self) -> None:
+        self._ranges.clear()
+        self._bound.clear()
+        self._instructions.clear()
+        self.length = 0
+
+    def padded(self, rows: int) -> int:
+        return bucket(rows) if self._repeats else rows
+
+    def _resolve(self, first: int, last: int) -> _Range:
+        instructions = [
+            instruction._replace(
+                arguments={name: self._tensor(v) for name, v in instruction.arguments.items()}
+            )
+            for instruction in self._instructions[first:last]
+        ]
+        known = self._ranges[first, last] = _Range(
+            instructions, Limits.of(i.arguments for i in instructions), {}
+        )
+        return known
+
+    def _tensor(self, argument: Any) -> Any:
+        if isinstance(argument, list):
+            return list(map(self._tensor, argument))
+        if not isinstance(argument, Columns | Pool):
+            return argument
+        bound = self._bound[argument.slot]
+        if isinstance(argument, Pool):
+            require(bound.shape[1:] == tuple(argument.block_shape), "a pool has blocks of another shape")
+            return bound
+        _, offset, width = argument
+        require(0 <= offset <= offset + width <= bound.shape[-1], "an operand lies outside its tensor")
+        return bound if isinstance(bound, PackedMatrix) else as_matrix(bound)[:, offset : offset + width]
+
+    def _launches(self, known: _Range, shape: Shape) -> Replay:
+        sections = Sections.of(self._numbers, shape)
+        sites = [Site(rows, shape, sections, self._target, self._workspace) for rows in shape[:2]]
+        ops = [
+            _OPS[op](sites[on_wanted], **arguments) if sites[on_wanted].rows else []
+            for op, arguments, on_wanted in known.instructions
+        ]
+        return Replay(ops, self._target, self.device, self._repeats)

@@ -1,0 +1,216 @@
+"""The ops that do little for each value. A program takes a run of a wide row, or several narrow rows."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvpass.errors import Unsupported
+from kvpass.kernels.packed import PackedMatrix
+from kvpass.kernels.triton.activations import activated
+from kvpass.kernels.triton.launch import Launch, Rows, Site, power_of_two, require, tiles_of
+from kvpass.kernels.triton.packed_weights import look_up_packed
+from kvpass.kernels.triton.primitives import (
+    await_inputs,
+    inlined,
+    let_next_start,
+    store,
+    sum_of,
+    widened,
+)
+
+WIDEST_NORM = 1 << 16
+_TILE = 1024  # values
+
+
+@inlined
+def _begin(
+    count: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, RUN: tl.constexpr, OVERLAP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The program's rows, its columns, and which of them exist."""
+    let_next_start(OVERLAP)
+    await_inputs(OVERLAP)
+    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    columns = tl.program_id(1) * RUN + tl.arange(0, RUN)[None, :]
+    return rows, columns, (rows < count) & (columns < width)
+
+
+def _by_tiles(kernel: triton.JITFunction, site: Site, out: Tensor, *arguments: object) -> list[Launch]:
+    width = out.shape[1]
+    run = min(power_of_two(width), _TILE)
+    grid = tiles_of(site.rows, _TILE // run), tiles_of(width, run)
+    return [Launch(kernel, grid, site.operand(out, width), site.rows, width, *arguments, _TILE // run, run)]
+
+
+@triton.jit(do_not_specialize=["count"])
+def _take_rows(
+    out: Rows,
+    count: tl.tensor,
+    width: tl.tensor,
+    x: Rows,
+    indices: tl.tensor,
+    ROWS: tl.constexpr,
+    RUN: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    rows, columns, exists = _begin(count, width, ROWS, RUN, OVERLAP)
+    values = tl.load(x.data + tl.load(indices + rows, rows < count).to(tl.int64) * x.stride + columns, exists)
+    store(out.data + rows * out.stride + columns, values, exists)
+
+
+def embedding(site: Site, out: Tensor, table: Tensor | PackedMatrix, by_position: bool) -> list[Launch]:
+    indices = site.step.positions if by_position else site.step.token_ids
+    if isinstance(table, PackedMatrix):
+        return [look_up_packed(site, out, table, indices)]
+    return _by_tiles(_take_rows, site, out, site.operand(table, out.shape[1], 1), indices)
+
+
+def select_rows(site: Site, out: Tensor, x: Tensor) -> list[Launch]:
+    return _by_tiles(
+        _take_rows, site, out, site.operand(x, out.shape[1], site.shape.tokens), site.step.wanted
+    )
+
+
+@triton.jit(do_not_specialize=["count"])
+def _activate(
+    out: Rows,
+    count: tl.tensor,
+    width: tl.tensor,
+    x: Rows,
+    ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr,
+    RUN: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    rows, columns, exists = _begin(count, width, ROWS, RUN, OVERLAP)
+    values = widened(tl.load(x.data + rows * x.stride + columns, exists))
+    store(out.data + rows * out.stride + columns, activated(values, ACTIVATION), exists)
+
+
+def activate(site: Site, out: Tensor, x: Tensor, activation: str) -> list[Launch]:
+    return _by_tiles(_activate, site, out, site.operand(x, out.shape[1]), activation)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _arithmetic(
+    out: Rows,
+    count: tl.tensor,
+    width: tl.tensor,
+    x: Rows,
+    y: Rows,
+    OPERATION: tl.constexpr,
+    ROWS: tl.constexpr,
+    RUN: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    rows, columns, exists = _begin(count, width, ROWS, RUN, OVERLAP)
+    left = widened(tl.load(x.data + rows * x.stride + columns, exists))
+    right = widened(tl.load(y.data + rows * y.stride + columns, exists))
+    if OPERATION == "add":
+        result = left + right
+    elif OPERATION == "sub":
+        result = left - right
+    elif OPERATION == "mul":
+        result = left * right
+    else:
+        tl.static_assert(OPERATION == "div")
+        result = tl.div_rn(left, right)
+    store(out.data + rows * out.stride + columns, result, exists)
+
+
+def arithmetic(site: Site, out: Tensor, x: Tensor, y: Tensor, operation: str) -> list[Launch]:
+    return _by_tiles(_arithmetic, site, out, *(site.repeatable(t, out.shape[1]) for t in (x, y)), operation)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _gather(
+    out: Rows,
+    count: tl.tensor,
+    width: tl.tensor,
+    x: Rows,
+    wanted: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    ROWS: tl.constexpr,
+    RUN: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    rows, columns, exists = _begin(count, width, ROWS, RUN, OVERLAP)
+    source = tl.load(wanted + columns, columns < width)
+    is_mine = exists & (source >= start) & (source < end)
+    values = tl.load(x.data + rows * x.stride + (source - start), is_mine)
+    store(out.data + rows * out.stride + columns, values, is_mine)
+
+
+def gather(site: Site, out: Tensor, sources: Sequence[Tensor], columns: list[int]) -> list[Launch]:
+    ends = list(accumulate(source.shape[1] for source in sources))
+    require(len(columns) == out.shape[1], "gather has not one column for each result")
+    require(0 <= min(columns) <= max(columns) < ends[-1], "a column lies outside the sources")
+    wanted = site.workspace.indices(columns)
+    return [
+        launch
+        for x, end in zip(sources, ends, strict=True)
+        for launch in _by_tiles(
+            _gather, site, out, site.repeatable(x, x.shape[1]), wanted, end - x.shape[1], end
+        )
+    ]
+
+
+@triton.jit(do_not_specialize=["count"])
+def _norm(
+    out: Rows,
+    x: Rows,
+    weight: Rows | None,
+    bias: Rows | None,
+    count: tl.tensor,
+    eps: tl.tensor,
+    SIZE: tl.constexpr,
+    RUNS: tl.constexpr,  # in a row
+    AT_ONCE: tl.constexpr,
+    PADDED: tl.constexpr,
+    CENTRED: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    let_next_start(OVERLAP)
+    runs, lanes = tl.program_id(0) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None], tl.arange(0, PADDED)[None, :]
+    rows, columns = (runs // RUNS).to(tl.int64), runs % RUNS * SIZE + lanes
+    exists = (rows < count) & (lanes < SIZE)
+    if weight is not None:
+        factors = widened(tl.load(weight.data + lanes, lanes < SIZE))
+    await_inputs(OVERLAP)
+    y = widened(tl.load(x.data + rows * x.stride + columns, exists, other=0))
+    if CENTRED:
+        y = tl.where(exists, y - sum_of(y, 1)[:, None] / SIZE, 0.0)
+    y = y * tl.rsqrt(sum_of(y * y, 1)[:, None] / SIZE + eps)
+    if weight is not None:
+        y = y * factors
+    if bias is not None:
+        y = y + widened(tl.load(bias.data + lanes, lanes < SIZE))
+    store(out.data + rows * out.stride + columns, y, exists)
+
+
+def norm(
+    site: Site,
+    out: Tensor,
+    x: Tensor,
+    size: int,
+    eps: float,
+    centred: bool,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> list[Launch]:
+    width, padded = out.shape[1], power_of_two(size)
+    require(size > 0 and width % size == 0, "a norm's size does not divide its width")
+    if size > WIDEST_NORM:
+        raise Unsupported(f"it has a norm over {size} values, and the Triton kernel takes {WIDEST_NORM}")
+    operands = (
+        site.operand(out, width),
+        site.operand(x, width),
+        *(site.optional(t, size, 1) for t in (weight, bias)),
+    )
+    runs, at_once = width // size, max(1, _TILE // padded)
+    grid, sizes = (tiles_of(site.rows * runs, at_once),), (size, runs, at_once, padded)
+    warps = min(max(padded // 512, 4), 16)
+    return [Launch(_norm, grid, *operands, site.rows, float(eps), *sizes, centred, num_warps=warps)]

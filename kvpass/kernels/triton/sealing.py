@@ -1,0 +1,204 @@
+"""Writes and reads the records of `kernels/sealed.py`."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvpass.kernels import sealed as form
+from kvpass.kernels.triton.launch import Launch, Site
+from kvpass.kernels.triton.pools import BLOCK, Pools, keys_of, pools_of, values_of
+from kvpass.kernels.triton.primitives import (
+    await_inputs,
+    inlined,
+    let_next_start,
+    max_of,
+    min_of,
+    rounded,
+    store,
+    sum_of,
+    widened,
+)
+
+_SHIFT, _LEAST, _GREATEST = map(tl.constexpr, (form.RANK_SHIFT, form.LEAST_RANK, form.GREATEST_RANK))
+_FINER_STEPS = tl.constexpr(form.FINER_STEPS)
+
+
+@inlined
+def record_of(pools: Pools, block: tl.tensor, head: tl.tensor, H: tl.constexpr) -> tl.tensor:
+    return pools.sealed.data + block.to(tl.int64) * pools.sealed.stride + head * H.record_bytes  # type: ignore[union-attr]
+
+
+@inlined
+def _step(steps: tl.tensor, base: tl.tensor) -> tl.tensor:
+    return ((steps.to(tl.int32) + 8 * base.to(tl.int32)) << _SHIFT).to(tl.float32, bitcast=True)
+
+
+@inlined
+def _centres_and_steps(
+    record: tl.tensor, channels: tl.tensor, exists: tl.tensor, OF_VALUES: tl.constexpr, H: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    at = channels + OF_VALUES * H.key_size
+    centres = widened(tl.load(record.to(tl.pointer_type(tl.bfloat16)) + at, exists, other=0))
+    return centres, _step(
+        tl.load(record + H.steps + at, exists, other=0), tl.load(record + H.bases + OF_VALUES)
+    )
+
+
+@inlined
+def _levels(
+    field: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    exists: tl.tensor,
+    WIDTH: tl.constexpr,
+    H: tl.constexpr,
+) -> tl.tensor:
+    """Codes less their middle, and 0 where there is none."""
+    if H.bits == 8:
+        codes = tl.load(field + rows * WIDTH + columns, exists, other=0).to(tl.int32)
+    else:
+        codes = (
+            tl.load(field + rows // 2 * WIDTH + columns, exists, other=0).to(tl.int32) >> rows % 2 * 4 & 15
+        )
+    return tl.where(exists, codes.to(tl.float32) - ((1 << H.bits) - 1) / 2, 0.0)
+
+
+@inlined
+def unsealed(record: tl.tensor, H: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Keys [key_lanes, BLOCK] and values [BLOCK, value_lanes], in fp32."""
+    channels, slots = tl.arange(0, H.key_lanes)[:, None], tl.arange(0, BLOCK)
+    levels = _levels(record + H.key_codes, channels, slots[None, :], channels < H.key_size, BLOCK, H)
+    if H.refined > 0:
+        finer = tl.full(channels.shape, -1, tl.int32)
+        REFINED: tl.constexpr = H.refined
+        for index in tl.static_range(REFINED):
+            finer = tl.where(channels == tl.load(record + H.chosen + index).to(tl.int32), index, finer)
+        levels += (
+            _levels(record + H.key_codes, H.key_size + finer, slots[None, :], finer >= 0, BLOCK, H) * 0.0625
+        )
+    centres, steps = _centres_and_steps(record, channels, channels < H.key_size, 0, H)
+    keys = levels * steps + centres
+
+    lanes = tl.arange(0, H.value_lanes)[None, :]
+    centres, steps = _centres_and_steps(record, lanes, lanes < H.value_size, 1, H)
+    levels = _levels(record + H.value_codes, slots[:, None], lanes, lanes < H.value_size, H.value_size, H)
+    return keys, levels * steps + centres
+
+
+@inlined
+def _nearest(x: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
+    # At 2^23 a float has no fraction.
+    return tl.minimum(tl.where(x > 0, x, 0.0), LARGEST) + 8388608.0 - 8388608.0
+
+
+@inlined
+def _write_scales(
+    record: tl.tensor, x: tl.tensor, SIZE: tl.constexpr, OF_VALUES: tl.constexpr, H: tl.constexpr
+) -> None:
+    """All of a record but the codes, for x [lanes, BLOCK]."""
+    LARGEST: tl.constexpr = (1 << H.bits) - 1.0
+    channels = tl.arange(0, x.shape[0])
+    exists = channels < SIZE
+    # As in torch, a NaN spoils its channel. Triton's own minimum and maximum pass over it.
+    spoilt = sum_of(x * 0.0, 1)
+    centres = widened(rounded(min_of(x, 1) * 0.5 + max_of(x, 1) * 0.5 + spoilt, tl.bfloat16))
+    deviation = x - centres[:, None]
+    covering = tl.div_rn(max_of(tl.abs(deviation), 1), tl.full(channels.shape, LARGEST / 2, tl.float32))
+    ranks = tl.minimum(
+        tl.maximum(((covering.to(tl.int32, bitcast=True) - 1) >> _SHIFT) + 1, _LEAST), _GREATEST
+    )
+    base = tl.maximum((max_of(tl.where(exists, ranks, 0)) - 248) >> 3, 1)
+    steps = tl.maximum(ranks - 8 * base, 0)
+
+    best, least_error = steps, tl.full(channels.shape, float("inf"), tl.float32)
+    for finer in range(_FINER_STEPS + 1):
+        tried = tl.maximum(steps - finer, 0)
+        step = tl.broadcast_to(_step(tried, base)[:, None], x.shape)
+        missed = (
+            _nearest(tl.div_rn(deviation, step) + LARGEST / 2, LARGEST) - LARGEST / 2
+        ) * step - deviation
+        error = sum_of(missed * missed, 1)
+        best, least_error = tl.where(error < least_error, tried, best), tl.minimum(error, least_error)
+
+    if not OF_VALUES:
+        harm = _step(steps, base) * tl.sqrt_rn(sum_of(x * x, 1))
+        harm = tl.where(exists, tl.where(harm >= 0, harm, float("inf")), -1.0)
+        for index in range(H.refined):
+            chosen = min_of(tl.where(harm == max_of(harm), channels, SIZE))
+            tl.store(record + H.chosen + index, chosen.to(tl.uint8))
+            best, harm = tl.where(channels == chosen, steps, best), tl.where(channels == chosen, -1.0, harm)
+
+    at = channels + OF_VALUES * H.key_size
+    store(record.to(tl.pointer_type(tl.bfloat16)) + at, centres, exists)
+    tl.store(record + H.steps + at, best.to(tl.uint8), exists)
+    tl.store(record + H.bases + OF_VALUES, base.to(tl.uint8))
+
+
+@inlined
+def _codes(
+    record: tl.tensor,
+    x: tl.tensor,
+    channels: tl.tensor,
+    exists: tl.tensor,
+    OF_VALUES: tl.constexpr,
+    H: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each value's code, and four more bits of it."""
+    LARGEST: tl.constexpr = (1 << H.bits) - 1.0
+    centres, steps = _centres_and_steps(record, channels, exists, OF_VALUES, H)
+    scaled = tl.div_rn(widened(x) - centres, tl.broadcast_to(steps, x.shape)) + LARGEST / 2
+    codes = _nearest(scaled, LARGEST)
+    return codes.to(tl.int32), _nearest(16 * (scaled - codes) + 7.5, 15.0).to(tl.int32)
+
+
+@inlined
+def _write_codes(record: tl.tensor, keys: tl.tensor, values: tl.tensor, H: tl.constexpr) -> None:
+    SHARING: tl.constexpr = 8 // H.bits  # rows to a byte
+    ROWS: tl.constexpr = H.key_size + H.refined
+    slots, lanes = tl.arange(0, BLOCK)[None, :], tl.arange(0, H.value_lanes)[None, :]
+    for start in range(0, (ROWS + SHARING - 1) // SHARING, 16):
+        lines, held = start + tl.arange(0, 16)[:, None], tl.full((16, BLOCK), 0, tl.int32)
+        for half in tl.static_range(SHARING):
+            rows = lines * SHARING + half
+            exists, is_finer = rows < ROWS, rows >= H.key_size
+            chosen = tl.load(record + H.chosen + (rows - H.key_size), exists & is_finer, other=0).to(tl.int32)
+            channels = tl.where(is_finer, chosen, rows)
+            codes, finer = _codes(
+                record, tl.load(keys + channels * BLOCK + slots, exists), channels, exists, 0, H
+            )
+            held |= tl.where(exists, tl.where(is_finer, finer, codes), 0) << 4 * half
+        tl.store(record + H.key_codes + lines * BLOCK + slots, held.to(tl.uint8), lines * SHARING < ROWS)
+
+    is_value = lanes < H.value_size
+    for start in range(0, BLOCK // SHARING, 16):
+        lines, held = start + tl.arange(0, 16)[:, None], tl.full((16, H.value_lanes), 0, tl.int32)
+        for half in tl.static_range(SHARING):
+            x = tl.load(values + (lines * SHARING + half) * H.value_size + lanes, is_value)
+            held |= _codes(record, x, lanes, is_value, 1, H)[0] << 4 * half
+        tl.store(record + H.value_codes + lines * H.value_size + lanes, held.to(tl.uint8), is_value)
+    if H.end < H.record_bytes:
+        tl.store(record + H.end, 0)
+
+
+@triton.jit
+def _seal(pools: Pools, seals: tl.tensor, H: tl.constexpr, OVERLAP: tl.constexpr) -> None:
+    let_next_start(OVERLAP)
+    await_inputs(OVERLAP)
+    block, head = tl.load(seals + 2 * tl.program_id(0)), tl.program_id(1)
+    if block >= 0:
+        record = record_of(pools, tl.load(seals + 2 * tl.program_id(0) + 1), head, H)
+        keys, values = keys_of(pools, block, head, H), values_of(pools, block, head, H)
+        channels, lanes = tl.arange(0, H.key_lanes)[:, None], tl.arange(0, H.value_lanes)[:, None]
+        slots = tl.arange(0, BLOCK)[None, :]
+        k = tl.load(keys + channels * BLOCK + slots, channels < H.key_size, other=0)
+        _write_scales(record, widened(k), H.key_size, 0, H)
+        v = tl.load(values + slots * H.value_size + lanes, lanes < H.value_size, other=0)
+        _write_scales(record, widened(v), H.value_size, 1, H)
+        tl.debug_barrier()  # the codes are made from what other threads have just written
+        _write_codes(record, keys, values, H)
+
+
+def seal_kv(site: Site, keys: Tensor, values: Tensor, sealed: Tensor, bits: int) -> list[Launch]:
+    pools, heads = pools_of(keys, values, sealed, bits)
+    grid = site.shape.seals, heads.kv_heads
+    return [Launch(_seal, grid, pools, site.step.seals, heads, num_warps=8, num_stages=1)] if grid[0] else []

@@ -1,0 +1,139 @@
+"""A step as the kernels read it: one list of integers, in sections that are padded to a bucket's size.
+
+All steps of one `Shape` launch the same kernels with the same arguments, so one CUDA graph serves them.
+"""
+
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import NamedTuple
+
+from torch import Tensor
+
+from kvpass.kernels.step import BLOCK_SIZE, Step
+
+# Each run of this many blocks has a softmax of its own, whether one program computes a query or several.
+SPAN_BLOCKS = 4
+TILE_FIELDS = 8
+# A program for each span pays only for few queries, and needs room for each span's sums.
+_MOST_SPLIT_ROWS, _MOST_PARTIAL_SUMS = 128, 4096
+
+
+class Shape(NamedTuple):
+    tokens: int
+    wanted: int
+    tiles: int = 0
+    tile_rows: int = 0  # of the longest tile
+    spans: int = 1  # if more than 1, each has programs of its own
+    seals: int = 0
+
+    @property
+    def section_sizes(self) -> list[int]:
+        """In multiples of 16 bytes, as Triton compiles a kernel again for another alignment."""
+        sizes = self.tokens, self.tokens, self.tokens, self.wanted, TILE_FIELDS * self.tiles, 2 * self.seals
+        return [-(-size // 4) * 4 for size in sizes]
+
+
+class Sections(NamedTuple):
+    token_ids: Tensor
+    positions: Tensor
+    slots: Tensor  # block * BLOCK_SIZE + slot, and -1 for padding
+    wanted: Tensor
+    tiles: Tensor
+    seals: Tensor  # an exact block and the sealed one that it becomes, and -1 for padding
+    tables: Tensor  # the tiles' blocks and paths
+
+    @staticmethod
+    def of(numbers: Tensor, shape: Shape) -> "Sections":
+        return Sections(*numbers.tensor_split(list(accumulate(shape.section_sizes))))
+
+
+class Tile(NamedTuple):
+    """Rows whose positions lie in one block, and the blocks that they read. Padding has no rows."""
+
+    row: int
+    rows: int
+    table: int  # where the sequence's exact blocks are listed
+    sealed_table: int
+    first_block: int
+    end_block: int
+    path: int = -1  # for a draft token off the first branch: where its block's slots are listed, by position
+    unused: int = 0
+
+
+def bucket(count: int) -> int:
+    """Few sizes, so few graphs: 1, 4, 16, 32, 64 and the multiples of 128."""
+    return next((size for size in (0, 1, 4, 16, 32, 64) if count <= size), -(-count // 128) * 128)
+
+
+def lay_out(step: Step, padded: bool, with_kv: bool, seals_kv: bool) -> tuple[Shape, list[int]]:
+    size = bucket if padded else int
+    shape = Shape(size(len(step.token_ids)), size(len(step.wanted)))
+    slots: list[int] = []
+    tiles: list[Tile] = []
+    seals: list[int] = []
+    tables: list[int] = []
+    if with_kv:
+        spans = 1 << (max(step.positions) // (SPAN_BLOCKS * BLOCK_SIZE)).bit_length()
+        if shape.tokens > _MOST_SPLIT_ROWS or shape.tokens * spans > _MOST_PARTIAL_SUMS:
+            spans = 1
+        places = step.slots
+        for sequence, (rows, blocks) in enumerate(step.sequences()):
+            slots += [blocks[place // BLOCK_SIZE] * BLOCK_SIZE + place % BLOCK_SIZE for place in places[rows]]
+            sealed = step.sealed_blocks[sequence] if seals_kv else []
+            table = len(tables)
+            tables += blocks + sealed
+            for run in _runs(step.positions, rows):
+                own = step.positions[run[0]] // BLOCK_SIZE
+                tile = Tile(run[0], len(run), table, table + len(blocks), 0, own + 1)
+                tiles += _by_branch(tile, step, places, tables, is_split=spans > 1)
+                if seals_kv and own and (own + 1) * BLOCK_SIZE - 1 in step.positions[run.start : run.stop]:
+                    seals += blocks[own], sealed[own]
+        longest = max(tile.rows for tile in tiles)
+        shape = Shape(*shape[:2], size(len(tiles)), size(longest), spans, size(len(seals) // 2))
+
+    fields = [field for tile in tiles for field in tile]
+    sections = (
+        (step.token_ids, 0),
+        (step.positions, 0),
+        (slots, -1),
+        (step.wanted, 0),
+        (fields, 0),
+        (seals, -1),
+    )
+    numbers: list[int] = []
+    for (section, filler), length in zip(sections, shape.section_sizes, strict=True):
+        numbers += section + [filler] * (length - len(section))
+    return shape, numbers + tables
+
+
+def _runs(positions: list[int], rows: slice) -> Iterator[range]:
+    """Up to BLOCK_SIZE rows at a time, whose positions lie in one block."""
+    start = rows.start
+    for row in range(start + 1, rows.stop + 1):
+        if (
+            row in (rows.stop, start + BLOCK_SIZE)
+            or positions[row] // BLOCK_SIZE != positions[start] // BLOCK_SIZE
+        ):
+            yield range(start, row)
+            start = row
+
+
+def _by_branch(tile: Tile, step: Step, places: list[int], tables: list[int], is_split: bool) -> list[Tile]:
+    """A draft token whose slot is not its position reads its block through a path, which `tables` gains."""
+    rows = range(tile.row, tile.row + tile.rows)
+    if places[rows[-1]] == step.positions[rows[-1]]:
+        return [tile]
+    branches = [row for row in rows if places[row] != step.positions[row]]
+    tiles = []
+    # The spans before the tree's own are the same for all its tokens.
+    if is_split and (shared := (tile.end_block - 1) // SPAN_BLOCKS * SPAN_BLOCKS):
+        tiles.append(tile._replace(end_block=shared))
+        tile = tile._replace(first_block=shared)
+    tiles.append(tile._replace(rows=tile.rows - len(branches)))
+    for branch in branches:
+        tiles.append(tile._replace(row=branch, rows=1, path=len(tables)))
+        path, row = list(range(BLOCK_SIZE)), branch
+        while places[row] != step.positions[row]:
+            path[step.positions[row] % BLOCK_SIZE], row = places[row] % BLOCK_SIZE, step.parents[row]
+        tables += path
+    return tiles

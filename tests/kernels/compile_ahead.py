@@ -1,0 +1,120 @@
+"""Compiles every Triton kernel for a GPU that need not be there: `python compile_ahead.py 90`.
+
+It prints a line of JSON for each. The arguments are those of real steps, so Triton specialises as it would.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from kvpass.kernels.packed import PackedMatrix
+from kvpass.kernels.program import Columns, Pool
+from kvpass.kernels.sealed import SealedFormat
+from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
+from kvpass.kernels.triton.program import TritonProgram
+from kvpass.kernels.triton.target import Target
+from kvpass.weights.checkpoints.gguf_blocks import BLOCK_TYPES
+from kvpass.weights.rounding import FORMATS
+
+SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
+WIDTH, ROWS = 2048, 512
+
+
+class AbsentGpu:
+    def __init__(self, capability):
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device, self.get_current_stream = lambda: 0, lambda device: 0
+
+
+def rows(width, dtype=torch.float32):
+    return torch.empty(ROWS, width, dtype=dtype)
+
+
+def product(outputs, dtype, form=None, **more):
+    def matrix(count):
+        if form is None:
+            return torch.empty(count, WIDTH, dtype=dtype)
+        return PackedMatrix(torch.empty(form.nbytes(count, WIDTH), dtype=torch.uint8), form, (count, WIDTH))
+
+    weights = list(map(matrix, outputs))
+    return {"x": rows(WIDTH, dtype), "weights": weights, "round_inputs": dtype != torch.float32, **more}
+
+
+def attention(size, dtype, bits=0, **scoring):
+    pools = {
+        "keys": torch.empty(32, 2, size, BLOCK_SIZE, dtype=dtype),
+        "values": torch.empty(32, 2, BLOCK_SIZE, size, dtype=dtype),
+    }
+    rotation = {"cos": rows(size), "sin": rows(size), "first": [*range(size)], "second": [*range(size)]}
+    yield "store_kv", 0, {"k": rows(2 * size), "v": rows(2 * size), **pools, **rotation}
+    if bits:
+        record = SealedFormat(bits, size, size).record_bytes
+        pools |= {"sealed": torch.empty(32, 2, record, dtype=torch.uint8), "bits": bits}
+        yield "seal_kv", 0, pools
+    yield "attend", 8 * size, {"q": rows(8 * size), "scale": 0.1, **pools, **rotation, **scoring}
+
+
+def cases():
+    """Each op, the width of its result, and its arguments."""
+    x, bf16, int4 = rows(WIDTH), torch.bfloat16, FORMATS["int4"][0]
+    yield "embedding", WIDTH, {"table": rows(WIDTH, bf16), "by_position": False}
+    yield (
+        "embedding",
+        WIDTH,
+        {"table": product([64], bf16, FORMATS["int4"][1])["weights"][0], "by_position": False},
+    )
+    yield "select_rows", WIDTH, {"x": x}
+    yield "activate", WIDTH, {"x": x, "activation": "gelu"}
+    yield "arithmetic", WIDTH, {"x": x, "y": x, "operation": "div"}
+    yield "gather", 2, {"sources": [x], "columns": [1, 0]}
+    yield "norm", WIDTH, {"x": x, "size": WIDTH, "eps": 1e-5, "centred": True, "weight": x[0], "bias": x[0]}
+    yield "linear", 3072, product([2048, 512, 512], bf16, bias=torch.empty(3072), residual=rows(3072))
+    yield "gated_linear", 8192, product([8192, 8192], torch.float16, activation="silu")
+    yield "linear", 512, product([512], torch.float32)
+    yield "gated_linear", 512, product([512, 512], bf16, int4, activation="gelu_tanh")
+    yield "linear", 512, product([512], torch.float32, BLOCK_TYPES["Q5_K"].format)
+    yield from attention(128, bf16, window=1000, softcap=30.0)
+    yield from attention(64, bf16, bits=4)
+    yield from attention(256, torch.float32, bias=rows(2048))
+
+
+def compiled_kernels(target, op, width, arguments, tokens):
+    program, bound = TritonProgram(torch.device("cpu"), True, target), []
+
+    def operand(value):
+        if isinstance(value, list):
+            return list(map(operand, value))
+        if not isinstance(value, torch.Tensor | PackedMatrix):
+            return value
+        program.bind(slot := len(bound), value)
+        bound.append(value)
+        return Pool(slot, value.shape[1:]) if len(value.shape) > 2 else Columns(slot, 0, value.shape[-1])
+
+    program.add(op, operand(rows(width)) if width else None, {k: operand(v) for k, v in arguments.items()})
+    blocks = [*range(blocks_for(1024))]
+    step = Step([0] * tokens, [*range(1024 - tokens, 1024)], [tokens], [blocks], [0], [blocks])
+    return [launch.run(target, only_compile=True) for launch in program.prepare(0, 1, step).ops[0]]
+
+
+def main(capability):
+    triton.runtime.driver.set_active(AbsentGpu(capability))
+    target, seen = Target(capability, SHARED_BYTES[capability]), set()
+    for op, width, arguments in cases():
+        for tokens in (1, ROWS):
+            for kernel in compiled_kernels(target, op, width, arguments, tokens):
+                if kernel.hash not in seen:
+                    seen.add(kernel.hash)
+                    facts = {
+                        "kernel": kernel.name,
+                        "op": op,
+                        "tokens": tokens,
+                        "shared": kernel.metadata.shared,
+                    }
+                    print(json.dumps(facts | {"binary": len(kernel.asm["cubin"])}), flush=True)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
