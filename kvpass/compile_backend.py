@@ -1,22 +1,27 @@
 """`torch.compile(..., backend="kvpass")`: the same passes on whatever graph dynamo hands over."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from kvpass.capture.decompositions import DECOMPOSITIONS
-from kvpass.errors import KVPassError
 from kvpass.fallbacks import Fallbacks
-from kvpass.kernels.selection import choose_backend
+from kvpass.kernels.selection import choose_backend, triton_obstacle
 from kvpass.kernels.single_ops import SingleOps
 from kvpass.options import Options
-from kvpass.passes.graph import Depends
+from kvpass.passes.graph import Depends, arguments, aten, calls, keywords
 from kvpass.passes.pipeline import GRAPH_PASSES, run_passes
+from kvpass.passes.swap_attention import keep_attention_whole
 from kvpass.torch_private import taking_a_list, through_aten
+from kvpass.weights.graph_copies import readable
+
+# The others are about a cache and a decoding loop, and here the caller keeps both.
+_OPTIONS_OF_A_GRAPH = ("weights", "backend", "strict")
 
 
 def compile_graph(
@@ -28,49 +33,76 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """The entry point. `mode` tunes inductor, and means nothing here."""
     chosen = Options(**(options or {}))
-    if chosen.weights is not None:
-        raise KVPassError(
-            f"weights={chosen.weights!r} is not supported by torch.compile, whose graphs own no weights. "
-            "Use kvpass.optimize or kvpass.load for it."
-        )
-    fallbacks = Fallbacks(chosen.strict)
+    _warn_of_idle_options(chosen)
     tensors = [value for value in inputs if isinstance(value, Tensor)]
-    devices = {tensor.device for tensor in tensors} - {torch.device("cpu")}
-    backend = choose_backend(chosen.backend, next(iter(devices), torch.device("cpu")))
+    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+    backend = choose_backend(chosen.backend, device)
+
+    cause = None
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        fallbacks.add(
-            [], "the graph needs gradients (use torch.no_grad() for inference)", "it runs unchanged"
-        )
+        cause = "the graph needs gradients (use torch.no_grad() for inference)"
+    elif backend == "torch" and chosen.backend == "auto":
+        cause = triton_obstacle(device)
+    if cause:
+        Fallbacks(chosen.strict).add([], cause, "the graph runs unchanged")
         return module.forward
-    if devices and chosen.backend == "auto":
-        fallbacks.add(
-            [], f"there are no kernels for the device {devices.pop().type}", "the graph runs unchanged"
+    if backend == "torch" and chosen.weights:
+        Fallbacks(chosen.strict).add(
+            [], "the torch backend reads no packed weights", "weights= is not applied"
         )
-        return module.forward
+
+    keep_attention_whole(module)
     is_weight = [isinstance(value, nn.Parameter) for value in inputs]
-    return through_aten(functools.partial(_rewrite, is_weight, backend), DECOMPOSITIONS)(module, inputs)
+    kernels = None if backend == "torch" else SingleOps(backend, device)
+    rewrite = functools.partial(_rewrite, is_weight, kernels, chosen.weights, device)
+    return through_aten(rewrite, DECOMPOSITIONS)(module, inputs)
 
 
-def _rewrite(is_weight: list[bool], backend: str, module: GraphModule, _: list[Any]) -> Callable[..., Any]:
+def _warn_of_idle_options(chosen: Options) -> None:
+    changed = (f.name for f in dataclasses.fields(chosen) if getattr(chosen, f.name) != f.default)
+    if idle := [
+        name for name in changed if name not in _OPTIONS_OF_A_GRAPH and getattr(chosen, name) != "off"
+    ]:
+        cause = "torch.compile leaves the cache and the decoding loop to its caller"
+        remedy = "kvpass.optimize or kvpass.KVCache" if idle == ["kv"] else "kvpass.optimize"
+        Fallbacks(strict=False).add([], cause, f"{', '.join(idle)} cannot apply without {remedy}")
+
+
+def _rewrite(
+    is_weight: list[bool],
+    kernels: SingleOps | None,
+    weights: str | None,
+    device: torch.device,
+    module: GraphModule,
+    _: list[Any],
+) -> Callable[..., Any]:
     placeholders = module.graph.find_nodes(op="placeholder")
     # Inputs that alias one another may have been merged. Finding no weights is slower, but still right.
-    for node, flag in zip(
-        placeholders, is_weight if len(is_weight) == len(placeholders) else (), strict=False
-    ):
+    flags = is_weight if len(is_weight) == len(placeholders) else [False] * len(placeholders)
+    for node, flag in zip(placeholders, flags, strict=True):
         node.meta["depends"] = Depends.WEIGHTS if flag else Depends.TOKENS
-    for node in placeholders:
-        node.meta.setdefault("depends", Depends.TOKENS)
     run_passes(module, GRAPH_PASSES)
 
-    kernels = {} if backend == "torch" else SingleOps(backend).replacements()
-    for node in module.graph.nodes:
-        if node.op == "call_function" and node.target in kernels:
-            node.target = kernels[node.target]
+    replacements = kernels.replacements() if kernels else {}
+    for node in list(module.graph.nodes):
+        # A graph on a GPU may do some of its work on the CPU.
+        if calls(node, *replacements) and node.meta["val"].device == device:
+            node.target = replacements[node.target]
+            if (matrices := keywords(node).get("weights")) and all(map(_is_a_parameter, matrices)):
+                with module.graph.inserting_before(node):
+                    node.update_kwarg("weights", module.graph.call_function(readable, (matrices, weights)))
     module.recompile()
 
     def run(arguments: list[Any]) -> Any:
         # Autocast's casts are already in the graph.
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(device.type, enabled=False):
             return module.forward(*arguments)
 
     return taking_a_list(run)
+
+
+def _is_a_parameter(matrix: Node) -> bool:
+    """Or a view of one. A matrix that the graph computes is a new tensor on each call."""
+    while calls(matrix, aten.permute.default, aten.slice.Tensor):
+        matrix = arguments(matrix)[0]
+    return matrix.op == "placeholder"

@@ -18,7 +18,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "weights": (None, *FORMATS),
     "kv": (None, *BITS),
     "reuse": ("prefix", "off"),
-    "backend": ("auto", "avx512", "avx2", "generic", "triton", "torch"),
+    "backend": ("auto", "avx512", "avx2", "generic", "torch", "triton"),
     "strict": (False, True),
 }
 

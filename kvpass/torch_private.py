@@ -45,6 +45,17 @@ def without_compile_wrapper(module: nn.Module) -> nn.Module:
     return getattr(module, "_orig_mod", module)
 
 
+def compiled_methods(module: nn.Module) -> list[str]:
+    """The attributes that `module.compile()` and `module.forward = torch.compile(module.forward)` set."""
+    compiled = {name: vars(module).get(name) for name in ("forward", "_compiled_call_impl")}
+    originals = module._call_impl, type(module).forward.__get__(module)
+    return [
+        name
+        for name, method in compiled.items()
+        if getattr(method, "_torchdynamo_orig_callable", None) in originals
+    ]
+
+
 def mutates(op: OpOverload) -> bool:
     return op._schema.is_mutable
 
@@ -68,8 +79,9 @@ def through_aten(
     compiler: Callable[[GraphModule, list[Any]], Callable[..., Any]],
     decompositions: Mapping[OpOverload, Callable[..., Any]],
 ) -> Callable[..., Any]:
-    """A dynamo backend that hands `compiler` a functional ATen graph."""
-    return aot_autograd(fw_compiler=compiler, decompositions=dict(decompositions))
+    """A dynamo backend that hands `compiler` an ATen graph that changes no value, until it copies to its inputs."""
+    settings = {"decompositions": dict(decompositions), "keep_inference_input_mutations": True}
+    return aot_autograd(fw_compiler=compiler, **settings)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -94,11 +94,19 @@ def test_a_dropped_model_is_freed():
     assert [reference() for reference in references] == [None, None]
 
 
-def test_a_torch_compile_wrapper_is_accepted():
-    baseline = tiny.model()
-    wrapper = torch.compile(copy.deepcopy(baseline), backend="kvpass")
-    assert kvpass.optimize(wrapper) is wrapper
-    tiny.assert_parity(wrapper, baseline, INPUTS)
+@pytest.mark.parametrize("route", ["wrapper", "compile", "forward"])
+def test_a_model_that_has_been_through_torch_compile_is_accepted(route):
+    baseline, graphs = tiny.model(), []
+    model = copy.deepcopy(baseline)
+    if route == "wrapper":
+        model = torch.compile(model, backend=graphs.append)
+    elif route == "compile":
+        model.compile(backend=graphs.append)
+    else:
+        model.forward = torch.compile(model.forward, backend=graphs.append)
+    assert kvpass.optimize(model) is model
+    tiny.assert_parity(model, baseline, INPUTS)
+    assert not graphs
 
 
 def test_the_report_prints_and_is_json_ready():

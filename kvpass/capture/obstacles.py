@@ -6,7 +6,7 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from kvpass.errors import Unsupported
 from kvpass.passes.graph import FLOAT_DTYPES
-from kvpass.torch_private import forward_hooks
+from kvpass.torch_private import compiled_methods, forward_hooks
 from kvpass.transformers_private import attention_implementation, has_original_loop, is_idle_hook
 from kvpass.weights.packed_tensor import PackedTensor
 
@@ -24,7 +24,7 @@ def check_capturable(model: PreTrainedModel) -> None:
         if not all(map(is_idle_hook, forward_hooks(module))):
             raise Unsupported(f"{where} has a forward hook")
         for method in ("forward", "prepare_inputs_for_generation"):
-            if _is_replaced(module, method):
+            if _is_replaced(module, method) and method not in compiled_methods(module):
                 raise Unsupported(f"{where} has had its {method} replaced")
     for name, parameter in model.named_parameters():
         is_plain = type(parameter.data) is Tensor and type(parameter) is nn.Parameter

@@ -29,7 +29,7 @@ class Program(ABC):
     variant: str  # programs of one variant compute the same bits
     device: torch.device
     length = 0
-    # Whether an activation may lie in 16 bits, where only linears that round their inputs read it.
+    # Whether activations may lie in 16 bits. Its ops compute in fp32 all the same.
     takes_narrow_activations = False
 
     @abstractmethod

@@ -17,9 +17,9 @@ def choose_backend(wanted: str, device: torch.device) -> str:
     if device.type == "cpu" and wanted in ("auto", *native_backends()):
         return next(iter(native_backends())) if wanted == "auto" else wanted
     obstacle = None if wanted == "torch" else triton_obstacle(device)
-    available = [*(native_backends() if device.type == "cpu" else ()), *["triton"] * (not obstacle), "torch"]
     if wanted == "auto":
-        return available[0]
+        return "torch" if obstacle else "triton"
+    available = [*(native_backends() if device.type == "cpu" else ()), "torch", *["triton"] * (not obstacle)]
     if wanted not in available:
         where = "this CPU" if device.type == "cpu" else f"the device {device}"
         why = f": {obstacle}" if wanted == "triton" else ""

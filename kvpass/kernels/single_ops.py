@@ -1,5 +1,6 @@
 """The op set one call at a time, on tensors, for graphs that `torch.compile` runs itself and for packing."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,9 @@ from kvpass.kernels.program import Columns, Pool, Program
 from kvpass.kernels.selection import make_program
 from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
 
+# What every backend takes.
+_WIDEST_HEAD, _WIDEST_NORM = 256, 1 << 16
+
 
 class _Call:
     """Binds tensors to consecutive slots of a program."""
@@ -27,8 +31,13 @@ class _Call:
         self._slots += 1
         return Columns(self._slots - 1, 0, tensor.shape[-1])
 
-    def rows(self, tensor: Tensor) -> Columns:
-        return self.matrix(tensor.reshape(-1, tensor.shape[-1]).float().contiguous())
+    def dtype_for(self, tensor: Tensor) -> torch.dtype:
+        return tensor.dtype if self.program.takes_narrow_activations else torch.float32
+
+    def rows(self, tensor: Tensor, dims: int = 1) -> Columns:
+        """A row is the last `dims` dimensions."""
+        plain = tensor.to(self.dtype_for(tensor), memory_format=torch.contiguous_format).contiguous()
+        return self.matrix(plain.view(-1, math.prod(plain.shape[-dims:])))
 
     def pool(self, blocks: int, block_shape: tuple[int, int, int], like: Tensor) -> Pool:
         return Pool(self.matrix(like.new_empty(blocks, *block_shape)).slot, block_shape)
@@ -64,6 +73,8 @@ class SingleOps:
         return self._product(reference.gated_linear, len(weights[0]), x, weights, arguments)
 
     def norm(self, x: Tensor, **arguments: Any) -> Tensor:
+        if not 0 < arguments["size"] <= _WIDEST_NORM:
+            return reference.norm(x, **arguments)
         return self._row_by_row("norm", x.shape[-1], x, arguments)
 
     def masked_attention(
@@ -71,29 +82,40 @@ class SingleOps:
     ) -> Tensor:
         batch, heads, tokens, key_size = q.shape
         _, kv_heads, length, value_size = v.shape
-        if not (q.numel() and v.numel()):
+        if not (q.numel() and v.numel()) or max(key_size, value_size) > _WIDEST_HEAD:
             return reference.masked_attention(q, k, v, mask, causal, scale)
+        last_read = [min(token, length - 1) if causal else length - 1 for token in range(tokens)]
+        bias = None
+        if mask is not None:
+            bias = torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask
+            bias = bias.expand(batch, 1, tokens, length)
+            # A static cache is mostly empty. To ask a GPU how far it is filled would cost more than it saves.
+            if bias.is_cpu:
+                unmasked = ((bias != -torch.inf) * torch.arange(length, device="cpu")).amax((0, 1, 3))
+                last_read = list(map(min, last_read, unmasked.cummax(0).values.tolist()))
+        length = last_read[-1] + 1
         each = blocks_for(length)
         blocks = [list(range(row * each, (row + 1) * each)) for row in range(batch)]
 
         def step(positions: list[int]) -> Step:
             return Step([0] * len(positions) * batch, positions * batch, [len(positions)] * batch, blocks, [])
 
-        out = q.new_empty(batch, tokens, heads * value_size, dtype=torch.float32)
         with self._call() as call:
             pools = {
                 "keys": call.pool(batch * each, (kv_heads, key_size, BLOCK_SIZE), k),
                 "values": call.pool(batch * each, (kv_heads, BLOCK_SIZE, value_size), k),
             }
-            flat_q, flat_k, flat_v = (call.rows(x.transpose(1, 2).flatten(2)) for x in (q, k, v))
+            flat_k, flat_v = (call.rows(x[:, :, :length].transpose(1, 2), dims=2) for x in (k, v))
             call.run("store_kv", None, {"k": flat_k, "v": flat_v, **pools}, step(list(range(length))))
 
-            arguments = {"q": flat_q, "scale": key_size**-0.5 if scale is None else scale, **pools}
-            if mask is not None:
-                bias = torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask
-                arguments["bias"] = call.rows(bias.expand(batch, 1, tokens, length))
-            last_read = [min(token, length - 1) if causal else length - 1 for token in range(tokens)]
-            call.run("attend", out, arguments, step(last_read))
+            arguments = {
+                "q": call.rows(q.transpose(1, 2), dims=2),
+                "scale": key_size**-0.5 if scale is None else scale,
+            }
+            if bias is not None:
+                arguments["bias"] = call.rows(bias[..., :length])
+            out = q.new_empty(batch, tokens, heads * value_size, dtype=call.dtype_for(q))
+            call.run("attend", out, arguments | pools, step(last_read))
         return out.to(q.dtype).unflatten(2, (heads, value_size)).transpose(1, 2)
 
     def unpack(self, matrix: PackedMatrix, indices: list[int], out: Tensor) -> None:
@@ -120,17 +142,20 @@ class SingleOps:
         weights: Sequence[Tensor],
         arguments: dict[str, Any],
     ) -> Tensor:
-        # Weights are graph inputs here, so a repacked copy would have to be made on every call.
-        if not all(weight.is_contiguous() and weight.numel() for weight in weights):
+        # A copy along the rows of a matrix that the graph computes would be made again on every call.
+        if not all(
+            0 not in w.shape and (isinstance(w, PackedMatrix) or w.is_contiguous() or w.is_cuda)
+            for w in weights
+        ):
             return op(x, weights, **arguments)
         return self._row_by_row(op.__name__, width, x, arguments, weights)
 
     def _row_by_row(
         self, op: str, width: int, x: Tensor, arguments: dict[str, Any], weights: Sequence[Tensor] = ()
     ) -> Tensor:
-        out = x.new_empty(*x.shape[:-1], width, dtype=torch.float32)
-        if zeros := [0] * x.shape[:-1].numel():
-            with self._call() as call:
+        with self._call() as call:
+            out = x.new_empty(*x.shape[:-1], width, dtype=call.dtype_for(x))
+            if zeros := [0] * x.shape[:-1].numel():
                 operands = {
                     name: call.rows(value) if isinstance(value, Tensor) else value
                     for name, value in {"x": x, **arguments}.items()

@@ -23,6 +23,7 @@ from kvpass.passes.share_duplicates import ShareDuplicates
 from kvpass.passes.split_linears import SplitLinears
 from kvpass.passes.swap_attention import SwapAttention
 from kvpass.passes.widen_activations import WidenActivations
+from kvpass.passes.write_in_place import WriteInPlace
 
 _FUSIONS = (FuseNorms, RecognizeActivations, SplitLinears, FuseGatedMLP, FuseEpilogues, MergeLinears)
 
@@ -43,7 +44,7 @@ DECODER_PASSES: tuple[type[Pass], ...] = (
 )
 
 # For any graph from `torch.compile`: its inputs, outputs and dtypes stay as they are.
-GRAPH_PASSES: tuple[type[Pass], ...] = (RemoveNoops, RecognizeLinears, *_FUSIONS, SwapAttention)
+GRAPH_PASSES: tuple[type[Pass], ...] = (RemoveNoops, RecognizeLinears, *_FUSIONS, SwapAttention, WriteInPlace)
 
 
 def run_passes(

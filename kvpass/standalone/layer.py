@@ -10,6 +10,7 @@ from transformers.cache_utils import CacheLayerMixin
 from kvpass.errors import KVPassError
 from kvpass.kernels.sealed import SealedFormat
 from kvpass.kernels.step import BLOCK_SIZE, blocks_for
+from kvpass.standalone import tickets
 
 
 class KV(NamedTuple):
@@ -27,6 +28,11 @@ class KV(NamedTuple):
         return KV(*(torch.cat(tensors, dim=2) for tensors in zip(*parts, strict=True)))
 
 
+class _Contents(NamedTuple):
+    blocks: list[KV | Tensor]  # a sealed one is [batch, kv_heads, bytes of a record]
+    empty: KV  # no tokens, in the shape, dtype and place of the first that came
+
+
 class BlockLayer(CacheLayerMixin):
     is_sliding = False
     is_croppable = True
@@ -39,12 +45,32 @@ class BlockLayer(CacheLayerMixin):
 
     def reset(self) -> None:
         self._length = 0
-        self._blocks: list[KV | Tensor] = []  # a sealed one is [batch, kv_heads, bytes of a record]
-        self._empty: KV | None = None  # no tokens, in the shape, dtype and place of the first that came
+        self._ticket: Tensor | None = None  # for its contents
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = vars(self) | {"_blocks": self._blocks, "_empty": self._empty}
+        return {name: value for name, value in state.items() if name != "_ticket"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._bits, self._max_length, self._length = state["_bits"], state["_max_length"], state["_length"]
+        self._ticket = state["_empty"] and tickets.issue(_Contents(state["_blocks"], state["_empty"]))
 
     @property
     def is_initialized(self) -> bool:
-        return self._empty is not None
+        return self._ticket is not None
+
+    @property
+    def _blocks(self) -> list[KV | Tensor]:
+        return [] if self._ticket is None else tickets.redeem(self._ticket).blocks
+
+    @_blocks.setter
+    def _blocks(self, blocks: list[KV | Tensor]) -> None:
+        assert self._empty is not None
+        self._ticket = tickets.issue(_Contents(blocks, self._empty))
+
+    @property
+    def _empty(self) -> KV | None:
+        return None if self._ticket is None else tickets.redeem(self._ticket).empty
 
     @property
     def keys(self) -> Tensor | None:
@@ -59,7 +85,8 @@ class BlockLayer(CacheLayerMixin):
         return sum(tensor.nbytes for block in self._blocks for tensor in _tensors_of(block))
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        self._empty = KV(*(x.new_empty(*x.shape[:2], 0, x.shape[3]) for x in (key_states, value_states)))
+        empty = KV(*(x.new_empty(*x.shape[:2], 0, x.shape[3]) for x in (key_states, value_states)))
+        self._ticket = tickets.issue(_Contents([], empty))
 
     def get_seq_length(self) -> int:
         return self._length
@@ -73,7 +100,17 @@ class BlockLayer(CacheLayerMixin):
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        joined = self.read_with(new := KV(key_states, value_states))
+        if not torch.compiler.is_compiling():
+            return self._append(KV(key_states, value_states))
+        if key_states.requires_grad or value_states.requires_grad:
+            return torch.compiler.disable(self._append)(KV(key_states, value_states))
+        settings = self._length, self._bits, self._max_length
+        keys, values, self._ticket = _append_in_a_graph(key_states, value_states, self._ticket, *settings)
+        self._length += key_states.shape[2]
+        return keys, values
+
+    def _append(self, new: KV) -> KV:
+        joined = self.read_with(new)
         self.write(self._length, new)
         return joined
 
@@ -132,7 +169,7 @@ class BlockLayer(CacheLayerMixin):
     def _change_rows(self, change: Callable[[Tensor], Tensor]) -> None:
         if self._empty:
             blocks = [KV(*map(change, b)) if isinstance(b, KV) else change(b) for b in self._blocks]
-            self._blocks, self._empty = blocks, KV(*map(change, self._empty))
+            self._ticket = tickets.issue(_Contents(blocks, KV(*map(change, self._empty))))
 
     def _stored(self, index: int, block: KV) -> KV | Tensor:
         if self._bits and index > 0 and block.keys.shape[2] == BLOCK_SIZE:
@@ -157,6 +194,28 @@ class BlockLayer(CacheLayerMixin):
                     f"The cache expects the shape {expected}, but got {list(given.shape)}. "
                     "Call reset() before using it for another batch size or model."
                 )
+
+
+@torch.library.custom_op("kvpass::append_to_cache", mutates_args=())
+def _append_in_a_graph(
+    keys: Tensor, values: Tensor, ticket: Tensor | None, length: int, bits: int, max_length: int | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One op to `torch.compile`, whatever blocks there are. It returns a ticket for the new ones."""
+    layer = BlockLayer(bits, max_length)
+    layer._ticket, layer._length = ticket, length
+    joined = layer._append(KV(keys, values))
+    # A ticket of its own, also if no token came: an op may not return its input.
+    return (
+        joined.keys.contiguous(),
+        joined.values.contiguous(),
+        tickets.issue(_Contents(layer._blocks, layer._empty)),
+    )  # type: ignore[arg-type]
+
+
+@_append_in_a_graph.register_fake
+def _(keys: Tensor, values: Tensor, ticket: Tensor | None, length: int, *_: Any) -> tuple[Tensor, ...]:
+    joined = (x.new_empty(*x.shape[:2], length + x.shape[2], x.shape[3]) for x in (keys, values))
+    return *joined, tickets.blank()
 
 
 def _tensors_of(block: KV | Tensor) -> tuple[Tensor, ...]:

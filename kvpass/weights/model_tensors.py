@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from kvpass.torch_private import compiled_methods
 from kvpass.transformers_private import GENERATION_STATE
 
 _MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
@@ -23,11 +24,8 @@ def named_tensors(model: nn.Module, remove_duplicate: bool = True) -> dict[str, 
 
 def module_settings(module: nn.Module) -> dict[str, Any]:
     """A module's plain attributes, such as its eps, its config and whether it is training."""
-    return {
-        name: value
-        for name, value in vars(module).items()
-        if name not in _MODULE_BOOKKEEPING and name not in GENERATION_STATE
-    }
+    left_out = {*_MODULE_BOOKKEEPING, *GENERATION_STATE, *compiled_methods(module)}
+    return {name: value for name, value in vars(module).items() if name not in left_out}
 
 
 def configs_of(model: nn.Module) -> list[PreTrainedConfig]:
@@ -36,11 +34,14 @@ def configs_of(model: nn.Module) -> list[PreTrainedConfig]:
 
 
 def sharing_tensors(model: PreTrainedModel) -> PreTrainedModel:
-    """An unoptimized copy of the modules and configs, with the very same tensors."""
+    """An unoptimized, uncompiled copy of the modules and configs, with the very same tensors."""
     state = GENERATION_STATE.intersection(vars(model)) - {"generation_config"}
     left_out = {id(value): None for name in state if not isinstance(value := vars(model)[name], int)}
     shared = {id(tensor): tensor for tensor in named_tensors(model).values()}
     twin = copy.deepcopy(model, {**shared, **left_out})
     for name in state:
         delattr(twin, name)
+    for module, copied in zip(model.modules(), twin.modules(), strict=True):
+        for name in compiled_methods(module):
+            vars(copied).pop(name, None)
     return twin

@@ -45,7 +45,7 @@ class Snapshot:
         # These views keep each storage alive, so no other tensor can turn up at its address.
         self._views: defaultdict[object, list[Tensor]] = defaultdict(list)
         for name, tensor in named.items():
-            self._views[tensor.dtype, tensor.device].append(_spread_view(tensor, every_row=name in copied))
+            self._views[tensor.dtype, tensor.device].append(spread_view(tensor, every_row=name in copied))
         self._samples = self._current_samples()
 
     def is_current(self) -> bool:
@@ -88,7 +88,7 @@ def _is_same(first: Any, second: Any) -> bool:
     )
 
 
-def _spread_view(tensor: Tensor, every_row: bool) -> Tensor:
+def spread_view(tensor: Tensor, every_row: bool) -> Tensor:
     extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     step = 1
     if extent > _SMALL and every_row:

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from optimum.fx.optimization import Transformation
 from torch import nn
 from torch.fx import GraphModule
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from kvpass.capture.recorder import Recorder
 from kvpass.errors import Unsupported
@@ -321,17 +320,3 @@ def test_what_depends_on_position_alone_is_looked_up_in_a_table():
     torch.testing.assert_close(table, (POSITIONS.T * GAIN).sin())
     torch.testing.assert_close(case.run(table=table)[0], case.expected[0])
     assert _token_ops(case) == "embedding embedding arithmetic store_kv attend select_rows"
-
-
-@pytest.mark.parametrize(("mask_heads", "swapped"), [(1, True), (2, False)])
-def test_sdpa_is_swapped_unless_its_mask_differs_by_head(mask_heads, swapped):
-    mask = torch.randn(1, mask_heads, TOKENS, TOKENS)
-
-    inputs = [*torch.randn(3, 1, 2, TOKENS, 4), mask]
-    module = make_fx(lambda q, k, v, mask: F.scaled_dot_product_attention(q, k, v, mask))(*inputs)
-    for node in module.graph.find_nodes(op="placeholder"):
-        node.meta["depends"] = Depends.TOKENS
-    assert "_scaled_dot_product" in module.code
-    pipeline.SwapAttention()(module)
-    assert ("masked_attention" in module.code, "_scaled_dot_product" in module.code) == (swapped, not swapped)
-    torch.testing.assert_close(module(*inputs), F.scaled_dot_product_attention(*inputs))

@@ -198,8 +198,3 @@ def test_the_disk_tier_tells_the_formats_apart(tmp_path):
         tiny.answer(model, tiny.text(140))
         kvpass.cache(model).flush()
         assert bool(kvpass.report(model).last.reused_tokens) == reused
-
-
-def test_torch_compile_refuses_the_option():
-    with torch.no_grad(), pytest.raises(Exception, match=r"kvpass\.optimize or kvpass\.load"):
-        torch.compile(torch.nn.Linear(4, 4), backend="kvpass", options={"weights": "int8"})(torch.ones(1, 4))

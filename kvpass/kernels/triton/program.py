@@ -62,7 +62,7 @@ class TritonProgram(Program):
         self.variant = f"triton {triton.__version__} for sm_{self._target.capability}"
         self._repeats = repeats
         self._workspace = Workspace(device)
-        self._numbers = torch.empty(_FIRST_NUMBERS, dtype=torch.int32, device=device)  # the step
+        self._numbers = self._room_for(_FIRST_NUMBERS)  # the step
         self._bound: dict[int, Tensor | PackedMatrix] = {}
         self._instructions: list[_Instruction] = []
         self._ranges: dict[tuple[int, int], _Range] = {}
@@ -95,7 +95,7 @@ class TritonProgram(Program):
         )
         if len(numbers) > len(self._numbers):
             self._ranges.clear()
-            self._numbers = self._numbers.new_empty(power_of_two(len(numbers)))
+            self._numbers = self._room_for(len(numbers))
             known = self._resolve(first, last)
         # CUDA has taken its copy of memory that is not pinned by the time that this returns.
         self._numbers[: len(numbers)].copy_(torch.from_numpy(np.array(numbers, np.int32)), non_blocking=True)
@@ -113,6 +113,11 @@ class TritonProgram(Program):
 
     def padded(self, rows: int) -> int:
         return bucket(rows) if self._repeats else rows
+
+    def _room_for(self, numbers: int) -> Tensor:
+        # An inference tensor could not be written to outside that mode.
+        with torch.inference_mode(False):
+            return torch.empty(power_of_two(numbers), dtype=torch.int32, device=self.device)
 
     def _resolve(self, first: int, last: int) -> _Range:
         instructions = [

@@ -1,0 +1,82 @@
+"""`torch.compile`'s kvpass backend against eager and inductor, on the CPU: `make bench-compile`."""
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from statistics import median
+
+import torch
+import transformers
+
+from benchmarks.contestants import Generate
+from benchmarks.machine import describe_cpu
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--decode", type=int, default=64, help="tokens to generate")
+    parser.add_argument("--no-inductor", action="store_true", help="leave out the peer that takes minutes")
+    args = parser.parse_args()
+    transformers.logging.disable_progress_bar()
+    # All contestants compile the same `forward`, and share its limit.
+    torch.compiler.config.recompile_limit = 32
+
+    compilers = {
+        "kvpass": {"backend": "kvpass"},
+        "kvpass, int8": {"backend": "kvpass", "options": {"weights": "int8"}},
+    }
+    if not args.no_inductor:
+        compilers["inductor"] = {"backend": "inductor"}
+    contestants = [
+        Generate(f"eager {n}", args.model, d) for n, d in (("bf16", torch.bfloat16), ("fp32", torch.float32))
+    ]
+    compile_seconds = {}
+    with tempfile.TemporaryDirectory() as empty:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = empty
+        for name, settings in compilers.items():
+            for cache in ("dynamic", "static") if "options" not in settings else ("dynamic",):
+                print(f"compiling {name}, {cache} cache", file=sys.stderr)
+                contestants.append(
+                    contestant := Generate(f"{name}, {cache} cache", args.model, torch.bfloat16)
+                )
+                compile_seconds[contestant.name] = _compile(contestant, settings, cache, args.decode)
+
+        rates = defaultdict(list)
+        for number in range(args.rounds):
+            print(f"round {number + 1} of {args.rounds}", file=sys.stderr)
+            for contestant in contestants[:: -1 if number % 2 else 1]:
+                rates[contestant.name].append(contestant.decode(args.decode))
+
+    ours = "kvpass, dynamic cache"
+    print(
+        f"\n{args.model}, {torch.get_num_threads()} threads of {describe_cpu()}. Medians of {args.rounds} rounds.\n"
+    )
+    print(f"| contestant | decode, tokens/s (range) | {ours} is | compile, s |\n|---|---|---|---|")
+    for name, of_rounds in rates.items():
+        ratio = median(a / b for a, b in zip(rates[ours], of_rounds, strict=True))
+        rate = f"{median(of_rounds):.1f} ({min(of_rounds):.1f} to {max(of_rounds):.1f})"
+        seconds = f"{compile_seconds[name]:.0f}" if name in compile_seconds else ""
+        print(f"| {name} | {rate} | {ratio:.2f}x | {seconds} |")
+
+
+def _compile(contestant: Generate, settings: dict, cache: str, tokens: int) -> float:
+    """The seconds that a first reply takes more than a second one."""
+    if cache == "static":
+        contestant.model.generation_config.cache_implementation = cache
+    contestant.model.compile(**settings)
+    # Or dynamo would remember from earlier contestants which sizes change, and skip a graph.
+    torch._dynamo.pgo.reset_code_state()
+    times = [time.perf_counter()]
+    for _ in range(2):
+        contestant.decode(tokens)
+        times.append(time.perf_counter())
+    return 2 * times[1] - times[0] - times[2]
+
+
+if __name__ == "__main__":
+    main()
