@@ -66,6 +66,8 @@ class Contestant:
         if self._cache is not None and prompt + new <= self._cache.get_max_length():
             self._cache.reset()
             settings[CACHE_ARGUMENT] = self._cache
+        if "generate" in vars(self.model):
+            kvpass.cache(self.model).clear()  # or it would grow, and record its graphs again, in some rounds
         torch.cuda.synchronize()
         start = time.perf_counter()
         self.model.generate(ids, **settings)

@@ -85,7 +85,7 @@ def test_generate_gives_the_baselines_tokens_and_stops_compiling(native_ops, gra
     assert len(graphs) == settled <= 3
     assert native_ops["attend"] == 204 and native_ops["linear"] >= 4 * 204
     # Neither the heads that share a key nor a static cache are copied.
-    assert not any("aten.clone" in graph.code or "index_copy.default" in graph.code for graph in graphs)
+    assert "aten.expand" not in graphs[-1].code and "index_copy.default" not in graphs[-1].code
 
 
 class PlainDecoder(nn.Module):

@@ -34,7 +34,7 @@ def on_gpu(inputs):
 
 
 @pytest.mark.parametrize(
-    "kind", ["llama", "mistral", "phi3", "gpt_neox", "cohere", "falcon", "gemma3_text", "opt"]
+    "kind", ["llama", "mistral", "phi3", "gpt_neox", "cohere", "stablelm", "gemma3_text", "opt"]
 )
 def test_a_model_on_a_gpu_picks_triton_and_gives_the_baselines_tokens(kind):
     optimized, baseline = tiny.pair(kind, options=STRICT, device="cuda")

@@ -69,6 +69,8 @@ class TritonProgram(Program):
 
     def bind(self, slot: int, tensor: Tensor | PackedMatrix) -> None:
         require(tensor.data.device == self._numbers.device, f"a tensor is not on {self._numbers.device}")
+        if slot in self._bound:
+            self._finish()
         self._ranges.clear()
         self._bound[slot] = tensor.detach() if isinstance(tensor, Tensor) else tensor
 
@@ -94,6 +96,7 @@ class TritonProgram(Program):
             step, self._repeats, limits.block is not None, limits.sealed_block is not None
         )
         if len(numbers) > len(self._numbers):
+            self._finish()
             self._ranges.clear()
             self._numbers = self._room_for(len(numbers))
             known = self._resolve(first, last)
@@ -102,6 +105,7 @@ class TritonProgram(Program):
 
         replay = known.replays[shape] = known.replays.pop(shape, None) or self._launches(known, shape)
         if len(known.replays) > _MOST_SHAPES:
+            self._finish()
             del known.replays[next(iter(known.replays))]
         return replay
 
@@ -113,6 +117,11 @@ class TritonProgram(Program):
 
     def padded(self, rows: int) -> int:
         return bucket(rows) if self._repeats else rows
+
+    def _finish(self) -> None:
+        """Before memory is let go. torch would hand it out at once on the stream that it was made on."""
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
 
     def _room_for(self, numbers: int) -> Tensor:
         # An inference tensor could not be written to outside that mode.

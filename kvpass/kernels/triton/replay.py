@@ -2,6 +2,7 @@
 
 import contextvars
 import logging
+import os
 import threading
 import time
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from kvpass.kernels.triton.target import Target
 _interpreting = threading.Lock()
 # Another thread can spoil a recording, by waiting for the whole device.
 _ATTEMPTS = 3
+_COMPILERS = 8
 _log = logging.getLogger(__name__)
 
 
@@ -50,7 +52,7 @@ class Replay:
         contextvars.copy_context().run(self._compile)
 
     def _compile(self) -> None:
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool, triton.AsyncCompileMode(pool):
+        with ThreadPoolExecutor(min(_COMPILERS, os.cpu_count() or 1)) as pool, triton.AsyncCompileMode(pool):
             self._launch(self.ops, only_compile=True)
 
     def run_timed(self) -> list[float]:

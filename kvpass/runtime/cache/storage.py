@@ -105,8 +105,9 @@ class KVStorage:
 
     def pack(self, block: Block, tokens: int) -> np.ndarray:
         """The bytes of a block's first tokens. For a full block on a CPU, they are no copy."""
+        there = self.row(block)  # first, as the blocks may be moving to a larger arena
         self.order.catch_up()
-        row = self.row(block).cpu().numpy()
+        row = there.cpu().numpy()
         return row if tokens == BLOCK_SIZE else np.concatenate(list(self._filled(row, tokens)), axis=None)
 
     def unpack(self, block: Block, tokens: int, packed: np.ndarray | Tensor) -> None:
