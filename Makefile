@@ -1,13 +1,15 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+SYSTEM_PATH := $(PATH)
 export PATH := $(abspath $(BIN)):$(PATH)
 
 NATIVE := $(shell find kvpass/kernels/cpu/csrc -type f)
 CPP := $(NATIVE) tests/emulated/avx512.h benchmarks/ceilings.cpp
 PYTEST := $(BIN)/pytest -q -n auto --dist loadgroup
+GPU_TESTS := tests/test_gpu.py tests/test_triton_backend.py tests/kernels/test_triton_ops.py tests/test_compile_backend.py
 
-.PHONY: demo test test-avx512 test-package bench bench-cache bench-speculation bench-quantization kv-quality parity lint format install clean
+.PHONY: demo test test-avx512 test-package gpu-check gpu-wheels bench bench-compile bench-cache bench-speculation bench-quantization kv-quality parity lint format install clean
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -25,6 +27,24 @@ test-avx512: install
 # Installs a wheel, and the last commit through git, and runs the demo on each from outside the checkout.
 test-package: install
 	bash tests/check_package.sh
+
+# The GPU tests and benchmark, with no network, on the torch, transformers and Triton that $(PYTHON) has.
+# It installs kvpass and wheels/ into build/gpu, and changes nothing else.
+gpu-check: export PATH := $(SYSTEM_PATH)
+gpu-check: export PYTHONPATH := $(abspath build/gpu):$(CURDIR)
+gpu-check: export PYTHONSAFEPATH := 1
+gpu-check:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('gpu-check needs a CUDA device.')"
+	$(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation --upgrade --target build/gpu . $(wildcard wheels/*.whl)
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 12 -m "gpu or triton" $(GPU_TESTS)
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
+
+# Where there is a network: fetches what kvpass needs and an image with torch and transformers tends to lack.
+gpu-wheels:
+	$(PYTHON) -m pip download -q --no-deps --only-binary :all: -d wheels gguf optimum platformdirs
+
+bench-compile: install
+	$(BIN)/python -m benchmarks.torch_compile $(ARGS)
 
 bench: install
 	$(BIN)/python -m benchmarks.speed $(ARGS)

@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from kvpass.capture.decompositions import DECOMPOSITIONS
 from kvpass.fallbacks import Fallbacks
+from kvpass.kernels import reference
 from kvpass.kernels.selection import choose_backend, triton_obstacle
 from kvpass.kernels.single_ops import SingleOps
 from kvpass.options import Options
-from kvpass.passes.graph import Depends, arguments, aten, calls, keywords
+from kvpass.passes.chain_row_ops import chain_row_ops
+from kvpass.passes.graph import Depends, val
 from kvpass.passes.pipeline import GRAPH_PASSES, run_passes
 from kvpass.passes.swap_attention import keep_attention_whole
 from kvpass.torch_private import taking_a_list, through_aten
@@ -83,14 +85,14 @@ def _rewrite(
         node.meta["depends"] = Depends.WEIGHTS if flag else Depends.TOKENS
     run_passes(module, GRAPH_PASSES)
 
-    replacements = kernels.replacements() if kernels else {}
-    for node in list(module.graph.nodes):
-        # A graph on a GPU may do some of its work on the CPU.
-        if calls(node, *replacements) and node.meta["val"].device == device:
-            node.target = replacements[node.target]
-            if (matrices := keywords(node).get("weights")) and all(map(_is_a_parameter, matrices)):
-                with module.graph.inserting_before(node):
-                    node.update_kwarg("weights", module.graph.call_function(readable, (matrices, weights)))
+    def copies(matrices: list[Tensor]) -> list[Any]:
+        return readable(matrices, weights)
+
+    if kernels is not None:
+        chain_row_ops(module.graph, device, kernels.chain, copies)
+        for node in module.graph.find_nodes(op="call_function", target=reference.masked_attention):
+            if val(node).device == device:
+                node.target = kernels.masked_attention
     module.recompile()
 
     def run(arguments: list[Any]) -> Any:
@@ -99,10 +101,3 @@ def _rewrite(
             return module.forward(*arguments)
 
     return taking_a_list(run)
-
-
-def _is_a_parameter(matrix: Node) -> bool:
-    """Or a view of one. A matrix that the graph computes is a new tensor on each call."""
-    while calls(matrix, aten.permute.default, aten.slice.Tensor):
-        matrix = arguments(matrix)[0]
-    return matrix.op == "placeholder"

@@ -14,6 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["OpOverload", "TorchDispatchMode", "with_real_tensors"]
 
+# What `nn.RMSNorm` calls on a GPU.
+FUSED_RMS_NORM = torch.ops.aten._fused_rms_norm.default
+
 
 class WrapperTensor(Tensor):
     """A tensor with a shape and a dtype but no storage. Its subclass's `__torch_dispatch__` runs every op."""

@@ -221,10 +221,12 @@ def test_the_triton_kernels_serve_a_compiled_forward(monkeypatch, cache):
 
 
 @torch.no_grad()
-def test_a_bf16_model_keeps_its_dtypes_and_accuracy(native_ops):
+def test_a_bf16_model_keeps_its_dtypes_and_accuracy(native_ops, graphs):
     model, ids = tiny.model(dtype=torch.bfloat16), tiny.prompts(60, 60)["input_ids"]
     ours, exact = torch.compile(model, backend="kvpass")(ids).logits, copy.deepcopy(model).float()(ids).logits
     assert ours.dtype == torch.bfloat16 and native_ops["attend"] == 2
+    # All between two attentions is one call.
+    assert sum(getattr(node.target, "__name__", "") == "run_chain" for node in graphs[0].graph.nodes) == 3
     assert (ours - exact).abs().mean() <= (model(ids).logits - exact).abs().mean()
 
 

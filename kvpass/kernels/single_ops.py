@@ -1,10 +1,10 @@
-"""The op set one call at a time, on tensors, for graphs that `torch.compile` runs itself and for packing."""
+"""The op set a few ops at a time, on tensors, for graphs that `torch.compile` runs itself and for packing."""
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +16,23 @@ from kvpass.kernels.selection import make_program
 from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
 
 # What every backend takes.
-_WIDEST_HEAD, _WIDEST_NORM = 256, 1 << 16
+_WIDEST_HEAD, WIDEST_NORM = 256, 1 << 16
+
+
+class Value(NamedTuple):
+    """One of a chain's inputs, or the result of one of its links."""
+
+    number: int
+    is_result: bool
+
+
+class Link(NamedTuple):
+    """A linear or a norm. A Value stands for each tensor, and for the list of a linear's weights."""
+
+    op: str
+    arguments: dict[str, Any]
+    dtype: torch.dtype
+    is_returned: bool
 
 
 class _Call:
@@ -37,7 +53,9 @@ class _Call:
     def rows(self, tensor: Tensor, dims: int = 1) -> Columns:
         """A row is the last `dims` dimensions."""
         plain = tensor.to(self.dtype_for(tensor), memory_format=torch.contiguous_format).contiguous()
-        return self.matrix(plain.view(-1, math.prod(plain.shape[-dims:])))
+        if plain.dim() != 2 or dims != 1:
+            plain = plain.view(math.prod(plain.shape[:-dims]), math.prod(plain.shape[-dims:]))
+        return self.matrix(plain)
 
     def pool(self, blocks: int, block_shape: tuple[int, int, int], like: Tensor) -> Pool:
         return Pool(self.matrix(like.new_empty(blocks, *block_shape)).slot, block_shape)
@@ -52,30 +70,46 @@ def _step_of(token_ids: list[int]) -> Step:
 
 
 class SingleOps:
-    """A method that is named after a reference op takes its arguments."""
+    """Safe for several threads. It keeps no tensor past a call."""
 
     def __init__(self, backend: str, device: torch.device | str = "cpu") -> None:
         self._backend, self._device = backend, torch.device(device)
         self._local = threading.local()
 
-    def replacements(self) -> dict[Callable[..., Any], Callable[..., Any]]:
-        return {
-            reference.linear: self.linear,
-            reference.gated_linear: self.gated_linear,
-            reference.norm: self.norm,
-            reference.masked_attention: self.masked_attention,
-        }
+    def chain(self, links: Sequence[Link], inputs: Sequence[Any]) -> list[Tensor | None]:
+        """Runs ops that all have the same rows in one call, and returns the results that are asked for."""
+        x = inputs[links[0].arguments["x"].number]
+        rows, results, places = x.shape[:-1], [], {}
+        with self._call() as call:
 
-    def linear(self, x: Tensor, weights: Sequence[Tensor], **arguments: Any) -> Tensor:
-        return self._product(reference.linear, sum(map(len, weights)), x, weights, arguments)
+            def place_of(value: Any) -> Any:
+                if type(value) is not Value:
+                    return value
+                if value not in places:
+                    given = inputs[value.number]
+                    places[value] = (
+                        list(map(call.matrix, given)) if isinstance(given, list) else call.rows(given)
+                    )
+                return places[value]
 
-    def gated_linear(self, x: Tensor, weights: Sequence[Tensor], **arguments: Any) -> Tensor:
-        return self._product(reference.gated_linear, len(weights[0]), x, weights, arguments)
-
-    def norm(self, x: Tensor, **arguments: Any) -> Tensor:
-        if not 0 < arguments["size"] <= _WIDEST_NORM:
-            return reference.norm(x, **arguments)
-        return self._row_by_row("norm", x.shape[-1], x, arguments)
+            for index, (op, arguments, _, _) in enumerate(links):
+                operands = {name: place_of(value) for name, value in arguments.items()}
+                width = (
+                    operands["x"].width
+                    if op == "norm"
+                    else sum(map(len, inputs[arguments["weights"].number]))
+                )
+                results.append(
+                    x.new_empty(rows.numel(), width // (1 + (op == "gated_linear")), dtype=torch.float32)
+                )
+                places[Value(index, is_result=True)] = out = call.matrix(results[-1])
+                call.program.add(op, out, operands)
+            if rows.numel():
+                call.program.run(0, len(links), _step_of([0] * rows.numel()))
+        return [
+            out.view(*rows, out.shape[1]).to(link.dtype) if link.is_returned else None
+            for link, out in zip(links, results, strict=True)
+        ]
 
     def masked_attention(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
@@ -133,37 +167,6 @@ class SingleOps:
             operands = {"codes": call.matrix(codes), "x": call.rows(weights), "form": form}
             call.run("round_weights", scales, operands, _step_of([0] * len(weights)))
         return Rounded(codes, scales)
-
-    def _product(
-        self,
-        op: Callable[..., Tensor],
-        width: int,
-        x: Tensor,
-        weights: Sequence[Tensor],
-        arguments: dict[str, Any],
-    ) -> Tensor:
-        # A copy along the rows of a matrix that the graph computes would be made again on every call.
-        if not all(
-            0 not in w.shape and (isinstance(w, PackedMatrix) or w.is_contiguous() or w.is_cuda)
-            for w in weights
-        ):
-            return op(x, weights, **arguments)
-        return self._row_by_row(op.__name__, width, x, arguments, weights)
-
-    def _row_by_row(
-        self, op: str, width: int, x: Tensor, arguments: dict[str, Any], weights: Sequence[Tensor] = ()
-    ) -> Tensor:
-        with self._call() as call:
-            out = x.new_empty(*x.shape[:-1], width, dtype=call.dtype_for(x))
-            if zeros := [0] * x.shape[:-1].numel():
-                operands = {
-                    name: call.rows(value) if isinstance(value, Tensor) else value
-                    for name, value in {"x": x, **arguments}.items()
-                }
-                if weights:
-                    operands["weights"] = [call.matrix(weight) for weight in weights]
-                call.run(op, out, operands, _step_of(zeros))
-        return out.to(x.dtype)
 
     @contextmanager
     def _call(self) -> Iterator[_Call]:

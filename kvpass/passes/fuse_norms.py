@@ -1,6 +1,7 @@
 import operator
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from kvpass.kernels import reference
@@ -17,7 +18,7 @@ from kvpass.passes.graph import (
     replace,
     val,
 )
-from kvpass.torch_private import named_arguments, same_sizes
+from kvpass.torch_private import FUSED_RMS_NORM, named_arguments, same_sizes
 
 
 class FuseNorms(Pass):
@@ -29,6 +30,10 @@ class FuseNorms(Pass):
     def rewrite(self, node: Node) -> None:
         if calls(node, operator.getitem) and calls(node.args[0], aten.native_layer_norm.default):
             _fuse_layer_norm(node)
+        elif calls(node, operator.getitem) and calls(node.args[0], FUSED_RMS_NORM):
+            _fuse_rms_norm(node)
+        elif _is_cast(node):
+            _drop_casts(node)
         elif calls(node, aten.mul.Tensor):
             for x, factor in both_orders(node):
                 if _fuse_scaling(node, x, factor) or _absorb(node, x, factor, "weight"):
@@ -44,6 +49,27 @@ def _fuse_layer_norm(node: Node) -> None:
     x, shape, weight, bias, eps = call.args
     if output == 0 and len(shape) == 1 and all(p is None or is_constant(p) for p in (weight, bias)):
         _replace_with_norm(node, x, eps, centred=True, weight=weight, bias=bias)
+
+
+def _fuse_rms_norm(node: Node) -> None:
+    call, output = arguments(node)
+    x, shape, weight, eps = call.args
+    if output == 0 and len(shape) == 1 and (weight is None or is_constant(weight)):
+        eps = torch.finfo(torch.float32).eps if eps is None else eps
+        _replace_with_norm(node, x, eps, centred=False, weight=weight)
+
+
+def _is_cast(node: Any) -> bool:
+    return calls(node, aten._to_copy.default) and node.kwargs.keys() == {"dtype"}
+
+
+def _drop_casts(node: Node) -> None:
+    """Those to fp32 and back, around a norm. It computes in fp32 anyway."""
+    norm = arguments(node)[0]
+    if calls(norm, reference.norm) and len(norm.users) == 1 and _is_cast(widened := norm.kwargs["x"]):
+        x = widened.args[0]
+        if val(widened).dtype == torch.float32 and val(x).dtype == val(node).dtype in FLOAT_DTYPES:
+            replace(node, reference.norm, **keywords(norm) | {"x": x})
 
 
 def _fuse_scaling(node: Node, x: Any, factor: Any) -> bool:

@@ -204,12 +204,9 @@ def _append_in_a_graph(
     layer = BlockLayer(bits, max_length)
     layer._ticket, layer._length = ticket, length
     joined = layer._append(KV(keys, values))
-    # A ticket of its own, also if no token came: an op may not return its input.
-    return (
-        joined.keys.contiguous(),
-        joined.values.contiguous(),
-        tickets.issue(_Contents(layer._blocks, layer._empty)),
-    )  # type: ignore[arg-type]
+    assert layer._ticket is not None
+    # Issued again, as an op may not return its input, and with no new tokens that is what the layer holds.
+    return joined.keys.contiguous(), joined.values.contiguous(), tickets.issue(tickets.redeem(layer._ticket))
 
 
 @_append_in_a_graph.register_fake

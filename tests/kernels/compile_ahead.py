@@ -1,4 +1,4 @@
-"""Compiles every Triton kernel for a GPU that need not be there: `python compile_ahead.py 90`.
+"""Compiles every Triton kernel for a GPU that need not be there: `compile_ahead.py CAPABILITY SHARED_BYTES`.
 
 It prints a line of JSON for each. The arguments are those of real steps, so Triton specialises as it would.
 """
@@ -19,7 +19,6 @@ from kvpass.kernels.triton.target import Target
 from kvpass.weights.checkpoints.gguf_blocks import BLOCK_TYPES
 from kvpass.weights.rounding import FORMATS
 
-SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
 WIDTH, ROWS = 2048, 512
 
 
@@ -99,9 +98,9 @@ def compiled_kernels(target, op, width, arguments, tokens):
     return [launch.run(target, only_compile=True) for launch in program.prepare(0, 1, step).ops[0]]
 
 
-def main(capability):
+def main(capability, shared_bytes):
     triton.runtime.driver.set_active(AbsentGpu(capability))
-    target, seen = Target(capability, SHARED_BYTES[capability]), set()
+    target, seen = Target(capability, shared_bytes), set()
     for op, width, arguments in cases():
         for tokens in (1, ROWS):
             for kernel in compiled_kernels(target, op, width, arguments, tokens):
@@ -117,4 +116,4 @@ def main(capability):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(*map(int, sys.argv[1:]))

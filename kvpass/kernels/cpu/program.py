@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
 import kvpass.kernels.cpu._native as native
 from kvpass.kernels.packed import Format, PackedMatrix
@@ -26,7 +27,8 @@ class CpuProgram(Program):
             # In short rows, as a row's length is limited.
             self._executor.bind_packed(slot, tensor.data.view(-1, 32), packing, tensor.first_row, len(tensor))
         else:
-            self._executor.bind(slot, as_matrix(tensor.detach()))
+            # Given the tensor itself, the executor would ask for this the slow way.
+            self._executor.bind(slot, to_dlpack(as_matrix(tensor)))
 
     def add(self, op: str, out: Columns | None, arguments: dict[str, Any], on_wanted: bool = False) -> None:
         results = {} if out is None else {"out": out}

@@ -6,7 +6,7 @@ where a step has few queries and each span gets a program, by a second kernel.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -276,7 +276,7 @@ def attend(
     bias: Tensor | None = None,
     sealed: Tensor | None = None,
     bits: int = 0,
-    **rotation: object,
+    **rotation: Any,
 ) -> list[Launch]:
     pools, heads = pools_of(keys, values, sealed, bits)
     group = q.shape[1] // (heads.kv_heads * heads.key_size)
@@ -287,7 +287,7 @@ def attend(
         pools,
         rotary_of(site, heads.key_size, **rotation),
         None if bias is None else site.operand(bias, bias.shape[1]),
-    )  # type: ignore[arg-type]
+    )
 
     block_bytes = (heads.key_lanes + heads.value_lanes) * BLOCK.value * keys.element_size()
     is_small = keys.dtype != torch.float32 and heads.value_lanes <= 128

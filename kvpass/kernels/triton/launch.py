@@ -15,7 +15,7 @@ from kvpass.kernels.triton.target import Target
 class Rows(NamedTuple):
     """A matrix as a kernel's argument."""
 
-    data: Tensor
+    data: Any  # a tensor, and in the kernel its address
     stride: int
 
 

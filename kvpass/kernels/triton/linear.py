@@ -7,7 +7,7 @@ parts at once: of [parts x rows] by [parts x tokens] it keeps the blocks on the 
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -37,7 +37,7 @@ _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16
 class _Factor(NamedTuple):
     """A matrix and its inputs."""
 
-    data: Tensor
+    data: Any
     row_stride: int
     column_stride: int
     x: Tensor
@@ -248,8 +248,8 @@ def linear(
     return launches + [launch(list(own), None) for _, own in itertools.groupby(matrices, lambda m: m.kind)]
 
 
-def gated_linear(site: Site, **arguments: object) -> list[Launch]:
-    return linear(site, **arguments, gated=True)  # type: ignore[arg-type]
+def gated_linear(site: Site, **arguments: Any) -> list[Launch]:
+    return linear(site, **arguments, gated=True)
 
 
 def _with_inputs(

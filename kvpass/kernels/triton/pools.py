@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -165,11 +165,9 @@ def _store_kv(
     store(values_of(pools, block, head, H) + slot * H.value_size + lanes, values, is_value)
 
 
-def store_kv(
-    site: Site, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, **rotation: object
-) -> list[Launch]:
+def store_kv(site: Site, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, **rotation: Any) -> list[Launch]:
     pools, heads = pools_of(keys, values)
-    rotary = rotary_of(site, heads.key_size, **rotation)  # type: ignore[arg-type]
+    rotary = rotary_of(site, heads.key_size, **rotation)
     operands = (
         site.operand(k, heads.kv_heads * heads.key_size),
         site.operand(v, heads.kv_heads * heads.value_size),

@@ -1,11 +1,13 @@
 """The few operations that Triton's interpreter lacks or gets wrong, in a form for each."""
 
+from typing import TYPE_CHECKING
+
 import triton
 import triton.language as tl
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
-if INTERPRETED:
+if INTERPRETED and not TYPE_CHECKING:
     from kvpass.kernels.triton.interpreted import (
         dot,
         inlined,

@@ -103,7 +103,8 @@ class TritonProgram(Program):
         # CUDA has taken its copy of memory that is not pinned by the time that this returns.
         self._numbers[: len(numbers)].copy_(torch.from_numpy(np.array(numbers, np.int32)), non_blocking=True)
 
-        replay = known.replays[shape] = known.replays.pop(shape, None) or self._launches(known, shape)
+        replay = known.replays.pop(shape) if shape in known.replays else self._launches(known, shape)
+        known.replays[shape] = replay
         if len(known.replays) > _MOST_SHAPES:
             self._finish()
             del known.replays[next(iter(known.replays))]
@@ -120,7 +121,7 @@ class TritonProgram(Program):
 
     def _finish(self) -> None:
         """Before memory is let go. torch would hand it out at once on the stream that it was made on."""
-        if self.device.type == "cuda":
+        if self._repeats and self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
 
     def _room_for(self, numbers: int) -> Tensor:

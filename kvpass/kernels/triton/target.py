@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -24,7 +25,7 @@ class Target:
 def target_of(device: torch.device) -> Target:
     if is_interpreted():
         return Target(0, 1 << 20)
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     return Target(10 * found.major + found.minor, found.shared_memory_per_block_optin)
 
 

@@ -1,0 +1,109 @@
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from kvpass.kernels import reference
+from kvpass.kernels.single_ops import WIDEST_NORM, Link, Value
+from kvpass.passes.graph import FLOAT_DTYPES, arguments, aten, calls, keywords, val
+from kvpass.torch_private import OpOverload, same_sizes
+
+
+def chain_row_ops(graph: Graph, device: Any, run: Callable[..., Any], readable: Callable[..., Any]) -> None:
+    """norm(linear(x)), linear(x)  ->  run(chain, [x, ...])
+
+    For graphs from `torch.compile`. All between two attentions then takes one call into the kernels, and what
+    it passes on stays in fp32. `readable` is given each linear's parameters, and may return copies.
+    """
+    members: dict[Node, None] = {}
+    for node in list(graph.nodes):
+        joins = _has_kernel(node, device)
+        if members and (not _fits(node, members) if joins else _must_follow(node, members)):
+            _replace(list(members), node, run, readable)
+            members = {}
+        if joins:
+            members[node] = None
+
+
+def _has_kernel(node: Node, device: Any) -> bool:
+    if not calls(node, reference.linear, reference.gated_linear, reference.norm):
+        return False
+    given, operands = keywords(node), [val(operand) for operand in (node, *node.all_input_nodes)]
+    # A graph on a GPU may do some of its work on the CPU.
+    if val(given["x"]).device != device:
+        return False
+    if any(operand.dtype not in FLOAT_DTYPES or same_sizes(operand.numel(), 0) for operand in operands):
+        return False
+    if calls(node, reference.norm):
+        return isinstance(given["size"], int) and given["size"] <= WIDEST_NORM
+    # A copy along the rows of a matrix that the graph computes would be made again on every call.
+    return all(_is_a_parameter(m) or same_sizes(val(m).stride(1), 1) for m in given["weights"])
+
+
+def _is_a_parameter(matrix: Node) -> bool:
+    while calls(matrix, aten.permute.default, aten.slice.Tensor):
+        matrix = arguments(matrix)[0]
+    return matrix.op == "placeholder"
+
+
+def _fits(node: Node, members: dict[Node, None]) -> bool:
+    """Whether it has the chain's rows, and reads its results only as activations."""
+    constants = (value for name, value in keywords(node).items() if name not in ("x", "residual"))
+    found: list[Node] = []
+    map_arg(list(constants), found.append)
+    return same_sizes(
+        val(node).shape[:-1], val(next(iter(members))).shape[:-1]
+    ) and members.keys().isdisjoint(found)
+
+
+def _must_follow(node: Node, members: dict[Node, None]) -> bool:
+    may_write = not isinstance(node.target, OpOverload) or node.is_impure()
+    return may_write or not members.keys().isdisjoint(node.all_input_nodes)
+
+
+def _replace(
+    members: list[Node], before: Node, run: Callable[..., Any], readable: Callable[..., Any]
+) -> None:
+    graph, links = before.graph, []
+    inputs: list[Node] = []
+    values = {member: Value(index, is_result=True) for index, member in enumerate(members)}
+
+    def value_of(node: Node) -> Value:
+        if node not in values:
+            values[node] = Value(len(inputs), is_result=False)
+            inputs.append(node)
+        return values[node]
+
+    with graph.inserting_before(before):
+        for member in members:
+            given = keywords(member)
+            if matrices := given.pop("weights", None):
+                are_parameters = all(map(_is_a_parameter, matrices))
+                given["weights"] = graph.call_function(
+                    readable if are_parameters else _along_rows, (matrices,)
+                )
+            is_returned = any(user not in members for user in member.users)
+            op = member.target.__name__  # type: ignore[union-attr]
+            links.append(Link(op, dict(map_arg(given, value_of)), val(member).dtype, is_returned))
+        results = graph.call_function(_bound(run, links), (inputs,))
+        for index, member in enumerate(members):
+            if links[index].is_returned:
+                member.replace_all_uses_with(
+                    result := graph.call_function(operator.getitem, (results, index))
+                )
+                result.meta = member.meta
+    for member in reversed(members):
+        graph.erase_node(member)
+
+
+def _along_rows(matrices: list[Any]) -> list[Any]:
+    return [matrix.contiguous() for matrix in matrices]
+
+
+def _bound(run: Callable[..., Any], chain: list[Link]) -> Callable[..., Any]:
+    def run_chain(inputs: list[Any]) -> Any:
+        return run(chain, inputs)
+
+    return run_chain
