@@ -40,7 +40,9 @@ def self_check(model: PreTrainedModel, decoder: Decoder) -> None:
     with torch.inference_mode():
         decoder.kv.reserve({})
         earlier = decoder(Step(tokens[:-1], positions[:-1], [count - 1], [[0]], positions[1:-1], [[0]]))
-        last = decoder(Step(tokens[-1:], positions[-1:], [1], [[0]], [0], [[0]]))
+        # Twice, as on a GPU the first step of a shape is recorded, and all others are replayed.
+        for token in (0, tokens[-1]) if model.device.type == "cuda" else tokens[-1:]:
+            last = decoder(Step([token], positions[-1:], [1], [[0]], [0], [[0]]))
     actual = torch.cat([earlier, last])
 
     # Some models forbid tokens with a huge negative logit, which would swamp the spread.

@@ -4,7 +4,10 @@ It prints a line of JSON for each. The arguments are those of real steps, so Tri
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 
 import torch
 import triton
@@ -77,7 +80,8 @@ def cases():
     yield "linear", 512, product([512], torch.float32, BLOCK_TYPES["Q5_K"].format)
     yield from attention(128, bf16, window=1000, softcap=30.0)
     yield from attention(64, bf16, bits=4)
-    yield from attention(256, torch.float32, bias=rows(2048))
+    yield from attention(32, torch.float32, bias=rows(2048))
+    yield from attention(256, torch.float16)
 
 
 def compiled_kernels(target, op, width, arguments, tokens):
@@ -98,6 +102,22 @@ def compiled_kernels(target, op, width, arguments, tokens):
     return [launch.run(target, only_compile=True) for launch in program.prepare(0, 1, step).ops[0]]
 
 
+def machine_code(kernel):
+    """Triton's own listing ends after 64 KiB."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
+
+
+def facts_of(kernel):
+    written = len(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)", kernel.asm["ptx"]))
+    # One that writes to no register is what the assembler leaves of a product that it has dropped.
+    kept = written and len(re.findall(r"\bHG?MMA\S* R\d", machine_code(kernel)))
+    sizes = {"shared": kernel.metadata.shared, "binary": len(kernel.asm["cubin"])}
+    return {"kernel": kernel.name, "products": written, "products_kept": kept, **sizes}
+
+
 def main(capability, shared_bytes):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     target, seen = Target(capability, shared_bytes), set()
@@ -106,13 +126,7 @@ def main(capability, shared_bytes):
             for kernel in compiled_kernels(target, op, width, arguments, tokens):
                 if kernel.hash not in seen:
                     seen.add(kernel.hash)
-                    facts = {
-                        "kernel": kernel.name,
-                        "op": op,
-                        "tokens": tokens,
-                        "shared": kernel.metadata.shared,
-                    }
-                    print(json.dumps(facts | {"binary": len(kernel.asm["cubin"])}), flush=True)
+                    print(json.dumps({"op": op, "tokens": tokens} | facts_of(kernel)), flush=True)
 
 
 if __name__ == "__main__":

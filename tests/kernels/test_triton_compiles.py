@@ -23,6 +23,7 @@ def test_every_kernel_compiles_within_the_shared_memory_of(capability, limit):
     assert done.returncode == 0, done.stderr
     kernels = list(map(json.loads, done.stdout.splitlines()))
     assert all(kernel["binary"] > 0 and kernel["shared"] <= limit for kernel in kernels)
+    assert [kernel for kernel in kernels if kernel["products_kept"] < kernel["products"]] == []
 
     assert {kernel["op"] for kernel in kernels} == {op.__name__ for op in reference.STEP_OPS} - {"narrow"}
     sources = (

@@ -293,6 +293,7 @@ def attend(
     is_small = keys.dtype != torch.float32 and heads.value_lanes <= 128
     scoring = _Scoring(group, 64 if is_small else 16, float(scale), min(window, 1 << 30), float(softcap))
     stages = 1 if sealed is not None else max(1, min(3, site.target.shared_bytes // block_bytes - 2))
+    warps = 8 if keys.dtype == torch.float32 else 4
 
     parts = tiles_of(shape.tile_rows * group, scoring.queries)
     size = site.rows * shape.spans * count * (heads.value_lanes + 4) if shape.spans > 1 else 4
@@ -309,7 +310,7 @@ def attend(
         shape.spans,
     )
     grid = shape.tiles * parts, heads.kv_heads, shape.spans
-    launches = [Launch(_attend, grid, *arguments, heads, scoring, num_stages=stages)]
+    launches = [Launch(_attend, grid, *arguments, heads, scoring, num_warps=warps, num_stages=stages)]
     if shape.spans > 1:
         merging = results, partials, step.positions, shape.spans, heads, scoring
         launches.append(Launch(_merge_spans, (site.rows, count), *merging, num_warps=1, num_stages=1))

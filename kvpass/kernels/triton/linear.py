@@ -111,7 +111,8 @@ def _add_parts(total: tl.tensor, sums: tl.tensor, S: tl.constexpr) -> tl.tensor:
         total = tl.fma(sums, 1.0, total)
     else:
         parts = tl.arange(0, S.together)
-        blocks = tl.reshape(sums, (S.together, S.outputs, S.together, S.tokens))
+        # Not the sums themselves: where a choice is between them and 0, ptxas 12.8 drops the whole product.
+        blocks = tl.reshape(tl.fma(sums, 1.0, 0.0), (S.together, S.outputs, S.together, S.tokens))
         diagonal = sum_of(tl.where(parts[:, None, None, None] == parts[None, None, :, None], blocks, 0.0), 0)
         for part in tl.static_range(parts.shape[0]):
             total = tl.fma(sum_of(tl.where(parts[None, :, None] == part, diagonal, 0.0), 1), 1.0, total)
