@@ -120,7 +120,7 @@ def facts_of(kernel):
 
 def main(capability, shared_bytes):
     triton.runtime.driver.set_active(AbsentGpu(capability))
-    target, seen = Target(capability, shared_bytes), set()
+    target, seen = Target(capability, shared_bytes, capability >= 90), set()
     for op, width, arguments in cases():
         for tokens in (1, ROWS):
             for kernel in compiled_kernels(target, op, width, arguments, tokens):

@@ -58,7 +58,7 @@ class TritonProgram(Program):
     def __init__(self, device: torch.device, repeats: bool, target: Target | None = None) -> None:
         """If it `repeats`, steps are padded to a few shapes, and each shape becomes a CUDA graph."""
         self.device = device
-        self._target = target or target_of(device)
+        self._target = target or target_of(device, has_settled_weights=repeats)
         self.variant = f"triton {triton.__version__} for sm_{self._target.capability}"
         self._repeats = repeats
         self._workspace = Workspace(device)

@@ -15,18 +15,16 @@ _LEAST_CAPABILITY = (8, 0)
 class Target:
     capability: int  # 90 for sm_90, and 0 for Triton's interpreter
     shared_bytes: int  # the most that one program may use
-
-    @property
-    def overlaps(self) -> bool:
-        """Whether a kernel can start while those before it still run."""
-        return self.capability >= 90
+    overlaps: bool  # a kernel starts while those before it still run
 
 
-def target_of(device: torch.device) -> Target:
+def target_of(device: torch.device, has_settled_weights: bool) -> Target:
+    """A kernel that starts early reads its weights early, so the kernel before it must not be making them."""
     if is_interpreted():
-        return Target(0, 1 << 20)
+        return Target(0, 1 << 20, overlaps=False)
     found: Any = torch.cuda.get_device_properties(device)
-    return Target(10 * found.major + found.minor, found.shared_memory_per_block_optin)
+    capability = 10 * found.major + found.minor
+    return Target(capability, found.shared_memory_per_block_optin, has_settled_weights and capability >= 90)
 
 
 def obstacle(device: torch.device) -> str | None:
