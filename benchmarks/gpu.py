@@ -1,4 +1,4 @@
-"""kvpass against transformers on a GPU, with random weights of real shapes, so no network: `make gpu-check`."""
+"""kvpass against transformers on a GPU, with random weights of real shapes: `make gpu-check`."""
 
 import argparse
 import copy
@@ -144,9 +144,8 @@ def main() -> None:
     read = report.weight_bytes - table.nbytes * (table is not model.get_output_embeddings().weight)
     reached, ceiling = median(decode) * (read + report.kv_bytes_per_token * args.decode / 2), read_bandwidth()
     ratio = median(a / b for a, b in zip(decode, rates["transformers, compiled"]["decode"], strict=True))
-    print(
-        f"\nDecode reads {reached / 1e9:.0f} GB/s of the {ceiling / 1e9:.0f} measured: {reached / ceiling:.0%}."
-    )
+    share = f"{reached / ceiling:.0%} of the {ceiling / 1e9:.0f} that a plain loop reaches"
+    print(f"\nDecode reads {reached / 1e9:.0f} GB/s, {share}.")
     print(f"It is {ratio:.2f}x as fast as transformers with a static cache and torch.compile.")
 
 

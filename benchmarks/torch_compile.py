@@ -53,9 +53,8 @@ def main() -> None:
                 rates[contestant.name].append(contestant.decode(args.decode))
 
     ours = "kvpass, dynamic cache"
-    print(
-        f"\n{args.model}, {torch.get_num_threads()} threads of {describe_cpu()}. Medians of {args.rounds} rounds.\n"
-    )
+    print(f"\n{args.model}, {torch.get_num_threads()} threads of {describe_cpu()}")
+    print(f"Medians of {args.rounds} rounds. A ratio is the median of the rounds' ratios.\n")
     print(f"| contestant | decode, tokens/s (range) | {ours} is | compile, s |\n|---|---|---|---|")
     for name, of_rounds in rates.items():
         ratio = median(a / b for a, b in zip(rates[ours], of_rounds, strict=True))

@@ -82,7 +82,7 @@ def through_aten(
     compiler: Callable[[GraphModule, list[Any]], Callable[..., Any]],
     decompositions: Mapping[OpOverload, Callable[..., Any]],
 ) -> Callable[..., Any]:
-    """A dynamo backend that hands `compiler` an ATen graph that changes no value, until it copies to its inputs."""
+    """A dynamo backend that hands `compiler` an ATen graph whose only writes, to inputs, come last."""
     settings = {"decompositions": dict(decompositions), "keep_inference_input_mutations": True}
     return aot_autograd(fw_compiler=compiler, **settings)
 

@@ -1,4 +1,4 @@
-"""Runs a plan on the CPU's or the GPU's kernels: one call for a whole range, unless torch ops interrupt it."""
+"""Runs a plan on a device's kernels: one call for a whole range, unless torch ops interrupt it."""
 
 import itertools
 import time
@@ -43,7 +43,7 @@ class NativeBackend(Backend):
 
     def bind(self, slot: Slot, tensor: Tensor) -> None:
         self._bound[slot] = tensor
-        if slot in self._read_natively:
+        if slot in self._read_natively or slot in self._computed:
             self._program.bind(slot.index, tensor)
 
     def run(self, step: Step, segments: range, times: OpTimes | None = None) -> None:
@@ -127,8 +127,7 @@ class NativeBackend(Backend):
         for slot, buffer in self._layout.buffers.items():
             if buffer.on_wanted == on_wanted:
                 tensor = torch.empty(capacity, buffer.width, dtype=buffer.dtype, device=self.device)
-                self._bound[Slot(slot)] = tensor
-                self._program.bind(slot, tensor)
+                self.bind(Slot(slot), tensor)
         self._capacity[on_wanted] = capacity
 
     def _rows(self, value: Slot, step: Step) -> Tensor:

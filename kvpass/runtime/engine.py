@@ -39,11 +39,11 @@ class Engine:
         """The cache, in good order, for the caller alone."""
         # Always inference mode, as tensors made in it cannot be written outside it.
         with self._lock, torch.inference_mode(), reporting_memory():
-            self._cache.storage.order.take_turn()
             if self._torn:
                 self._scheduler.clear()
                 self._cache.repair()
             self._torn = True
+            self._cache.storage.order.take_turn()
             yield self._cache
             self._torn = False
 

@@ -7,11 +7,10 @@ import triton.language as tl
 from kvpass.kernels.packed import SLAB, round_up
 from kvpass.kernels.triton.launch import Site, tiles_of
 
-# With this many rows, tiles of 64 keep a large GPU busy.
-_ENOUGH_ROWS = 8192 + 1
+# Up to this many rows, tiles of 64 would not give each of a large GPU's multiprocessors a program.
+_FEW_ROWS = 8192
 # L2 must still hold what was read ahead when it is needed.
 _AHEAD_BYTES = 12 << 20
-TUNE: dict = {}
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Tiling:
 
 
 def count_parts(rows: int, inputs: int) -> int:
-    return 4 if rows < _ENOUGH_ROWS and inputs >= 512 else 1
+    return 4 if rows <= _FEW_ROWS and inputs >= 512 else 1
 
 
 def choose_tiling(
@@ -61,13 +60,6 @@ def choose_tiling(
         rows, tokens, depth, stages, warps = (128, 128, 64, 4, 8) if parts == 1 else (64, 128, 64, 4, 4)
 
     matrices = 1 + gated
-    tuned = TUNE.get((outputs, max(inputs)), {})
-    rows, tokens, depth, stages, warps, together = (
-        tuned.get(k, v)
-        for k, v in dict(
-            rows=rows, tokens=tokens, depth=depth, stages=stages, warps=warps, together=together
-        ).items()
-    )
     weights = together * rows * depth * matrices * (weight_size or 2)
     x = together * tokens * depth * (1 + turned) * input_size
     # One stage's room is kept for converting the operands.
@@ -75,7 +67,7 @@ def choose_tiling(
 
     ahead = 0
     if site.target.overlaps and site.rows <= 32 and weight_size and aligned:
-        share = tuned.get("ahead", _AHEAD_BYTES) // (outputs * matrices * together * weight_size)
+        share = _AHEAD_BYTES // (outputs * matrices * together * weight_size)
         ahead = min(share, part, *inputs) // 64 * 64
     return Tiling(
         parts,

@@ -15,6 +15,7 @@ from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.runtime.cache.pool import Block
 from kvpass.runtime.cache.prefix import Prefix
 from kvpass.runtime.cache.prefix_cache import PrefixCache
+from kvpass.runtime.cache.stream_order import StreamOrder
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.request import Request
 from kvpass.runtime.speculation.growing_tree import GrowingTree
@@ -29,11 +30,13 @@ SALTS = st.sampled_from([None, None, "a"])
 class Storage:
     """A slot holds the whole text up to its token, which is what real KV depends on."""
 
+    order, device_bytes = StreamOrder(torch.device("cpu")), 0
+
     def __init__(self, quantised):
         self.block_bytes = {False: 4, True: int(quantised)}
         self.slots = {}
 
-    def reserve(self, extent):
+    def reserve(self, extent, limit_bytes=None):
         pass
 
     def discard(self, block):
