@@ -85,7 +85,8 @@ def test_generate_gives_the_baselines_tokens_and_stops_compiling(native_ops, gra
     assert len(graphs) == settled <= 3
     assert native_ops["attend"] == 204 and native_ops["linear"] >= 4 * 204
     # Neither the heads that share a key nor a static cache are copied.
-    assert "aten.expand" not in graphs[-1].code and "index_copy.default" not in graphs[-1].code
+    [keys] = (node.kwargs["k"].meta["val"] for node in graphs[-1].graph.nodes if "causal" in node.kwargs)
+    assert keys.shape[1] == (2 if kind == "llama" else 4) and "index_copy.default" not in graphs[-1].code
 
 
 class PlainDecoder(nn.Module):
@@ -168,6 +169,37 @@ def test_attention_is_swapped_unless_its_mask_differs_by_head_or_it_broadcasts(
     inputs = [torch.randn(shape) for shape in (q, kv, kv, mask)]
     torch.testing.assert_close(torch.compile(attention, backend="kvpass")(*inputs), attention(*inputs))
     assert native_ops["attend"] == swapped
+
+
+WIDE, NARROW = nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 3).requires_grad_(False)
+
+
+def attend(x):
+    return F.scaled_dot_product_attention(x, x, x)
+
+
+def attend_in_bf16(x):
+    with torch.autocast("cpu"):
+        mask = torch.full((5, 5), torch.finfo(torch.float32).min).triu()
+        return F.scaled_dot_product_attention(x, x, x, mask)[:, :, 0].float().contiguous()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (attend(x), attend(x.transpose(1, 2))[:, 1:]),
+        lambda x: (NARROW(x), WIDE(x), WIDE(x[0, 0]) + x[0, 1].T.contiguous().T),
+        lambda x: attend(x).as_strided((4, 4), (8, 1)),
+        lambda x: (NARROW(x), torch.view_as_complex(WIDE(x).view(-1, 4, 2)).abs()),
+        lambda x: torch.func.grad(lambda y: attend(y).sum())(x),
+        lambda x: (y := x.sum()) * torch.rsqrt((y * y).mean(-1, keepdim=True) + 1e-5),
+        attend_in_bf16,
+    ],
+    ids=["attention", "linears", "as_strided", "complex", "gradient", "scalar", "autocast"],
+)
+def test_results_have_the_values_and_the_strides_that_torch_gives(function):
+    x = torch.randn(2, 4, 5, 8)
+    torch.testing.assert_close(torch.compile(function, backend="kvpass")(x), function(x), check_stride=True)
 
 
 @torch.no_grad()

@@ -87,7 +87,7 @@ def _fuse_scaling(node: Node, x: Any, factor: Any) -> bool:
 
 
 def _replace_with_norm(node: Node, x: Node, eps: float, centred: bool, **affine: Node | None) -> bool:
-    size = val(x).shape[-1]
+    size = val(x).shape[-1] if val(x).dim() else None
     if not isinstance(size, int) or val(x).dtype not in FLOAT_DTYPES or is_constant(x):
         return False
     replace(node, reference.norm, x=x, size=size, eps=eps, centred=centred, **affine)

@@ -14,6 +14,7 @@ from kvpass.passes.fuse_norms import FuseNorms
 from kvpass.passes.fuse_rotary import FuseRotary
 from kvpass.passes.graph import Pass
 from kvpass.passes.inject_paged_attention import InjectPagedAttention
+from kvpass.passes.keep_layouts import KeepLayouts
 from kvpass.passes.merge_linears import MergeLinears
 from kvpass.passes.recognize_activations import RecognizeActivations
 from kvpass.passes.recognize_linears import RecognizeLinears
@@ -43,8 +44,15 @@ DECODER_PASSES: tuple[type[Pass], ...] = (
     FoldPositions,
 )
 
-# For any graph from `torch.compile`: its inputs, outputs and dtypes stay as they are.
-GRAPH_PASSES: tuple[type[Pass], ...] = (RemoveNoops, RecognizeLinears, *_FUSIONS, SwapAttention, WriteInPlace)
+# For any graph from `torch.compile`: its inputs, outputs, dtypes and layouts stay as they are.
+GRAPH_PASSES: tuple[type[Pass], ...] = (
+    KeepLayouts,
+    RemoveNoops,
+    RecognizeLinears,
+    *_FUSIONS,
+    SwapAttention,
+    WriteInPlace,
+)
 
 
 def run_passes(

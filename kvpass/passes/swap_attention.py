@@ -43,11 +43,9 @@ def _unrepeated(heads: Node) -> Node:
 
 def keep_attention_whole(module: GraphModule) -> None:
     """In a graph from dynamo. A mask that differs by head, and dropout, stay on torch."""
-    for node in module.graph.nodes:
-        if (
-            calls(node, F.scaled_dot_product_attention)
-            and (result := node.meta.get("example_value")) is not None
-        ):
+    for node in module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
+        # A graph may take gradients within itself.
+        if (result := node.meta.get("example_value")) is not None and not result.requires_grad:
             node.target, node.kwargs = _attention, {**node.kwargs, "order": _order_in_memory(result)}
     module.recompile()
 
@@ -86,7 +84,9 @@ def _attention(
         settings = {"is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
         return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, **settings)  # type: ignore[arg-type]
     if torch.is_autocast_enabled(q.device.type):
-        q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
+        dtype = torch.get_autocast_dtype(q.device.type)
+        q, k, v = (x.to(dtype) for x in (q, k, v))
+        mask = mask.to(dtype) if mask is not None and mask.is_floating_point() else mask
     result: Tensor = _whole_attention(q, k, v, mask, is_causal, scale, order)
     return result if query.dim() == 4 else result[:, 0]
 

@@ -52,8 +52,11 @@ def _is_sensitive(matrix: Tensor, together: int) -> bool:
 
 def _copy_of(matrix: Tensor, form: Format | None) -> Stored:
     key = matrix.data_ptr(), matrix.dtype, matrix.shape, matrix.stride(), form
+    # An inference tensor counts no edits, so it is sampled more closely.
     sample = (
-        spread_view(matrix, every_row=False).clone(memory_format=torch.contiguous_format).view(torch.uint8)
+        spread_view(matrix, every_row=matrix.is_inference())
+        .clone(memory_format=torch.contiguous_format)
+        .view(torch.uint8)
     )
     with _lock:
         kept = _copies.setdefault(matrix.untyped_storage(), {})
