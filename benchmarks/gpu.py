@@ -128,6 +128,8 @@ def main() -> None:
                 if (rate := tests[test](contestant)) and number >= 0:
                     rates[name][test].append(rate)
 
+    if not torch._dynamo.utils.counters["stats"]["unique_graphs"]:
+        raise SystemExit("transformers did not compile its steps, so the comparison would be unfair.")
     print(
         f"\n{args.size} at bf16, one sequence, {torch.cuda.get_device_name()}, torch {torch.__version__}, ",
         end="",

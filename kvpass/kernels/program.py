@@ -9,6 +9,9 @@ from torch import Tensor
 from kvpass.kernels.packed import PackedMatrix
 from kvpass.kernels.step import Step
 
+# What every program takes. The CPU's take more.
+WIDEST_HEAD, WIDEST_NORM = 256, 1 << 16
+
 
 class Columns(NamedTuple):
     """A run of columns of the matrix in one of a program's slots."""

@@ -11,12 +11,9 @@ from torch import Tensor
 
 from kvpass.kernels import reference
 from kvpass.kernels.packed import Format, PackedMatrix, Rounded
-from kvpass.kernels.program import Columns, Pool, Program
+from kvpass.kernels.program import WIDEST_HEAD, Columns, Pool, Program
 from kvpass.kernels.selection import make_program
 from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
-
-# What every backend takes.
-_WIDEST_HEAD, WIDEST_NORM = 256, 1 << 16
 
 
 class Value(NamedTuple):
@@ -116,7 +113,7 @@ class SingleOps:
     ) -> Tensor:
         batch, heads, tokens, key_size = q.shape
         _, kv_heads, length, value_size = v.shape
-        if not (q.numel() and v.numel()) or max(key_size, value_size) > _WIDEST_HEAD:
+        if not (q.numel() and v.numel()) or max(key_size, value_size) > WIDEST_HEAD:
             return reference.masked_attention(q, k, v, mask, causal, scale)
         last_read = [min(token, length - 1) if causal else length - 1 for token in range(tokens)]
         bias = None

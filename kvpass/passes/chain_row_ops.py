@@ -6,7 +6,8 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from kvpass.kernels import reference
-from kvpass.kernels.single_ops import WIDEST_NORM, Link, Value
+from kvpass.kernels.program import WIDEST_NORM
+from kvpass.kernels.single_ops import Link, Value
 from kvpass.passes.graph import FLOAT_DTYPES, arguments, aten, calls, keywords, val
 from kvpass.torch_private import OpOverload, same_sizes
 

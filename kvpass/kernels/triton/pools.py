@@ -12,12 +12,12 @@ from torch import Tensor
 
 from kvpass.errors import Unsupported
 from kvpass.kernels import step
+from kvpass.kernels.program import WIDEST_HEAD
 from kvpass.kernels.sealed import SealedFormat
 from kvpass.kernels.triton.launch import Launch, Rows, Site, power_of_two, require
 from kvpass.kernels.triton.primitives import await_inputs, inlined, let_next_start, store, widened
 
 BLOCK = tl.constexpr(step.BLOCK_SIZE)
-WIDEST_HEAD = 256
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kvpass.errors import Unsupported
 from kvpass.kernels.packed import PackedMatrix
+from kvpass.kernels.program import WIDEST_NORM
 from kvpass.kernels.triton.activations import activated
 from kvpass.kernels.triton.launch import Launch, Rows, Site, power_of_two, require, tiles_of
 from kvpass.kernels.triton.packed_weights import look_up_packed
@@ -21,7 +22,6 @@ from kvpass.kernels.triton.primitives import (
     widened,
 )
 
-WIDEST_NORM = 1 << 16
 _TILE = 1024  # values
 
 
