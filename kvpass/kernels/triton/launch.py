@@ -47,7 +47,7 @@ class Workspace:
         """Valid until the next op."""
         size, kept = math.prod(shape), self._scratch.get((name, dtype))
         if kept is None or len(kept) < size:
-            kept = torch.empty(1 << (size - 1).bit_length(), dtype=dtype, device=self._device)
+            kept = torch.empty(power_of_two(size), dtype=dtype, device=self._device)
             self._scratch[name, dtype] = kept
         return kept[:size].view(*shape)
 

@@ -14,7 +14,7 @@ from kvpass.errors import Unsupported
 from kvpass.kernels import step
 from kvpass.kernels.program import WIDEST_HEAD
 from kvpass.kernels.sealed import SealedFormat
-from kvpass.kernels.triton.launch import Launch, Rows, Site, power_of_two, require
+from kvpass.kernels.triton.launch import Launch, Rows, Site, power_of_two, require, tiles_of
 from kvpass.kernels.triton.primitives import await_inputs, inlined, let_next_start, store, widened
 
 BLOCK = tl.constexpr(step.BLOCK_SIZE)
@@ -173,5 +173,5 @@ def store_kv(site: Site, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, **r
         site.operand(v, heads.kv_heads * heads.value_size),
     )
     tokens = 16 if site.rows > 4 else 4
-    grid = -(-site.rows // tokens), heads.kv_heads
+    grid = tiles_of(site.rows, tokens), heads.kv_heads
     return [Launch(_store_kv, grid, *operands, pools, rotary, site.step.slots, site.rows, tokens, heads)]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from kvpass.kernels.packed import round_up
 from kvpass.kernels.step import BLOCK_SIZE, Step
 
 # Each run of this many blocks has a softmax of its own, whether one program computes a query or several.
@@ -30,7 +31,7 @@ class Shape(NamedTuple):
     def section_sizes(self) -> list[int]:
         """In multiples of 16 bytes, as Triton compiles a kernel again for another alignment."""
         sizes = self.tokens, self.tokens, self.tokens, self.wanted, TILE_FIELDS * self.tiles, 2 * self.seals
-        return [-(-size // 4) * 4 for size in sizes]
+        return [round_up(size, 4) for size in sizes]
 
 
 class Sections(NamedTuple):
@@ -62,7 +63,7 @@ class Tile(NamedTuple):
 
 def bucket(count: int) -> int:
     """Few sizes, so few graphs: 1, 4, 16, 32, 64 and the multiples of 128."""
-    return next((size for size in (0, 1, 4, 16, 32, 64) if count <= size), -(-count // 128) * 128)
+    return next((size for size in (0, 1, 4, 16, 32, 64) if count <= size), round_up(count, 128))
 
 
 def lay_out(step: Step, padded: bool, with_kv: bool, seals_kv: bool) -> tuple[Shape, list[int]]:
