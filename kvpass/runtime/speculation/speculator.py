@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kvpass.debug import OpTimes
+from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.runtime.draft import Draft, Verified
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.request import Request
@@ -20,7 +21,7 @@ from kvpass.runtime.speculation.step_costs import PLAIN_STEPS, StepCosts
 from kvpass.runtime.speculation.successors import Successors
 from kvpass.runtime.speculation.suffix_index import SuffixIndex
 
-MOST_NODES = 32
+MOST_NODES = BLOCK_SIZE  # a tree branches only within a block
 # More rows hardly ever all guess right, and their step is bound by arithmetic anyway.
 MOST_ROWS = 8
 # Planning costs time too. After _PATIENCE steps that saved none, only one in _REST is planned.
@@ -65,7 +66,7 @@ class Speculator:
         start, experience = time.perf_counter(), self._experience
         with experience.lock:
             if (rows := len(requests)) not in experience.costs:
-                experience.costs[rows] = StepCosts(min(MOST_NODES, 2 * MOST_NODES // rows))
+                experience.costs[rows] = StepCosts(MOST_NODES // rows)
             costs = experience.costs[rows]
             trees = [self._new_tree(request) for request in requests]
             is_timed = costs.steps >= PLAIN_STEPS

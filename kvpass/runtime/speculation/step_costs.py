@@ -5,6 +5,8 @@ import math
 PLAIN_STEPS = 2
 # What a node is taken to cost, of a plain step, until more is known. Low, so that it gets tried.
 _LEAST_SLOPE = 0.03
+# If so many nodes have cost less than that, the step waits for something else, and more are likely free too.
+_NODES_OF_LEAST_SLOPE = 4
 # A size's own timings fade by this with each step, so that one that was unlucky is tried again.
 _FADING = 0.997
 _WEIGHT_OF_GUESS, _MOST_WEIGHT = 0.3, 12.0
@@ -28,7 +30,8 @@ class StepCosts:
         factors = [0.0, self._factors[1]]
         for nodes in range(2, min(2 * self._largest + 2, len(self._factors))):
             slope = (factors[-1] - factors[1]) / (nodes - 1)
-            guess, weight = factors[-1] + max(_LEAST_SLOPE, slope), self._weights[nodes]
+            least = _LEAST_SLOPE * min(1, _NODES_OF_LEAST_SLOPE / nodes)
+            guess, weight = factors[-1] + max(least, slope), self._weights[nodes]
             factors.append(
                 (weight * self._factors[nodes] + _WEIGHT_OF_GUESS * guess) / (weight + _WEIGHT_OF_GUESS)
             )

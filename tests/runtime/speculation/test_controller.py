@@ -13,6 +13,7 @@ from kvpass.runtime.speculation.acceptance import Acceptance
 from kvpass.runtime.speculation.controller import Controller
 from kvpass.runtime.speculation.drafter import Clue, Drafter, Kind
 from kvpass.runtime.speculation.growing_tree import GrowingTree
+from kvpass.runtime.speculation.speculator import MOST_NODES
 from kvpass.runtime.speculation.step_costs import PLAIN_STEPS, StepCosts
 
 import tiny
@@ -28,7 +29,7 @@ class Steady(Drafter):
 
 def settled_size(chance, cost, rows=1, deepest=99):
     """The usual size of a tree, once its steps have been timed on a machine whose pace swings."""
-    costs, noise, sizes = StepCosts(32), random.Random(0), []
+    costs, noise, sizes = StepCosts(MOST_NODES), random.Random(0), []
     controller = Controller([Steady(chance)], Acceptance())
     for step in range(200):
         trees = [GrowingTree(Request([0]), 1, deepest, vocabulary=2) for _ in range(rows)]
@@ -50,6 +51,11 @@ def test_a_tree_grows_with_acceptance_and_shrinks_with_cost():
 
 def test_a_tree_stops_where_nodes_begin_to_cost():
     assert settled_size(0.8, lambda nodes: max(1, 0.5 * nodes - 2)) == 6
+
+
+def test_a_tree_grows_far_while_a_step_only_waits_for_its_weights():
+    assert settled_size(0.95, lambda nodes: max(1, nodes / 48)) >= 40
+    assert settled_size(0.95, lambda nodes: 0.9 + 0.1 * nodes) <= 20
 
 
 def test_nothing_is_drafted_past_the_end_of_the_reply():
