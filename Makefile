@@ -41,7 +41,7 @@ gpu-check:
 
 # Where there is a network: fetches what kvpass needs and an image with torch and transformers tends to lack.
 gpu-wheels:
-	$(PYTHON) -m pip download -q --no-deps --only-binary :all: -d wheels gguf optimum platformdirs
+	$(PYTHON) -m pip download -q --no-deps --only-binary :all: -d wheels accelerate gguf optimum platformdirs
 
 bench-compile: install
 	$(BIN)/python -m benchmarks.torch_compile $(ARGS)

@@ -13,7 +13,8 @@ from kvpass.optimized import OptimizedGenerate
 from kvpass.options import Options
 from kvpass.reporting import Report
 from kvpass.transformers_private import drop_decoding_loops, support_decoding_loops
-from kvpass.weights.conversion import Origin, support_saving, unpack_weights
+from kvpass.weights.conversion import support_saving, unpack_weights
+from kvpass.weights.origin import Origin
 
 Model = TypeVar("Model", bound=nn.Module)
 

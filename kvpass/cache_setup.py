@@ -26,7 +26,7 @@ def make_cache(model: PreTrainedModel, decoder: Decoder, options: Options) -> Pr
     if options.cache_dir is None:
         # These blocks never leave their engine, which is replaced if the model changes.
         return PrefixCache(decoder.kv, limit, fingerprint=b"", host=host)
-    fingerprint = Fingerprint(decoder.backend, named_tensors(model))
+    fingerprint = Fingerprint(decoder.plan, decoder.backend.variant, named_tensors(model))
     folder = Folder(Path(options.cache_dir), parse_size(options.cache_disk) or DEFAULT_CAP)
     return PrefixCache(decoder.kv, limit, fingerprint.digest, DiskTier(folder, fingerprint, decoder.kv), host)
 

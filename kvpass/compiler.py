@@ -62,7 +62,14 @@ def _checked_decoder(model: PreTrainedModel, plan: Plan, backend: str, options: 
     total = total_memory(model.device)
     most_kv_bytes = min(total, parse_size(options.cache_memory) or int(SHARE_OF_FREE_MEMORY * total))
     with torch.inference_mode():
-        decoder = Decoder(plan, named_tensors(model), backend, model.device, most_kv_bytes)
+        decoder = Decoder(
+            plan,
+            named_tensors(model),
+            backend,
+            model.device,
+            most_kv_bytes,
+            parse_size(options.weight_memory),
+        )
     self_check(model, decoder)
     return decoder
 

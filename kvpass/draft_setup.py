@@ -18,9 +18,10 @@ from kvpass.kernels.selection import choose_backend
 from kvpass.options import Options
 from kvpass.runtime.engine import Engine
 from kvpass.tracked_engine import TrackedEngine
-from kvpass.weights.conversion import Origin, formats_for, pack_weights
+from kvpass.weights.conversion import formats_for, pack_weights
 from kvpass.weights.matrices import matrices_of
 from kvpass.weights.model_tensors import sharing_tensors
+from kvpass.weights.origin import Origin
 from kvpass.weights.packed_tensor import contents_of
 
 # Models of one family pad their tables differently, and may give a few spare ids to special tokens.

@@ -15,6 +15,11 @@ def folder(name: str) -> Path:
     return Path(os.environ.get("KVPASS_HOME") or platformdirs.user_cache_dir("kvpass")).expanduser() / name
 
 
+def made(path: Path) -> Path:
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return path
+
+
 def mark_used(path: Path) -> None:
     with contextlib.suppress(OSError):
         os.utime(path)
@@ -27,8 +32,7 @@ def store(
     most_bytes: float = math.inf,
 ) -> None:
     """Writes a file whole or not at all, and deletes the least recently used of its kind past the limits."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    handle, temporary = tempfile.mkstemp(dir=path.parent, prefix=f"{path.name}.", suffix=".tmp")
+    handle, temporary = tempfile.mkstemp(dir=made(path.parent), prefix=f"{path.name}.", suffix=".tmp")
     try:
         with os.fdopen(handle, "wb") as file:
             file.writelines(parts)
@@ -36,9 +40,12 @@ def store(
     finally:
         Path(temporary).unlink(missing_ok=True)
     own = re.compile(rf"[0-9a-f]{{32}}{re.escape(path.suffix)}(\.\w+\.tmp)?")
-    files = {other: other.stat() for other in path.parent.iterdir() if own.fullmatch(other.name)}
+    files = {}
+    for other in path.parent.iterdir():
+        with contextlib.suppress(FileNotFoundError):  # other processes store here too
+            files |= {other: other.stat()} if own.fullmatch(other.name) else {}
     total = 0
     for count, other in enumerate(sorted(files, key=lambda other: -files[other].st_mtime), 1):
         total += files[other].st_size
         if count > most_files or total > most_bytes:
-            other.unlink()
+            other.unlink(missing_ok=True)

@@ -36,7 +36,7 @@ def load(
         checkpoint = open_checkpoint(locate(source, gguf_file, revision, trust_remote_code), _dtype(dtype))
         tokenizer = checkpoint.read_tokenizer()
         origin = origin_of(checkpoint, keep_packed)
-        model = assemble(checkpoint, origin, will_pack=chosen.weights is not None)
+        model = assemble(checkpoint, origin, chosen.weights is not None, chosen.keeps_weights_in_files)
         switch_on(model, chosen, origin)
     return model, tokenizer
 

@@ -21,8 +21,10 @@ from kvpass.runtime.engine import Engine
 from kvpass.runtime.generate import EngineLoop, Progress
 from kvpass.speculation_setup import Speculation
 from kvpass.tracked_engine import TrackedEngine
-from kvpass.weights.conversion import Origin, let_go_of_checkpoint, pack_weights
+from kvpass.weights.conversion import let_go_of_checkpoint, pack_weights
+from kvpass.weights.filing import file_weights
 from kvpass.weights.matrices import swap_parameters
+from kvpass.weights.origin import Origin
 from kvpass.weights.packed_tensor import contents_of
 
 
@@ -65,24 +67,31 @@ class OptimizedGenerate:
         return output
 
     def prepare(self, origin: Origin) -> None:
-        """Packs the weights as the options say, and compiles. If it raises, they are as they were."""
-        weights, originals = self.options.weights, {}
+        """Packs and files the weights as asked, and compiles. If it raises, they are as they were."""
+        weights, in_files = self.options.weights, self.options.keeps_weights_in_files
+        originals: dict[str, Any] = {}
         try:
-            if weights is not None and not self._is_obstructed():
-                originals = pack_weights(self.model, weights, origin)
+            if (weights is not None or in_files) and not self._is_obstructed():
+                if weights is not None:
+                    originals = pack_weights(self.model, weights, origin, in_files)
+                if in_files:
+                    originals = file_weights(self.model, origin) | originals
                 let_go_of_checkpoint(self.model)
+                origin.release()
             self.speculation.prepare()
             if is_served := self.current_engine() is not None:
                 self.speculation.prepare_copy(origin)
         except BaseException:
             swap_parameters(self.model, originals)
             raise
-        if weights is not None and not is_served:
+        if not is_served:
             # On the original code, packed weights would be slower as well as less exact.
             swap_parameters(self.model, originals)
-            self._fallbacks.add(
-                self._fallbacks.of_calls, "the model fell back", f"{weights=} was not applied"
-            )
+            for name in ("weights", "weight_memory", "parallel"):
+                if (value := getattr(self.options, name)) is not None:
+                    self._fallbacks.add(
+                        self._fallbacks.of_calls, "the model fell back", f"{name}={value!r} was not applied"
+                    )
 
     def current_engine(self) -> Engine | None:
         """The engine for the model as it is now, or None if the model has to run on its original code."""
@@ -104,7 +113,12 @@ class OptimizedGenerate:
             )
         decoder = engine.decoder
         return Report(
-            decoder.backend.name, fallbacks, decoder.weight_bytes, decoder.kv.bytes_per_token, self._last
+            decoder.backend.name,
+            fallbacks,
+            decoder.weight_bytes,
+            decoder.kv.bytes_per_token,
+            self._last,
+            decoder.streamed.bytes_a_step,
         )
 
     def _is_obstructed(self) -> bool:

@@ -20,6 +20,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "reuse": ("prefix", "off"),
     "backend": ("auto", "avx512", "avx2", "generic", "torch", "triton"),
     "strict": (False, True),
+    "parallel": (None, "tensor"),
 }
 
 
@@ -36,6 +37,8 @@ class Options:
     cache_disk: int | str | None = None
     backend: str = "auto"
     strict: bool = False
+    weight_memory: int | str | None = None
+    parallel: str | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -44,7 +47,7 @@ class Options:
                 valid = ", ".join(map(repr, choices))
                 raise KVPassError(f"{name}={value!r} is not supported. Valid values: {valid}.")
         object.__setattr__(self, "speculate", _mode_or_draft(self.speculate))
-        for name in ("cache_memory", "cache_disk"):
+        for name in ("cache_memory", "cache_disk", "weight_memory"):
             if (size := getattr(self, name)) is not None and parse_size(size) is None:
                 raise KVPassError(
                     f"{name}={size!r} is not a size. "
@@ -56,6 +59,11 @@ class Options:
             object.__setattr__(self, "cache_dir", _absolute_folder(self.cache_dir))
         elif self.cache_disk is not None:
             raise KVPassError("cache_disk is the size cap of cache_dir, which is not set. Give it a folder.")
+
+    @property
+    def keeps_weights_in_files(self) -> bool:
+        """Whether the model's matrices leave memory, and the engine reads what it needs of them."""
+        return self.weight_memory is not None or self.parallel is not None
 
     def __new__(cls, **options: Any) -> "Options":
         # The generated __init__ would refuse an unknown name without listing the valid ones.

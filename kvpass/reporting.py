@@ -46,14 +46,16 @@ class Report:
     weight_bytes: int
     kv_bytes_per_token: int
     last: Call | None
+    streamed_bytes: int = 0  # of the weights, which every step reads again
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
     def __str__(self) -> str:
+        streamed = f", of which each step streams {format_size(self.streamed_bytes)}"
         rows = {
             "backend": self.backend,
-            "weights": format_size(self.weight_bytes),
+            "weights": format_size(self.weight_bytes) + streamed * bool(self.streamed_bytes),
             "KV cache": f"{format_size(self.kv_bytes_per_token)} a token",
             "fallbacks": _NEXT_LINE.join(self.fallbacks) or "none",
             "last call": self.last or "none yet",

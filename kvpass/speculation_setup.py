@@ -13,7 +13,7 @@ from kvpass.options import Options
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.speculation.draft_model import DraftModel
 from kvpass.runtime.speculation.speculator import Experience, Speculator, drafters_without_a_model
-from kvpass.weights.conversion import Origin
+from kvpass.weights.origin import Origin
 
 
 class Speculation:

@@ -22,7 +22,7 @@ from kvpass.errors import Unsupported
 from kvpass.kernels import constants
 from kvpass.passes.graph import Depends, aten, insert, insert_input, insert_literal, shaped
 from kvpass.torch_private import OpOverload, TorchDispatchMode, mutates
-from kvpass.weights.packed_tensor import contents_of
+from kvpass.weights.packed_tensor import place_of
 
 _LARGEST_LITERAL = 1 << 16
 
@@ -35,7 +35,7 @@ class Recorder(TorchDispatchMode):
         self._names = {id(tensor): name for name, tensor in weights.items()}
         # Each tensor's node, and how often its storage had been written when that was recorded.
         self._nodes = WeakIdKeyDictionary()
-        self._writes: Counter[int] = Counter()
+        self._writes: Counter[object] = Counter()
         self._modules = [""]
         self._paused = False
 
@@ -95,7 +95,7 @@ class Recorder(TorchDispatchMode):
         node_args, node_kwargs = map_aggregate((args, kwargs), self._node_of)
         result = op(*args, **kwargs)
         if target is not op:
-            self._writes[_storage(result)] += 1
+            self._writes[place_of(result)] += 1
         node = insert(self._end, map_aggregate(result, _describe), target, *node_args, **node_kwargs)
         node.meta["module"] = self._modules[-1]  # only for messages
         if isinstance(result, Tensor):
@@ -109,7 +109,7 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _track(self, tensor: Tensor, node: Node) -> None:
-        self._nodes[tensor] = node, self._writes[_storage(tensor)]
+        self._nodes[tensor] = node, self._writes[place_of(tensor)]
 
     def _node_of(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -122,7 +122,7 @@ class Recorder(TorchDispatchMode):
             else:
                 raise Unsupported("the model uses a large tensor that is none of its parameters or buffers")
         node, writes = self._nodes[value]
-        if writes != self._writes[_storage(value)]:
+        if writes != self._writes[place_of(value)]:
             raise Unsupported("the model changes a tensor in place through a view of it")
         return node
 
@@ -160,10 +160,6 @@ def _functional_form(op: OpOverload) -> OpOverload:
     if functional is None or mutates(functional):
         raise Unsupported(f"the model changes a tensor in place with {op}")
     return functional
-
-
-def _storage(tensor: Tensor) -> int:
-    return contents_of(tensor).untyped_storage().data_ptr()
 
 
 def _describe(value: Any) -> Any:

@@ -1,6 +1,6 @@
 """Gives each activation a buffer, and hands a buffer on once nothing will read it again."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -28,30 +28,39 @@ def assign_buffers(
 
     An activation is fp32 unless `dtypes` has it.
     """
+    whole_of = {part: i for i in instructions if i.op == "join" for part in i.kwargs["sources"]}
     owner: dict[Slot, Slot] = {}
     last_read: dict[Slot, int] = {}
     for index, instruction in enumerate(instructions):
         last_read |= {owner[slot]: index for slot in instruction.inputs if slot in owner}
         if instruction.width:
             is_view = instruction.op == "narrow"
-            owner[instruction.out] = owner[instruction.kwargs["x"]] if is_view else instruction.out
+            whole = whole_of.get(instruction.out, instruction)
+            owner[instruction.out] = owner[instruction.kwargs["x"]] if is_view else whole.out
     last_read[owner[result]] = len(instructions)
 
     places: dict[Slot, Columns] = {}
     buffers: dict[int, Buffer] = {}
     free: defaultdict[Buffer, list[int]] = defaultdict(list)
+    filled: Counter[Slot] = Counter()  # columns, of what is joined from parts
     for index, instruction in enumerate(instructions):
         if instruction.width and instruction.op == "narrow":
-            whole = places[instruction.kwargs["x"]]
+            viewed = places[instruction.kwargs["x"]]
             places[instruction.out] = Columns(
-                whole.slot, whole.offset + instruction.kwargs["start"], instruction.width
+                viewed.slot, viewed.offset + instruction.kwargs["start"], instruction.width
             )
         elif instruction.width:
-            dtype = (dtypes or {}).get(instruction.out, torch.float32)
-            buffer = Buffer(instruction.width, instruction.on_wanted, dtype)
-            slot = free[buffer].pop() if free[buffer] else instruction.out.index
-            buffers[slot] = buffer
-            places[instruction.out] = Columns(slot, 0, instruction.width)
+            whole = whole_of.get(instruction.out, instruction)
+            if whole.out not in places:
+                buffer = Buffer(whole.width, whole.on_wanted, (dtypes or {}).get(whole.out, torch.float32))
+                slot = free[buffer].pop() if free[buffer] else whole.out.index
+                buffers[slot] = buffer
+                places[whole.out] = Columns(slot, 0, whole.width)
+            if whole is not instruction:
+                places[instruction.out] = Columns(
+                    places[whole.out].slot, filled[whole.out], instruction.width
+                )
+                filled[whole.out] += instruction.width
         # Only after the output is placed, so that no instruction writes what it reads.
         for read in dict.fromkeys(owner[slot] for slot in instruction.inputs if slot in owner):
             if last_read[read] == index:

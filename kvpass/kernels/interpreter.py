@@ -9,12 +9,20 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
-from kvpass.kernels import constants, reference
+from kvpass.kernels import constants, placement_ops, reference
 from kvpass.kernels.plan import Instruction, Slot
 from kvpass.torch_private import OpOverload
 
 _NAMED_OPS: dict[str, Any] = {
-    op.__name__: op for op in (*reference.STEP_OPS, constants.literal, constants.guard, operator.getitem)
+    op.__name__: op
+    for op in (
+        *reference.STEP_OPS,
+        constants.literal,
+        constants.guard,
+        placement_ops.outside,
+        placement_ops.join,
+        operator.getitem,
+    )
 }
 NARROW_DTYPES = (torch.bfloat16, torch.float16)
 

@@ -67,6 +67,7 @@ class NativeBackend(Backend):
     @property
     def ops_left_to_torch(self) -> list[str]:
         ops = {i.op for i in self.plan.instructions() if self._has_work(i) and not self._is_native(i)}
+        ops.discard("outside")
         return sorted(ops - _RESHAPES or ops)
 
     @cached_property
@@ -84,7 +85,7 @@ class NativeBackend(Backend):
 
     @staticmethod
     def _has_work(instruction: Instruction) -> bool:
-        return not (instruction.op == "narrow" and instruction.width)
+        return not (instruction.op in ("narrow", "join") and instruction.width)
 
     def _is_native(self, instruction: Instruction) -> bool:
         if instruction.op == "embedding":

@@ -11,6 +11,8 @@ from kvpass.kernels.step import Step
 
 # What every program takes. The CPU's take more.
 WIDEST_HEAD, WIDEST_NORM = 256, 1 << 16
+# Up to this many rows, tiles of 64 would not give each of a large GPU's multiprocessors a program.
+FEW_ROWS = 8192
 
 
 class Columns(NamedTuple):

@@ -19,7 +19,7 @@ from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.draft import Draft, Verified
 from kvpass.runtime.position_table import MOST_POSITIONS
 from kvpass.runtime.request import Request
-from kvpass.runtime.scheduler import STEP_TOKENS, Scheduler
+from kvpass.runtime.scheduler import Scheduler
 from kvpass.torch_private import is_out_of_memory
 
 
@@ -30,7 +30,7 @@ class Engine:
         self.decoder = decoder
         self.disk = cache.disk
         self._cache = cache
-        self._scheduler = Scheduler()
+        self._scheduler = Scheduler(decoder.streamed.step_tokens)
         self._lock = threading.Lock()
         self._torn = False  # the bookkeeping was interrupted, perhaps half done
 
@@ -190,7 +190,7 @@ class Engine:
             if not request.pending or request in scheduler:
                 continue
             if request not in cache.requests:
-                if queued >= STEP_TOKENS or (queued and self._had_better_wait(request)):
+                if queued >= scheduler.step_tokens or (queued and self._had_better_wait(request)):
                     continue
                 reuse = lookup.reuse(cache, request)
                 if request.reuse is None:

@@ -49,7 +49,8 @@ class Batch:
 
 
 class Scheduler:
-    def __init__(self) -> None:
+    def __init__(self, step_tokens: int = STEP_TOKENS) -> None:
+        self.step_tokens = step_tokens
         self._requests: dict[Request, None] = {}
 
     def __contains__(self, request: Request) -> bool:
@@ -85,10 +86,10 @@ class Scheduler:
 
         With quantised KV, each further block that a request enters takes one of the spare ones.
         """
-        ends, room = [], STEP_TOKENS
+        ends, room = [], self.step_tokens
         # Decoding requests first: a long prompt must not stall them.
         for request in sorted(self._requests, key=lambda request: request.pending > 1):
-            end = request.computed + min(request.pending, request.chunk or STEP_TOKENS, room)
+            end = request.computed + min(request.pending, request.chunk or room, room)
             if request.open_blocks:
                 opened = request.first_open + len(request.open_blocks)
                 end = min(end, (opened + spare_blocks) * BLOCK_SIZE)

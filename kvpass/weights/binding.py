@@ -10,7 +10,7 @@ from torch import Tensor
 from kvpass.kernels.interpreter import interpret, widen
 from kvpass.kernels.plan import Plan, Slot
 from kvpass.sizes import free_memory
-from kvpass.weights.packed_tensor import PackedTensor, Stored, contents_of, unpacked
+from kvpass.weights.packed_tensor import PackedTensor, Stored, contents_of, place_of, unpacked
 
 _ROWS_AT_ONCE = 1024
 
@@ -23,13 +23,21 @@ class BoundWeights:
     copied: set[str]  # the weights that steps do not read in place
 
 
+def constants_of(plan: Plan, tensors: Mapping[str, Tensor], device: torch.device) -> dict[Slot, Any]:
+    constants: dict[Slot, Any] = {slot: tensors[name].detach() for name, slot in plan.weights.items()}
+    interpret(plan.constants, constants, device)
+    return constants
+
+
 def bind_weights(
-    plan: Plan, tensors: Mapping[str, Tensor], device: torch.device, native: bool
+    plan: Plan,
+    tensors: Mapping[str, Tensor],
+    device: torch.device,
+    native: bool,
+    constants: Mapping[Slot, Any] | None = None,  # if they are not those that the tensors give
 ) -> BoundWeights:
     """Matrices stay where they are, unless the native kernels need or gain from a copy."""
-    weights: dict[Slot, Any] = {slot: tensors[name].detach() for name, slot in plan.weights.items()}
-    constants = dict(weights)
-    interpret(plan.constants, constants, device)
+    constants = constants or constants_of(plan, tensors, device)
 
     groups = [i.kwargs["weights"] for i in plan.instructions() if i.op in ("linear", "gated_linear")]
     tables = {i.kwargs["table"] for i in plan.instructions() if i.op == "embedding"}
@@ -44,6 +52,8 @@ def bind_weights(
     if native:
         saved = _halve_losslessly(bound, groups, device)
         bound |= {slot: _by_rows(bound[slot]) for slot in matrices & read}
+    else:
+        bound |= {slot: _plain(bound[slot]) for slot in matrices & read}
 
     program = plan.position_table.program if plan.position_table else []
     for_table = {slot: constants[slot].cpu() for i in program for slot in i.inputs if slot in constants}
@@ -54,8 +64,16 @@ def bind_weights(
     return BoundWeights(bound, for_table, nbytes, copied)
 
 
-def _address(matrix: Stored) -> int:
-    return (contents_of(matrix) if isinstance(matrix, Tensor) else matrix.data).untyped_storage().data_ptr()
+def _address(matrix: Stored) -> object:
+    return place_of(matrix if isinstance(matrix, Tensor) else matrix.data)
+
+
+def _plain(matrix: Tensor) -> Tensor:
+    """Without its wrapper if that changes nothing, as torch multiplies by a plain tensor faster."""
+    is_wrapped = isinstance(matrix, PackedTensor) and isinstance(matrix.stored, Tensor)
+    if not is_wrapped or contents_of(matrix).dtype != matrix.dtype:
+        return matrix
+    return contents_of(matrix).T if matrix.transposed else contents_of(matrix)  # type: ignore[attr-defined]
 
 
 def _by_rows(matrix: Tensor) -> Stored:

@@ -1,8 +1,7 @@
 """Turns a model's matrices into packed ones, and back."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,19 +12,13 @@ from kvpass.kernels.cpu.variants import native_backends
 from kvpass.kernels.packed import PANEL, Format, PackedMatrix
 from kvpass.sizes import format_size, free_memory
 from kvpass.weights.matrices import Matrix, matrices_of, swap_parameters
-from kvpass.weights.packed_store import packed_matrices
-from kvpass.weights.packed_tensor import PackedTensor, contents_of, format_of, unpacked
+from kvpass.weights.origin import Origin
+from kvpass.weights.packed_store import packed_files, packed_matrices
+from kvpass.weights.packed_tensor import PackedTensor, contents_of, file_matrix_of, format_of, unpacked
 from kvpass.weights.probe import input_squares
 from kvpass.weights.rounding import FORMATS, round_into
 
 _SMALL = 1 << 22
-
-
-class Origin(NamedTuple):
-    """Where a model's weights came from, as far as packing them needs to know."""
-
-    identity: str | None = None  # with one, the packed weights are stored for the next process
-    release: Callable[[], None] = lambda: None  # gives back the memory of what has been read so far
 
 
 def formats_for(model: PreTrainedModel, weights: str) -> dict[str, Format]:
@@ -34,7 +27,9 @@ def formats_for(model: PreTrainedModel, weights: str) -> dict[str, Format]:
     return {name: form for name, m in matrices_of(model).items() if (form := _format_for(m, weights, width))}
 
 
-def pack_weights(model: PreTrainedModel, weights: str, origin: Origin) -> dict[str, nn.Parameter]:
+def pack_weights(
+    model: PreTrainedModel, weights: str, origin: Origin, in_file: bool = False
+) -> dict[str, nn.Parameter]:
     """Returns the parameters that the packed ones replace."""
     matrices, formats = matrices_of(model), formats_for(model, weights)
 
@@ -55,9 +50,10 @@ def pack_weights(model: PreTrainedModel, weights: str, origin: Origin) -> dict[s
         torch.__version__,
     )
     identity = origin.identity and f"{origin.identity}{inputs}"
+    pack = packed_files if in_file else packed_matrices
     new = {
         name: nn.Parameter(matrices[name].holding(packed).to(matrices[name].weight.device), False)
-        for name, packed in packed_matrices(layouts, fill, identity).items()
+        for name, packed in pack(layouts, fill, identity).items()
     }
     return swap_parameters(model, new)
 
@@ -92,8 +88,9 @@ def _unpacked(tensors: dict[str, Any], device: torch.device) -> dict[str, Any]:
     """Tensors that share their contents still do afterwards."""
 
     def identity(tensor: Any) -> object:
-        is_packed = isinstance(tensor, PackedTensor)
-        return (tensor.contents.data_ptr(), tensor.shape, tensor.dtype) if is_packed else id(tensor)
+        if not isinstance(tensor, PackedTensor):
+            return id(tensor)
+        return file_matrix_of(tensor) or tensor.contents.data_ptr(), tensor.shape, tensor.dtype
 
     distinct = {identity(tensor): tensor for tensor in tensors.values()}
     size = sum(t.numel() * t.element_size() for t in distinct.values() if isinstance(t, PackedTensor))

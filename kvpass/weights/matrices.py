@@ -20,7 +20,8 @@ class Matrix(NamedTuple):
         return self.weight.detach().T if self.transposed else self.weight.detach()
 
     def holding(self, stored: Stored) -> nn.Parameter:
-        return nn.Parameter(PackedTensor(stored, self.weight.dtype, self.transposed), requires_grad=False)
+        tensor = PackedTensor(stored, self.weight.dtype, self.transposed, self.weight.device)
+        return nn.Parameter(tensor, requires_grad=False)
 
 
 def matrices_of(model: PreTrainedModel) -> dict[str, Matrix]:

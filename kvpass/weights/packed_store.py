@@ -1,20 +1,21 @@
-"""Memory for a model's packed matrices: new, or a file that an earlier process left.
+"""Room for a model's packed matrices: new memory, or a file that an earlier process may have left.
 
 A file can always be made again, so any trouble with it or its folder is just a miss.
 docs/architecture.md has the format.
 """
 
-import contextlib
 import json
 import logging
 import mmap
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 
 import torch
 import xxhash
+from filelock import FileLock
 from torch import Tensor
 from transformers.utils.logging import tqdm
 
@@ -23,59 +24,95 @@ from kvpass.errors import KVPassError
 from kvpass.kernels.backend import NUMERICS_VERSION
 from kvpass.kernels.packed import Format, PackedMatrix, round_up
 from kvpass.sizes import format_size, free_memory
+from kvpass.weights.file_matrix import FileMatrix
+from kvpass.weights.pages import as_tensor, new_pages
+from kvpass.weights.scratch_file import scratch_file
+from kvpass.weights.weight_file import WeightFile
 
 FORMAT_VERSION = 1
 MOST_BYTES = 64 << 30  # of all the files
 _TRAILER = 256
-_HUGE_PAGE = 2 << 20
 _log = logging.getLogger(__name__)
 
 Layouts = Mapping[str, tuple[Format, tuple[int, int]]]
+Fill = Callable[[str, PackedMatrix], None]
 
 
-def packed_matrices(
-    layouts: Layouts, fill: Callable[[str, PackedMatrix], None], origin: str | None
-) -> dict[str, PackedMatrix]:
+def packed_matrices(layouts: Layouts, fill: Fill, origin: str | None) -> dict[str, PackedMatrix]:
     """Calls `fill` for each matrix, unless they were stored. `origin` stands for all that `fill` reads."""
     if not layouts:
         return {}
-    sizes = [form.nbytes(*shape) for form, shape in layouts.values()]
-    *starts, total = accumulate((round_up(size, 64) for size in sizes), initial=0)
-    key = xxhash.xxh3_128_hexdigest(ascii((FORMAT_VERSION, NUMERICS_VERSION, origin, dict(layouts))).encode())
-    path = home.folder("weights") / f"{key}.packed"
+    (*starts, total), path = _starts(layouts), _path(layouts, origin)
     stored = None if origin is None else _load(path, total)
     memory = _new_memory(total) if stored is None else stored
     matrices = {
-        name: PackedMatrix(memory[start : start + size], *layout)
-        for (name, layout), start, size in zip(layouts.items(), starts, sizes, strict=True)
+        name: PackedMatrix(memory[start : start + form.nbytes(*shape)], form, shape)
+        for (name, (form, shape)), start in zip(layouts.items(), starts, strict=True)
     }
     if stored is None:
-        with tqdm(
-            total=sum(sizes), desc="kvpass: packing", unit="B", unit_scale=True, leave=False
-        ) as progress:
-            for name, matrix in matrices.items():
-                fill(name, matrix)
-                progress.update(matrix.data.nbytes)
+        for name in _with_progress(layouts):
+            fill(name, matrices[name])
         if origin is not None:
-            _store(path, memory)
+            _store(path, [memory.numpy().data], total)
     return matrices
+
+
+def packed_files(layouts: Layouts, fill: Fill, origin: str | None) -> dict[str, FileMatrix]:
+    """The same, but they stay in the file, and only one is in memory at a time."""
+    if not layouts:
+        return {}
+    (*starts, total), path = _starts(layouts), _path(layouts, origin)
+
+    def parts() -> Iterator[memoryview]:
+        for name in _with_progress(layouts):
+            form, shape = layouts[name]
+            memory = _new_memory(round_up(size := form.nbytes(*shape), 64))
+            fill(name, PackedMatrix(memory[:size], form, shape))
+            yield memory.numpy().data
+
+    file = None if origin is None else _open(path, total)
+    if file is None and origin is not None:
+        # Of several ranks, one packs and the others wait for its file.
+        with suppress(OSError, NotImplementedError), FileLock(home.made(path.parent) / "packing.lock"):
+            if (file := _open(path, total)) is None:
+                _store(path, parts(), total)
+                file = _open(path, total)
+    file = file or scratch_file(parts(), total)
+    return {
+        name: FileMatrix(file, start, *layout)
+        for (name, layout), start in zip(layouts.items(), starts, strict=True)
+    }
+
+
+def _starts(layouts: Layouts) -> list[int]:
+    """Of each matrix, and then the end."""
+    return list(
+        accumulate((round_up(form.nbytes(*shape), 64) for form, shape in layouts.values()), initial=0)
+    )
+
+
+def _path(layouts: Layouts, origin: str | None) -> Path:
+    key = xxhash.xxh3_128_hexdigest(ascii((FORMAT_VERSION, NUMERICS_VERSION, origin, dict(layouts))).encode())
+    return home.folder("weights") / f"{key}.packed"
+
+
+def _with_progress(layouts: Layouts) -> Iterator[str]:
+    sizes = {name: form.nbytes(*shape) for name, (form, shape) in layouts.items()}
+    with tqdm(
+        total=sum(sizes.values()), desc="kvpass: packing", unit="B", unit_scale=True, leave=False
+    ) as progress:
+        for name, size in sizes.items():
+            yield name
+            progress.update(size)
 
 
 def _new_memory(size: int) -> Tensor:
     if size > (free := free_memory(torch.device("cpu"))):
         raise KVPassError(
             f"The packed weights need {format_size(size)}, but only {format_size(free)} of memory is free. "
-            "Free some memory, or choose a smaller model or fewer bits."
+            "Free some memory, choose a smaller model or fewer bits, or stream them with weight_memory."
         )
-    return _as_tensor(mmap.mmap(-1, round_up(size, _HUGE_PAGE), access=mmap.ACCESS_COPY), size)
-
-
-def _as_tensor(mapping: mmap.mmap, size: int) -> Tensor:
-    # Huge pages stream faster. Not every system has them.
-    with contextlib.suppress(AttributeError, OSError):
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    with torch.inference_mode(False):
-        return torch.frombuffer(mapping, dtype=torch.uint8, count=size)
+    return new_pages(size)
 
 
 def _load(path: Path, size: int) -> Tensor | None:
@@ -87,30 +124,45 @@ def _load(path: Path, size: int) -> Tensor | None:
     except OSError as error:
         _log.debug("No packed weights from %s: %s", path, error)
         return None
-    memory = _as_tensor(mapping, size)
-    if mapping[size:] != _trailer(path, memory):
+    memory = as_tensor(mapping, size)
+    if mapping[size:] != _trailer(path, xxhash.xxh3_128_hexdigest(memory.numpy().data)):
         return None
     home.mark_used(path)
     return memory
 
 
-def _store(path: Path, memory: Tensor) -> None:
+def _open(path: Path, size: int) -> WeightFile | None:
+    # First, as a file whose times change is read all over again.
+    home.mark_used(path)
     try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if len(memory) > min(MOST_BYTES, shutil.disk_usage(path.parent).free // 2):
-            raise OSError(f"they would take {format_size(len(memory))}, which is too much of the disk")
-        home.store(path, [memory.numpy().data, _trailer(path, memory)], most_bytes=MOST_BYTES)
+        with path.open("rb") as file:
+            file.seek(size)
+            trailer, opened = file.read(_TRAILER + 1), WeightFile(file, str(path), size)
+    except (OSError, KVPassError) as error:
+        _log.debug("No packed weights from %s: %s", path, error)
+        return None
+    return opened if trailer == _trailer(path, opened.digest) else None
+
+
+def _store(path: Path, parts: Iterable[memoryview], size: int) -> None:
+    def with_trailer() -> Iterator[bytes | memoryview]:
+        state = xxhash.xxh3_128()
+        for part in parts:
+            state.update(part)
+            yield part
+        yield _trailer(path, state.hexdigest())
+
+    try:
+        if size > min(MOST_BYTES, shutil.disk_usage(home.made(path.parent)).free // 2):
+            raise OSError(f"they would take {format_size(size)}, which is too much of the disk")
+        home.store(path, with_trailer(), most_bytes=MOST_BYTES)
     except OSError as error:
         _log.warning(
             "kvpass could not store the packed weights, so the next process will pack again: %s", error
         )
 
 
-def _trailer(path: Path, memory: Tensor) -> bytes:
+def _trailer(path: Path, digest: str | None) -> bytes:
     """It comes last so that the weights start on a huge page."""
-    fields = {
-        "version": FORMAT_VERSION,
-        "key": path.stem,
-        "xxh3_128": xxhash.xxh3_128_hexdigest(memory.numpy().data),
-    }
+    fields = {"version": FORMAT_VERSION, "key": path.stem, "xxh3_128": digest}
     return json.dumps(fields).encode().ljust(_TRAILER)

@@ -1,4 +1,7 @@
-"""The tensor that stands in a model for a packed matrix. torch's ops see its values, unpacked on demand."""
+"""The tensor that stands in a model for a matrix that is packed, or left in a file.
+
+torch's ops see its values, unpacked on demand.
+"""
 
 import dataclasses
 import threading
@@ -15,22 +18,30 @@ from kvpass.kernels.cpu.variants import native_backends
 from kvpass.kernels.packed import Format, PackedMatrix, row_runs
 from kvpass.kernels.single_ops import SingleOps
 from kvpass.torch_private import OpOverload, WrapperTensor, mutates
+from kvpass.weights.file_matrix import FileMatrix
 
 aten = torch.ops.aten
 _of_thread = threading.local()
-_READ_ONLY = "Packed weights cannot be changed in place. Call kvpass.restore(model) first, to unpack them."
+_READ_ONLY = (
+    "Packed weights cannot be changed in place, nor can those that stay in a file. "
+    "Call kvpass.restore(model) first, to unpack them."
+)
 # A matrix of floats is stored so where the model's dtype is another, and it would grow or be rounded.
-Stored = PackedMatrix | Tensor
+Stored = PackedMatrix | Tensor | FileMatrix
 
 
 class PackedTensor(WrapperTensor):
     stored: Stored
     transposed: bool
 
-    def __new__(cls, stored: Stored, dtype: torch.dtype, transposed: bool = False) -> "PackedTensor":
+    def __new__(
+        cls, stored: Stored, dtype: torch.dtype, transposed: bool = False, device: torch.device | None = None
+    ) -> "PackedTensor":
+        """`device` is where a matrix that lies in a file is used."""
         rows, columns = stored.shape
         shape, strides = ((columns, rows), (1, columns)) if transposed else ((rows, columns), (columns, 1))
-        tensor = cls.wrapper(shape, strides, dtype, stored.data.device)
+        device = (device or torch.device("cpu")) if isinstance(stored, FileMatrix) else stored.data.device
+        tensor = cls.wrapper(shape, strides, dtype, device)
         tensor.stored, tensor.transposed = stored, transposed
         return tensor
 
@@ -39,7 +50,11 @@ class PackedTensor(WrapperTensor):
 
     @property
     def contents(self) -> Tensor:
-        return self.stored.data if isinstance(self.stored, PackedMatrix) else self.stored
+        """On the meta device if they lie in a file."""
+        return self.stored if isinstance(self.stored, Tensor) else self.stored.data
+
+    def holding(self, stored: Stored) -> "PackedTensor":
+        return PackedTensor(stored, self.dtype, self.transposed, self.device)
 
     def dequantize(self) -> Tensor:
         """An ordinary tensor of its values, in its dtype."""
@@ -62,16 +77,13 @@ class PackedTensor(WrapperTensor):
         return f"PackedTensor({list(self.shape)}, {self.dtype}, {format_of(self) or self.contents.dtype})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _rebuilt, (
-            self._holding(self.contents.clone()),
-            self.dtype,
-            self.transposed,
-            self.is_parameter,
-        )
+        stored = self.stored.load() if isinstance(self.stored, FileMatrix) else self.stored
+        copy = _with_contents(stored, stored.data.to(self.device, copy=True))
+        return _rebuilt, (copy, self.dtype, self.transposed, self.is_parameter)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         # The contents never change, so copies share them.
-        return _rebuilt(self.stored, self.dtype, self.transposed, self.is_parameter)
+        return _rebuilt(self.stored, self.dtype, self.transposed, self.is_parameter, self.device)
 
     @property
     def is_parameter(self) -> bool:
@@ -100,11 +112,15 @@ class PackedTensor(WrapperTensor):
 
     def _rows(self, indices: Tensor, out: Tensor) -> Tensor:
         """Writes these rows of the stored matrix to `out`, which is fp32."""
-        if isinstance(self.stored, Tensor):
-            return out.copy_(self.stored[indices])
+        stored = self.stored
+        if isinstance(stored, FileMatrix):
+            stored, places = stored.load_rows(indices.tolist())
+            stored, indices = moved(stored, self.device), indices.new_tensor(places)
+        if isinstance(stored, Tensor):
+            return out.copy_(stored[indices])
         if not self.is_cpu:
-            return out.copy_(self.stored.unpack(indices))
-        native_ops().unpack(self.stored, indices.tolist(), out)
+            return out.copy_(stored.unpack(indices))
+        native_ops().unpack(stored, indices.tolist(), out)
         return out
 
     def _runs(self) -> Iterator[tuple[slice, Tensor]]:
@@ -112,14 +128,24 @@ class PackedTensor(WrapperTensor):
         columns = self.stored.shape[1]
         for run in row_runs(*self.stored.shape):
             out = _scratch((run.stop - run.start) * columns, self.device).view(-1, columns)
-            if isinstance(self.stored, Tensor):
-                yield run, out.copy_(self.stored[run])
+            rows = narrowed(self.stored, run.start, len(out))
+            rows = moved(rows.load(), self.device) if isinstance(rows, FileMatrix) else rows
+            if isinstance(rows, Tensor):
+                yield run, out.copy_(rows)
             else:
-                yield run, self._rows(torch.arange(run.start, run.stop, device=self.device), out)
+                yield run, self.holding(rows)._rows(torch.arange(len(out), device=self.device), out)
 
-    def _holding(self, contents: Tensor) -> Stored:
-        is_packed = isinstance(self.stored, PackedMatrix)
-        return dataclasses.replace(self.stored, data=contents) if is_packed else contents  # type: ignore[type-var]
+
+def narrowed(matrix: Stored, start: int, rows: int) -> Stored:
+    return matrix[start : start + rows] if isinstance(matrix, Tensor) else matrix.narrowed(start, rows)
+
+
+def moved(matrix: PackedMatrix | Tensor, device: torch.device) -> PackedMatrix | Tensor:
+    return matrix.to(device) if isinstance(matrix, Tensor) else _with_contents(matrix, matrix.data.to(device))
+
+
+def _with_contents(matrix: PackedMatrix | Tensor, contents: Tensor) -> PackedMatrix | Tensor:
+    return contents if isinstance(matrix, Tensor) else dataclasses.replace(matrix, data=contents)
 
 
 def unpacked(value: Any) -> Any:
@@ -127,14 +153,27 @@ def unpacked(value: Any) -> Any:
 
 
 def contents_of(tensor: Tensor) -> Tensor:
-    """What a tensor keeps in memory."""
+    """What a tensor keeps in memory, or would if it were not in a file."""
     return tensor.contents if isinstance(tensor, PackedTensor) else tensor
 
 
 def format_of(tensor: Tensor) -> Format | None:
     """None unless the tensor is quantised."""
     stored = tensor.stored if isinstance(tensor, PackedTensor) else None
-    return stored.format if isinstance(stored, PackedMatrix) else None
+    form = stored.form if isinstance(stored, FileMatrix) else getattr(stored, "format", None)
+    return form if isinstance(form, Format) else None
+
+
+def file_matrix_of(value: Any) -> FileMatrix | None:
+    stored = value.stored if isinstance(value, PackedTensor) else None
+    return stored if isinstance(stored, FileMatrix) else None
+
+
+def place_of(tensor: Tensor) -> object:
+    """The same for tensors that share their storage."""
+    if (matrix := file_matrix_of(tensor)) is not None:
+        return matrix.file, matrix.start
+    return contents_of(tensor).untyped_storage().data_ptr()
 
 
 @cache
@@ -151,8 +190,14 @@ def _scratch(size: int, device: torch.device) -> Tensor:
     return kept[:size]
 
 
-def _rebuilt(stored: Stored, dtype: torch.dtype, transposed: bool, is_parameter: bool) -> Tensor:
-    tensor = PackedTensor(stored, dtype, transposed)
+def _rebuilt(
+    stored: Stored,
+    dtype: torch.dtype,
+    transposed: bool,
+    is_parameter: bool,
+    device: torch.device | None = None,
+) -> Tensor:
+    tensor = PackedTensor(stored, dtype, transposed, device)
     return torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
 
 
@@ -160,11 +205,11 @@ def _rebuilt(stored: Stored, dtype: torch.dtype, transposed: bool, is_parameter:
 
 
 def _same(x: PackedTensor) -> Tensor:
-    return PackedTensor(x.stored, x.dtype, x.transposed)
+    return x.holding(x.stored)
 
 
 def _permute(x: PackedTensor, order: Any = (1, 0)) -> Tensor:
-    return PackedTensor(x.stored, x.dtype, x.transposed != bool(order[0] % 2))
+    return PackedTensor(x.stored, x.dtype, x.transposed != bool(order[0] % 2), x.device)
 
 
 def _transpose(x: PackedTensor, first: int, second: int) -> Tensor:
@@ -174,16 +219,23 @@ def _transpose(x: PackedTensor, first: int, second: int) -> Tensor:
 def _to_copy(x: PackedTensor, dtype: Any = None, device: Any = None, **_: Any) -> Tensor | None:
     if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
         return None
-    return PackedTensor(x._holding(x.contents.to(device or x.device)), dtype or x.dtype, x.transposed)
+    device = torch.empty(0, device=device or x.device).device  # with its index
+    stored = x.stored if isinstance(x.stored, FileMatrix) else moved(x.stored, device)
+    return PackedTensor(stored, dtype or x.dtype, x.transposed, device)
 
 
 def _slice(x: PackedTensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor | None:
     rows = range(x.shape[dim])[start:end:step]
     if dim % 2 != x.transposed or step != 1 or not rows:
         return None
-    if isinstance(x.stored, Tensor):
-        return PackedTensor(x.stored[start:end], x.dtype, x.transposed)
-    return PackedTensor(x.stored.narrowed(rows.start, len(rows)), x.dtype, x.transposed)
+    return x.holding(narrowed(x.stored, rows.start, len(rows)))
+
+
+def _equal(x: Tensor, y: Tensor) -> bool:
+    """A few rows at a time. transformers asks this of tied tables that a checkpoint stores twice."""
+    if x.shape != y.shape:
+        return False
+    return all(torch.equal(unpacked(x[run]), unpacked(y[run])) for run in row_runs(*x.shape))
 
 
 def _embedding(table: Tensor, indices: Tensor, *_: Any) -> Tensor | None:
@@ -212,7 +264,7 @@ def _addmm(bias: Tensor | None, x: Tensor, weight: Tensor, **factors: Any) -> Te
     return out
 
 
-_WITHOUT_UNPACKING: dict[OpOverload, Callable[..., Tensor | None]] = {
+_WITHOUT_UNPACKING: dict[OpOverload, Callable[..., Tensor | bool | None]] = {
     aten.detach.default: _same,
     aten.alias.default: _same,
     aten.t.default: _permute,
@@ -220,6 +272,7 @@ _WITHOUT_UNPACKING: dict[OpOverload, Callable[..., Tensor | None]] = {
     aten.transpose.int: _transpose,
     aten._to_copy.default: _to_copy,
     aten.slice.Tensor: _slice,
+    aten.equal.default: _equal,
     aten.embedding.default: _embedding,
     aten.index.Tensor: _index,
     aten.mm.default: lambda x, weight: _addmm(None, x, weight),

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from kvpass.torch_private import version_of
 from kvpass.transformers_private import GENERATION_STATE
 from kvpass.weights.model_tensors import configs_of, named_tensors
-from kvpass.weights.packed_tensor import PackedTensor
+from kvpass.weights.packed_tensor import PackedTensor, place_of
 
 # Tensors up to this size, such as norm weights, are compared whole. Larger ones are sampled.
 _SMALL = 1 << 14
@@ -66,7 +66,7 @@ class Snapshot:
         return [
             (t.data_ptr(), t.dtype, t.shape, t.stride(), t.numel() > _SMALL and version_of(t))
             for t in self._tensors
-        ] + [(t.contents.data_ptr(), t.dtype, t.shape) for t in self._packed]
+        ] + [(place_of(t), t.dtype, t.shape, t.device) for t in self._packed]
 
     def _current_samples(self) -> list[Tensor]:
         # As bytes, since a NaN equals nothing.

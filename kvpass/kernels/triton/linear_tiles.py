@@ -5,10 +5,9 @@ from dataclasses import dataclass
 import triton.language as tl
 
 from kvpass.kernels.packed import SLAB, round_up
+from kvpass.kernels.program import FEW_ROWS
 from kvpass.kernels.triton.launch import Site, tiles_of
 
-# Up to this many rows, tiles of 64 would not give each of a large GPU's multiprocessors a program.
-_FEW_ROWS = 8192
 # L2 must still hold what was read ahead when it is needed.
 _AHEAD_BYTES = 12 << 20
 
@@ -30,7 +29,7 @@ class Tiling:
 
 
 def count_parts(rows: int, inputs: int) -> int:
-    return 4 if rows <= _FEW_ROWS and inputs >= 512 else 1
+    return 4 if rows <= FEW_ROWS and inputs >= 512 else 1
 
 
 def choose_tiling(

@@ -11,9 +11,11 @@ from kvpass.errors import KVPassError
 from kvpass.kernels.packed import PackedMatrix, row_runs
 from kvpass.weights.checkpoints.checkpoint import Checkpoint, Quantised, blaming
 from kvpass.weights.checkpoints.mapped_file import GET_IT_AGAIN
-from kvpass.weights.conversion import Origin
+from kvpass.weights.file_matrix import FileMatrix
+from kvpass.weights.filing import in_files
 from kvpass.weights.matrices import matrices_of
-from kvpass.weights.packed_store import packed_matrices
+from kvpass.weights.origin import Origin
+from kvpass.weights.packed_store import packed_files, packed_matrices
 from kvpass.weights.packed_tensor import PackedTensor
 
 _MISMATCH = "Check that the config and the weights belong together."
@@ -24,19 +26,27 @@ def origin_of(checkpoint: Checkpoint, keep_packed: bool) -> Origin:
         for file in checkpoint.files:
             file.release()
 
+    def find(rows: Tensor) -> FileMatrix | None:
+        return next((matrix for file in checkpoint.files if (matrix := file.find(rows)) is not None), None)
+
     identity = (
         ascii([file.identity for file in checkpoint.files]) + checkpoint.skeleton.config.to_json_string()
     )
-    return Origin(identity if keep_packed else None, release)
+    return Origin(identity if keep_packed else None, release, find)
 
 
-def assemble(checkpoint: Checkpoint, origin: Origin, will_pack: bool) -> PreTrainedModel:
-    """With `will_pack`, no matrix is converted to the model's dtype, as that copy would only be dropped."""
+def assemble(
+    checkpoint: Checkpoint, origin: Origin, will_pack: bool, in_file: bool = False
+) -> PreTrainedModel:
+    """With `will_pack`, no matrix is converted to the model's dtype, as that copy would only be dropped.
+
+    With `in_file`, no matrix comes into memory.
+    """
     skeleton, tensors = checkpoint.skeleton, checkpoint.tensors
     expected = skeleton.state_dict()
     prefixed = {name: f"{skeleton.base_model_prefix}.{name}" for name in tensors}
     own_name = {name: prefixed[name] if prefixed[name] in expected else name for name in tensors}
-    is_transposed = {name: matrix.transposed for name, matrix in matrices_of(skeleton).items()}
+    is_transposed = _matrix_names(skeleton)
     quantised = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Quantised)}
     shapes = {own_name[name]: tuple(tensor.shape) for name, tensor in tensors.items()}
     shapes |= {
@@ -57,14 +67,29 @@ def assemble(checkpoint: Checkpoint, origin: Origin, will_pack: bool) -> PreTrai
         origin.release()
 
     origin.release()
-    packed = packed_matrices(
-        {name: (q.format, q.shape) for name, q in quantised.items()}, fill, origin.identity
+    pack = packed_files if in_file else packed_matrices
+    stored: dict[str, Any] = dict(
+        pack({name: (q.format, q.shape) for name, q in quantised.items()}, fill, origin.identity)
     )
+    if in_file:
+        dense = {
+            name: tensor.T if is_transposed[own_name[name]] else tensor
+            for name, tensor in tensors.items()
+            if isinstance(tensor, Tensor) and own_name[name] in is_transposed
+        }
+        # The kernels give the same bits from 16-bit weights as from their fp32 copies.
+        widens = skeleton.dtype == torch.float32 and {t.dtype for t in dense.values()} in (
+            {torch.bfloat16},
+            {torch.float16},
+        )
+        stored |= in_files(
+            dense, origin, None if widens or will_pack or checkpoint.keeps_dtypes else skeleton.dtype
+        )
     state: dict[str, Any] = dict(tensors)
     for name, tensor in tensors.items():
         transposed = is_transposed.get(own_name[name])
-        if isinstance(tensor, Quantised):
-            state[name] = PackedTensor(packed[name], skeleton.dtype, bool(transposed))
+        if isinstance(tensor, Quantised) or name in stored:
+            state[name] = PackedTensor(stored[name], skeleton.dtype, bool(transposed))
         elif (
             (will_pack or checkpoint.keeps_dtypes)
             and transposed is not None
@@ -76,6 +101,13 @@ def assemble(checkpoint: Checkpoint, origin: Origin, will_pack: bool) -> PreTrai
             state[name] = tensor.clone()
             origin.release()
     return _filled(checkpoint, state)
+
+
+def _matrix_names(skeleton: PreTrainedModel) -> dict[str, bool]:
+    """Every name of each matrix, a tied one's too, and whether it is transposed."""
+    transposed = {id(matrix.weight): matrix.transposed for matrix in matrices_of(skeleton).values()}
+    named = skeleton.named_parameters(remove_duplicate=False)
+    return {name: transposed[id(parameter)] for name, parameter in named if id(parameter) in transposed}
 
 
 def _check_shapes(

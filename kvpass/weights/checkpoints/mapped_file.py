@@ -4,12 +4,15 @@ import contextlib
 import math
 import mmap
 import os
+from functools import cached_property
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from kvpass.errors import KVPassError
+from kvpass.weights.file_matrix import FileMatrix
+from kvpass.weights.weight_file import WeightFile
 
 GET_IT_AGAIN = "Download or copy it again."
 
@@ -65,6 +68,17 @@ class MappedFile:
         if not size:
             return torch.empty(shape, dtype=dtype, device="cpu")
         return torch.frombuffer(self.bytes, dtype=dtype, count=math.prod(shape), offset=start).view(shape)
+
+    def find(self, rows: Tensor) -> FileMatrix | None:
+        """Where the file has a matrix, if that lies in the mapping row after row."""
+        start = rows.data_ptr() - torch.frombuffer(self.bytes, dtype=torch.uint8).data_ptr()
+        if not (rows.is_cpu and rows.is_contiguous() and 0 <= start <= len(self.bytes) - rows.nbytes):
+            return None
+        return FileMatrix(self._unmapped, start, rows.dtype, (len(rows), rows.shape[1]))
+
+    @cached_property
+    def _unmapped(self) -> WeightFile:
+        return WeightFile.at(self.path)
 
     def release(self) -> None:
         """Takes the pages that were read out of this process's memory. Any edits to them are lost."""

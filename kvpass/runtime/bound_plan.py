@@ -1,0 +1,66 @@
+"""A plan with the values of its constants, while streaming and sharding rewrite both."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch.fx.node import map_aggregate
+
+from kvpass.kernels.plan import Instruction, Plan, Slot
+
+PRODUCTS = ("linear", "gated_linear")
+
+
+class BoundPlan:
+    def __init__(self, plan: Plan, constants: dict[Slot, Any]) -> None:
+        self._original = plan
+        self.constants = constants
+        self.segments = [list(segment) for segment in plan.segments]
+        self.layers = list(plan.layers)
+        others = plan.position_table.program if plan.position_table else []
+        used = [*constants, *(slot for i in (*self, *others) for slot in (i.out, *i.inputs))]
+        self._indices = itertools.count(1 + max(slot.index for slot in (*used, plan.positions)))
+
+    def __iter__(self) -> Iterator[Instruction]:
+        return itertools.chain.from_iterable(self.segments)
+
+    @property
+    def plan(self) -> Plan:
+        return dataclasses.replace(self._original, segments=self.segments, layers=self.layers)
+
+    def new_slot(self) -> Slot:
+        return Slot(next(self._indices))
+
+    def constant(self, value: Any) -> Slot:
+        self.constants[slot := self.new_slot()] = value
+        return slot
+
+    def outside(
+        self, function: Callable[..., Any], inputs: Sequence[Slot] = (), on_wanted: bool = False
+    ) -> Instruction:
+        """A call that has no result."""
+        return Instruction("outside", self.new_slot(), [], _call(function, inputs), 0, on_wanted)
+
+
+def computed_outside(instruction: Instruction, function: Callable[..., Any], *inputs: Slot) -> Instruction:
+    """A call that gives the instruction's result in its place."""
+    return dataclasses.replace(instruction, op="outside", args=[], kwargs=_call(function, inputs))
+
+
+def with_arguments(instruction: Instruction, **arguments: Any) -> Instruction:
+    return dataclasses.replace(instruction, kwargs=instruction.kwargs | arguments)
+
+
+def with_slots(instruction: Instruction, new: Mapping[Slot, Slot]) -> Instruction:
+    """It reads the new slots in the place of the old."""
+
+    def replaced(value: Any) -> Any:
+        return new.get(value, value) if isinstance(value, Slot) else value
+
+    args, kwargs = map_aggregate((instruction.args, instruction.kwargs), replaced)
+    return dataclasses.replace(instruction, args=list(args), kwargs=dict(kwargs))
+
+
+def _call(function: Callable[..., Any], inputs: Sequence[Slot]) -> dict[str, Any]:
+    return {"function": function, "inputs": list(inputs)}

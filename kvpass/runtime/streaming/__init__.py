@@ -1,0 +1,4 @@
+"""Runs a plan whose matrices lie in files: some are loaded for good, and the rest pass through a ring.
+
+`rewrite` is the way in. Nothing here knows of the engine.
+"""

@@ -1,0 +1,47 @@
+"""logits = x @ head  ->  join(x @ piece for each piece of the head's rows)
+
+A head can be many layers large, and would set the size of every buffer in the ring.
+"""
+
+import dataclasses
+
+from kvpass.kernels.packed import PANEL
+from kvpass.kernels.plan import Instruction
+from kvpass.runtime.bound_plan import BoundPlan, with_arguments
+from kvpass.weights.packed_tensor import file_matrix_of
+
+
+def split_head(bound: BoundPlan, most_bytes: int, least_rows: int) -> None:
+    """Each piece gets a segment of its own. `least_rows` goes before `most_bytes`."""
+    segments: list[list[Instruction]] = [[]]
+    for instruction in bound.segments.pop():
+        pieces = _pieces(bound, instruction, most_bytes, least_rows)
+        if len(pieces) < 2:
+            segments[-1].append(instruction)
+            continue
+        joined = dataclasses.replace(
+            instruction, op="join", kwargs={"sources": [piece.out for piece in pieces]}
+        )
+        segments += [[piece] for piece in pieces] + [[joined]]
+    bound.segments += segments
+
+
+def _pieces(bound: BoundPlan, product: Instruction, most_bytes: int, least_rows: int) -> list[Instruction]:
+    given = product.kwargs
+    if product.op != "linear" or len(given["weights"]) > 1 or given.get("residual") is not None:
+        return []
+    head, bias = bound.constants[given["weights"][0]], given.get("bias")
+    if (matrix := file_matrix_of(head)) is None or head.transposed or bias not in (None, *bound.constants):
+        return []
+    panels = -(-len(head) // PANEL)
+    prefix = 2 * matrix.narrowed(0, PANEL).nbytes - matrix.narrowed(0, 2 * PANEL).nbytes
+    each = max(1, (most_bytes - prefix) // (matrix.narrowed(0, PANEL).nbytes - prefix))
+    count = max(1, min(-(-panels // each), len(head) // PANEL // -(-least_rows // PANEL)))
+    starts = [len(head) // PANEL * index // count * PANEL for index in range(count)]
+    pieces = []
+    for start, end in zip(starts, [*starts[1:], len(head)], strict=True):
+        piece = with_arguments(product, weights=[bound.constant(head[start:end])])
+        if bias is not None:
+            piece = with_arguments(piece, bias=bound.constant(bound.constants[bias][..., start:end]))
+        pieces.append(dataclasses.replace(piece, out=bound.new_slot(), width=end - start))
+    return pieces

@@ -1,0 +1,104 @@
+"""A matrix that stays in a file, in the very bytes that the kernels read."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvpass.kernels.packed import PANEL, Format, PackedMatrix, round_up
+from kvpass.weights.weight_file import WeightFile
+
+_READ_AT_ONCE = 1 << 20
+
+
+class Extent(NamedTuple):
+    start: int
+    size: int
+
+
+@dataclass(frozen=True)
+class FileMatrix:
+    file: WeightFile
+    start: int
+    form: Format | torch.dtype
+    shape: tuple[int, int]
+    first_row: int = 0  # of those at `start`
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def narrowed(self, start: int, rows: int) -> "FileMatrix":
+        return dataclasses.replace(self, shape=(rows, self.shape[1]), first_row=self.first_row + start)
+
+    @property
+    def extents(self) -> list[Extent]:
+        """The parts of the file that, laid end to end, are its bytes."""
+        rows, columns = self.shape
+        if isinstance(self.form, torch.dtype):
+            row = columns * self.form.itemsize
+            return [Extent(self.start + self.first_row * row, rows * row)]
+        prefix, panel = self.form.prefix_bytes(columns), self.form.panel_bytes(columns)
+        first, end = self.first_row // PANEL, round_up(self.first_row + rows, PANEL) // PANEL
+        if first and prefix:
+            return [
+                Extent(self.start, prefix),
+                Extent(self.start + prefix + first * panel, (end - first) * panel),
+            ]
+        return [Extent(self.start + first * panel, prefix + (end - first) * panel)]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(extent.size for extent in self.extents)
+
+    @property
+    def data(self) -> Tensor:
+        """On the meta device: the size and the type of what `load` would hold."""
+        memory = torch.empty(self.nbytes, dtype=torch.uint8, device="meta")
+        return memory.view(self.form).view(self.shape) if isinstance(self.form, torch.dtype) else memory
+
+    def over(self, memory: Tensor) -> PackedMatrix | Tensor:
+        """The matrix, once its bytes are in this memory."""
+        if isinstance(self.form, torch.dtype):
+            return memory.view(self.form).view(self.shape)
+        return PackedMatrix(memory, self.form, self.shape, self.first_row % PANEL)
+
+    def load(self) -> PackedMatrix | Tensor:
+        with torch.inference_mode(False):
+            memory = torch.empty(self.nbytes, dtype=torch.uint8, device="cpu")
+        _read(self.file, self.extents, memory)
+        return self.over(memory)
+
+    def load_rows(self, rows: list[int]) -> tuple[PackedMatrix | Tensor, list[int]]:
+        """A small matrix that has these rows, and where it has each."""
+        unit = 1 if isinstance(self.form, torch.dtype) else PANEL
+        places = [divmod(self.first_row + row, unit) for row in rows]
+        needed = {index: order for order, index in enumerate(sorted({index for index, _ in places}))}
+        whole = dataclasses.replace(self, shape=(unit, self.shape[1]), first_row=0)
+        prefix = 0 if isinstance(self.form, torch.dtype) else self.form.prefix_bytes(self.shape[1])
+        size = whole.nbytes - prefix
+        extents = [
+            Extent(self.start, prefix),
+            *(Extent(self.start + prefix + i * size, size) for i in needed),
+        ]
+        memory = torch.empty(prefix + len(needed) * size, dtype=torch.uint8, device="cpu")
+        _read(self.file, extents, memory)
+        small = whole.narrowed(0, len(needed) * unit).over(memory)
+        return small, [needed[index] * unit + rest for index, rest in places]
+
+    def parts(self) -> Iterator[memoryview]:
+        """Its bytes, a few at a time."""
+        for start, size in self.extents:
+            for done in range(0, size, _READ_AT_ONCE):
+                memory = torch.empty(min(_READ_AT_ONCE, size - done), dtype=torch.uint8, device="cpu").numpy()
+                self.file.read(start + done, memory)
+                yield memory.data
+
+
+def _read(file: WeightFile, extents: list[Extent], memory: Tensor) -> None:
+    rest = memory.numpy()
+    for start, size in extents:
+        file.read(start, rest[:size])
+        rest = rest[size:]
