@@ -7,6 +7,7 @@ from importlib.metadata import version
 
 from kvpass.api import cache, optimize, report, restore
 from kvpass.cache_handle import CacheHandle, CacheStats
+from kvpass.data_parallel import map_prompts, split_prompts
 from kvpass.errors import FallbackWarning, KVPassError
 from kvpass.loading import load
 from kvpass.options import Options
@@ -27,9 +28,11 @@ __all__ = [
     "Verdict",
     "cache",
     "load",
+    "map_prompts",
     "optimize",
     "quantize",
     "report",
     "restore",
+    "split_prompts",
     "verify",
 ]

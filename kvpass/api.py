@@ -11,9 +11,10 @@ from kvpass.causal_lm import causal_lm_in
 from kvpass.errors import KVPassError
 from kvpass.optimized import OptimizedGenerate
 from kvpass.options import Options
+from kvpass.parallel_setup import share_cores
 from kvpass.reporting import Report
 from kvpass.transformers_private import drop_decoding_loops, support_decoding_loops
-from kvpass.weights.conversion import support_saving, unpack_weights
+from kvpass.weights.conversion import support_packed, unpack_weights
 from kvpass.weights.origin import Origin
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -26,8 +27,15 @@ def optimize(model: Model, **options: Any) -> Model:
     options. If it raises, the model is as it was before.
     """
     chosen = Options(**options)
+    share_cores()
     switch_on(causal_lm_in(model), chosen, Origin())
+    if not hasattr(model, "generate"):  # as with what `accelerator.prepare` returns
+        model.generate = functools.partial(_generate_within, model)  # type: ignore[assignment]
     return model
+
+
+def _generate_within(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    return wrapper.module.generate(*args, **kwargs)
 
 
 def switch_on(model: PreTrainedModel, options: Options, origin: Origin) -> None:
@@ -36,7 +44,7 @@ def switch_on(model: PreTrainedModel, options: Options, origin: Origin) -> None:
         model, options, current.replaced if isinstance(current, OptimizedGenerate) else current
     )
     generate.prepare(origin)
-    support_saving(model)
+    support_packed(model)
     support_decoding_loops(model)
     model.generate = generate
 
@@ -48,13 +56,15 @@ def restore(model: Model) -> Model:
     """
     target = causal_lm_in(model)
     unpack_weights(target)
-    support_saving(target)
+    support_packed(target)
     generate = vars(target).get("generate")
     if isinstance(generate, OptimizedGenerate):
         del target.generate
         drop_decoding_loops(target)
         if generate.replaced is not None:
             target.generate = generate.replaced
+    if getattr(vars(model).get("generate"), "func", None) is _generate_within:
+        del model.generate
     return model
 
 

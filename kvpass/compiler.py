@@ -1,6 +1,7 @@
 """From a model to a checked decoder: capture, passes and lowering, or a stored plan."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -15,32 +16,45 @@ from kvpass.errors import KVPassError, Unsupported
 from kvpass.kernels.plan import Plan
 from kvpass.kernels.sealed import BITS
 from kvpass.options import Options
+from kvpass.parallel_setup import ranks_for
 from kvpass.passes.lower import lower
 from kvpass.passes.pipeline import DECODER_PASSES, run_passes
 from kvpass.runtime.cache.budget import SHARE_OF_FREE_MEMORY
 from kvpass.runtime.cache.sealed_plan import with_sealed_blocks
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.engine import reporting_memory
+from kvpass.runtime.streaming.rewrite import ONLY_THE_RING
 from kvpass.self_check import self_check
 from kvpass.sizes import parse_size, total_memory
-from kvpass.weights.model_tensors import named_tensors
+from kvpass.weights.dispatched import is_dispatched, is_offloaded
+from kvpass.weights.model_tensors import named_tensors, sharing_tensors
 
 
 def compile_model(model: PreTrainedModel, backend: str, options: Options | None = None) -> Decoder:
     """Raises Unsupported, with the cause, if the model has to stay on its original code."""
     options = options or Options()
-    check_capturable(model)
+    ranks, budget = ranks_for(options), parse_size(options.weight_memory)
+    with ranks.together("compiling a model"):
+        check_capturable(model)
+        if is_dispatched(model):
+            budget = budget or (ONLY_THE_RING if is_offloaded(model) else None)
+            with _any_failure_falls_back():
+                model = sharing_tensors(model)
+        return _compiled(model, functools.partial(_checked_decoder, model, backend, options, budget))
+
+
+def _compiled(model: PreTrainedModel, checked_decoder: Callable[[Plan], Decoder]) -> Decoder:
     with _any_failure_falls_back(), torch.autocast(model.device.type, enabled=False):
         signature = signature_of(model)
         stored = None if debug.enabled("graphs") else plan_cache.load(signature)
         if stored is not None:
             try:
                 with _any_failure_falls_back():
-                    return _checked_decoder(model, stored, backend, options)
+                    return checked_decoder(stored)
             except Unsupported:
                 pass  # the model changed in a way that the signature does not cover
         plan = _make_plan(model)
-        decoder = _checked_decoder(model, plan, backend, options)
+        decoder = checked_decoder(plan)
         plan_cache.store(signature, plan)
         return decoder
 
@@ -56,21 +70,18 @@ def _make_plan(model: PreTrainedModel) -> Plan:
         return lower(run_passes(capture(model), DECODER_PASSES, on_pass).graph)
 
 
-def _checked_decoder(model: PreTrainedModel, plan: Plan, backend: str, options: Options) -> Decoder:
+def _checked_decoder(
+    model: PreTrainedModel, backend: str, options: Options, budget: int | None, plan: Plan
+) -> Decoder:
     if options.kv is not None:
         plan = with_sealed_blocks(plan, BITS[options.kv])
     total = total_memory(model.device)
     most_kv_bytes = min(total, parse_size(options.cache_memory) or int(SHARE_OF_FREE_MEMORY * total))
-    with torch.inference_mode():
-        decoder = Decoder(
-            plan,
-            named_tensors(model),
-            backend,
-            model.device,
-            most_kv_bytes,
-            parse_size(options.weight_memory),
-        )
-    self_check(model, decoder)
+    ranks = ranks_for(options)
+    with ranks.together("loading a model", (list(plan.weights), plan.layers, options.weights)):
+        with torch.inference_mode():
+            decoder = Decoder(plan, named_tensors(model), backend, model.device, most_kv_bytes, budget, ranks)
+        self_check(model, decoder)
     return decoder
 
 

@@ -19,6 +19,7 @@ from kvpass.options import Options
 from kvpass.runtime.engine import Engine
 from kvpass.tracked_engine import TrackedEngine
 from kvpass.weights.conversion import formats_for, pack_weights
+from kvpass.weights.dispatched import device_of
 from kvpass.weights.matrices import matrices_of
 from kvpass.weights.model_tensors import sharing_tensors
 from kvpass.weights.origin import Origin
@@ -43,7 +44,9 @@ class CompiledDraft:
             self._tracked = TrackedEngine(target, functools.partial(self._compile_copy, target))
         else:
             model = (
-                _load(source, target.device) if isinstance(source, str) else causal_lm_in(source, "A draft")
+                _load(source, device_of(target))
+                if isinstance(source, str)
+                else causal_lm_in(source, "A draft")
             )
             self._tracked = TrackedEngine(model, functools.partial(self._compile, model))
             self.mismatch = _vocabulary_mismatch(model, target)
@@ -71,11 +74,13 @@ class CompiledDraft:
 
     def _compile(self, model: PreTrainedModel) -> Engine | None:
         try:
-            decoder = compile_model(model, choose_backend(self._options.backend, model.device), self._options)
+            decoder = compile_model(
+                model, choose_backend(self._options.backend, device_of(model)), self._options
+            )
         except Unsupported as cause:
             self.obstacle = f"the draft model cannot be compiled: {cause}"
             return None
-        return Engine(decoder, make_cache(model, decoder, self._options))
+        return Engine(decoder, make_cache(decoder, self._options))
 
 
 def _load(name: str, device: torch.device) -> PreTrainedModel:

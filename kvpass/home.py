@@ -40,7 +40,7 @@ def store(
     finally:
         Path(temporary).unlink(missing_ok=True)
     own = re.compile(rf"[0-9a-f]{{32}}{re.escape(path.suffix)}(\.\w+\.tmp)?")
-    files = {}
+    files: dict[Path, os.stat_result] = {}
     for other in path.parent.iterdir():
         with contextlib.suppress(FileNotFoundError):  # other processes store here too
             files |= {other: other.stat()} if own.fullmatch(other.name) else {}

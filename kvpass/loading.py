@@ -9,6 +9,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from kvpass.api import switch_on
 from kvpass.errors import KVPassError
 from kvpass.options import Options
+from kvpass.parallel_setup import keeps_weights_in_files, share_cores
 from kvpass.weights.checkpoints.assembly import assemble, origin_of
 from kvpass.weights.checkpoints.opening import open_checkpoint
 from kvpass.weights.checkpoints.skeleton import DTYPES
@@ -31,12 +32,13 @@ def load(
     packed weights are stored for the next process to map. The options are the fields of `kvpass.Options`.
     """
     chosen = Options(**options)
+    share_cores()
     # Whatever mode the caller is in, these are the parameters of an ordinary model.
     with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
         checkpoint = open_checkpoint(locate(source, gguf_file, revision, trust_remote_code), _dtype(dtype))
         tokenizer = checkpoint.read_tokenizer()
         origin = origin_of(checkpoint, keep_packed)
-        model = assemble(checkpoint, origin, chosen.weights is not None, chosen.keeps_weights_in_files)
+        model = assemble(checkpoint, origin, chosen.weights is not None, keeps_weights_in_files(chosen))
         switch_on(model, chosen, origin)
     return model, tokenizer
 

@@ -15,6 +15,7 @@ from kvpass.errors import Unsupported
 from kvpass.fallbacks import Fallbacks
 from kvpass.kernels.selection import choose_backend, triton_obstacle
 from kvpass.options import Options
+from kvpass.parallel_setup import check_shardable, keeps_weights_in_files, ranks_for
 from kvpass.reporting import Call, Report
 from kvpass.runtime import calls
 from kvpass.runtime.engine import Engine
@@ -22,6 +23,7 @@ from kvpass.runtime.generate import EngineLoop, Progress
 from kvpass.speculation_setup import Speculation
 from kvpass.tracked_engine import TrackedEngine
 from kvpass.weights.conversion import let_go_of_checkpoint, pack_weights
+from kvpass.weights.dispatched import device_of, is_offloaded
 from kvpass.weights.filing import file_weights
 from kvpass.weights.matrices import swap_parameters
 from kvpass.weights.origin import Origin
@@ -36,6 +38,7 @@ class OptimizedGenerate:
         self.options = options
         self.replaced = replaced  # the model's own instance attribute `generate`, if it had one
         self._fallbacks = Fallbacks(options.strict)
+        self._ranks = ranks_for(options)
         self._tracked = TrackedEngine(model, self._compile)
         self.speculation = Speculation(model, options)
         self._last: Call | None = None
@@ -49,6 +52,12 @@ class OptimizedGenerate:
 
     @functools.wraps(GenerationMixin.generate)
     def __call__(self, *args: Any, cache_salt: str | None = None, **kwargs: Any) -> Any:
+        with self._ranks.together("calling generate"):
+            # The original code samples too, where a call falls back.
+            self._ranks.share_random_state(device_of(self.model))
+            return self._generate(args, kwargs, cache_salt)
+
+    def _generate(self, args: tuple[Any, ...], kwargs: dict[str, Any], cache_salt: str | None) -> Any:
         started = time.perf_counter()
         calls.check_salt(cache_salt)
         arguments = calls.by_name(args, kwargs)
@@ -68,7 +77,13 @@ class OptimizedGenerate:
 
     def prepare(self, origin: Origin) -> None:
         """Packs and files the weights as asked, and compiles. If it raises, they are as they were."""
-        weights, in_files = self.options.weights, self.options.keeps_weights_in_files
+        weights, in_files = self.options.weights, keeps_weights_in_files(self.options)
+        check_shardable(self.model, self._ranks)
+        if self.options.parallel is not None and self._ranks.count == 1:
+            self._note_unapplied("no launcher such as torchrun has started several processes", "parallel")
+        if is_offloaded(self.model):
+            self._note_unapplied("accelerate holds the offloaded weights", "weights")
+            weights, in_files = None, False
         originals: dict[str, Any] = {}
         try:
             if (weights is not None or in_files) and not self._is_obstructed():
@@ -87,11 +102,7 @@ class OptimizedGenerate:
         if not is_served:
             # On the original code, packed weights would be slower as well as less exact.
             swap_parameters(self.model, originals)
-            for name in ("weights", "weight_memory", "parallel"):
-                if (value := getattr(self.options, name)) is not None:
-                    self._fallbacks.add(
-                        self._fallbacks.of_calls, "the model fell back", f"{name}={value!r} was not applied"
-                    )
+            self._note_unapplied("the model fell back", "weights", "weight_memory", "parallel")
 
     def current_engine(self) -> Engine | None:
         """The engine for the model as it is now, or None if the model has to run on its original code."""
@@ -121,6 +132,11 @@ class OptimizedGenerate:
             decoder.streamed.bytes_a_step,
         )
 
+    def _note_unapplied(self, cause: str, *options: str) -> None:
+        for name in options:
+            if (value := getattr(self.options, name)) is not None:
+                self._fallbacks.add(self._fallbacks.of_calls, cause, f"{name}={value!r} was not applied")
+
     def _is_obstructed(self) -> bool:
         try:
             check_capturable(self.model)
@@ -132,7 +148,7 @@ class OptimizedGenerate:
         self._fallbacks.of_model.clear()
         self.speculation.start_afresh()
         note = functools.partial(self._fallbacks.add, self._fallbacks.of_model)
-        device = self.model.device
+        device = device_of(self.model)
         backend = choose_backend(self.options.backend, device)
         try:
             if self.replaced is not None:
@@ -145,7 +161,7 @@ class OptimizedGenerate:
             note(f"there is no kernel for {', '.join(ops)}", "that part runs on torch")
         if backend == "torch" and self.options.backend == "auto":
             note(triton_obstacle(device) or "", "the torch backend runs the model")
-        return Engine(decoder, make_cache(self.model, decoder, self.options))
+        return Engine(decoder, make_cache(decoder, self.options))
 
     def _loop_for(self, arguments: dict[str, Any], salt: str | None) -> EngineLoop | None:
         engine = self.current_engine()

@@ -60,11 +60,6 @@ class Options:
         elif self.cache_disk is not None:
             raise KVPassError("cache_disk is the size cap of cache_dir, which is not set. Give it a folder.")
 
-    @property
-    def keeps_weights_in_files(self) -> bool:
-        """Whether the model's matrices leave memory, and the engine reads what it needs of them."""
-        return self.weight_memory is not None or self.parallel is not None
-
     def __new__(cls, **options: Any) -> "Options":
         # The generated __init__ would refuse an unknown name without listing the valid ones.
         _check_names(options)

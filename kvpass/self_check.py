@@ -10,9 +10,8 @@ from kvpass.capture.trace import plain_forward
 from kvpass.errors import Unsupported
 from kvpass.kernels.step import Step
 from kvpass.runtime.decoder import Decoder
-from kvpass.torch_private import compiled_methods
 from kvpass.transformers_private import CACHE_ARGUMENT
-from kvpass.weights.model_tensors import sharing_tensors
+from kvpass.weights.model_tensors import sharing_tensors, wrappers_of
 from kvpass.weights.packed_tensor import format_of
 
 # Not the number that models are captured with, so that anything baked in from that shows.
@@ -30,8 +29,8 @@ def self_check(model: PreTrainedModel, decoder: Decoder) -> None:
     positions = list(range(count))
     with torch.no_grad():
         ids, numbers = torch.tensor([[tokens], [positions]], device=model.device)
-        uncompiled = sharing_tensors(model) if any(map(compiled_methods, model.modules())) else model
-        original = plain_forward(uncompiled, ids, numbers, use_cache=True)
+        unwrapped = sharing_tensors(model) if any(map(wrappers_of, model.modules())) else model
+        original = plain_forward(unwrapped, ids, numbers, use_cache=True)
     # Trained models put huge values in the first token and cancel them at the end, which in 16 bits leaves
     # the original's logits there mostly noise. That token is checked through those that read its KV.
     expected = original.logits[0, 1:].float()
@@ -65,7 +64,7 @@ def _holds_the_same(cache_layers: list[Any], decoder: Decoder, count: int, toler
         return False
     for index, layer in enumerate(cache_layers):
         theirs = getattr(layer, "keys", None), getattr(layer, "values", None)
-        for ours, cached in zip(decoder.kv.read(index, [0], [0], count), theirs, strict=True):
+        for ours, cached in zip(decoder.read_kv(index, [0], [0], count), theirs, strict=True):
             if not isinstance(cached, Tensor) or not _is_close(ours[:, -1:], cached[0, :, -1:], tolerance):
                 return False
     return True

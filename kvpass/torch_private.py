@@ -16,6 +16,8 @@ __all__ = ["OpOverload", "TorchDispatchMode", "with_real_tensors"]
 
 # What `nn.RMSNorm` calls on a GPU.
 FUSED_RMS_NORM = torch.ops.aten._fused_rms_norm.default
+# A module's list of the tensors that DistributedDataParallel leaves alone.
+IGNORED_BY_DDP = "_ddp_params_and_buffers_to_ignore"
 
 
 class WrapperTensor(Tensor):

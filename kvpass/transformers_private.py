@@ -10,6 +10,8 @@ from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, Pr
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 from transformers.integrations.gguf import reader as gguf_reader
 
+from kvpass.torch_private import IGNORED_BY_DDP
+
 # Newer releases call `past_key_values` just `cache`.
 CACHE_ARGUMENT = (
     "cache" if "cache" in inspect.signature(GenerateDecoderOnlyOutput).parameters else "past_key_values"
@@ -23,6 +25,7 @@ GENERATION_STATE = frozenset(
         "save_pretrained",
         "generation_config",
         _MODE_ARGUMENTS,
+        IGNORED_BY_DDP,
         "_cache",
         "_previous_max_cache_length",
         "_compiled_call",

@@ -18,6 +18,7 @@ from kvpass.errors import KVPassError
 from kvpass.kernels.interpreter import NARROW_DTYPES
 from kvpass.prompts import Prompt, encode
 from kvpass.quality import Tally, divergence
+from kvpass.weights.dispatched import device_of
 from kvpass.weights.packed_tensor import format_of
 
 NEAR_TIE = 1e-4
@@ -139,7 +140,7 @@ def verify(
 
     comparisons, tally = [], Tally()
     for prompt in prompts:
-        ids = encode(tokenizer, prompt).to(generate.model.device)
+        ids = encode(tokenizer, prompt).to(device_of(generate.model))
         # A salt of its own makes the first run cold without clearing the user's cache.
         salted = functools.partial(generate, cache_salt=f"verify {secrets.token_hex()}")
         # To the engine, `use_cache` says only whether to return a copy of the KV.
@@ -147,7 +148,7 @@ def verify(
         last = generate.report().last
         accelerated = last is not None and last.accelerated
         unoptimized = functools.partial(type(original).generate, original)
-        theirs = _greedy(unoptimized, ids.to(original.device), max_new_tokens, use_cache=True)
+        theirs = _greedy(unoptimized, ids.to(device_of(original)), max_new_tokens, use_cache=True)
         logits = torch.cat(ours.logits)
         error = baseline_error = lost = None
         if exact is not None and engine is not None and accelerated:
@@ -226,4 +227,4 @@ def _first_difference(
 
 @torch.no_grad()
 def _logits_of(model: PreTrainedModel, text: Tensor) -> Tensor:
-    return model(text[:, :-1].to(model.device), use_cache=False, return_dict=True).logits[0]
+    return model(text[:, :-1].to(device_of(model)), use_cache=False, return_dict=True).logits[0]

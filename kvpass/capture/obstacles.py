@@ -6,8 +6,10 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from kvpass.errors import Unsupported
 from kvpass.passes.graph import FLOAT_DTYPES
-from kvpass.torch_private import compiled_methods, forward_hooks
+from kvpass.torch_private import forward_hooks
 from kvpass.transformers_private import attention_implementation, has_original_loop, is_idle_hook
+from kvpass.weights.dispatched import is_dispatched
+from kvpass.weights.model_tensors import wrappers_of
 from kvpass.weights.packed_tensor import PackedTensor
 
 _PLAIN_ATTENTION = ("eager", "sdpa", "flash_attention", "flex_attention")
@@ -24,7 +26,7 @@ def check_capturable(model: PreTrainedModel) -> None:
         if not all(map(is_idle_hook, forward_hooks(module))):
             raise Unsupported(f"{where} has a forward hook")
         for method in ("forward", "prepare_inputs_for_generation"):
-            if _is_replaced(module, method) and method not in compiled_methods(module):
+            if _is_replaced(module, method) and method not in wrappers_of(module):
                 raise Unsupported(f"{where} has had its {method} replaced")
     for name, parameter in model.named_parameters():
         is_plain = type(parameter.data) is Tensor and type(parameter) is nn.Parameter
@@ -32,8 +34,9 @@ def check_capturable(model: PreTrainedModel) -> None:
             raise Unsupported(f"the parameter {name!r} is a {type(parameter).__name__}")
         if parameter.dtype not in FLOAT_DTYPES or parameter.layout != torch.strided:
             raise Unsupported(f"the parameter {name!r} is not a dense fp32, bf16 or fp16 tensor")
-        if parameter.is_meta or parameter.device != model.device:
-            raise Unsupported("its weights are not all in the memory of one device")
+    devices = {parameter.device for parameter in model.parameters()}
+    if not is_dispatched(model) and (len(devices) > 1 or torch.device("meta") in devices):
+        raise Unsupported("its weights are not all in the memory of one device")
 
 
 def _is_replaced(module: nn.Module, method: str) -> bool:

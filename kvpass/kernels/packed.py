@@ -90,6 +90,14 @@ class PackedMatrix:
     def narrowed(self, start: int, rows: int) -> "PackedMatrix":
         return dataclasses.replace(self, shape=(rows, self.shape[1]), first_row=self.first_row + start)
 
+    def cut_to(self, columns: slice) -> "PackedMatrix":
+        """A copy of whole slabs, or of all from one on. If it is reordered, they must be all."""
+        form, width = self.format, columns.stop - columns.start
+        first, prefix = form.panel_bytes(columns.start), form.prefix_bytes(columns.start)
+        panels = self._panels[:, first : first + form.panel_bytes(width)]
+        data = torch.cat([self._prefix[prefix : prefix + form.prefix_bytes(width)], panels.flatten()])
+        return dataclasses.replace(self, data=data, shape=(len(self), width))
+
     @property
     def input_factors(self) -> Tensor:
         return self._prefix.view(torch.bfloat16)

@@ -29,6 +29,14 @@ class BoundPlan:
     def plan(self) -> Plan:
         return dataclasses.replace(self._original, segments=self.segments, layers=self.layers)
 
+    @property
+    def constants_in_use(self) -> dict[Slot, Any]:
+        table = self._original.position_table
+        read = (
+            slot for instruction in (*self, *(table.program if table else ())) for slot in instruction.inputs
+        )
+        return {slot: self.constants[slot] for slot in read if slot in self.constants}
+
     def new_slot(self) -> Slot:
         return Slot(next(self._indices))
 
@@ -41,6 +49,12 @@ class BoundPlan:
     ) -> Instruction:
         """A call that has no result."""
         return Instruction("outside", self.new_slot(), [], _call(function, inputs), 0, on_wanted)
+
+
+def matrices_read_by(instruction: Instruction) -> list[Slot]:
+    if instruction.op == "embedding":
+        return [instruction.kwargs["table"]]
+    return instruction.kwargs["weights"] if instruction.op in PRODUCTS else []
 
 
 def computed_outside(instruction: Instruction, function: Callable[..., Any], *inputs: Slot) -> Instruction:

@@ -12,6 +12,7 @@ from kvpass.errors import KVPassError, Unsupported
 from kvpass.runtime.decoder import Decoder
 from kvpass.torch_private import has_global_forward_hooks
 from kvpass.transformers_private import check_model_argument, merged_config
+from kvpass.weights.dispatched import device_of
 
 _NAMED = [
     name for name in inspect.signature(GenerationMixin.generate).parameters if name not in ("self", "kwargs")
@@ -90,7 +91,7 @@ def check_settings(model: PreTrainedModel, arguments: dict[str, Any]) -> Generat
     ):
         if getattr(config, name, False):
             raise Unsupported(f"the call sets {name}")
-    if torch.is_autocast_enabled(model.device.type):
+    if torch.is_autocast_enabled(device_of(model).type):
         raise Unsupported("the call runs under autocast")
     if has_global_forward_hooks():
         raise Unsupported("a global forward hook is registered")

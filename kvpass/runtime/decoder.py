@@ -6,14 +6,20 @@ import torch
 from torch import Tensor
 
 from kvpass.debug import OpTimes
+from kvpass.kernels.backend import Backend
 from kvpass.kernels.plan import Plan
 from kvpass.kernels.selection import make_backend
 from kvpass.kernels.step import Step
 from kvpass.runtime.bound_plan import BoundPlan
+from kvpass.runtime.cache.spread_storage import SpreadStorage
 from kvpass.runtime.cache.storage import KVStorage
+from kvpass.runtime.parallel.ranks import ALONE, Ranks
+from kvpass.runtime.parallel.sharding import shard
+from kvpass.runtime.parallel.spread import SpreadBackend, devices_of
 from kvpass.runtime.position_table import PositionRows
-from kvpass.runtime.streaming.rewrite import stream
+from kvpass.runtime.streaming.rewrite import look_up_in_files, stream
 from kvpass.weights.binding import bind_weights, constants_of
+from kvpass.weights.packed_tensor import contents_of
 
 
 class Decoder:
@@ -25,25 +31,50 @@ class Decoder:
         device: torch.device,
         most_kv_bytes: int,
         weight_memory: int | None = None,
+        ranks: Ranks = ALONE,
     ) -> None:
+        self.ranks = ranks
         self.plan = plan  # as it is stored; the backend has it rewritten
         bound = BoundPlan(plan, constants_of(plan, tensors, device))
+        # Its fingerprint reads these, and an offloaded model does not have them itself.
+        self.tensors = tensors
         lookups = (i.kwargs for i in bound if i.op == "embedding" and i.kwargs["indices"] == plan.token_ids)
         self.vocabulary = min(len(bound.constants[lookup["table"]]) for lookup in lookups)
+        share = None
+        if ranks.count > 1:
+            shard(bound, ranks, will_stream=weight_memory is not None)
+            look_up_in_files(bound, backend, device)
+            share = sum(contents_of(tensor).nbytes for tensor in bound.constants_in_use.values())
         self.streamed = stream(bound, weight_memory, backend, device)
-        self.backend = make_backend(backend, bound.plan, device)
+        self.step_tokens = ranks.least("sizing its steps", self.streamed.step_tokens)
+        self.backend: Backend
+        if set(devices := devices_of(bound, device)) != {device}:
+            self.backend = spread = SpreadBackend(backend, bound, devices)
+            self.kv: KVStorage = SpreadStorage(spread.parts, most_kv_bytes)
+        else:
+            self.backend = make_backend(backend, bound.plan, device)
+            self.kv = KVStorage(self.backend, most_kv_bytes)
         weights = bind_weights(bound.plan, tensors, device, backend != "torch", bound.constants)
         for slot, tensor in weights.for_steps.items():
             self.backend.bind(slot, tensor)
-        self.weight_bytes = weights.nbytes
+        self.weight_bytes = share or weights.nbytes
         self.copied_weights = weights.copied
         # Whether the pool holds what the model's own transformers cache would. The self-check finds out.
         self.matches_own_cache = False
-        self.kv = KVStorage(self.backend, most_kv_bytes)
         self.positions = PositionRows(self.backend, weights.for_position_table)
 
     def __call__(self, step: Step, times: OpTimes | None = None) -> Tensor:
         """Writes the step's KV, for which room must be reserved, and returns the wanted rows' logits."""
         self.positions.reserve(max(step.positions) + 1)
-        self.backend.run(step, range(len(self.backend.plan.segments)), times)
+        subject = step.token_ids, step.positions, step.lengths, step.wanted, step.parents
+        with self.ranks.computing(subject):
+            self.backend.run(step, range(len(self.backend.plan.segments)), times)
         return self.backend.logits(step) if step.wanted else torch.empty(0, 0)
+
+    def read_kv(
+        self, layer: int, blocks: list[int], sealed_blocks: list[int], length: int
+    ) -> tuple[Tensor, Tensor]:
+        """One layer's keys and values for one sequence, with the heads of all ranks."""
+        keys, values = self.kv.read(layer, blocks, sealed_blocks, length)
+        with self.ranks.computing((layer, length)):
+            return torch.cat([*self.ranks.gathered(keys)]), torch.cat([*self.ranks.gathered(values)])

@@ -17,6 +17,7 @@ from kvpass.runtime.cache.prefix_cache import PrefixCache
 from kvpass.runtime.cache.shortage import explain_shortage
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.draft import Draft, Verified
+from kvpass.runtime.parallel.drafts import leaders_drafts
 from kvpass.runtime.position_table import MOST_POSITIONS
 from kvpass.runtime.request import Request
 from kvpass.runtime.scheduler import Scheduler
@@ -28,9 +29,10 @@ class Engine:
 
     def __init__(self, decoder: Decoder, cache: PrefixCache) -> None:
         self.decoder = decoder
+        self.ranks = decoder.ranks
         self.disk = cache.disk
         self._cache = cache
-        self._scheduler = Scheduler(decoder.streamed.step_tokens)
+        self._scheduler = Scheduler(decoder.step_tokens)
         self._lock = threading.Lock()
         self._torn = False  # the bookkeeping was interrupted, perhaps half done
 
@@ -50,10 +52,13 @@ class Engine:
     @contextmanager
     def serving(self, requests: Sequence[Request]) -> Iterator[None]:
         """However the block ends, the requests let go of their KV."""
-        try:
-            yield
-        finally:
-            self.release(requests)
+        with self.ranks.together("serving prompts", [(r.tokens, r.chunk) for r in requests]):
+            try:
+                if self.ranks.count > 1:
+                    self._line_up()
+                yield
+            finally:
+                self.release(requests)
 
     def run(
         self,
@@ -67,6 +72,8 @@ class Engine:
         """
         for request in requests:
             self._check(request)
+        if self.ranks.count > 1:
+            drafts = leaders_drafts(self.ranks, requests, drafts or {})
         steps = 0
         while True:
             with self.exclusive() as cache:
@@ -149,8 +156,17 @@ class Engine:
             with self.exclusive() as cache:
                 cache.settle(request)
                 if not request.pending:
-                    return self.decoder.kv.read(layer, *request.tables(request.computed), request.computed)
+                    return self.decoder.read_kv(layer, *request.tables(request.computed), request.computed)
             self.run([request])  # the cache was cleared under it
+
+    def _line_up(self) -> None:
+        with self.exclusive() as cache:
+            cache.budget.agreed_limit = self.ranks.least(
+                "setting its cache's limit", cache.budget.own_limit()
+            )
+            if not self.ranks.agree("comparing caches", cache.contents_digest()):
+                self._scheduler.clear()
+                cache.clear()
 
     def _step(self, times: OpTimes | None, drafts: Mapping[Request, Draft]) -> None:
         batch = self._scheduler.next_batch(self._cache.budget.spare_blocks, drafts)
@@ -192,7 +208,7 @@ class Engine:
             if request not in cache.requests:
                 if queued >= scheduler.step_tokens or (queued and self._had_better_wait(request)):
                     continue
-                reuse = lookup.reuse(cache, request)
+                reuse = lookup.reuse(cache, request, self.ranks)
                 if request.reuse is None:
                     request.reuse = reuse
                     cache.totals.update(all=len(request.tokens), reused=reuse.tokens, disk=reuse.disk_tokens)

@@ -102,7 +102,7 @@ class EngineLoop(DecodingLoop):
         # With no end id, finished rows go on generating until all have stopped.
         pad = pad_token(config) if any(hasattr(criterion, "eos_token_id") for criterion in criteria) else None
         finished = torch.zeros(len(requests), dtype=torch.bool, device=input_ids.device)
-        running, stopped = requests, [False] * len(requests)
+        running, stopped, ranks = requests, [False] * len(requests), self._engine.ranks
 
         self._engine.run(running, times[0])
         progress.reuse = [request.reuse for request in requests if request.reuse]
@@ -112,12 +112,12 @@ class EngineLoop(DecodingLoop):
             processed = processors(input_ids, logits)
             scores = None if scores is None else (*scores, processed)
             raw_logits = None if raw_logits is None else (*raw_logits, logits)
-            tokens = _choose(processed, config.do_sample)
+            tokens = ranks.leaders_tensor("choosing tokens", _choose(processed, config.do_sample))
             if pad is not None:
                 tokens = torch.where(finished, pad.to(tokens.device), tokens)
             progress.new_tokens += len(requests) - (0 if pad is None else sum(stopped))
             input_ids = torch.cat([input_ids, tokens[:, None]], dim=1)
-            finished = finished | criteria(input_ids, scores)
+            finished = ranks.leaders_tensor("deciding to stop", finished | criteria(input_ids, scores))
 
             # The one wait for a GPU. Until here, all is queued behind the step.
             chosen, stopped = torch.stack([tokens, finished]).tolist()

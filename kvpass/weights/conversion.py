@@ -11,6 +11,7 @@ from kvpass.errors import KVPassError
 from kvpass.kernels.cpu.variants import native_backends
 from kvpass.kernels.packed import PANEL, Format, PackedMatrix
 from kvpass.sizes import format_size, free_memory
+from kvpass.torch_private import IGNORED_BY_DDP
 from kvpass.weights.matrices import Matrix, matrices_of, swap_parameters
 from kvpass.weights.origin import Origin
 from kvpass.weights.packed_store import packed_files, packed_matrices
@@ -51,10 +52,7 @@ def pack_weights(
     )
     identity = origin.identity and f"{origin.identity}{inputs}"
     pack = packed_files if in_file else packed_matrices
-    new = {
-        name: nn.Parameter(matrices[name].holding(packed).to(matrices[name].weight.device), False)
-        for name, packed in pack(layouts, fill, identity).items()
-    }
+    new = {name: matrices[name].holding(packed) for name, packed in pack(layouts, fill, identity).items()}
     return swap_parameters(model, new)
 
 
@@ -81,6 +79,7 @@ def unpack_weights(model: PreTrainedModel) -> None:
     packed = {name: p for name, p in model.named_parameters() if isinstance(p, PackedTensor)}
     trains = all(p.requires_grad for p in model.parameters() if not isinstance(p, PackedTensor))
     dense = _unpacked(packed, model.device)
+    _tell_ddp(model, ignore_packed=False)
     swap_parameters(model, {name: nn.Parameter(tensor, trains) for name, tensor in dense.items()})
 
 
@@ -116,9 +115,19 @@ class SaveUnpacked:
         return type(self.model).save_pretrained(self.model, *args, state_dict=dense, **kwargs)
 
 
-def support_saving(model: PreTrainedModel) -> None:
-    """Call this whenever the model may have gained or lost its packed parameters."""
+def support_packed(model: PreTrainedModel) -> None:
+    """For saving, and for DDP. Call this whenever the model may have gained or lost packed parameters."""
+    _tell_ddp(model, ignore_packed=True)
     if any(isinstance(parameter, PackedTensor) for parameter in model.parameters()):
         model.save_pretrained = SaveUnpacked(model)
     elif isinstance(model.save_pretrained, SaveUnpacked):
         del model.save_pretrained
+
+
+def _tell_ddp(model: PreTrainedModel, ignore_packed: bool) -> None:
+    """DDP writes the first rank's parameters over the others', and packed ones cannot be written to."""
+    named = model.named_parameters(remove_duplicate=False)
+    if packed := {name for name, parameter in named if isinstance(parameter, PackedTensor)}:
+        ignored = set(vars(model).pop(IGNORED_BY_DDP, ()))
+        if ignored := ignored | packed if ignore_packed else ignored - packed:
+            setattr(model, IGNORED_BY_DDP, sorted(ignored))

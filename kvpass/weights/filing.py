@@ -1,8 +1,8 @@
 """Takes a model's matrices out of memory, and leaves them in files."""
 
-import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,21 @@ from kvpass.weights.packed_tensor import PackedTensor, file_matrix_of
 from kvpass.weights.scratch_file import scratch_file
 
 InMemory = PackedMatrix | Tensor
+
+
+class Layout(NamedTuple):
+    """A matrix that is still to be written."""
+
+    form: Format | torch.dtype
+    shape: tuple[int, int]
+    first_row: int = 0  # only if it is packed
+
+    @property
+    def nbytes(self) -> int:
+        rows, columns = self.shape
+        if isinstance(self.form, torch.dtype):
+            return rows * columns * self.form.itemsize
+        return self.form.nbytes(self.first_row + rows, columns)
 
 
 def file_weights(model: PreTrainedModel, origin: Origin) -> dict[str, nn.Parameter]:
@@ -39,35 +54,39 @@ def in_files(
 ) -> dict[str, FileMatrix]:
     """Each stays where the origin has it, or goes to a scratch file. `dtype` converts those of floats."""
 
-    def form_of(matrix: InMemory) -> Format | torch.dtype:
-        return matrix.format if isinstance(matrix, PackedMatrix) else dtype or matrix.dtype
-
-    def size_of(matrix: InMemory) -> int:
-        return (
-            matrix.data.nbytes
-            if isinstance(matrix, PackedMatrix)
-            else matrix.numel() * (dtype or matrix.dtype).itemsize
-        )
-
-    def parts(matrix: InMemory) -> Iterator[bytes | memoryview]:
+    def layout_of(matrix: InMemory) -> Layout:
         if isinstance(matrix, PackedMatrix):
-            yield matrix.data.cpu().numpy().data
-        else:
-            for run in row_runs(*matrix.shape):
-                yield matrix[run].to("cpu", dtype).contiguous().view(-1).view(torch.uint8).numpy().data
-                origin.release()
-        yield bytes(-size_of(matrix) % 64)
+            return Layout(matrix.format, matrix.shape, matrix.first_row)
+        return Layout(dtype or matrix.dtype, (len(matrix), matrix.shape[1]))
 
     found = {
         name: place
         for name, matrix in matrices.items()
-        if isinstance(matrix, Tensor) and matrix.dtype == form_of(matrix) and (place := origin.find(matrix))
+        if isinstance(matrix, Tensor) and dtype in (None, matrix.dtype) and (place := origin.find(matrix))
     }
-    if rest := {name: matrix for name, matrix in matrices.items() if name not in found}:
-        *starts, total = accumulate((round_up(size_of(matrix), 64) for matrix in rest.values()), initial=0)
-        file = scratch_file((part for matrix in rest.values() for part in parts(matrix)), total)
-        for (name, matrix), start in zip(rest.items(), starts, strict=True):
-            found[name] = FileMatrix(file, start, form_of(matrix), (len(matrix), matrix.shape[1]))
+    rest = {name: matrix for name, matrix in matrices.items() if name not in found}
+    filed = in_scratch_file(list(map(layout_of, rest.values())), rest.values(), origin.release)
+    return found | dict(zip(rest, filed, strict=True))
+
+
+def in_scratch_file(
+    layouts: Sequence[Layout], matrices: Iterable[InMemory], release: Callable[[], None] = lambda: None
+) -> list[FileMatrix]:
+    """Takes one matrix at a time, and calls `release` whenever it has read some rows."""
+    if not layouts:
+        return []
+
+    def parts() -> Iterator[bytes | memoryview]:
+        for layout, matrix in zip(layouts, matrices, strict=True):
             if isinstance(matrix, PackedMatrix):
-                found[name] = dataclasses.replace(found[name], first_row=matrix.first_row)
-    return found
+                yield matrix.data[: layout.nbytes].cpu().numpy().data
+            else:
+                for run in row_runs(*matrix.shape):
+                    rows = matrix[run].to("cpu", cast(torch.dtype, layout.form)).contiguous()
+                    yield rows.view(-1).view(torch.uint8).numpy().data
+                    release()
+            yield bytes(-layout.nbytes % 64)
+
+    *starts, total = accumulate((round_up(layout.nbytes, 64) for layout in layouts), initial=0)
+    file = scratch_file(parts(), total)
+    return [FileMatrix(file, start, *layout) for layout, start in zip(layouts, starts, strict=True)]

@@ -20,7 +20,7 @@ class Matrix(NamedTuple):
         return self.weight.detach().T if self.transposed else self.weight.detach()
 
     def holding(self, stored: Stored) -> nn.Parameter:
-        tensor = PackedTensor(stored, self.weight.dtype, self.transposed, self.weight.device)
+        tensor = PackedTensor(stored, self.weight.dtype, self.transposed).to(self.weight.device)
         return nn.Parameter(tensor, requires_grad=False)
 
 

@@ -37,10 +37,10 @@ class PackedTensor(WrapperTensor):
     def __new__(
         cls, stored: Stored, dtype: torch.dtype, transposed: bool = False, device: torch.device | None = None
     ) -> "PackedTensor":
-        """`device` is where a matrix that lies in a file is used."""
+        """`device` is where it is used, if it lies in a file or on another device."""
         rows, columns = stored.shape
         shape, strides = ((columns, rows), (1, columns)) if transposed else ((rows, columns), (columns, 1))
-        device = (device or torch.device("cpu")) if isinstance(stored, FileMatrix) else stored.data.device
+        device = device or (torch.device("cpu") if isinstance(stored, FileMatrix) else stored.data.device)
         tensor = cls.wrapper(shape, strides, dtype, device)
         tensor.stored, tensor.transposed = stored, transposed
         return tensor
@@ -116,6 +116,7 @@ class PackedTensor(WrapperTensor):
         if isinstance(stored, FileMatrix):
             stored, places = stored.load_rows(indices.tolist())
             stored, indices = moved(stored, self.device), indices.new_tensor(places)
+        indices = indices.to(stored.data.device)
         if isinstance(stored, Tensor):
             return out.copy_(stored[indices])
         if not self.is_cpu:

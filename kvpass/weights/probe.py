@@ -57,8 +57,8 @@ def watching_inputs(
             module.register_forward_pre_hook(before)
 
     def run(token_ids: Tensor) -> None:
-        token_ids = token_ids.to(model.device)
-        with torch.no_grad(), torch.autocast(model.device.type, enabled=False):
+        token_ids = token_ids.to(twin.device)
+        with torch.no_grad(), torch.autocast(twin.device.type, enabled=False):
             twin(input_ids=token_ids, attention_mask=torch.ones_like(token_ids), use_cache=False)
 
     return run

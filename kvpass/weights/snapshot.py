@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kvpass.accelerate_private import NOTES
 from kvpass.torch_private import version_of
 from kvpass.transformers_private import GENERATION_STATE
 from kvpass.weights.model_tensors import configs_of, named_tensors
@@ -18,6 +19,7 @@ from kvpass.weights.packed_tensor import PackedTensor, place_of
 # Tensors up to this size, such as norm weights, are compared whole. Larger ones are sampled.
 _SMALL = 1 << 14
 _SAMPLES = 64
+_UNREAD = GENERATION_STATE | NOTES
 
 
 class Snapshot:
@@ -58,7 +60,7 @@ class Snapshot:
         )
 
     def _current_objects(self) -> list[Any]:
-        own = (value for name, value in vars(self._model).items() if name not in GENERATION_STATE)
+        own = (value for name, value in vars(self._model).items() if name not in _UNREAD)
         return [*own, *chain.from_iterable(self._collections), *(kind.forward for kind in self._classes)]
 
     def _current_headers(self) -> list[tuple[object, ...]]:
@@ -83,6 +85,9 @@ def _has_plain_storage(tensor: Tensor) -> bool:
 
 
 def _is_same(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor) and isinstance(second, Tensor) and first.is_meta and second.is_meta:
+        # accelerate makes new ones after each forward pass of an offloaded module.
+        return (first.shape, first.dtype) == (second.shape, second.dtype)
     return first is second or (
         type(first) is type(second) and type(first) in (int, float, str) and first == second
     )

@@ -98,7 +98,7 @@ class WeightFile:
 
     def _own(self, descriptor: int) -> int:
         # Not at exit, when a thread may still be reading ahead.
-        weakref.finalize(self, os.close, descriptor).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, os.close, descriptor).atexit = False
         return descriptor
 
     def _changed(self) -> KVPassError:

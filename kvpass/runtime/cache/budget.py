@@ -32,6 +32,8 @@ class Budget:
         self._on_eviction = on_eviction
         self.pool = BlockPool(storage.block_bytes)
         self.follows_free_memory = limit is None
+        self._set_limit = limit
+        self.agreed_limit: int | None = None  # among ranks, which have to evict the same blocks
         self.limit_bytes = limit or 0
         self.evicted_blocks = 0
 
@@ -45,13 +47,18 @@ class Budget:
         """How many more exact blocks can be had."""
         return max(0, self.limit_bytes - self.held_bytes) // self.pool.block_bytes[False]
 
+    def own_limit(self) -> int:
+        if self._set_limit:
+            return self._set_limit
+        # Read when it matters: what was free at `optimize` says little about now.
+        available = min(
+            (free_memory(device) + (taken or share * self.pool.used_bytes)) / share
+            for device, (share, taken) in self._storage.shares.items()
+        )
+        return int(SHARE_OF_FREE_MEMORY * available)
+
     def update_limit(self) -> int:
-        if self.follows_free_memory:
-            # Read when it matters: what was free at `optimize` says little about now.
-            available = free_memory(self._storage.device) + (
-                self._storage.device_bytes or self.pool.used_bytes
-            )
-            self.limit_bytes = int(SHARE_OF_FREE_MEMORY * available)
+        self.limit_bytes = self.own_limit() if self.agreed_limit is None else self.agreed_limit
         return self.limit_bytes
 
     def has_free(self, kinds: list[bool]) -> bool:

@@ -9,6 +9,7 @@ from kvpass.runtime.cache.index import Entry
 from kvpass.runtime.cache.prefix import Prefix, Tokens, block_tokens, common_tokens, count_tokens
 from kvpass.runtime.cache.prefix_cache import PrefixCache
 from kvpass.runtime.cache.reuse import Reuse
+from kvpass.runtime.parallel.ranks import ALONE, Ranks
 from kvpass.runtime.request import Request
 
 _Tier = HostTier | DiskTier
@@ -34,12 +35,15 @@ def tokens_in_memory(cache: PrefixCache, request: Request) -> int:
     return start + _nearest_exact(cache, parent, request, start).common
 
 
-def reuse(cache: PrefixCache, request: Request) -> Reuse:
-    """Attaches the request, and gives it all that is cached of it. May raise Shortage."""
+def reuse(cache: PrefixCache, request: Request, ranks: Ranks = ALONE) -> Reuse:
+    """Attaches the request, and gives it all that is cached of it. May raise Shortage.
+
+    What a lower tier has depends on timing, so a block from there counts only if all ranks find theirs.
+    """
     cache.attach(request)
     from_disk = 0
     usable = len(request.tokens) - 1  # the last token is always computed, for its logits
-    while request.computed + BLOCK_SIZE <= usable and (tier := _load_full_block(cache, request)):
+    while request.computed + BLOCK_SIZE <= usable and (tier := _load_full_block(cache, request, ranks)):
         from_disk += BLOCK_SIZE * (tier is cache.disk)
     start = request.computed
     if (parent := cache.parent_of(request, start // BLOCK_SIZE)) is None:
@@ -50,7 +54,7 @@ def reuse(cache: PrefixCache, request: Request) -> Reuse:
     evicted = cache.index.evicted_tokens(parent, tokens)
     sealed = _nearest_listed(cache, parent, tokens, sealed=True)
     exact = _nearest_exact(cache, parent, request, start)
-    if loaded := _load_part(cache, request, parent, tokens, more_than=exact.common):
+    if loaded := _load_part(cache, request, parent, tokens, ranks, more_than=exact.common):
         exact, tier = loaded
         from_disk += (request.computed - start) * (tier is cache.disk)
     end = min(start + exact.common, usable)
@@ -88,15 +92,14 @@ def _nearest_exact(cache: PrefixCache, parent: Prefix, request: Request, start: 
     return best
 
 
-def _load_full_block(cache: PrefixCache, request: Request) -> _Tier | None:
+def _load_full_block(cache: PrefixCache, request: Request, ranks: Ranks) -> _Tier | None:
     """Returns where it came from."""
     index, end = request.computed // BLOCK_SIZE, request.computed + BLOCK_SIZE
     if (parent := cache.parent_of(request, index)) is None:
         return None
     for tier in cache.lower_tiers:
-        if (
-            payload := tier.read(parent, block_tokens(request.tokens, index), cache.is_sealed(index))
-        ) is not None:
+        payload = tier.read(parent, block_tokens(request.tokens, index), cache.is_sealed(index))
+        if ranks.agree("reading a block", payload is None) and payload is not None:
             cache.reserve(request, end)
             cache.storage.unpack(request.blocks[index], BLOCK_SIZE, payload)
             cache.advance(request, end)
@@ -105,12 +108,13 @@ def _load_full_block(cache: PrefixCache, request: Request) -> _Tier | None:
 
 
 def _load_part(
-    cache: PrefixCache, request: Request, parent: Prefix, tokens: Tokens, more_than: int
+    cache: PrefixCache, request: Request, parent: Prefix, tokens: Tokens, ranks: Ranks, more_than: int
 ) -> tuple[_Sibling, _Tier] | None:
     best = None
     for tier in cache.lower_tiers:
         theirs = tier.nearest(parent, tokens, more_than)
-        if theirs is not None and (payload := tier.read(parent, theirs, sealed=False)) is not None:
+        payload = None if theirs is None else tier.read(parent, theirs, sealed=False)
+        if ranks.agree("reading a block", (theirs, payload is None)) and theirs and payload is not None:
             best, more_than = (tier, theirs, payload), common_tokens(theirs, tokens)
     if best is None:
         return None

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+import xxhash
+
 from kvpass.kernels.step import BLOCK_SIZE, blocks_for
 from kvpass.runtime.cache.budget import Budget, Shortage
 from kvpass.runtime.cache.disk import DiskTier
@@ -44,6 +46,10 @@ class PrefixCache:
     @property
     def pinned_bytes(self) -> int:
         return self.budget.pool.bytes_of({entry.block for pin in self._pins.values() for entry in pin})
+
+    def contents_digest(self) -> tuple[int, int]:
+        """The same for caches that have served the same calls, whatever their fingerprints."""
+        return sum(xxhash.xxh3_64_intdigest(entry.tokens) for entry in self.index), self.pinned_bytes
 
     def is_sealed(self, index: int) -> bool:
         """Whether a sequence's block of this index is sealed once it is full."""

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,13 @@ from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.runtime.cache.arena import Arena
 from kvpass.runtime.cache.pool import Block
 from kvpass.runtime.cache.stream_order import StreamOrder
+
+
+class Share(NamedTuple):
+    """What one device has of the blocks."""
+
+    of_a_block: float
+    taken_bytes: int  # if it is a GPU
 
 
 class KVStorage:
@@ -46,6 +54,10 @@ class KVStorage:
     def device_bytes(self) -> int:
         """What the blocks take of a GPU's memory, free ones included."""
         return sum(arena.rows.nbytes for arena in self._arenas.values() if not arena.rows.is_cpu)
+
+    @property
+    def shares(self) -> dict[torch.device, Share]:
+        return {self.device: Share(1, self.device_bytes)}
 
     def reserve(self, extent: dict[bool, int], limit_bytes: int | None = None) -> None:
         """Makes room for the blocks below each kind's extent, and for block 0, which stands in for none.

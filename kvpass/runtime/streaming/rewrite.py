@@ -15,7 +15,7 @@ from kvpass.kernels.packed import PackedMatrix
 from kvpass.kernels.plan import Instruction
 from kvpass.kernels.program import FEW_ROWS
 from kvpass.kernels.step import BLOCK_SIZE
-from kvpass.runtime.bound_plan import PRODUCTS, BoundPlan, computed_outside, with_slots
+from kvpass.runtime.bound_plan import BoundPlan, computed_outside, matrices_read_by, with_slots
 from kvpass.runtime.scheduler import STEP_TOKENS
 from kvpass.runtime.streaming.allotment import LEAST_BUFFERS, Allotment, allot, too_small
 from kvpass.runtime.streaming.device_ring import DeviceRing
@@ -88,7 +88,8 @@ def look_up_in_files(bound: BoundPlan, backend: str, device: torch.device) -> No
 
 
 def _load_all(bound: BoundPlan, device: torch.device) -> None:
-    ring, loaded = _ring([], 0, device), {}
+    ring = _ring([], 0, device)
+    loaded: dict[FileMatrix, PackedMatrix | Tensor] = {}
     for index, segment in enumerate(bound.segments):
         missing = (matrix for i in segment for matrix in _filed(bound, i) if matrix not in loaded)
         if (stage := Stage(missing, by_pages=device.type == "cpu")).size:
@@ -106,15 +107,7 @@ def _stage(bound: BoundPlan, segment: list[Instruction], device: torch.device) -
 
 def _filed(bound: BoundPlan, instruction: Instruction) -> list[FileMatrix]:
     """The matrices in files that an instruction reads along their rows. Binding copies any others."""
-    given = instruction.kwargs
-    slots = (
-        given["weights"]
-        if instruction.op in PRODUCTS
-        else [given["table"]]
-        if instruction.op == "embedding"
-        else []
-    )
-    tensors = (bound.constants.get(slot) for slot in slots)
+    tensors = (bound.constants.get(slot) for slot in matrices_read_by(instruction))
     return [matrix for t in tensors if (matrix := file_matrix_of(t)) is not None and not t.transposed]  # type: ignore[union-attr]
 
 
@@ -143,16 +136,11 @@ def _pass_through(bound: BoundPlan, index: int, ring: Ring, turn: int) -> None:
 
 def _fixed_bytes(bound: BoundPlan, device: torch.device) -> int:
     """Of the constants that stay in the device's memory, whatever the budget."""
-    table = bound.plan.position_table
-    instructions = [*bound, *(table.program if table else ())]
     streamable = {matrix for instruction in bound for matrix in _filed(bound, instruction)}
-    tensors = {
-        slot: bound.constants[slot] for i in instructions for slot in i.inputs if slot in bound.constants
-    }
     return sum(
         contents_of(tensor).nbytes
-        for tensor in tensors.values()
-        if file_matrix_of(tensor) not in streamable and tensor.device == device
+        for tensor in bound.constants_in_use.values()
+        if file_matrix_of(tensor) not in streamable and contents_of(tensor).device == device
     )
 
 

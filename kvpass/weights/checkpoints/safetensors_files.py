@@ -28,14 +28,14 @@ _DTYPES = {
 
 def read_tensors(source: Source) -> tuple[dict[str, Tensor], list[MappedFile]]:
     if (whole := source.find(WHOLE)) is not None:
-        return _tensors_in(file := MappedFile(whole)), [file]
+        return tensors_in(file := MappedFile(whole)), [file]
     index = source.require(INDEX, GET_IT_AGAIN)
     places = read_json(index).get("weight_map")
     if not isinstance(places, dict) or not places or not all(isinstance(v, str) for v in places.values()):
         raise KVPassError(f"{index} has no weight_map that names each tensor's shard. {GET_IT_AGAIN}")
     remedy = f"It is a shard that {INDEX} lists. Download it too."
     files = {name: MappedFile(source.require(name, remedy)) for name in sorted(set(places.values()))}
-    shards = {name: _tensors_in(file) for name, file in files.items()}
+    shards = {name: tensors_in(file) for name, file in files.items()}
     for tensor, shard in places.items():
         if tensor not in shards[shard]:
             raise KVPassError(
@@ -45,7 +45,7 @@ def read_tensors(source: Source) -> tuple[dict[str, Tensor], list[MappedFile]]:
     return {tensor: shards[shard][tensor] for tensor, shard in places.items()}, list(files.values())
 
 
-def _tensors_in(file: MappedFile) -> dict[str, Tensor]:
+def tensors_in(file: MappedFile) -> dict[str, Tensor]:
     # The library checks the header against the file. The tensors lie in our mapping, which we can release.
     with blaming(f"{file.path} is cut short, corrupt or no safetensors file", GET_IT_AGAIN):
         with safe_open(file.path, framework="numpy"):

@@ -17,7 +17,9 @@ from kvpass.runtime.cache.prefix import Prefix
 from kvpass.runtime.cache.prefix_cache import PrefixCache
 from kvpass.runtime.cache.stream_order import StreamOrder
 from kvpass.runtime.engine import Engine
+from kvpass.runtime.parallel.ranks import ALONE
 from kvpass.runtime.request import Request
+from kvpass.runtime.scheduler import STEP_TOKENS
 from kvpass.runtime.speculation.growing_tree import GrowingTree
 
 # Runs of few kinds and lengths, so that texts often begin alike and part on or beside a block's edge.
@@ -30,7 +32,7 @@ SALTS = st.sampled_from([None, None, "a"])
 class Storage:
     """A slot holds the whole text up to its token, which is what real KV depends on."""
 
-    order, device_bytes = StreamOrder(torch.device("cpu")), 0
+    order = StreamOrder(torch.device("cpu"))
 
     def __init__(self, quantised):
         self.block_bytes = {False: 4, True: int(quantised)}
@@ -50,7 +52,7 @@ class Storage:
 
 
 class Decoder:
-    vocabulary = 2
+    vocabulary, ranks, step_tokens = 2, ALONE, STEP_TOKENS
     positions = SimpleNamespace(end=10_000)
 
     def __init__(self, storage):

@@ -83,7 +83,8 @@ def test_more_memory_streams_less():
 def test_the_least_budget_is_two_layers_and_a_refusal_changes_nothing():
     made = tiny.model(**DEEP)
     layer = sum(p.nbytes for p in made.model.layers[0].parameters())
-    assert 2 * layer <= (least := least_budget(made)) < 2.1 * layer
+    least = least_budget(made)
+    assert 2 * layer <= least < 2.1 * layer
     with pytest.raises(kvpass.KVPassError, match="too small"):
         kvpass.optimize(made, weight_memory=int(0.99 * least))
     assert all(type(p) is torch.nn.Parameter for p in made.parameters()) and "generate" not in vars(made)

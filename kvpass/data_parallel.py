@@ -1,0 +1,98 @@
+"""Different prompts on each rank of a launched job."""
+
+import json
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvpass.errors import KVPassError
+from kvpass.runtime.parallel.balance import share_out
+from kvpass.runtime.parallel.process_group import launched_ranks
+
+AnyPrompt = TypeVar("AnyPrompt")
+_TENSOR = "\0tensor"
+
+
+def split_prompts(prompts: Sequence[Any], ranks: int) -> list[list[int]]:
+    """For each rank, the indices of its prompts: texts, chats or token ids.
+
+    Those with a common beginning stay together, unless that leaves one rank with much more work.
+    """
+    if type(ranks) is not int or ranks < 1:
+        raise KVPassError(f"ranks={ranks!r} is not a number of processes. Give a whole number from 1.")
+    return share_out(_as_texts(prompts), ranks)
+
+
+def map_prompts(
+    function: Callable[[list[AnyPrompt]], Sequence[Any]], prompts: Sequence[AnyPrompt]
+) -> list[Any]:
+    """Calls `function` with this rank's prompts, if it has any, and returns all results in input order.
+
+    Every rank calls this with all the prompts. A result is a tensor, or whatever JSON holds. If
+    `function` raises on one rank, this does on all.
+    """
+    ranks = launched_ranks()
+    with ranks.together("sharing prompts"):
+        shares = split_prompts(prompts, ranks.count)
+        if not ranks.agree("sharing prompts", _as_texts(prompts)):
+            raise KVPassError("The ranks have different prompts. Give each of them the whole list.")
+        own = [prompts[index] for index in shares[ranks.rank]]
+        encoded = _encoded(function(own) if own else [], len(own))
+        gathered = ranks.exchange("gathering results", np.frombuffer(encoded, np.int64).tolist())
+    results: dict[int, Any] = {}
+    for share, words in zip(shares, gathered, strict=True):
+        results.update(zip(share, json.loads(np.array(words).tobytes(), object_hook=_rebuilt), strict=True))
+    return [results[index] for index in range(len(prompts))]
+
+
+def _as_texts(prompts: Any) -> list[str]:
+    if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__getitem__"):
+        raise KVPassError(f"prompts must be a list of prompts, but is a {type(prompts).__name__}.")
+    return [_as_text(prompt, index) for index, prompt in enumerate(prompts)]
+
+
+def _as_text(prompt: Any, index: int) -> str:
+    """A text that begins like another's where the prompts do."""
+    items = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    if isinstance(items, str):
+        return items
+    if isinstance(items, list | tuple) and all(type(item) is int for item in items):
+        return "".join(chr(token % sys.maxunicode) for token in items)
+    if isinstance(items, list | tuple) and all(isinstance(item, Mapping) for item in items):
+        return "".join(f"{message.get('role')}{message.get('content')}" for message in items)
+    raise KVPassError(
+        f"Prompt {index} is a {type(prompt).__name__}. Give a text, a list of chat messages, or token ids."
+    )
+
+
+def _encoded(results: Any, count: int) -> bytes:
+    """Whole 64-bit words."""
+    if isinstance(results, str | Mapping) or not hasattr(results, "__len__") or len(results) != count:
+        raise KVPassError(f"The function got {count} prompts, and has to return a list of as many results.")
+    try:
+        text = json.dumps(list(results), default=_as_json)
+    except (TypeError, ValueError) as error:
+        raise KVPassError(
+            f"A result cannot be sent to the other ranks: {error}. "
+            "Return texts, numbers or tensors, or lists and dicts of them."
+        ) from error
+    return text.encode() + b" " * (-len(text) % 8)
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return {_TENSOR: [str(value.dtype).removeprefix("torch."), value.shape, value.flatten().tolist()]}
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _rebuilt(fields: dict[str, Any]) -> Any:
+    if _TENSOR not in fields:
+        return fields
+    dtype, shape, values = fields[_TENSOR]
+    return torch.tensor(values, dtype=getattr(torch, dtype), device="cpu").view(shape)

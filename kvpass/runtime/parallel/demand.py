@@ -1,0 +1,140 @@
+"""Which columns of each activation each rank needs, worked out backwards from the logits.
+
+A rank attends with its own heads, and multiplies its own share of a product's inputs where the ranks sum
+the result. All that leads there is then computed only as far as that needs, whatever the model's layout.
+"""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from kvpass.kernels.plan import Instruction, Slot
+from kvpass.runtime.bound_plan import PRODUCTS, BoundPlan
+
+# A column of their result comes from one column of each input.
+_BY_COLUMN = ("activate", "arithmetic", "select_rows", "narrow", "gather")
+# Each run of a matrix's rows is a matrix to the kernels. Past this many, one that covers them is cheaper.
+_MOST_RUNS = 8
+_WITH_A_COLUMN_EACH = {"x", "y", "residual"}
+
+
+class Demand:
+    """Masks are [ranks, width], so that every rank comes to the same exchanges."""
+
+    def __init__(self, bound: BoundPlan, ranks: int) -> None:
+        self._ranks = ranks
+        self._bound = bound
+        self.widths = {instruction.out: instruction.width for instruction in bound if instruction.width}
+        self.summed = self._products_to_sum()
+        self.needed = {slot: np.zeros((ranks, width), bool) for slot, width in self.widths.items()}
+        self.computed: dict[Slot, np.ndarray] = {}  # at least what is needed, but for attention
+        logits = bound.plan.logits
+        self.needed[logits] = self.shares(self.widths[logits])
+        for instruction in reversed(list(bound)):
+            if instruction.width:
+                self.computed[instruction.out] = self._computed_by(instruction)
+            for slot, mask in self._read_by(instruction):
+                self.needed[slot] |= mask
+
+    def shares(self, width: int) -> np.ndarray:
+        ends = np.arange(self._ranks + 1)[:, None] * width // self._ranks
+        return (ends[:-1] <= np.arange(width)) & (np.arange(width) < ends[1:])
+
+    def width_of(self, slot: Slot) -> int:
+        """Of an activation, or of a constant that is one row for all tokens."""
+        return self.widths.get(slot) or self._bound.constants[slot].shape[-1]
+
+    def is_divisible(self, instruction: Instruction) -> bool:
+        """Whether some of its columns can be computed without the others."""
+        return bool(instruction.width) and instruction.op in (*_BY_COLUMN, *PRODUCTS, "norm")
+
+    def operands(self, instruction: Instruction) -> Mapping[str, np.ndarray]:
+        """The columns that it reads of those arguments that it does not read whole. Not for `gather`."""
+        given, op = instruction.kwargs, instruction.op
+        if op in ("attend", "store_kv"):
+            return {name: self.shares(self.widths[given[name]]) for name in ("q", "k", "v") if name in given}
+        if not self.is_divisible(instruction):
+            return {}
+        if instruction.out in self.summed:
+            return {"x": self.shares(self.widths[given["x"]])}
+        computed = self.computed[instruction.out]
+        if op == "narrow":
+            after = self.widths[given["x"]] - given["start"] - instruction.width
+            return {"x": np.pad(computed, ((0, 0), (given["start"], after)))}
+        names = {"residual"} if op in PRODUCTS else _WITH_A_COLUMN_EACH
+        return {
+            name: computed
+            for name, value in given.items()
+            if name in names and isinstance(value, Slot) and self._has_width(value, instruction.width)
+        }
+
+    def _has_width(self, slot: Slot, width: int) -> bool:
+        shape = (self.widths[slot],) if slot in self.widths else self._bound.constants[slot].shape
+        return shape[-1:] == (width,)
+
+    def _products_to_sum(self) -> set[Slot]:
+        """Those that close a half of a layer: they read attention's result, or the wide middle of an MLP."""
+        divided: set[Slot] = set()
+        summed: set[Slot] = set()
+        for instruction in self._bound:
+            given, op = instruction.kwargs, instruction.op
+            if op == "attend":
+                divided.add(instruction.out)
+            elif not self.is_divisible(instruction):
+                continue
+            elif op in _BY_COLUMN:
+                if all(slot in divided for slot in instruction.inputs if slot in self.widths):
+                    divided.add(instruction.out)
+            elif (
+                op == "linear" and given["x"] in divided and given.get("activation", "identity") == "identity"
+            ):
+                summed.add(instruction.out)
+            elif op in PRODUCTS and instruction.width >= max(self._ranks, self.widths[given["x"]]):
+                divided |= {instruction.out} if given.get("residual") is None else set()
+        return summed
+
+    def _computed_by(self, instruction: Instruction) -> np.ndarray:
+        given, mask = instruction.kwargs, self.needed[instruction.out].copy()
+        if instruction.op == "attend":
+            return self.shares(instruction.width)
+        if not self.is_divisible(instruction) or instruction.out in self.summed:
+            return np.ones_like(mask)
+        mask[:, 0] |= ~mask.any(1)  # no kernel takes an empty activation
+        if instruction.op == "norm":
+            return mask.reshape(self._ranks, -1, given["size"]).any(2).repeat(given["size"], 1)
+        if instruction.op in PRODUCTS:
+            rows = [len(self._bound.constants[weight]) for weight in given["weights"]]
+            is_gated = instruction.op == "gated_linear"  # its two matrices have to be one run each
+            for part in [mask] if is_gated else np.split(mask, np.cumsum(rows)[:-1], 1):
+                for own in part:
+                    if len(runs := runs_in(own)) > (1 if is_gated else _MOST_RUNS):
+                        own[runs[0].start : runs[-1].stop] = True
+        return mask
+
+    def _read_by(self, instruction: Instruction) -> Iterator[tuple[Slot, np.ndarray | bool]]:
+        if instruction.op == "gather" and instruction.width:
+            yield from (pair for pair in self.sources(instruction) if pair[0] in self.widths)
+            return
+        operands = self.operands(instruction)
+        yield from (
+            (slot, mask)
+            for name, mask in operands.items()
+            if (slot := instruction.kwargs[name]) in self.widths
+        )
+        others = {name: value for name, value in instruction.kwargs.items() if name not in operands}
+        rest = Instruction(instruction.op, instruction.out, instruction.args, others)
+        yield from ((slot, True) for slot in rest.inputs if slot in self.widths)
+
+    def sources(self, gather: Instruction) -> Iterator[tuple[Slot, np.ndarray]]:
+        """The columns that a `gather` reads of each."""
+        sources, columns = gather.kwargs["sources"], np.array(gather.kwargs["columns"])
+        ends = np.cumsum([self.width_of(source) for source in sources])
+        read = np.zeros((self._ranks, ends[-1]), bool)
+        for own, computed in zip(read, self.computed[gather.out], strict=True):
+            own[columns[computed]] = True
+        return zip(sources, np.split(read, ends[:-1], 1), strict=True)
+
+
+def runs_in(mask: np.ndarray) -> list[slice]:
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
+    return [slice(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True)]

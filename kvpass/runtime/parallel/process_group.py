@@ -1,0 +1,138 @@
+"""The ranks of a launched job, over `torch.distributed`."""
+
+import functools
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import PartialState
+from torch import Tensor
+
+from kvpass.errors import KVPassError
+from kvpass.runtime.parallel.ranks import ALONE, OutOfStep, Ranks, digest_of
+
+# Most exchanges fit one message: a topic, the number of values, and this many of them.
+_FRAME = 132
+_FAILED, _FINISHED = "raising an error", "finishing"
+
+
+def launched_ranks() -> Ranks:
+    """All processes of the job. The first call waits for the others."""
+    if not dist.is_available():
+        return ALONE
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        PartialState(cpu=not torch.cuda.is_available())
+    return _ranks_of(dist.group.WORLD) if dist.is_initialized() and dist.get_world_size() > 1 else ALONE
+
+
+@functools.lru_cache(maxsize=1)
+def _ranks_of(world: object) -> Ranks:
+    return GroupRanks()
+
+
+class GroupRanks(Ranks):
+    """In groups of their own, so that the program's messages never mix with these."""
+
+    def __init__(self) -> None:
+        self.rank, self.count = dist.get_rank(), dist.get_world_size()
+        self._groups: dict[str, Any] = {"cpu": dist.new_group(backend="gloo")}
+        self._lock = threading.RLock()
+        self._depth = 0  # of `together` blocks
+        self._is_parted = False  # the ranks have seen that they differ, and are leaving those blocks
+        self._lost: str | None = None  # why the groups are closed
+
+    def exchange(self, topic: str, values: Sequence[int] = ()) -> list[list[int]]:
+        with self._lock:
+            frames = self._gathered_lists([digest_of(topic), len(values), *values[:_FRAME]], 2 + _FRAME)
+            if others := [rank for rank, frame in enumerate(frames) if frame[0] != frames[self.rank][0]]:
+                if frames[others[0]][0] == digest_of(_FAILED):
+                    raise self._parted(f"Rank {others[0]} has raised an error, which ends this call too.")
+                raise self._differing(f"Rank {self.rank} is {topic}, and rank {others[0]} is not")
+            if (longest := max(frame[1] for frame in frames)) <= _FRAME:
+                return [frame[2 : 2 + frame[1]] for frame in frames]
+            whole = self._gathered_lists(values, longest)
+            return [values[: frame[1]] for values, frame in zip(whole, frames, strict=True)]
+
+    @contextmanager
+    def together(self, topic: str, subject: object = None) -> Iterator[None]:
+        with self._lock:
+            self._depth += 1
+            self._is_parted &= self._depth > 1
+            try:
+                self._check(topic, subject)
+                yield
+                if self._depth == 1 and not self._is_parted:
+                    self.exchange(_FINISHED)
+            except BaseException:
+                # The others are at their next exchange, or will come to it.
+                if self._depth == 1 and not self._is_parted:
+                    with suppress(KVPassError):
+                        self.exchange(_FAILED)
+                raise
+            finally:
+                self._depth -= 1
+
+    @contextmanager
+    def computing(self, subject: object) -> Iterator[None]:
+        self._check("running a step", subject)
+        try:
+            yield
+        except BaseException as error:
+            # The others wait for a tensor, and no message can tell them more than a closed connection.
+            self._close(f"rank {self.rank} was stopped within a step by {type(error).__name__}")
+            raise
+
+    def gathered(self, tensor: Tensor) -> Sequence[Tensor]:
+        parts = [torch.empty_like(tensor, memory_format=torch.contiguous_format) for _ in range(self.count)]
+        self._collect(dist.all_gather, parts, tensor.contiguous())
+        return parts
+
+    def summed(self, tensor: Tensor) -> Tensor:
+        if self.count == 2:
+            self._collect(dist.all_reduce, tensor := tensor.contiguous())
+            return tensor
+        # An all-reduce orders its sum by an element's place, and a token's bits must not depend on that.
+        return functools.reduce(Tensor.add_, self.gathered(tensor))
+
+    def _check(self, topic: str, subject: object) -> None:
+        if not self.agree(topic, subject):
+            raise self._differing(f"The ranks are {topic}, but not the same")
+
+    def _gathered_lists(self, values: Sequence[int], length: int) -> list[list[int]]:
+        padded = torch.tensor([*values, *[0] * (length - len(values))], dtype=torch.int64, device="cpu")
+        return [part.tolist() for part in self.gathered(padded)]
+
+    def _collect(self, collective: Any, *tensors: Any) -> None:
+        if self._lost is None:
+            kind = tensors[-1].device.type
+            try:
+                if kind not in self._groups:
+                    self._groups[kind] = dist.new_group(backend=dist.get_default_backend_for_device(kind))
+                collective(*tensors, group=self._groups[kind])
+                return
+            except RuntimeError as error:
+                cause = str(error).splitlines()[0].rpartition("] ")[2].partition(". ")[0]
+                self._close(f"another rank has died, or cannot be reached ({cause})")
+        raise KVPassError(f"The ranks cannot go on together: {self._lost}. Launch the job again.")
+
+    def _close(self, reason: str) -> None:
+        self._lost = self._lost or reason
+        while self._groups:
+            _, group = self._groups.popitem()
+            with suppress(RuntimeError, ValueError):
+                group.abort()
+                dist.destroy_process_group(group)
+
+    def _parted(self, message: str) -> OutOfStep:
+        self._is_parted = True
+        return OutOfStep(message)
+
+    def _differing(self, difference: str) -> OutOfStep:
+        return self._parted(
+            f"{difference}. Every rank has to make the same calls, in the same order, "
+            "with the same model and arguments."
+        )

@@ -1,0 +1,89 @@
+"""A plan whose layers lie on several devices: a backend for each stretch of layers, and copies between."""
+
+import dataclasses
+import functools
+import itertools
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.node import map_aggregate
+
+from kvpass.debug import OpTimes
+from kvpass.kernels.backend import Backend
+from kvpass.kernels.plan import Instruction, Plan, Slot
+from kvpass.kernels.selection import make_backend
+from kvpass.kernels.step import Step
+from kvpass.runtime.bound_plan import BoundPlan, computed_outside, matrices_read_by
+from kvpass.weights.packed_tensor import contents_of, moved
+
+
+def devices_of(bound: BoundPlan, main: torch.device) -> list[torch.device]:
+    """For each segment, that which holds most of its weights."""
+    devices = [main]
+    for segment in bound.segments:
+        sizes: Counter[torch.device] = Counter()
+        for slot in (slot for i in segment for slot in matrices_read_by(i) if slot in bound.constants):
+            contents = contents_of(bound.constants[slot])
+            sizes[main if contents.is_meta else contents.device] += contents.nbytes
+        devices.append(max(sizes, key=sizes.__getitem__, default=devices[-1]))
+    return devices[1:]
+
+
+class SpreadBackend(Backend):
+    def __init__(self, name: str, bound: BoundPlan, devices: list[torch.device]) -> None:
+        super().__init__(name, bound.plan, devices[0])
+        self._in_transit: dict[Slot, Any] = {}
+        stretches = itertools.groupby(range(len(devices)), devices.__getitem__)
+        self._ranges = [(device, list(indices)) for device, indices in stretches]
+        self.parts = [make_backend(name, self._part(bound, *stretch), stretch[0]) for stretch in self._ranges]
+        self.variant = " and ".join(dict.fromkeys(part.variant for part in self.parts))
+        self._slots = [{slot for i in part.plan.instructions() for slot in i.inputs} for part in self.parts]
+
+    def bind(self, slot: Slot, tensor: Any) -> None:
+        for part, slots in zip(self.parts, self._slots, strict=True):
+            if slot in slots:
+                part.bind(slot, moved(tensor, part.device))
+
+    def run(self, step: Step, segments: range, times: OpTimes | None = None) -> None:
+        for part, (_, indices) in zip(self.parts, self._ranges, strict=True):
+            start, stop = max(segments.start, indices[0]), min(segments.stop, indices[-1] + 1)
+            if start < stop:
+                part.run(step, range(start - indices[0], stop - indices[0]), times)
+
+    def logits(self, step: Step) -> Tensor:
+        self._in_transit.clear()
+        return self.parts[-1].logits(step).to(self.device)
+
+    @property
+    def ops_left_to_torch(self) -> list[str]:
+        return sorted({op for part in self.parts for op in part.ops_left_to_torch})
+
+    def _part(self, bound: BoundPlan, device: torch.device, indices: list[int]) -> Plan:
+        segments = [list(bound.segments[index]) for index in indices]
+        own = [instruction for segment in segments for instruction in segment]
+        read = {slot for instruction in own for slot in instruction.inputs}
+        earlier = (i for segment in bound.segments[: indices[0]] for i in segment)
+        segments[0][:0] = [self._receiving(i, device) for i in earlier if i.out in read]
+        later = {slot for segment in bound.segments[indices[-1] + 1 :] for i in segment for slot in i.inputs}
+        segments[-1] += [
+            bound.outside(functools.partial(self._in_transit.__setitem__, i.out), [i.out], i.on_wanted)
+            for i in own
+            if i.out in later
+        ]
+        plan = bound.plan
+        activations = [i.out for segment in segments for i in segment if i.width]
+        return dataclasses.replace(
+            plan,
+            segments=segments,
+            layers=[layer for layer in plan.layers if layer.keys in read],
+            logits=plan.logits if plan.logits in activations else activations[-1],
+        )
+
+    def _receiving(self, producer: Instruction, device: torch.device) -> Instruction:
+        def receive() -> Any:
+            value = self._in_transit[producer.out]
+            return map_aggregate(value, lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf)
+
+        return computed_outside(producer, receive)
