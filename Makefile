@@ -9,7 +9,7 @@ CPP := $(NATIVE) tests/emulated/avx512.h benchmarks/ceilings.cpp
 PYTEST := $(BIN)/pytest -q -n auto --dist loadgroup
 GPU_TESTS := tests/test_gpu.py tests/test_triton_backend.py tests/kernels/test_triton_ops.py tests/test_compile_backend.py
 
-.PHONY: demo test test-avx512 test-package gpu-check gpu-wheels bench bench-compile bench-cache bench-speculation bench-quantization kv-quality parity lint format install clean
+.PHONY: demo test test-avx512 test-package gpu-check gpu-wheels bench bench-compile bench-cache bench-speculation bench-quantization bench-streaming bench-parallel kv-quality parity lint format install clean
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -57,6 +57,12 @@ bench-speculation: install
 
 bench-quantization: install
 	$(BIN)/python -m benchmarks.quantization $(ARGS)
+
+bench-streaming: install
+	$(BIN)/python -m benchmarks.streaming $(ARGS)
+
+bench-parallel: install
+	$(BIN)/python -m benchmarks.parallel $(ARGS)
 
 kv-quality: install
 	$(BIN)/python -m benchmarks.kv_quality $(ARGS)

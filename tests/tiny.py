@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 import kvpass
 from kvpass.kernels.cpu.variants import native_backends
 from kvpass.transformers_private import CACHE_ARGUMENT
+from kvpass.weights.dispatched import device_of
 
 NATIVE_BACKENDS = list(native_backends())
 BACKENDS = [*NATIVE_BACKENDS, "torch"]
@@ -95,9 +96,8 @@ def prompts(*lengths, seed=0):
 
 
 def detailed(made, inputs, **settings):
-    inputs = {
-        name: value.to(made.device) if torch.is_tensor(value) else value for name, value in inputs.items()
-    }
+    device = device_of(made)
+    inputs = {name: value.to(device) if torch.is_tensor(value) else value for name, value in inputs.items()}
     return made.generate(
         **inputs, **{"max_new_tokens": 12} | settings, return_dict_in_generate=True, output_logits=True
     )

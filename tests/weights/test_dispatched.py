@@ -26,6 +26,10 @@ def later_layers(name):
     return name[-1] in "234"
 
 
+def nearly_all(name):
+    return name[-1] != "0"
+
+
 def loaded(made, folder, on_disk=later_layers, **settings):
     where = {"device_map": device_map(made, on_disk), "offload_folder": folder / "offload"}
     return AutoModelForCausalLM.from_pretrained(tiny.saved(made, folder), **where, **settings)
@@ -40,7 +44,7 @@ def assert_streams_like(offloaded, resident):
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "phi3"])
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("on_disk", [later_layers, lambda name: name[-1] != "0"], ids=["layers", "most"])
+@pytest.mark.parametrize("on_disk", [later_layers, nearly_all])
 def test_what_from_pretrained_left_on_disk_is_streamed(tmp_path, kind, tied, on_disk):
     made = tiny.model(kind, **DEEP, tie_word_embeddings=tied)
     assert_streams_like(loaded(made, tmp_path, on_disk), made)
@@ -80,7 +84,7 @@ def test_accelerates_own_ways_to_offload(tmp_path, offload, kind):
 
 def test_it_stays_an_offloaded_model(tmp_path):
     made = tiny.model(**DEEP)
-    offloaded, ids = kvpass.optimize(loaded(made, tmp_path)), torch.tensor([tiny.text(70)])
+    offloaded, ids = kvpass.optimize(loaded(made, tmp_path, nearly_all)), torch.tensor([tiny.text(70)])
     tiny.assert_parity(offloaded, made, tiny.prompts(70))
     torch.testing.assert_close(offloaded(ids).logits, made(ids).logits)
     # accelerate has put new parameters in the place of the offloaded ones, which is no change of weights.
@@ -121,3 +125,9 @@ def test_a_hook_of_the_users_own_falls_back(tmp_path):
     with pytest.warns(kvpass.FallbackWarning):
         kvpass.optimize(offloaded)
     tiny.assert_parity(offloaded, made, tiny.prompts(9), accelerated=False)
+
+
+def test_a_16_bit_model_verifies_and_drafts_for_itself(tmp_path):
+    offloaded = loaded(tiny.model(dtype=torch.bfloat16, **DEEP, hidden_size=256), tmp_path, nearly_all)
+    kvpass.optimize(offloaded, speculate="self", strict=True)
+    assert kvpass.verify(offloaded, tiny.tokenizer(), prompts=["Once upon a time"]).ok

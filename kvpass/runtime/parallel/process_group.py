@@ -25,8 +25,21 @@ def launched_ranks() -> Ranks:
     if not dist.is_available():
         return ALONE
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        PartialState(cpu=not torch.cuda.is_available())
+        _join_the_job()
     return _ranks_of(dist.group.WORLD) if dist.is_initialized() and dist.get_world_size() > 1 else ALONE
+
+
+def _join_the_job() -> None:
+    try:
+        PartialState(cpu=not torch.cuda.is_available())
+        # It has not, if the program made an `Accelerator()` on a machine with no GPU.
+        if not dist.is_initialized():
+            dist.init_process_group("gloo")
+    except (ValueError, RuntimeError) as error:
+        raise KVPassError(
+            f"WORLD_SIZE is set, but the other ranks cannot be reached: {str(error).splitlines()[0]}. "
+            "Start the job with torchrun or accelerate launch, or unset WORLD_SIZE."
+        ) from error
 
 
 @functools.lru_cache(maxsize=1)

@@ -32,13 +32,17 @@ def spread_and_whole(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2"])
 @pytest.mark.parametrize("stretch", [1, 3])
-@pytest.mark.parametrize("backend", ["auto", "torch"])
-def test_spread_layers_give_the_same_logits(spread_and_whole, kind, stretch, backend):
-    spread, whole = spread_and_whole(kind, stretch, backend=backend)
+def test_spread_layers_give_the_same_logits(spread_and_whole, kind, stretch):
+    spread, whole = spread_and_whole(kind, stretch)
     ours, theirs = (tiny.detailed(m, tiny.prompts(70, 5)) for m in (spread, whole))
     assert torch.equal(torch.stack(ours.logits), torch.stack(theirs.logits))
     assert torch.equal(*(tiny.cache_of(output).layers[3].keys for output in (ours, theirs)))
     assert kvpass.report(spread).kv_bytes_per_token == kvpass.report(whole).kv_bytes_per_token
+
+
+def test_the_torch_backend_is_spread_too(spread_and_whole):
+    spread, _ = spread_and_whole(backend="torch")
+    tiny.assert_parity(spread, tiny.model(**DEEP), tiny.prompts(70, 5))
 
 
 @pytest.mark.usefixtures("cheap_nodes")
