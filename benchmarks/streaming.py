@@ -2,8 +2,6 @@
 
 import argparse
 import json
-import mmap
-import os
 import pydoc_data.topics
 import sys
 import tempfile
@@ -13,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -20,12 +19,13 @@ from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvpass
+from benchmarks.disk import BareReader, forget_cached_pages, slowed_to
 from benchmarks.machine import WORK, describe_cpu, output_of
 from benchmarks.tasks import OPEN_CHAT, code_edits
 from kvpass import home
+from kvpass.reporting import Call
 
 _REFERENCE = "\n".join(pydoc_data.topics.topics.values())
-_READ = 4 << 20
 
 
 def main() -> None:
@@ -34,18 +34,18 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--awq", type=Path, help="its AWQ checkpoint, which is made if it is not there")
     parser.add_argument("--share", type=float, default=1 / 3, help="of the weights, as the budget")
+    parser.add_argument("--slow-disk", type=float, default=1, help="GB/s of a simulated slower disk")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    if args.rounds < 1 or not 0 < args.share < 1:
-        parser.error("rounds must be at least 1, and the share between 0 and 1")
+    if args.rounds < 1 or args.slow_disk <= 0 or not 0 < args.share < 1:
+        parser.error("rounds must be at least 1, the speed above 0, and the share between 0 and 1")
     transformers.logging.disable_progress_bar()
     WORK.mkdir(parents=True, exist_ok=True)
     bench = Bench(args)
     print(f"{args.model} as AWQ, {torch.get_num_threads()} threads of {describe_cpu()}")
-    print(
-        f"Medians of {args.rounds} rounds. The budget is {bench.budget >> 20} MiB.\n{kvpass.report(bench.streamed)}"
-    )
+    print(f"Medians of {args.rounds} rounds. The budget is {bench.budget >> 20} MiB.")
+    print(kvpass.report(bench.streamed))
     for part in args.parts:
         print()
         getattr(bench, part)()
@@ -86,42 +86,60 @@ class Bench:
                     print(f"| {name} process, prompt of {tokens} | {sizes} | {ratio:.2f}x |")
 
     def steps(self) -> None:
-        print("| a step, ms | read | compute | streamed | of the larger | logits |\n" + "|---" * 6 + "|")
+        print("| a step, ms | read | compute | streamed | of the larger | both at once | logits |")
+        print("|---" * 7 + "|")
+        for rows, tokens in ((1, 1), (8, 1), (1, 256)):
+            self._time_steps(rows, tokens)
+        with slowed_to(self.args.slow_disk):
+            for rows in (1, 8, 32):
+                self._time_steps(rows, 1, f", disk slowed to {self.args.slow_disk:g} GB/s")
+
+    def _time_steps(self, rows: int, tokens: int, note: str = "") -> None:
+        """Also of the bare read beside the resident model, where neither waits for the other."""
+        ids, new = self.text[0, : rows * tokens].view(rows, -1), 9 if tokens == 1 else 1
         size = kvpass.report(self.streamed).streamed_bytes
-        for rows, tokens in ((1, 1), (8, 1), (16, 1), (1, 512)):
-            ids = self.text[0, : rows * max(4, tokens)].view(rows, -1)
-            times, same = defaultdict(list), True
-            for _ in range(self.args.rounds):
-                times["read"].append(self._seconds_to_read(size))
-                logits = []
-                for name, model in (("compute", self.resident), ("streamed", self.streamed)):
-                    _forget_cached_pages(self.awq, home.folder("weights"))
-                    new = 17 if tokens == 1 else 1
-                    output = _generate(model, ids, new, return_dict_in_generate=True, output_logits=True)
-                    last = kvpass.report(model).last
-                    times[name].append(rows / last.tokens_per_s if tokens == 1 else last.ttft_s)
-                    logits.append(torch.stack(output.logits))
-                same &= torch.equal(*logits)
-            ratio = median(ours / max(bounds) for *bounds, ours in zip(*times.values(), strict=True))
-            figures = " | ".join(f"{1000 * median(of_rounds):.0f}" for of_rounds in times.values())
-            name = f"decode, batch of {rows}" if tokens == 1 else f"prefill of {tokens}"
-            print(f"| {name} | {figures} | {ratio:.2f}x | {'the same bits' if same else 'DIFFER'} |")
+        reader = BareReader(max(self.awq.iterdir(), key=lambda path: path.stat().st_size))
+        times, same = defaultdict(list), True
+        for _ in range(self.args.rounds):
+            forget_cached_pages(self.awq, home.folder("weights"))
+            times["read"].append(reader.seconds_for(3 * size) / 3)
+            logits = []
+            for name, model in (("compute", self.resident), ("streamed", self.streamed)):
+                _generate(model, ids[:1, :1], 1)  # the resident model's weights are mapped
+                output = _generate(model, ids, new, return_dict_in_generate=True, output_logits=True)
+                last = kvpass.report(model).last
+                times[name].append(rows / last.tokens_per_s if tokens == 1 else last.ttft_s)
+                logits.append(torch.stack(output.logits))
+            same &= torch.equal(*logits)
+            with ThreadPoolExecutor(1) as beside:
+                began = time.perf_counter()
+                beside.submit(reader.seconds_for, new * size)
+                _generate(self.resident, ids, new)
+            times["both"].append((time.perf_counter() - began) / new)
+        ratio = median(
+            ours / max(read, compute) for read, compute, ours, _ in zip(*times.values(), strict=True)
+        )
+        read, compute, ours, both = (f"{1000 * median(of_rounds):.0f}" for of_rounds in times.values())
+        name = f"decode, batch of {rows}" if tokens == 1 else f"prefill of {tokens}"
+        bits = "the same bits" if same else "DIFFER"
+        print(f"| {name}{note} | {read} | {compute} | {ours} | {ratio:.2f}x | {both} | {bits} |", flush=True)
 
     def offload(self) -> None:
-        ids, rates = self.text[:, :4], defaultdict(list)
+        """On a new chat prompt each round. accelerate's rate is the same for any text."""
+        ids, rates, default = self.text[:, :4], defaultdict(list), self.load()
         with tempfile.TemporaryDirectory(dir=WORK) as folder:
             peer = AutoModelForCausalLM.from_pretrained(
                 self.original, device_map="auto", max_memory={"cpu": self.budget}, offload_folder=folder
             )
-            for _ in range(self.args.rounds):
-                _generate(self.streamed, ids, 17)
-                rates["kvpass, no drafts"].append(kvpass.report(self.streamed).last.tokens_per_s)
+            for prompt in OPEN_CHAT[-self.args.rounds :]:
+                rates["kvpass"].append(self._chat(default, prompt, 96).tokens_per_s)
+                rates["kvpass without drafts"].append(self._chat(self.streamed, prompt, 16).tokens_per_s)
                 rates["accelerate"].append(_rate(peer, ids, self.original, Path(folder)))
                 _generate(peer, ids, 1)
                 rates["accelerate, all weights in the page cache"].append(_rate(peer, ids))
-        print("| decode | tokens/s | kvpass is |\n|---|---|---|")
+        print("| decode | tokens/s | against accelerate |\n|---|---|---|")
         for name, of_rounds in rates.items():
-            ratio = median(a / b for a, b in zip(rates["kvpass, no drafts"], of_rounds, strict=True))
+            ratio = median(a / b for a, b in zip(of_rounds, rates["accelerate"], strict=True))
             print(f"| {name} | {median(of_rounds):.2f} | {ratio:.1f}x |")
 
     def drafts(self) -> None:
@@ -129,52 +147,19 @@ class Bench:
         models = {"resident": kvpass.load(self.awq, strict=True)[0], "streamed": self.load()}
         for task, prompts in (("open chat", OPEN_CHAT[:3]), ("code edits", code_edits()[:3])):
             for name, model in models.items():
-                decoder, sizes, calls = model.generate.current_engine().decoder, [], []
-                run = decoder.backend.run
-                decoder.backend.run = lambda step, *rest, run=run, sizes=sizes: (
-                    sizes.append(len(step.wanted)),
-                    run(step, *rest),
-                )
-                for prompt in prompts:
-                    chat = [{"role": "user", "content": prompt}]
-                    ids = self.tokenizer.apply_chat_template(
-                        chat, add_generation_prompt=True, return_tensors="pt"
-                    )
-                    model.generate(**ids, max_new_tokens=128, do_sample=False)
-                    calls.append(kvpass.report(model).last)
-                del decoder.backend.run
-                tokens = sum(call.new_tokens - 1 for call in calls)
+                backend = model.generate.current_engine().decoder.backend
+                with mock.patch.object(backend, "run", wraps=backend.run) as run:
+                    calls = [self._chat(model, prompt, 128) for prompt in prompts]
+                steps, tokens = sum(call.steps for call in calls), sum(call.new_tokens - 1 for call in calls)
+                nodes = (sum(len(call.args[0].wanted) for call in run.call_args_list) - len(calls)) / steps
                 rate = tokens / sum((call.new_tokens - 1) / call.tokens_per_s for call in calls)
-                each = tokens / sum(call.steps for call in calls)
-                print(f"| {task} | {name} | {sum(sizes) / len(sizes):.1f} | {each:.2f} | {rate:.1f} |")
+                print(f"| {task} | {name} | {nodes:.1f} | {tokens / steps:.2f} | {rate:.1f} |")
 
-    def _seconds_to_read(self, size: int) -> float:
-        """With nothing else to do, past the page cache, and with as many reads under way as is fastest."""
-        file = os.open(
-            max(self.awq.iterdir(), key=lambda path: path.stat().st_size), os.O_RDONLY | os.O_DIRECT
-        )
-        starts = [start % (os.fstat(file).st_size // _READ * _READ) for start in range(0, size, _READ)]
-
-        def read(own: list[int], memory: mmap.mmap) -> None:
-            for start in own:
-                os.preadv(file, [memory], start)
-
-        seconds = []
-        for readers in (2, 4, 8):
-            buffers = [_touched_pages(_READ) for _ in range(readers)]
-            with ThreadPoolExecutor(readers) as pool:
-                began = time.perf_counter()
-                list(pool.map(read, [starts[index::readers] for index in range(readers)], buffers))
-                seconds.append(time.perf_counter() - began)
-        os.close(file)
-        return min(seconds)
-
-
-def _touched_pages(size: int) -> mmap.mmap:
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    memory.madvise(mmap.MADV_HUGEPAGE)
-    memory.write(bytes(size))
-    return memory
+    def _chat(self, model: Any, prompt: str, new: int) -> Call:
+        chat = [{"role": "user", "content": prompt}]
+        inputs = self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        model.generate(**inputs, max_new_tokens=new, do_sample=False)
+        return kvpass.report(model).last
 
 
 def _downloaded(name: str) -> str:
@@ -192,18 +177,12 @@ def _rate(model: Any, ids: torch.Tensor, *kept_out_of_cache: Path) -> float:
 
     def between_steps(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         steps.append(time.perf_counter() - since[0])
-        _forget_cached_pages(*kept_out_of_cache)
+        forget_cached_pages(*kept_out_of_cache)
         since[0] = time.perf_counter()
         return scores
 
     _generate(model, ids, 4, logits_processor=[between_steps])
     return 1 / median(steps[1:])
-
-
-def _forget_cached_pages(*folders: Path) -> None:
-    for path in (path for folder in folders for path in folder.rglob("*") if path.is_file()):
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 if __name__ == "__main__":

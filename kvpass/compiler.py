@@ -1,6 +1,7 @@
 """From a model to a checked decoder: capture, passes and lowering, or a stored plan."""
 
 import functools
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -28,6 +29,8 @@ from kvpass.self_check import self_check
 from kvpass.sizes import parse_size, total_memory
 from kvpass.weights.dispatched import is_dispatched, is_offloaded
 from kvpass.weights.model_tensors import named_tensors, sharing_tensors
+from kvpass.weights.packed_tensor import file_matrix_of
+from kvpass.weights.pages import give_back_free_pages
 
 
 def compile_model(model: PreTrainedModel, backend: str, options: Options | None = None) -> Decoder:
@@ -54,6 +57,9 @@ def _compiled(model: PreTrainedModel, checked_decoder: Callable[[Plan], Decoder]
             except Unsupported:
                 pass  # the model changed in a way that the signature does not cover
         plan = _make_plan(model)
+        if any(map(file_matrix_of, model.parameters())):
+            gc.collect()  # the graph's values, which would count against the weights' budget
+            give_back_free_pages()
         decoder = checked_decoder(plan)
         plan_cache.store(signature, plan)
         return decoder
@@ -82,6 +88,7 @@ def _checked_decoder(
         with torch.inference_mode():
             decoder = Decoder(plan, named_tensors(model), backend, model.device, most_kv_bytes, budget, ranks)
         self_check(model, decoder)
+    give_back_free_pages()
     return decoder
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import kvpass
+from kvpass.runtime.parallel import process_group
 
 import tiny
 
@@ -79,6 +80,14 @@ def test_results_come_back_in_input_order():
 def test_bad_input_is_named(call, message):
     with pytest.raises(kvpass.KVPassError, match=message):
         call()
+
+
+def test_a_job_that_cannot_be_joined_is_named(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.delenv("RANK", raising=False)
+    monkeypatch.setattr(process_group, "PartialState", dict)  # which would outlast the test
+    with pytest.raises(kvpass.KVPassError, match="Start the job with torchrun"):
+        kvpass.map_prompts(list, ["a"])
 
 
 def test_tensor_parallel_in_one_process_says_so_and_runs():

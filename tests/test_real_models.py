@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import launching
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextIteratorStreamer, pipeline
@@ -87,6 +88,32 @@ def test_the_document_example_answers_alike_from_disk(capsys, monkeypatch, tmp_p
 
 def test_the_quantised_example_passes_verify(capsys, monkeypatch):
     assert "kvpass verify: ok" in output_of("quantised.py", capsys, monkeypatch)
+
+
+def test_the_streaming_example_runs(capsys, monkeypatch):
+    assert re.search("Newton.*each step streams", output_of("streaming.py", capsys, monkeypatch), re.DOTALL)
+
+
+def launched(example, *arguments):
+    config, script = (f"examples/launch/{example}.{suffix}" for suffix in ("yaml", "py"))
+    return launching.run("-m", "accelerate.commands.launch", "--config_file", config, script, *arguments)
+
+
+def test_the_data_parallel_example_gives_each_rank_a_document():
+    output = launched("data_parallel")
+    reused = dict(re.findall(r"rank (\d): (\d+) of", output))
+    assert len(reused) == 2 and min(map(int, reused.values())) > 150 and output.count("\n> ") == 6
+
+
+def test_the_device_map_example_streams(capsys, monkeypatch):
+    assert "each step streams" in output_of("launch/device_map.py", capsys, monkeypatch)
+
+
+def test_the_tensor_parallel_example_gives_the_text_of_transformers():
+    tokenizer = AutoTokenizer.from_pretrained(GPT2)
+    inputs = tokenizer("The three laws of motion are", return_tensors="pt")
+    expected = AutoModelForCausalLM.from_pretrained(GPT2).generate(**inputs, max_new_tokens=48)
+    assert tokenizer.decode(expected[0]) in launched("tensor_parallel", GPT2)
 
 
 def test_gpt2_is_loaded_with_rounded_weights_and_passes_verify():

@@ -1,7 +1,9 @@
 """Tiny random-weight models, and their comparison with unoptimized transformers."""
 
 import copy
+import re
 
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch.nn.utils.rnn import pad_sequence
@@ -9,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 import kvpass
 from kvpass.kernels.cpu.variants import native_backends
+from kvpass.sizes import parse_size
 from kvpass.transformers_private import CACHE_ARGUMENT
 from kvpass.weights.dispatched import device_of
 
@@ -146,3 +149,16 @@ def reuse_of(made):
 
 def cache_of(output):
     return output[CACHE_ARGUMENT]
+
+
+def least_budget(optimize, source, **options):
+    """The least `weight_memory`, as `optimize` or `load` names it."""
+    with pytest.raises(kvpass.KVPassError, match="weight_memory is too small") as refusal:
+        optimize(source, weight_memory=1, **options)
+    return parse_size(re.search(r'weight_memory="(.+?)"', str(refusal.value))[1])
+
+
+def assert_streams_the_same_bits(source):
+    streamed, _ = kvpass.load(source, weight_memory=least_budget(kvpass.load, source), strict=True)
+    assert kvpass.report(streamed).streamed_bytes
+    assert torch.equal(*(logits(made, prompts(70, 5)) for made in (streamed, kvpass.load(source)[0])))

@@ -1,6 +1,7 @@
 """Memory for weights that comes straight from the system, and goes straight back."""
 
 import contextlib
+import ctypes
 import mmap
 
 import torch
@@ -18,3 +19,9 @@ def as_tensor(mapping: mmap.mmap, size: int) -> Tensor:
         mapping.madvise(mmap.MADV_HUGEPAGE)
     with torch.inference_mode(False):
         return torch.frombuffer(mapping, dtype=torch.uint8, count=size)
+
+
+def give_back_free_pages() -> None:
+    """glibc keeps freed memory that lies between blocks in use. Other C libraries have no such call."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -36,7 +36,8 @@ class DeviceRing(Ring):
     def _queue_fill(self, stage: int) -> Future[None]:
         # Kernels that read the buffer's last stage may still be waiting for their turn.
         launched = self._api.current_stream(self._device).record_event()
-        return self._queue.submit(self._copy, stage, launched)
+        # All in one queue, as they share the pinned buffer.
+        return self._queues[0].submit(self._copy, stage, launched)
 
     def _copy(self, stage: int, launched: Any) -> None:
         size = self._stages[stage].size

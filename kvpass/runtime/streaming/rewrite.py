@@ -28,6 +28,8 @@ from kvpass.weights.packed_tensor import contents_of, file_matrix_of
 
 # In the place of a number of bytes: nothing is loaded for good.
 ONLY_THE_RING = 0
+# A budget of just the weights' size has to do, although the plan derives a few small constants.
+_LEEWAY = 1.002
 
 
 class Streamed(NamedTuple):
@@ -42,7 +44,7 @@ def stream(bound: BoundPlan, budget: int | None, backend: str, device: torch.dev
         return Streamed()
     fixed = _fixed_bytes(bound, device)
     whole = fixed + sum(matrix.nbytes for matrix in matrices)
-    if budget is None or whole <= budget:
+    if budget is None or whole <= _LEEWAY * budget:
         _load_all(bound, device)
         return Streamed()
 

@@ -8,13 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kvpass.kernels.cpu.waiting import sleep_until_done
 from kvpass.kernels.packed import round_up
 from kvpass.runtime.streaming.stage import Stage
 from kvpass.weights.pages import new_pages
 from kvpass.weights.weight_file import PAGE
 
 # Solid-state disks reach their speed only with several reads under way.
-_READERS = 4
+_READERS = 8
 
 
 class _Filling(NamedTuple):
@@ -47,7 +48,8 @@ class Ring:
         # They are on their way already, unless the last step was cut short.
         for ahead in range(stage, min(stage + len(self._buffers), len(self._stages))):
             self._request(ahead)
-        self._fillings[stage % len(self._buffers)].done.result()
+        sleep_until_done(filling := self._fillings[stage % len(self._buffers)].done)
+        filling.result()
 
     def release(self, stage: int) -> None:
         """The buffer goes to its next stage, which may be in the next step."""
@@ -62,7 +64,8 @@ class Ring:
             self._fillings[buffer] = _Filling(stage, self._queue_fill(stage))
 
     def _queue_fill(self, stage: int) -> Future[None]:
-        return self._queue.submit(self._read, self._stages[stage], self.buffer_of(stage))
+        queue = self._queues[stage % len(self._buffers)]
+        return queue.submit(self._read, self._stages[stage], self.buffer_of(stage))
 
     def _new_buffer(self, size: int) -> Tensor:
         return new_pages(size)
@@ -78,7 +81,7 @@ class Ring:
     def _start_threads(self) -> None:
         """Again after a fork, which no thread survives."""
         self._fillings: dict[int, _Filling] = {}
-        # One thread takes the stages in order, so a buffer ends up with the last that was asked for.
-        self._queue = ThreadPoolExecutor(1, "kvpass-ring")
+        # One thread takes a buffer's stages in order, so it ends up with the last that was asked for.
+        self._queues = [ThreadPoolExecutor(1, "kvpass-ring") for _ in self._buffers]
         self._readers = ThreadPoolExecutor(_READERS, "kvpass-read")
         self._process = os.getpid()

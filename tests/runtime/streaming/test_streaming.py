@@ -2,25 +2,21 @@
 
 import copy
 import errno
+import functools
 import os
 import pickle
-import re
 
 import pytest
 import torch
 
 import kvpass
-from kvpass.sizes import parse_size
 
 import tiny
 
 DEEP = {"num_hidden_layers": 9}
 
 
-def least_budget(made, **options):
-    with pytest.raises(kvpass.KVPassError, match="weight_memory is too small") as refusal:
-        kvpass.optimize(made, weight_memory=1, **options)
-    return parse_size(re.search(r'weight_memory="(.+?)"', str(refusal.value))[1])
+least_budget = functools.partial(tiny.least_budget, kvpass.optimize)
 
 
 def streamed_and_resident(kind="llama", dtype=torch.float32, times_least=1.0, options=None, **overrides):
@@ -173,3 +169,12 @@ def test_a_read_error_is_reported_and_the_next_call_works(from_disk, monkeypatch
         with pytest.raises(kvpass.KVPassError, match=r"model\.safetensors: Input/output error"):
             streamed.generate(**tiny.prompts(5), max_new_tokens=30)
     assert_same_bits(streamed, resident)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("weights", [None, "int4"])
+def test_the_triton_backend_streams(weights):
+    sizes = {"num_hidden_layers": 3, "num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 900}
+    options = {"backend": "triton", "weights": weights}
+    models = streamed_and_resident(options=options, **sizes, device=tiny.TRITON_DEVICE)
+    assert torch.equal(*(tiny.logits(made, tiny.prompts(5), max_new_tokens=2) for made in models))

@@ -120,6 +120,13 @@ def test_any_block_has_the_values_that_gguf_gives_it(tmp_path, name):
     )
 
 
+@pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "Q8_0"])
+def test_a_file_streams_with_the_same_bits(tmp_path, name):
+    tiny.assert_streams_the_same_bits(
+        write(tmp_path / "a.gguf", llama(num_hidden_layers=4), encode=random_blocks(name))
+    )
+
+
 @pytest.mark.skipif(
     not QUANTISER, reason="it needs llama.cpp's llama-quantize on the PATH, or in LLAMA_QUANTIZE"
 )

@@ -50,9 +50,11 @@ def compressed(group, bits=4, symmetric=False, **scheme):
     return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups}
 
 
-def write(folder, layout, settings, group, bits=4, symmetric=False, shuffled=False, dtype=torch.float16):
+def write(
+    folder, layout, settings, group, bits=4, symmetric=False, shuffled=False, dtype=torch.float16, layers=1
+):
     """Returns the model that the checkpoint stands for."""
-    model = tiny.model(tie_word_embeddings=True, **SIZES)
+    model = tiny.model(tie_word_embeddings=True, **SIZES | {"num_hidden_layers": layers})
     tensors = {name: t.clone() for name, t in model.state_dict().items()}
     for name, module in model.model.named_modules(prefix="model"):
         if isinstance(module, torch.nn.Linear) and name != LEFT_OUT:
@@ -113,6 +115,18 @@ def test_a_compressed_tensors_checkpoint_keeps_its_values(tmp_path, group, kind)
     expected = write(tmp_path, as_compressed, settings, group, **kind)
     # With fp32 scales, scale * code - scale * zero is rounded otherwise than scale * (code - zero).
     assert_loads_as(tmp_path, expected, atol=1e-7 * (kind.get("dtype") == torch.float32))
+
+
+@pytest.mark.parametrize(
+    ("layout", "settings", "shuffled"),
+    [
+        (as_awq, {"quant_method": "awq", "bits": 4, "group_size": 64}, False),
+        (as_compressed, compressed(64), True),
+    ],
+)
+def test_a_checkpoint_streams_with_the_same_bits(tmp_path, layout, settings, shuffled):
+    write(tmp_path, layout, settings, 64, shuffled=shuffled, layers=4)
+    tiny.assert_streams_the_same_bits(tmp_path)
 
 
 def test_the_writer_packs_as_autoawq_does():

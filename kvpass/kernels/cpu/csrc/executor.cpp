@@ -9,7 +9,6 @@ namespace kvpass {
 namespace {
 
 constexpr Index kMaxSlots = 1 << 20;
-constexpr int kMaxThreads = 4096;
 constexpr Index kPage = 4096;
 
 Index whole_pages(Index bytes) { return (bytes + kPage - 1) / kPage * kPage; }
@@ -42,7 +41,7 @@ char* Executor::reserve_scratch(Index bytes) {
 
 std::vector<double> Executor::run(Index first, Index last, const Step& step, int threads, bool timed) {
   require(0 <= first && first <= last && last <= Index(program_.size()), "no such range of instructions");
-  require(threads >= 1 && threads <= kMaxThreads, "the thread count must lie between 1 and 4096");
+  Team::check_size(threads);
   const auto rows_of = [&](const Entry& entry) -> Index {
     return entry.on_wanted ? step.wanted.size() : step.token_ids.size();
   };

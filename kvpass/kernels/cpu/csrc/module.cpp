@@ -9,6 +9,7 @@
 
 #include "executor.h"
 #include "require.h"
+#include "team.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -161,6 +162,10 @@ NB_MODULE(_native, m) {
   nb::class_<Step>(m, "Step").def(nb::init<Indices, Indices, Indices, Tables, Indices, Tables, Indices>(),
                                   "token_ids"_a, "positions"_a, "lengths"_a, "blocks"_a, "wanted"_a,
                                   "sealed_blocks"_a, "parents"_a);
+  nb::class_<Latch>(m, "Latch")
+      .def(nb::init<>())
+      .def("open", &Latch::open)
+      .def("wait", &Latch::wait, "threads"_a, nb::call_guard<nb::gil_scoped_release>());
   nb::class_<GuardedExecutor>(m, "Executor")
       .def(nb::init<std::string>(), "variant"_a)
       .def("append", &GuardedExecutor::append, "instruction"_a, "on_wanted"_a = false)

@@ -1,6 +1,9 @@
 #include "team.h"
 
+#include <chrono>
 #include <thread>
+
+#include "require.h"
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -12,6 +15,7 @@
 namespace kvpass {
 namespace {
 
+constexpr int kMaxThreads = 4096;
 // After about this long a late thread is more likely waiting for a core than working.
 constexpr int kSpinsBeforeYield = 2000;
 
@@ -33,6 +37,10 @@ struct FixedFloatMode {};
 #endif
 
 }  // namespace
+
+void Team::check_size(int threads) {
+  require(threads >= 1 && threads <= kMaxThreads, "the thread count must lie between 1 and 4096");
+}
 
 void Team::run([[maybe_unused]] int threads, const std::function<void(Team&, int)>& body) {
   Team team;
@@ -69,6 +77,22 @@ void Team::barrier() {
       std::this_thread::yield();
     }
   }
+}
+
+void Latch::open() {
+  std::lock_guard lock(mutex_);
+  is_open_ = true;
+  opened_.notify_all();
+}
+
+bool Latch::wait(int threads) {
+  Team::check_size(threads);
+  Team::run(threads, [&](Team&, int) {
+    std::unique_lock lock(mutex_);
+    opened_.wait_for(lock, std::chrono::milliseconds(100), [&] { return is_open_; });
+  });
+  std::lock_guard lock(mutex_);
+  return is_open_;
 }
 
 }  // namespace kvpass

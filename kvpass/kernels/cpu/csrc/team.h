@@ -2,7 +2,9 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <functional>
+#include <mutex>
 
 #include "instructions.h"
 
@@ -10,6 +12,7 @@ namespace kvpass {
 
 class Team {
  public:
+  static void check_size(int threads);
   // Calls body(team, thread) on up to `threads` threads of the OpenMP runtime that torch uses.
   static void run(int threads, const std::function<void(Team&, int)>& body);
 
@@ -23,6 +26,20 @@ class Team {
   alignas(64) std::atomic<Index> claimed_{0};
   alignas(64) std::atomic<int> arrived_{0};
   alignas(64) std::atomic<unsigned> generation_{0};
+};
+
+// Between two regions OpenMP's threads spin for milliseconds. On this they sleep, and leave the cores to
+// others.
+class Latch {
+ public:
+  void open();
+  // False after a tenth of a second, so that the caller can attend to signals.
+  bool wait(int threads);
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable opened_;
+  bool is_open_ = false;
 };
 
 }  // namespace kvpass

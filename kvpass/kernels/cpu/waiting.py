@@ -1,0 +1,13 @@
+from concurrent.futures import Future
+
+import torch
+
+import kvpass.kernels.cpu._native as native
+
+
+def sleep_until_done(future: Future[None]) -> None:
+    """With the kernels' threads, which would spin and take the cores from whatever is to finish."""
+    latch = native.Latch()
+    future.add_done_callback(lambda _: latch.open())
+    while not future.done():
+        latch.wait(torch.get_num_threads())
