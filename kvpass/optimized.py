@@ -19,7 +19,8 @@ from kvpass.parallel_setup import check_shardable, keeps_weights_in_files, ranks
 from kvpass.reporting import Call, Report
 from kvpass.runtime import calls
 from kvpass.runtime.engine import Engine
-from kvpass.runtime.generate import EngineLoop, Progress
+from kvpass.runtime.generate import EngineLoop
+from kvpass.runtime.progress import Progress
 from kvpass.speculation_setup import Speculation
 from kvpass.tracked_engine import TrackedEngine
 from kvpass.weights.conversion import let_go_of_checkpoint, pack_weights
@@ -177,7 +178,8 @@ class OptimizedGenerate:
         calls.check_token_ids(arguments)
         if config.guidance_scale not in (None, 1):
             note("the call sets guidance_scale", "its unconditional pass runs on the original code")
-        return EngineLoop(engine, self.speculation.for_call(engine, arguments, note), salt, fall_back)
+        speculator = self.speculation.for_call(engine, arguments, note)
+        return EngineLoop(engine, speculator, salt, calls.passed_cache(arguments), fall_back)
 
 
 def _accelerated_call(progress: Progress, started: float) -> Call:

@@ -3,6 +3,7 @@
 import inspect
 import struct
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -81,12 +82,55 @@ def pad_token(config: GenerationConfig) -> Tensor | None:
     return config._pad_token_tensor
 
 
-def original_loop(model: PreTrainedModel, input_ids: Tensor, **arguments: Any) -> Any:
-    return type(model)._sample(model, input_ids, **arguments)
+def original_loop(model: PreTrainedModel, has_beams: bool) -> Callable[..., Any]:
+    return type(model)._beam_search if has_beams else type(model)._sample
 
 
-def has_original_loop(model: PreTrainedModel) -> bool:
-    return type(model)._sample is GenerationMixin._sample
+def has_original_loop(model: PreTrainedModel, has_beams: bool = False) -> bool:
+    return original_loop(model, has_beams) is (
+        GenerationMixin._beam_search if has_beams else GenerationMixin._sample
+    )
+
+
+def search_beams(
+    model: PreTrainedModel,
+    logits: Callable[[Tensor], Tensor],
+    reorder: Callable[[Tensor], None],
+    input_ids: Tensor,
+    call: dict[str, Any],
+) -> Any:
+    """transformers' own beam search, with these in the place of the model's forward pass and its cache."""
+    stand_in: Any = _BeamModel(model, logits, reorder)
+    # With no cache, it would not tell which beam came from which.
+    output = GenerationMixin._beam_search(stand_in, input_ids, **call | {CACHE_ARGUMENT: object()})
+    if isinstance(output, Tensor):
+        return output
+    return type(output)(**dict(output) | {CACHE_ARGUMENT: call.get(CACHE_ARGUMENT)})
+
+
+class _BeamModel:
+    def __init__(
+        self, model: PreTrainedModel, logits: Callable[[Tensor], Tensor], reorder: Callable[[Tensor], None]
+    ) -> None:
+        self._model, self._logits, self._reorder = model, logits, reorder
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def __call__(self, input_ids: Tensor, *_: Any, **__: Any) -> Any:
+        return SimpleNamespace(logits=self._logits(input_ids)[:, None])
+
+    _prefill = __call__
+
+    def prepare_inputs_for_generation(self, input_ids: Tensor, **_: Any) -> dict[str, Any]:
+        return {"input_ids": input_ids}
+
+    def _update_model_kwargs_for_generation(self, _: Any, arguments: dict[str, Any], **__: Any) -> Any:
+        return arguments
+
+    def _reorder_cache(self, cache: Any, parents: Tensor) -> Any:
+        self._reorder(parents)
+        return cache
 
 
 def read_gguf_header(data: Any) -> tuple[dict[str, Any], list[tuple[str, tuple[int, ...], int, int]], int]:

@@ -5,7 +5,7 @@ import copy
 
 import pytest
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
+from transformers import AttentionInterface, AttentionMaskInterface, StaticCache
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
@@ -28,11 +28,10 @@ def warns_once(model, cause):
 
 
 CALLS = {
-    "beam search": lambda model: INPUTS | {"num_beams": 2},
     "assistant_ensemble_weight": lambda model: (
         tiny.prompts(9) | {"assistant_model": tiny.model(seed=1), "assistant_ensemble_weight": 0.5}
     ),
-    "past_key_values": lambda model: INPUTS | {"past_key_values": DynamicCache()},
+    "past_key_values": lambda model: INPUTS | {"past_key_values": StaticCache(model.config, 20)},
     "position_ids": lambda model: INPUTS | {"position_ids": torch.arange(5, 14).expand(2, -1)},
     "inputs_embeds": lambda model: {"inputs_embeds": model.get_input_embeddings()(INPUTS["input_ids"])},
     "output_hidden_states": lambda model: INPUTS | {"output_hidden_states": True},
@@ -252,7 +251,7 @@ def test_a_misspelt_argument_is_transformers_error_and_no_fallback():
 def test_a_warning_points_at_the_callers_line():
     optimized, _ = tiny.pair()
     with pytest.warns(kvpass.FallbackWarning) as caught:
-        optimized.generate(**INPUTS, num_beams=2, max_new_tokens=2)
+        optimized.generate(**INPUTS, output_hidden_states=True, max_new_tokens=2)
         optimized.generate(**CALLS["padded on the right"](optimized), max_new_tokens=2)
     assert [w.filename for w in caught if w.category is kvpass.FallbackWarning] == [__file__] * 2
 

@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
-from transformers.generation import GenerationMode
+from transformers import DynamicCache, GenerationConfig, GenerationMixin, PreTrainedModel
 
 from kvpass.errors import KVPassError, Unsupported
 from kvpass.runtime.decoder import Decoder
+from kvpass.runtime.returned_cache import PassedCache
+from kvpass.runtime.settings import BEAM_MODES, check_config
 from kvpass.torch_private import has_global_forward_hooks
-from kvpass.transformers_private import check_model_argument, merged_config
+from kvpass.transformers_private import CACHE_ARGUMENT, check_model_argument, has_original_loop, merged_config
 from kvpass.weights.dispatched import device_of
 
 _NAMED = [
@@ -19,7 +20,7 @@ _NAMED = [
 ]
 _HARMLESS = {"input_ids", "attention_mask", "tokenizer", "trust_remote_code", "logits_to_keep"}
 FOR_ASSISTANT = ("assistant_model", "assistant_tokenizer")
-_EXACT_CACHES = (None, "dynamic", "static", "offloaded", "offloaded_static")
+_CACHE_NAMES = ("past_key_values", CACHE_ARGUMENT)
 
 
 def by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -71,26 +72,13 @@ def check_settings(model: PreTrainedModel, arguments: dict[str, Any]) -> Generat
             raise Unsupported(f"the call passes {name}")
     rest = {name: value for name, value in arguments.items() if name not in (*_NAMED, *FOR_ASSISTANT)}
     config, for_model = merged_config(model, arguments.get("generation_config"), rest)
-    mode = config.get_generation_mode()
-    # Assisted generation by prompt lookup only asks for speed, so the engine's own drafters stand in.
-    if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.ASSISTED_GENERATION):
-        raise Unsupported(f"the call uses {mode.value.replace('_', ' ')}")
     for name, value in for_model.items():
-        if value is not None and name not in _HARMLESS and not _is_plain_flag(name, value):
+        if value is not None and name not in _HARMLESS and not _is_served(name, value, config):
             check_model_argument(model, name, value)  # a misspelt name is an error, not a fallback
             raise Unsupported(f"the call passes {name}")
-    caches = _EXACT_CACHES[:2] if config.return_dict_in_generate else _EXACT_CACHES
-    if config.cache_implementation not in caches:
-        raise Unsupported(f"the call sets cache_implementation={config.cache_implementation!r}")
-    for name in (
-        "token_healing",
-        "is_assistant",
-        "assistant_early_exit",
-        "use_mtp",
-        "assistant_ensemble_weight",
-    ):
-        if getattr(config, name, False):
-            raise Unsupported(f"the call sets {name}")
+    check_config(config)
+    if config.get_generation_mode() in BEAM_MODES and not has_original_loop(model, has_beams=True):
+        raise Unsupported("the call uses beam search, and the model's class has its own")
     if torch.is_autocast_enabled(device_of(model).type):
         raise Unsupported("the call runs under autocast")
     if has_global_forward_hooks():
@@ -98,12 +86,20 @@ def check_settings(model: PreTrainedModel, arguments: dict[str, Any]) -> Generat
     return config
 
 
-def _is_plain_flag(name: str, value: Any) -> bool:
+def _is_served(name: str, value: Any, config: GenerationConfig) -> bool:
+    if name in _CACHE_NAMES:
+        return type(value) is DynamicCache and config.use_cache and config.num_beams == 1
     return name in ("output_attentions", "output_hidden_states") and value is False
 
 
+def passed_cache(arguments: dict[str, Any]) -> PassedCache | None:
+    mask = arguments.get("attention_mask")
+    caches = (arguments[name] for name in _CACHE_NAMES if arguments.get(name) is not None)
+    return next((PassedCache(cache, None if mask is None else mask.shape[-1]) for cache in caches), None)
+
+
 def unpadded_prompts(
-    input_ids: Tensor, mask: Tensor | None, config: GenerationConfig, decoder: Decoder
+    input_ids: Tensor, mask: Tensor | None, growth: int, config: GenerationConfig, decoder: Decoder
 ) -> list[list[int]]:
     """Each row's real tokens. Raises Unsupported where dropping the others would change the answer."""
     plan, prompts = decoder.plan, input_ids.tolist()
@@ -123,9 +119,7 @@ def unpadded_prompts(
         if any(layer.window for layer in plan.layers) and (kept[:, :-1] & ~kept[:, 1:]).any():
             raise Unsupported("the attention mask has holes, and the model has a sliding window")
         prompts = [row[keep].tolist() for row, keep in zip(input_ids, kept.to(input_ids.device), strict=True)]
-    # The last token is returned but never computed.
-    longest = max(map(len, prompts)) + config.max_length - input_ids.shape[1] - 1
-    if plan.stable_length is not None and longest > plan.stable_length:
+    if plan.stable_length is not None and max(map(len, prompts)) + growth > plan.stable_length:
         raise Unsupported(
             f"the text may pass {plan.stable_length} tokens, where the model rescales its positions"
         )

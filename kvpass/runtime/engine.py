@@ -29,6 +29,7 @@ class Engine:
 
     def __init__(self, decoder: Decoder, cache: PrefixCache) -> None:
         self.decoder = decoder
+        self.name = secrets.token_hex(16)  # that no other engine has, in any process
         self.ranks = decoder.ranks
         self.disk = cache.disk
         self._cache = cache
@@ -116,11 +117,18 @@ class Engine:
                 cache.release(request)
             request.computed = min(request.computed, length)
 
-    def release(self, requests: Sequence[Request]) -> None:
+    def fork(self, parent: Request, child: Request) -> None:
+        """Gives a new request the KV of one with the same tokens. If there is no room, `run` will say so."""
+        child.reuse = parent.reuse  # it is no new prompt
+        with self.exclusive() as cache:
+            if parent in cache.requests and not parent.pending:
+                cache.fork(parent, child)
+
+    def release(self, requests: Sequence[Request], keep: bool = True) -> None:
         with self.exclusive() as cache:
             for request in requests:
                 self._scheduler.remove(request)
-                cache.release(request)
+                cache.release(request, keep=keep)
 
     def warm(self, request: Request, pin: bool) -> None:
         with self.serving([request]):

@@ -1,39 +1,27 @@
 """The decoding loop that takes the place of transformers' own. transformers still parses the call."""
 
-import time
+import functools
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
+from transformers import PreTrainedModel, StoppingCriteriaList
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from kvpass import debug
 from kvpass.errors import Unsupported
-from kvpass.runtime.cache.reuse import Reuse
+from kvpass.runtime.beams import Beams
 from kvpass.runtime.calls import unpadded_prompts
 from kvpass.runtime.engine import Engine
+from kvpass.runtime.progress import Progress
 from kvpass.runtime.request import Request
-from kvpass.runtime.returned_cache import fill_cache
+from kvpass.runtime.returned_cache import PassedCache, fill_cache, whole_prompt
+from kvpass.runtime.settings import BEAM_MODES
 from kvpass.runtime.speculation.speculator import Speculator
-from kvpass.transformers_private import CACHE_ARGUMENT, DecodingLoop, original_loop, pad_token
-
-
-@dataclass
-class Progress:
-    """What one call has done so far."""
-
-    prompt_tokens: int
-    new_tokens: int = 0
-    rounds: int = 0  # after the first; each gives every row a token
-    steps: int = 0
-    first_tokens: int = 0
-    first_token_at: float = 0.0
-    reuse: list[Reuse] = field(default_factory=list)
+from kvpass.transformers_private import CACHE_ARGUMENT, DecodingLoop, original_loop, pad_token, search_beams
 
 
 class EngineLoop(DecodingLoop):
@@ -44,57 +32,52 @@ class EngineLoop(DecodingLoop):
         engine: Engine,
         speculator: Speculator | None,
         salt: str | None,
+        passed: PassedCache | None,
         on_fallback: Callable[[Unsupported], None],
     ) -> None:
         self._engine = engine
         self._speculator = speculator
         self._salt = salt
+        self._passed = passed
         self._on_fallback = on_fallback
         self.progress: Progress | None = None
 
     def __call__(self, model: PreTrainedModel, input_ids: Tensor, **call: Any) -> Any:
-        config = call["generation_config"]
+        config, mask, engine = call["generation_config"], call.get("attention_mask"), self._engine
+        has_beams = config.get_generation_mode() in BEAM_MODES
+        growth = config.max_length - input_ids.shape[1] - 1  # the last token is returned but never computed
         try:
-            prompts = unpadded_prompts(input_ids, call.get("attention_mask"), config, self._engine.decoder)
+            columns = whole_prompt(self._passed, engine, input_ids, mask) if self._passed else input_ids
+            prompts = unpadded_prompts(columns, mask, growth, config, engine.decoder)
         except Unsupported as reason:
             self._on_fallback(reason)
             call.pop("tokenizer", None)
-            return original_loop(model, input_ids, **call)
+            return original_loop(model, has_beams)(model, input_ids, **call)
 
-        growth = config.max_length - input_ids.shape[1] - 1  # the last token is returned but never computed
+        prompts = prompts[:: config.num_beams if has_beams else 1]
         requests = [Request(ids, config.prefill_chunk_size, self._salt, len(ids) + growth) for ids in prompts]
-        with self._engine.serving(requests), self._speculator or nullcontext():
-            output = self._decode(
-                requests,
-                input_ids,
-                config,
-                call["logits_processor"],
-                call["stopping_criteria"],
-                call.get("streamer"),
-            )
-            if not config.return_dict_in_generate:
-                return output["sequences"]
-            if (cache := call.get(CACHE_ARGUMENT)) is not None:
-                fill_cache(
-                    cache,
-                    self._engine,
-                    requests,
-                    call.get("attention_mask"),
-                    output["sequences"].shape[1] - 1,
-                )
-            return GenerateDecoderOnlyOutput(**output, **{CACHE_ARGUMENT: cache})
+        self.progress = progress = Progress(prompt_tokens=sum(map(len, prompts)))
+        cache = call.get(CACHE_ARGUMENT) if self._passed or config.return_dict_in_generate else None
+        with engine.serving(requests), self._speculator or nullcontext():
+            if has_beams:
+                beams = Beams(engine, requests, config.num_beams, progress)
+                call["stopping_criteria"] = functools.partial(self._stopped, call["stopping_criteria"])
+                output, rows = search_beams(model, beams.logits, beams.reorder, input_ids, call), beams.rows
+            else:
+                output, rows = self._decode(requests, input_ids, call, progress), requests
+            if cache is not None:
+                fill_cache(cache, engine, rows, mask, columns.shape[1] + progress.rounds)
+            return output
+
+    def _stopped(self, criteria: StoppingCriteriaList, *arguments: Any) -> Tensor:
+        return self._engine.ranks.leaders_tensor("deciding to stop", criteria(*arguments))
 
     def _decode(
-        self,
-        requests: list[Request],
-        input_ids: Tensor,
-        config: GenerationConfig,
-        processors: LogitsProcessorList,
-        criteria: StoppingCriteriaList,
-        streamer: Any,
-    ) -> dict[str, Any]:
+        self, requests: list[Request], input_ids: Tensor, call: dict[str, Any], progress: Progress
+    ) -> Any:
         """Processors, criteria, the streamer and the generator see the calls that transformers would make."""
-        self.progress = progress = Progress(prompt_tokens=sum(len(request.tokens) for request in requests))
+        config, streamer = call["generation_config"], call.get("streamer")
+        processors, criteria = call["logits_processor"], call["stopping_criteria"]
         times = (debug.OpTimes(), debug.OpTimes()) if debug.enabled("ops") else (None, None)
         returns_details = config.return_dict_in_generate
         scores: tuple[Tensor, ...] | None = () if returns_details and config.output_scores else None
@@ -115,14 +98,13 @@ class EngineLoop(DecodingLoop):
             tokens = ranks.leaders_tensor("choosing tokens", _choose(processed, config.do_sample))
             if pad is not None:
                 tokens = torch.where(finished, pad.to(tokens.device), tokens)
-            progress.new_tokens += len(requests) - (0 if pad is None else sum(stopped))
+            drawn = len(requests) - (0 if pad is None else sum(stopped))
             input_ids = torch.cat([input_ids, tokens[:, None]], dim=1)
-            finished = ranks.leaders_tensor("deciding to stop", finished | criteria(input_ids, scores))
+            finished = finished | self._stopped(criteria, input_ids, scores)
 
             # The one wait for a GPU. Until here, all is queued behind the step.
             chosen, stopped = torch.stack([tokens, finished]).tolist()
-            if not progress.first_tokens:
-                progress.first_tokens, progress.first_token_at = progress.new_tokens, time.perf_counter()
+            progress.add_tokens(drawn)
             if streamer is not None:
                 streamer.put(torch.tensor(chosen, device="cpu"))
             if all(stopped):
@@ -132,7 +114,7 @@ class EngineLoop(DecodingLoop):
                 if request in running:
                     request.tokens.append(token)
             # Returned scores and caches are real for finished rows too, computed on their pads.
-            if pad is not None and not returns_details and any(stopped):
+            if pad is not None and not (returns_details or self._passed) and any(stopped):
                 running = [request for request, done in zip(requests, stopped, strict=True) if not done]
                 self._engine.release(
                     [request for request, done in zip(requests, stopped, strict=True) if done]
@@ -145,7 +127,10 @@ class EngineLoop(DecodingLoop):
         for phase, table in zip(("prefill", "decode"), times, strict=True):
             if table is not None:
                 debug.show(f"{phase} ops", str(table))
-        return {"sequences": input_ids, "scores": scores, "logits": raw_logits}
+        if not returns_details:
+            return input_ids
+        cache = {CACHE_ARGUMENT: call.get(CACHE_ARGUMENT)}
+        return GenerateDecoderOnlyOutput(sequences=input_ids, scores=scores, logits=raw_logits, **cache)
 
 
 def _choose(scores: Tensor, sample: bool) -> Tensor:

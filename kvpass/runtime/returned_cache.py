@@ -1,20 +1,36 @@
-"""Fills the transformers cache that `return_dict_in_generate` returns."""
+"""The transformers cache that a call returns, or is given to extend.
+
+kvpass cannot run on such a cache's tensors. So it notes on the cache which tokens it holds, and when
+it comes back unchanged, finds those in its own.
+"""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
+import xxhash
 from torch import Tensor
-from transformers import Cache
+from transformers import Cache, DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from kvpass.errors import Unsupported
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.request import Request
+
+_RECEIPT = "kvpass_receipt"
+_MASKED = -1
+
+
+class PassedCache(NamedTuple):
+    cache: DynamicCache
+    mask_length: int | None  # `generate` drops a mask of ones
 
 
 def fill_cache(
     cache: Cache, engine: Engine, requests: Sequence[Request], mask: Tensor | None, length: int
 ) -> None:
-    """Copies each request's KV into the columns of its tokens. Masked columns are zero."""
-    device = engine.decoder.backend.device
+    """Appends each request's KV, in the columns of its tokens. Masked columns are zero."""
+    device, start = engine.decoder.backend.device, int(cache.get_seq_length())
     is_token = torch.ones(len(requests), length, dtype=torch.bool, device=device)
     if mask is not None:
         is_token[:, : mask.shape[1]] = mask.to(device) > 0
@@ -23,8 +39,51 @@ def fill_cache(
         tokens = torch.cat(tuple(rows), dim=1).transpose(0, 1)
         dense = tokens.new_zeros(*is_token.shape, *tokens.shape[1:])
         dense[is_token] = tokens
-        return dense.transpose(1, 2)
+        return dense.transpose(1, 2)[:, :, start:]
 
     for layer in range(len(engine.decoder.plan.layers)):
         keys, values = zip(*(engine.read_kv(request, layer) for request in requests), strict=True)
         cache.update(spread(keys), spread(values), layer)
+    if type(cache) is DynamicCache:
+        ids = torch.full(is_token.shape, _MASKED, device="cpu")
+        ids[is_token.cpu()] = ids.new_tensor([token for request in requests for token in request.tokens])
+        # Plain values, so that a copy of the cache is known too, and a saved one loads without kvpass.
+        setattr(cache, _RECEIPT, (engine.name, _digest(cache), ids))
+
+
+def whole_prompt(passed: PassedCache, engine: Engine, input_ids: Tensor, mask: Tensor | None) -> Tensor:
+    """The ids of all columns, those in the cache first. Raises Unsupported if they are not known."""
+    cache, length = passed.cache, passed.mask_length or input_ids.shape[1]
+    _check_layers(cache, engine)
+    past = cache.get_seq_length()
+    new = input_ids[:, past:] if length == input_ids.shape[1] else input_ids
+    if not new.shape[1] or past + new.shape[1] != length:
+        raise Unsupported("the call passes past_key_values that do not fit the lengths of its ids and mask")
+    if not past:
+        return input_ids
+    name, digest, ids = getattr(cache, _RECEIPT, ("", "", input_ids))
+    if name != engine.name or digest != _digest(cache):
+        raise Unsupported("the call passes past_key_values that are not as this optimized model left them")
+    is_token = torch.ones(len(new), past, dtype=torch.bool) if mask is None else mask[:, :past] > 0
+    if not torch.equal(is_token.cpu(), ids != _MASKED):
+        raise Unsupported("the call passes past_key_values that were filled for other rows, or another mask")
+    return torch.cat([ids.to(new.device), new], dim=1)
+
+
+def _check_layers(cache: DynamicCache, engine: Engine) -> None:
+    windows = [layer.window for layer in engine.decoder.plan.layers]
+    keeps_enough = all(
+        type(layer) is DynamicLayer
+        or (type(layer) is DynamicSlidingWindowLayer and window and layer.sliding_window >= window)
+        for layer, window in zip(cache.layers, windows, strict=False)
+    )
+    if not keeps_enough or cache.offloading or not engine.decoder.matches_own_cache:
+        raise Unsupported("the call passes past_key_values with a layout that kvpass cannot fill")
+
+
+def _digest(cache: DynamicCache) -> str:
+    state = xxhash.xxh3_128(seed=cache.get_seq_length())
+    for tensor in (t for layer in cache.layers for t in (layer.keys, layer.values) if t is not None):
+        state.update(f"{tensor.dtype}{tensor.shape}".encode())
+        state.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return state.hexdigest()

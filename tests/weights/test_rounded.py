@@ -141,11 +141,10 @@ def test_it_works_in_inference_mode_and_afterwards():
 
 def test_a_call_that_falls_back_runs_on_the_unpacked_values():
     model, _ = rounded(options={"strict": False})
+    call = tiny.prompts(9) | {"output_hidden_states": True, "max_new_tokens": 5}
     with pytest.warns(kvpass.FallbackWarning):
-        beams = model.generate(**tiny.prompts(9), num_beams=2, max_new_tokens=5)
-    assert torch.equal(
-        beams, kvpass.restore(model).generate(**tiny.prompts(9), num_beams=2, max_new_tokens=5)
-    )
+        text = model.generate(**call)
+    assert torch.equal(text, kvpass.restore(model).generate(**call))
 
 
 def test_an_adapter_trains_and_runs_on_packed_weights_but_cannot_be_merged():

@@ -100,6 +100,25 @@ class PrefixCache:
             request.blocks.append(entry.block)
         request.computed = len(request.entries) * BLOCK_SIZE
 
+    def fork(self, parent: Request, child: Request) -> None:
+        """The child shares the listed blocks and gets copies of the rest, or nothing if those do not fit."""
+        self.requests[child] = None
+        self.index.hold(parent.entries)
+        shared = len(parent.entries)
+        child.entries, child.blocks = parent.entries.copy(), parent.blocks[:shared]
+        try:
+            self.reserve(child, parent.computed)
+        except Shortage:
+            self.release(child, keep=False)
+            return
+        for sources, targets in (
+            (parent.blocks[shared:], child.blocks[shared:]),
+            (parent.open_blocks, child.open_blocks),
+        ):
+            for source, target in zip(sources, targets, strict=False):
+                self.storage.copy(source, target)
+        child.computed = parent.computed
+
     def copy_part(self, request: Request, source: Entry | Request, end: int) -> bool:
         """Copy-on-write, up to the position `end`. False if the copy has no room beside its source."""
         listed = [source] if isinstance(source, Entry) else []
@@ -176,18 +195,18 @@ class PrefixCache:
         self.advance(request, verified.start + len(path))
         self._trim(request)
 
-    def release(self, request: Request, warmed: bool = False) -> None:
-        """Keeps the request's KV for later ones. Harmless on a request that has none."""
+    def release(self, request: Request, warmed: bool = False, keep: bool = True) -> None:
+        """Keeps the request's KV for later ones, or else only what is listed. Harmless if it has none."""
         if request not in self.requests:
             return
         self.settle(request)
         own = [*request.blocks[len(request.entries) :], *request.open_blocks]
         index, rest = divmod(request.computed, BLOCK_SIZE)
-        if rest and (entry := self._list(request, index, request.unfinished_block)):
+        if keep and rest and (entry := self._list(request, index, request.unfinished_block)):
             self._extend(request, entry)
             entry.warmed |= warmed
             own = [block for block in own if block != entry.block]
-        if self.disk:
+        if keep and self.disk:
             self.disk.store(request.entries)
         self.index.release(request.entries)
         self.budget.free(own)

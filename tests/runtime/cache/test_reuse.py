@@ -140,9 +140,10 @@ def test_salts_keep_tenants_apart():
 
 def test_a_call_that_falls_back_may_still_pass_a_salt():
     optimized, baseline = tiny.pair()
-    with pytest.warns(kvpass.FallbackWarning, match="beam search"):
-        ours = optimized.generate(**tiny.prompts(9), num_beams=2, max_new_tokens=4, cache_salt="a")
-    assert torch.equal(ours, baseline.generate(**tiny.prompts(9), num_beams=2, max_new_tokens=4))
+    call = tiny.prompts(9) | {"output_hidden_states": True, "max_new_tokens": 4}
+    with pytest.warns(kvpass.FallbackWarning, match="output_hidden_states"):
+        ours = optimized.generate(**call, cache_salt="a")
+    assert torch.equal(ours, baseline.generate(**call))
 
 
 @pytest.mark.parametrize("kv", KV_FORMATS)

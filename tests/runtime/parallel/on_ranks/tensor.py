@@ -107,12 +107,16 @@ def test_reuse_batches_and_drafts_change_no_bit_whatever_each_ranks_clock_says(k
     assert_same_on_all((last.reused_tokens, last.steps, ours.tolist()))
 
 
-@pytest.mark.parametrize("settings", [{}, {"num_beams": 2}])
+@pytest.mark.parametrize("settings", [{}, {"num_beams": 2}, {"output_hidden_states": True}])
 def test_ranks_with_different_seeds_sample_what_the_first_would(settings):
     optimized, baseline = sharded(options={"strict": False})
     call = tiny.prompts(9, 4) | {"do_sample": True, "max_new_tokens": 20} | settings
     torch.manual_seed(RANK)
-    with pytest.warns(kvpass.FallbackWarning) if settings else contextlib.nullcontext():
+    with (
+        pytest.warns(kvpass.FallbackWarning)
+        if "output_hidden_states" in settings
+        else contextlib.nullcontext()
+    ):
         ours = optimized.generate(**call)
     torch.manual_seed(0)
     assert torch.equal(ours, baseline.generate(**call))
