@@ -11,10 +11,10 @@ from kvpass.causal_lm import causal_lm_in
 from kvpass.errors import KVPassError
 from kvpass.optimized import OptimizedGenerate
 from kvpass.options import Options
-from kvpass.parallel_setup import share_cores
+from kvpass.parallel_setup import ranks_for, share_cores
 from kvpass.reporting import Report
 from kvpass.transformers_private import drop_decoding_loops, support_decoding_loops
-from kvpass.weights.conversion import support_packed, unpack_weights
+from kvpass.weights.conversion import support_packed, tell_ddp, unpack_weights
 from kvpass.weights.origin import Origin
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -28,10 +28,18 @@ def optimize(model: Model, **options: Any) -> Model:
     """
     chosen = Options(**options)
     share_cores()
-    switch_on(causal_lm_in(model), chosen, Origin())
+    with ranks_for(chosen).together("optimizing a model"):
+        switch_on(causal_lm_in(model), chosen, Origin())
+    _tell_ddp_through_peft(model, ignore_packed=True)
     if not hasattr(model, "generate"):  # as with what `accelerator.prepare` returns
         model.generate = functools.partial(_generate_within, model)  # type: ignore[assignment]
     return model
+
+
+def _tell_ddp_through_peft(model: nn.Module, ignore_packed: bool) -> None:
+    """The parameters have other names there."""
+    if hasattr(type(model), "get_base_model"):
+        tell_ddp(model, ignore_packed)
 
 
 def _generate_within(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
@@ -47,6 +55,8 @@ def switch_on(model: PreTrainedModel, options: Options, origin: Origin) -> None:
     support_packed(model)
     support_decoding_loops(model)
     model.generate = generate
+    if isinstance(current, OptimizedGenerate):
+        current.let_go()
 
 
 def restore(model: Model) -> Model:
@@ -55,11 +65,13 @@ def restore(model: Model) -> Model:
     Quantised weights become ordinary parameters that keep their rounded values.
     """
     target = causal_lm_in(model)
+    _tell_ddp_through_peft(model, ignore_packed=False)
     unpack_weights(target)
     support_packed(target)
     generate = vars(target).get("generate")
     if isinstance(generate, OptimizedGenerate):
         del target.generate
+        generate.let_go()
         drop_decoding_loops(target)
         if generate.replaced is not None:
             target.generate = generate.replaced

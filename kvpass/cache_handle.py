@@ -130,7 +130,7 @@ class CacheHandle:
             )
 
     def _engine(self) -> Engine | None:
-        return self._generate().current_engine()
+        return self._generate().own_engine()
 
 
 def _prompts_in(ids: Any) -> list[list[int]]:

@@ -17,7 +17,7 @@ from kvpass.errors import KVPassError, Unsupported
 from kvpass.kernels.plan import Plan
 from kvpass.kernels.sealed import BITS
 from kvpass.options import Options
-from kvpass.parallel_setup import ranks_for
+from kvpass.parallel_setup import ranks_for, sample_of_weights
 from kvpass.passes.lower import lower
 from kvpass.passes.pipeline import DECODER_PASSES, run_passes
 from kvpass.runtime.cache.budget import SHARE_OF_FREE_MEMORY
@@ -84,7 +84,8 @@ def _checked_decoder(
     total = total_memory(model.device)
     most_kv_bytes = min(total, parse_size(options.cache_memory) or int(SHARE_OF_FREE_MEMORY * total))
     ranks = ranks_for(options)
-    with ranks.together("loading a model", (list(plan.weights), plan.layers, options.weights)):
+    subject = ranks.count > 1 and (list(plan.weights), plan.layers, options.weights, sample_of_weights(model))
+    with ranks.together("sharding a model", subject):
         with torch.inference_mode():
             decoder = Decoder(plan, named_tensors(model), backend, model.device, most_kv_bytes, budget, ranks)
         self_check(model, decoder)

@@ -1,6 +1,7 @@
 """Different prompts on each rank of a launched job."""
 
 import json
+import logging
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -14,7 +15,7 @@ from kvpass.runtime.parallel.balance import share_out
 from kvpass.runtime.parallel.process_group import launched_ranks
 
 AnyPrompt = TypeVar("AnyPrompt")
-_TENSOR = "\0tensor"
+_LOG = logging.getLogger("kvpass")
 
 
 def split_prompts(prompts: Sequence[Any], ranks: int) -> list[list[int]]:
@@ -32,16 +33,22 @@ def map_prompts(
 ) -> list[Any]:
     """Calls `function` with this rank's prompts, if it has any, and returns all results in input order.
 
-    Every rank calls this with all the prompts. A result is a tensor, or whatever JSON holds. If
-    `function` raises on one rank, this does on all.
+    Every rank calls this with all the prompts. A result is made of texts, numbers, tensors, lists, tuples
+    and dicts. If `function` raises on one rank, this does on all.
     """
     ranks = launched_ranks()
     with ranks.together("sharing prompts"):
         shares = split_prompts(prompts, ranks.count)
         if not ranks.agree("sharing prompts", _as_texts(prompts)):
             raise KVPassError("The ranks have different prompts. Give each of them the whole list.")
-        own = [prompts[index] for index in shares[ranks.rank]]
-        encoded = _encoded(function(own) if own else [], len(own))
+        listed = list(prompts)
+        own = [listed[index] for index in shares[ranks.rank]]
+        try:
+            encoded = _encoded(function(own) if own else [], len(own))
+        except Exception as error:
+            if ranks.count > 1:
+                _LOG.error("Rank %d has failed with %r, and waits for the others.", ranks.rank, error)
+            raise
         gathered = ranks.exchange("gathering results", np.frombuffer(encoded, np.int64).tolist())
     results: dict[int, Any] = {}
     for share, words in zip(shares, gathered, strict=True):
@@ -73,26 +80,32 @@ def _encoded(results: Any, count: int) -> bytes:
     """Whole 64-bit words."""
     if isinstance(results, str | Mapping) or not hasattr(results, "__len__") or len(results) != count:
         raise KVPassError(f"The function got {count} prompts, and has to return a list of as many results.")
-    try:
-        text = json.dumps(list(results), default=_as_json)
-    except (TypeError, ValueError) as error:
-        raise KVPassError(
-            f"A result cannot be sent to the other ranks: {error}. "
-            "Return texts, numbers or tensors, or lists and dicts of them."
-        ) from error
+    text = json.dumps([_as_json(result) for result in results])
     return text.encode() + b" " * (-len(text) % 8)
 
 
 def _as_json(value: Any) -> Any:
+    """Each JSON object stands for a type that JSON lacks."""
     if isinstance(value, Tensor):
-        return {_TENSOR: [str(value.dtype).removeprefix("torch."), value.shape, value.flatten().tolist()]}
+        return {"tensor": [str(value.dtype).removeprefix("torch."), value.shape, value.flatten().tolist()]}
     if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    raise TypeError(f"it holds a {type(value).__name__}")
+        return _as_json(value.tolist())
+    if isinstance(value, Mapping):
+        return {"dict": [_as_json(list(item)) for item in value.items()]}
+    if isinstance(value, list | tuple):
+        items = [_as_json(item) for item in value]
+        return {"tuple": items} if isinstance(value, tuple) else items
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise KVPassError(
+        f"A result cannot be sent to the other ranks, for a value of the type {type(value).__name__}. "
+        "Return texts, numbers or tensors, or lists, tuples and dicts of them."
+    )
 
 
-def _rebuilt(fields: dict[str, Any]) -> Any:
-    if _TENSOR not in fields:
-        return fields
-    dtype, shape, values = fields[_TENSOR]
+def _rebuilt(tagged: dict[str, Any]) -> Any:
+    [(kind, contents)] = tagged.items()
+    if kind != "tensor":
+        return dict(contents) if kind == "dict" else tuple(contents)
+    dtype, shape, values = contents
     return torch.tensor(values, dtype=getattr(torch, dtype), device="cpu").view(shape)

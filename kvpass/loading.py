@@ -9,7 +9,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from kvpass.api import switch_on
 from kvpass.errors import KVPassError
 from kvpass.options import Options
-from kvpass.parallel_setup import keeps_weights_in_files, share_cores
+from kvpass.parallel_setup import keeps_weights_in_files, ranks_for, share_cores
 from kvpass.weights.checkpoints.assembly import assemble, origin_of
 from kvpass.weights.checkpoints.opening import open_checkpoint
 from kvpass.weights.checkpoints.skeleton import DTYPES
@@ -33,8 +33,9 @@ def load(
     """
     chosen = Options(**options)
     share_cores()
+    together = ranks_for(chosen).together("loading a model")
     # Whatever mode the caller is in, these are the parameters of an ordinary model.
-    with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
+    with together, torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
         checkpoint = open_checkpoint(locate(source, gguf_file, revision, trust_remote_code), _dtype(dtype))
         tokenizer = checkpoint.read_tokenizer()
         origin = origin_of(checkpoint, keep_packed)

@@ -21,11 +21,12 @@ from kvpass.runtime import calls
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.generate import EngineLoop
 from kvpass.runtime.progress import Progress
+from kvpass.sizes import parse_size
 from kvpass.speculation_setup import Speculation
 from kvpass.tracked_engine import TrackedEngine
 from kvpass.weights.conversion import let_go_of_checkpoint, pack_weights
 from kvpass.weights.dispatched import device_of, is_offloaded
-from kvpass.weights.filing import file_weights
+from kvpass.weights.filing import file_weights, load_filed_weights
 from kvpass.weights.matrices import swap_parameters
 from kvpass.weights.origin import Origin
 from kvpass.weights.packed_tensor import contents_of
@@ -40,7 +41,7 @@ class OptimizedGenerate:
         self.replaced = replaced  # the model's own instance attribute `generate`, if it had one
         self._fallbacks = Fallbacks(options.strict)
         self._ranks = ranks_for(options)
-        self._tracked = TrackedEngine(model, self._compile)
+        self._tracked = TrackedEngine(model, self._compile, self._ranks)
         self.speculation = Speculation(model, options)
         self._last: Call | None = None
 
@@ -103,17 +104,30 @@ class OptimizedGenerate:
         if not is_served:
             # On the original code, packed weights would be slower as well as less exact.
             swap_parameters(self.model, originals)
-            self._note_unapplied("the model fell back", "weights", "weight_memory", "parallel")
+            self._note_unapplied("the model fell back", "weights", "parallel")
+            if load_filed_weights(self.model, parse_size(self.options.weight_memory)):
+                self._note_unapplied("the model fell back", "weight_memory")
+            else:
+                consequence = "each forward pass reads its matrices from the disk"
+                self._fallbacks.add(self._fallbacks.of_calls, "the model fell back", consequence)
 
     def current_engine(self) -> Engine | None:
         """The engine for the model as it is now, or None if the model has to run on its original code."""
         return self._tracked.current()
 
+    def own_engine(self) -> Engine | None:
+        """The same, for what one rank may do alone. Compiling again would need all of them."""
+        return self.current_engine() if self._ranks.count == 1 else self._tracked.latest
+
+    def let_go(self) -> None:
+        """Frees the engine, which this object's own cycles would keep until a garbage collection."""
+        self._tracked.drop()
+
     def report(self) -> Report:
         with self._tracked.lock:
             # Only a copy that has never run needs compiling here, and a report should not raise.
             is_new_copy = not self._tracked.is_made and not self._fallbacks.of_model
-            engine = self.current_engine() if is_new_copy else self._tracked.latest
+            engine = self.own_engine() if is_new_copy else self._tracked.latest
         fallbacks = [*self._fallbacks.of_model, *self._fallbacks.of_calls]
         if engine is None:
             return Report(

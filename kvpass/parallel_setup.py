@@ -13,6 +13,7 @@ from kvpass.runtime.parallel.process_group import launched_ranks
 from kvpass.runtime.parallel.ranks import ALONE, Ranks
 from kvpass.runtime.parallel.sharding import check_heads
 from kvpass.weights.dispatched import is_dispatched
+from kvpass.weights.packed_tensor import format_of, unpacked
 
 # As torchrun and accelerate, Open MPI, Intel MPI and MVAPICH name the processes on one machine.
 _LOCAL_RANKS = (
@@ -44,6 +45,12 @@ def check_shardable(model: PreTrainedModel, ranks: Ranks) -> None:
     if isinstance(heads := getattr(config, "num_attention_heads", None), int):
         kv_heads = getattr(config, "num_key_value_heads", None)
         check_heads(heads, kv_heads if isinstance(kv_heads, int) else heads, ranks.count)
+
+
+def sample_of_weights(model: PreTrainedModel) -> list[list[float]]:
+    """To tell checkpoints apart. Not of quantised ones, as ranks with different CPUs may round otherwise."""
+    plain = (p.detach() for p in model.parameters() if p.dim() and format_of(p) is None)
+    return [unpacked(parameter[:1]).flatten()[:16].tolist() for parameter in plain]
 
 
 def share_cores() -> None:

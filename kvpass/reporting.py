@@ -49,7 +49,10 @@ class Report:
     streamed_bytes: int = 0  # of the weights, which every step reads again
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        fields = dataclasses.asdict(self)
+        if not self.streamed_bytes:
+            del fields["streamed_bytes"]
+        return fields
 
     def __str__(self) -> str:
         streamed = f", of which each step streams {format_size(self.streamed_bytes)}"

@@ -63,6 +63,8 @@ def test_results_come_back_in_input_order():
     assert [result["text"] for result in results] == prompts
     for ours, theirs in zip(results, serve(prompts), strict=True):
         torch.testing.assert_close(ours["ids"], theirs["ids"])
+    odd = {1: (2, [3.5, None]), (4, True): {"tensor": "dict"}}
+    assert kvpass.map_prompts(lambda _: [odd], ["a"]) == [odd]
 
 
 @pytest.mark.parametrize(
@@ -74,7 +76,7 @@ def test_results_come_back_in_input_order():
         (lambda: kvpass.split_prompts(["a", None], 2), "Prompt 1 is a NoneType"),
         (lambda: kvpass.split_prompts(["a"], 0), "ranks=0"),
         (lambda: kvpass.map_prompts(lambda own: own[0], ["ab", "cd"]), "a list of as many results"),
-        (lambda: kvpass.map_prompts(lambda own: [object()], ["a"]), "it holds a object"),
+        (lambda: kvpass.map_prompts(lambda own: [object()], ["a"]), "of the type object"),
     ],
 )
 def test_bad_input_is_named(call, message):

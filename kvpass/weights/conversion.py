@@ -79,7 +79,7 @@ def unpack_weights(model: PreTrainedModel) -> None:
     packed = {name: p for name, p in model.named_parameters() if isinstance(p, PackedTensor)}
     trains = all(p.requires_grad for p in model.parameters() if not isinstance(p, PackedTensor))
     dense = _unpacked(packed, model.device)
-    _tell_ddp(model, ignore_packed=False)
+    tell_ddp(model, ignore_packed=False)
     swap_parameters(model, {name: nn.Parameter(tensor, trains) for name, tensor in dense.items()})
 
 
@@ -117,14 +117,14 @@ class SaveUnpacked:
 
 def support_packed(model: PreTrainedModel) -> None:
     """For saving, and for DDP. Call this whenever the model may have gained or lost packed parameters."""
-    _tell_ddp(model, ignore_packed=True)
+    tell_ddp(model, ignore_packed=True)
     if any(isinstance(parameter, PackedTensor) for parameter in model.parameters()):
         model.save_pretrained = SaveUnpacked(model)
     elif isinstance(model.save_pretrained, SaveUnpacked):
         del model.save_pretrained
 
 
-def _tell_ddp(model: PreTrainedModel, ignore_packed: bool) -> None:
+def tell_ddp(model: nn.Module, ignore_packed: bool) -> None:
     """DDP writes the first rank's parameters over the others', and packed ones cannot be written to."""
     named = model.named_parameters(remove_duplicate=False)
     if packed := {name for name, parameter in named if isinstance(parameter, PackedTensor)}:

@@ -12,7 +12,7 @@ from kvpass.kernels.packed import Format, PackedMatrix, round_up, row_runs
 from kvpass.weights.file_matrix import FileMatrix
 from kvpass.weights.matrices import matrices_of, swap_parameters
 from kvpass.weights.origin import Origin
-from kvpass.weights.packed_tensor import PackedTensor, file_matrix_of
+from kvpass.weights.packed_tensor import PackedTensor, contents_of, file_matrix_of, format_of, unpacked
 from kvpass.weights.scratch_file import scratch_file
 
 InMemory = PackedMatrix | Tensor
@@ -38,6 +38,20 @@ def file_weights(model: PreTrainedModel, origin: Origin) -> dict[str, nn.Paramet
     matrices = {name: m for name, m in matrices_of(model).items() if file_matrix_of(m.weight) is None}
     filed = in_files({name: in_memory(matrix.rows) for name, matrix in matrices.items()}, origin)
     return swap_parameters(model, {name: matrices[name].holding(matrix) for name, matrix in filed.items()})
+
+
+def load_filed_weights(model: PreTrainedModel, budget: int | None) -> bool:
+    """Undoes `file_weights`, unless they would pass the budget. Returns whether none is left in a file."""
+    filed = {name: m for name, m in matrices_of(model).items() if file_matrix_of(m.weight) is not None}
+    if budget is not None and sum(contents_of(m.weight).nbytes for m in filed.values()) > budget:
+        return False
+    for name, matrix in filed.items():
+        is_packed = format_of(matrix.weight) is not None
+        loaded = (
+            matrix.holding(in_memory(matrix.rows)) if is_packed else nn.Parameter(unpacked(matrix.weight))
+        )
+        swap_parameters(model, {name: loaded})
+    return True
 
 
 def in_memory(rows: Tensor) -> InMemory:

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from kvpass.runtime.parallel.ranks import ALONE, OutOfStep, Ranks, digest_of
 
 # Most exchanges fit one message: a topic, the number of values, and this many of them.
 _FRAME = 132
+# A rank may be hours behind with its prompts. One that has died is noticed by its closed connection.
+_PATIENCE = timedelta(days=7)
 _FAILED, _FINISHED = "raising an error", "finishing"
 
 
@@ -52,7 +55,7 @@ class GroupRanks(Ranks):
 
     def __init__(self) -> None:
         self.rank, self.count = dist.get_rank(), dist.get_world_size()
-        self._groups: dict[str, Any] = {"cpu": dist.new_group(backend="gloo")}
+        self._groups: dict[str, Any] = {"cpu": dist.new_group(backend="gloo", timeout=_PATIENCE)}
         self._lock = threading.RLock()
         self._depth = 0  # of `together` blocks
         self._is_parted = False  # the ranks have seen that they differ, and are leaving those blocks
@@ -96,7 +99,10 @@ class GroupRanks(Ranks):
             yield
         except BaseException as error:
             # The others wait for a tensor, and no message can tell them more than a closed connection.
-            self._close(f"rank {self.rank} was stopped within a step by {type(error).__name__}")
+            was_open = self._lost is None
+            self._close(f"rank {self.rank} was stopped within a step by {error!r}")
+            if was_open and isinstance(error, Exception):
+                raise self._loss() from error
             raise
 
     def gathered(self, tensor: Tensor) -> Sequence[Tensor]:
@@ -130,7 +136,10 @@ class GroupRanks(Ranks):
             except RuntimeError as error:
                 cause = str(error).splitlines()[0].rpartition("] ")[2].partition(". ")[0]
                 self._close(f"another rank has died, or cannot be reached ({cause})")
-        raise KVPassError(f"The ranks cannot go on together: {self._lost}. Launch the job again.")
+        raise self._loss()
+
+    def _loss(self) -> KVPassError:
+        return KVPassError(f"The ranks cannot go on together: {self._lost}. Launch the job again.")
 
     def _close(self, reason: str) -> None:
         self._lost = self._lost or reason

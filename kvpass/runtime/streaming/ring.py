@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,16 @@ _READERS = 8
 class _Filling(NamedTuple):
     stage: int
     done: Future[None]
+
+
+class _Threads(ThreadPoolExecutor):
+    def submit(self, function: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        try:
+            return super().submit(function, *args, **kwargs)
+        except RuntimeError:  # the main thread has ended, and another still generates
+            done: Future[None] = Future()
+            done.set_result(function(*args, **kwargs))
+            return done
 
 
 class Ring:
@@ -82,6 +92,6 @@ class Ring:
         """Again after a fork, which no thread survives."""
         self._fillings: dict[int, _Filling] = {}
         # One thread takes a buffer's stages in order, so it ends up with the last that was asked for.
-        self._queues = [ThreadPoolExecutor(1, "kvpass-ring") for _ in self._buffers]
-        self._readers = ThreadPoolExecutor(_READERS, "kvpass-read")
+        self._queues = [_Threads(1, "kvpass-ring") for _ in self._buffers]
+        self._readers = _Threads(_READERS, "kvpass-read")
         self._process = os.getpid()

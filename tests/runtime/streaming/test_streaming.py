@@ -3,8 +3,11 @@
 import copy
 import errno
 import functools
+import gc
 import os
 import pickle
+import weakref
+from concurrent.futures import thread
 
 import pytest
 import torch
@@ -113,6 +116,35 @@ def test_optimizing_again_without_a_budget_keeps_all_in_memory():
     streamed, resident = streamed_and_resident()
     assert kvpass.report(kvpass.optimize(streamed)).streamed_bytes == 0
     assert_same_bits(streamed, resident)
+
+
+@pytest.mark.parametrize("replace", [kvpass.optimize, kvpass.restore])
+def test_the_ring_is_freed_without_a_garbage_collection(replace):
+    streamed, _ = streamed_and_resident()
+    gc.collect()
+    backend = weakref.ref(streamed.generate.current_engine().decoder.backend)
+    gc.disable()
+    try:
+        replace(streamed)
+        assert backend() is None
+    finally:
+        gc.enable()
+
+
+def test_it_goes_on_after_the_main_thread_has_ended(monkeypatch):
+    streamed, resident = streamed_and_resident()
+    monkeypatch.setattr(thread, "_shutdown", True)
+    assert_same_bits(streamed, resident)
+
+
+@pytest.mark.parametrize(("budget", "stays"), [("1GiB", False), ("1KiB", True)])
+def test_a_model_that_falls_back_comes_into_memory_if_it_fits(tmp_path, budget, stays):
+    made = tiny.model("bloom")
+    with pytest.warns(kvpass.FallbackWarning):
+        loaded, _ = kvpass.load(tiny.saved(made, tmp_path), weight_memory=budget)
+    assert ("from the disk" in kvpass.report(loaded).fallbacks[-1]) is stays
+    assert (type(loaded.lm_head.weight) is not torch.nn.Parameter) is stays
+    tiny.assert_parity(loaded, made, tiny.prompts(9), accelerated=False)
 
 
 @pytest.fixture

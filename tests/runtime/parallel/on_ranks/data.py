@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from accelerate import Accelerator
@@ -42,6 +43,12 @@ def test_optimize_before_or_after_prepare(accelerator, prepares_first, weights):
     # Each of the four beginnings was computed once, on one rank.
     assert kvpass.report(made).last.accelerated and kvpass.cache(made).stats().reused_tokens >= 4 * 130
     assert hasattr(kvpass.restore(made), "generate") is not prepares_first
+
+
+def test_an_adapter_on_packed_weights_can_be_prepared(accelerator):
+    adapted = peft.get_peft_model(tiny.model(), peft.LoraConfig(target_modules=["q_proj"])).eval()
+    alone = replies(kvpass.optimize(adapted, weights="int8"), PROMPTS[:1])
+    assert torch.equal(*alone, *replies(accelerator.unwrap_model(accelerator.prepare(adapted)), PROMPTS[:1]))
 
 
 def test_ranks_share_plans_and_the_disk_tier(accelerator, captures, monkeypatch):

@@ -222,3 +222,22 @@ def test_a_model_with_a_device_map_is_refused(tmp_path):
     offloaded = accelerate.disk_offload(tiny.model(**HEADS), tmp_path, execution_device="cpu")
     with pytest.raises(kvpass.KVPassError, match="Load it with no device_map"):
         kvpass.optimize(offloaded, **TENSOR)
+
+
+def test_a_change_on_one_rank_compiles_again_on_all():
+    optimized, baseline = sharded()
+    if RANK == 0:
+        optimized.config.note = "changed"
+        assert kvpass.cache(optimized).stats().tokens == 0
+    tiny.assert_parity(optimized, baseline, tiny.prompts(9))
+
+
+def test_ranks_with_different_weights_are_refused():
+    with pytest.raises(kvpass.KVPassError, match="sharding a model, but not the same"):
+        sharded(seed=RANK)
+
+
+def test_a_rank_that_cannot_load_ends_the_others_call(tmp_path):
+    dist.broadcast_object_list(folder := [tiny.saved(tiny.model(**HEADS), tmp_path)])
+    with pytest.raises(kvpass.KVPassError, match="missing" if RANK == 1 else "Rank 1 has raised"):
+        kvpass.load(tmp_path / "missing" if RANK == 1 else folder[0], **TENSOR)
