@@ -9,7 +9,7 @@ CPP := $(NATIVE) tests/emulated/avx512.h benchmarks/ceilings.cpp
 PYTEST := $(BIN)/pytest -q -n auto --dist loadgroup
 GPU_TESTS := tests/test_gpu.py tests/test_triton_backend.py tests/kernels/test_triton_ops.py tests/test_compile_backend.py
 
-.PHONY: demo test test-avx512 test-package gpu-check gpu-wheels bench bench-compile bench-cache bench-speculation bench-quantization bench-streaming bench-parallel kv-quality parity lint format install clean
+.PHONY: demo test test-avx512 test-package gpu-check gpu-wheels bench bench-compile bench-cache bench-speculation bench-quantization bench-streaming bench-parallel kv-quality parity models lint format install clean
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -69,6 +69,9 @@ kv-quality: install
 
 parity: install
 	$(BIN)/python -m benchmarks.parity $(ARGS)
+
+models: install
+	$(BIN)/python -m benchmarks.models $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

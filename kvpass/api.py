@@ -13,6 +13,7 @@ from kvpass.optimized import OptimizedGenerate
 from kvpass.options import Options
 from kvpass.parallel_setup import ranks_for, share_cores
 from kvpass.reporting import Report
+from kvpass.scoring import Scoring
 from kvpass.transformers_private import drop_decoding_loops, support_decoding_loops
 from kvpass.weights.conversion import support_packed, tell_ddp, unpack_weights
 from kvpass.weights.origin import Origin
@@ -21,7 +22,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def optimize(model: Model, **options: Any) -> Model:
-    """Makes `model.generate` run on kvpass, in place, and returns the same object.
+    """Makes `model.generate` and plain scoring run on kvpass, in place, and returns the same object.
 
     The options are the fields of `kvpass.Options`. Calling it again starts afresh with the new
     options. If it raises, the model is as it was before.
@@ -54,6 +55,7 @@ def switch_on(model: PreTrainedModel, options: Options, origin: Origin) -> None:
     generate.prepare(origin)
     support_packed(model)
     support_decoding_loops(model)
+    Scoring.put_on(model)
     model.generate = generate
     if isinstance(current, OptimizedGenerate):
         current.let_go()
@@ -73,6 +75,7 @@ def restore(model: Model) -> Model:
         del target.generate
         generate.let_go()
         drop_decoding_loops(target)
+        Scoring.take_off(target)
         if generate.replaced is not None:
             target.generate = generate.replaced
     if getattr(vars(model).get("generate"), "func", None) is _generate_within:

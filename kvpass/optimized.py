@@ -119,6 +119,10 @@ class OptimizedGenerate:
         """The same, for what one rank may do alone. Compiling again would need all of them."""
         return self.current_engine() if self._ranks.count == 1 else self._tracked.latest
 
+    def engine_for_scoring(self) -> Engine | None:
+        """A hook is no reason to warn here, and a rank may score alone."""
+        return None if self._ranks.count > 1 or self._is_obstructed() else self.current_engine()
+
     def let_go(self) -> None:
         """Frees the engine, which this object's own cycles would keep until a garbage collection."""
         self._tracked.drop()

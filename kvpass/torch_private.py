@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import unset_fake_temporarily as with_real_tensors
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
 
 __all__ = ["OpOverload", "TorchDispatchMode", "with_real_tensors"]
 
@@ -18,6 +18,41 @@ __all__ = ["OpOverload", "TorchDispatchMode", "with_real_tensors"]
 FUSED_RMS_NORM = torch.ops.aten._fused_rms_norm.default
 # A module's list of the tensors that DistributedDataParallel leaves alone.
 IGNORED_BY_DDP = "_ddp_params_and_buffers_to_ignore"
+# What a `CallInterceptor` sets on its module.
+INTERCEPTION = ("_call_impl", "_replicate_for_data_parallel")
+
+
+class CallInterceptor:
+    """Gets `module(...)`. It leaves `forward` alone, which other libraries inspect and wrap.
+
+    An object, so that it follows the module through deepcopy and pickle.
+    """
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    @classmethod
+    def put_on(cls, module: nn.Module) -> None:
+        interceptor = cls(module)
+        vars(module).update(zip(INTERCEPTION, (interceptor, interceptor.replica), strict=True))
+
+    @staticmethod
+    def take_off(module: nn.Module) -> None:
+        for name in INTERCEPTION:
+            vars(module).pop(name, None)
+
+    def original(self, *args: Any, **kwargs: Any) -> Any:
+        return type(self.module)._call_impl(self.module, *args, **kwargs)
+
+    def replica(self) -> nn.Module:
+        """For `nn.DataParallel`, whose replicas would otherwise all call the first device's module."""
+        self.take_off(replica := type(self.module)._replicate_for_data_parallel(self.module))
+        return replica
+
+
+def is_being_traced() -> bool:
+    """Whether something wants to see the ops that a module runs."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or is_in_torch_dispatch_mode()
 
 
 class WrapperTensor(Tensor):

@@ -11,7 +11,7 @@ from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, Pr
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 from transformers.integrations.gguf import reader as gguf_reader
 
-from kvpass.torch_private import IGNORED_BY_DDP
+from kvpass.torch_private import IGNORED_BY_DDP, INTERCEPTION
 
 # Newer releases call `past_key_values` just `cache`.
 CACHE_ARGUMENT = (
@@ -27,6 +27,7 @@ GENERATION_STATE = frozenset(
         "generation_config",
         _MODE_ARGUMENTS,
         IGNORED_BY_DDP,
+        *INTERCEPTION,
         "_cache",
         "_previous_max_cache_length",
         "_compiled_call",

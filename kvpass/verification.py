@@ -227,4 +227,4 @@ def _first_difference(
 
 @torch.no_grad()
 def _logits_of(model: PreTrainedModel, text: Tensor) -> Tensor:
-    return model(text[:, :-1].to(device_of(model)), use_cache=False, return_dict=True).logits[0]
+    return model.forward(text[:, :-1].to(device_of(model)), use_cache=False, return_dict=True).logits[0]

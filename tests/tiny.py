@@ -79,7 +79,7 @@ def assert_near(optimized, baseline, share):
     ids = text(40)
     ours, theirs = (
         optimized.generate.current_engine().score(ids),
-        baseline(torch.tensor([ids], device=baseline.device)).logits[0].float(),
+        baseline.forward(torch.tensor([ids], device=baseline.device)).logits[0].float(),
     )
     assert (ours - theirs).norm() <= share * theirs.norm()
 

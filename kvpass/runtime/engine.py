@@ -4,6 +4,7 @@ import secrets
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import accumulate, product
 
 import torch
 from torch import Tensor
@@ -140,18 +141,56 @@ class Engine:
 
     def score(self, tokens: list[int]) -> Tensor:
         """The logits after every token, with the bits that `run` would give one by one. Nothing is cached."""
-        # Under a salt of its own it finds no block, which it would write to.
-        self._check(request := Request(tokens, salt=secrets.token_hex()))
-        positions = list(range(len(tokens)))
-        with self.serving([request]), self.exclusive() as cache:
+        with self.serving(requests := [Request(tokens, is_private=True)]):
+            return self.all_logits(requests, len(tokens), torch.float32)[0]
+
+    def all_logits(self, requests: Sequence[Request], count: int, dtype: torch.dtype) -> Tensor:
+        """[requests, count, vocabulary], after the last tokens of private requests of one length."""
+        for request in requests:
+            self._check(request)
+        length, most, logits = len(requests[0].tokens), self._scheduler.step_tokens, None
+        together, first = max(1, most // length), length - count
+        for row, start in product(range(0, len(requests), together), range(0, length, most)):
+            group, end = requests[row : row + together], min(start + most, length)
+            if wanted := range(max(start, first), end):
+                part = self._logits_at(group, wanted).view(len(group), len(wanted), -1)
+                # Outside `exclusive`, as the caller may write to them.
+                if logits is None:
+                    logits = part.new_empty(len(requests), count, part.shape[-1], dtype=dtype)
+                logits[row : row + together, wanted.start - first : end - first] = part
+            else:
+                self._logits_at(group, range(end, end))
+        assert logits is not None
+        return logits
+
+    def _logits_at(self, requests: Sequence[Request], wanted: range) -> Tensor:
+        """One step, which takes each request from where it is to the end of these positions."""
+        with self.exclusive() as cache:
             try:
-                cache.attach(request)
-                cache.reserve(request, len(tokens))
-                cache.open_up_to(request, len(tokens))
+                for request in requests:
+                    if request not in cache.requests:
+                        cache.attach(request)
+                    cache.reserve(request, len(request.tokens))
+                    cache.open_up_to(request, wanted.stop)
             except Shortage as shortage:
-                raise KVPassError(explain_shortage(cache, [request], shortage)) from None
-            exact, sealed = request.tables(len(tokens))
-            return self.decoder(Step(tokens, positions, [len(tokens)], [exact], positions, [sealed]))
+                self._torn = False
+                raise KVPassError(explain_shortage(cache, requests, shortage)) from None
+            # From the start again, if the cache was cleared under it.
+            spans = [range(request.computed, wanted.stop) for request in requests]
+            ends = accumulate(map(len, spans))
+            exact, sealed = zip(*(request.tables(wanted.stop) for request in requests), strict=True)
+            step = Step(
+                [token for request in requests for token in request.tokens[request.computed : wanted.stop]],
+                [position for span in spans for position in span],
+                list(map(len, spans)),
+                list(exact),
+                [index for end in ends for index in range(end - len(wanted), end)],
+                list(sealed),
+            )
+            logits = self.decoder(step)
+            for request in requests:
+                cache.advance(request, wanted.stop)
+            return logits
 
     def clear(self) -> None:
         """Requests that are running compute their KV again."""

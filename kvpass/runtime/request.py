@@ -17,6 +17,7 @@ class Request:
     chunk: int | None = None  # the most of its tokens in one step
     salt: str | None = None  # it shares KV only with requests of the same salt
     longest: int = 0  # the most tokens that it may come to compute, if that is known
+    is_private: bool = False  # it reuses no KV, and leaves none
     computed: int = 0  # how many tokens have their KV
     logits: Tensor | None = None  # [vocabulary], after its last token
     reuse: Reuse | None = None

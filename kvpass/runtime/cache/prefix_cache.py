@@ -67,7 +67,7 @@ class PrefixCache:
 
     def parent_of(self, request: Request, index: int) -> Prefix | None:
         """The prefix before one of a request's blocks, if that is the next that can be listed."""
-        if self._fingerprint is None or index != len(request.entries):
+        if self._fingerprint is None or request.is_private or index != len(request.entries):
             return None
         return request.entries[-1].prefix if index else Prefix.empty(self._fingerprint, request.salt)
 
@@ -95,7 +95,8 @@ class PrefixCache:
     def attach(self, request: Request) -> None:
         """Gives a new request the full blocks that memory holds of it, short of its last token."""
         self.requests[request] = None
-        for entry in self.walk(request.tokens, request.salt, len(request.tokens) - 1)[1]:
+        usable = 0 if request.is_private else len(request.tokens) - 1
+        for entry in self.walk(request.tokens, request.salt, usable)[1]:
             self._extend(request, entry)
             request.blocks.append(entry.block)
         request.computed = len(request.entries) * BLOCK_SIZE

@@ -1,0 +1,112 @@
+"""Serves a plain `model(input_ids)` without gradients, as perplexity loops and evaluations call it."""
+
+import weakref
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, PreTrainedModel
+
+from kvpass.errors import KVPassError
+from kvpass.optimized import OptimizedGenerate
+from kvpass.runtime.engine import Engine
+from kvpass.runtime.request import Request
+from kvpass.runtime.returned_cache import fill_cache
+from kvpass.torch_private import CallInterceptor, has_global_forward_hooks, is_being_traced
+from kvpass.transformers_private import CACHE_ARGUMENT
+
+_UNDERSTOOD = {"input_ids", "attention_mask", "labels", "use_cache", "return_dict", "logits_to_keep"}
+_EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states")
+
+
+class _Output(NamedTuple):
+    """What the model's own forward pass returns."""
+
+    kind: type
+    dtype: torch.dtype
+    has_usual_loss: bool
+
+
+_outputs: weakref.WeakKeyDictionary[Engine, _Output | None] = weakref.WeakKeyDictionary()
+
+
+class Scoring(CallInterceptor):
+    """Whatever it does not serve goes to the original code, with no warning."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _is_plain_inference(self.module) and len(args) + ("input_ids" in kwargs) == 1:
+            given = {name: value for name, value in kwargs.items() if value is not None}
+            # The original code has errors of its own for bad input, and no limit on its cache.
+            with suppress(KVPassError):
+                if (
+                    output := _scored(self.module, given | dict(zip(["input_ids"], args, strict=False)))
+                ) is not None:
+                    return output
+        return self.original(*args, **kwargs)
+
+
+def _is_plain_inference(model: PreTrainedModel) -> bool:
+    if is_being_traced() or torch.is_grad_enabled() or model.training or "forward" in vars(model):
+        return False
+    return not (has_global_forward_hooks() or torch.is_autocast_enabled(model.device.type))
+
+
+def _scored(model: PreTrainedModel, given: dict[str, Any]) -> Any:
+    generate = vars(model).get("generate")
+    if not isinstance(generate, OptimizedGenerate) or not _is_plain_call(model, given):
+        return None
+    if (engine := generate.engine_for_scoring()) is None or (output := _output_of(model, engine)) is None:
+        return None
+    ids, labels, length = given["input_ids"], given.get("labels"), given["input_ids"].shape[1]
+    use_cache = given.get("use_cache", getattr(model.config.get_text_config(), "use_cache", False))
+    if (
+        length > (engine.decoder.plan.stable_length or length)
+        or (use_cache and not engine.decoder.matches_own_cache)
+        or (labels is not None and not output.has_usual_loss)
+    ):
+        return None
+
+    requests = [Request(row, is_private=True) for row in ids.tolist()]
+    fields: dict[str, Any] = {}
+    with engine.serving(requests):
+        logits = engine.all_logits(requests, min(length, given.get("logits_to_keep") or length), output.dtype)
+        if use_cache:
+            fields[CACHE_ARGUMENT] = cache = DynamicCache(config=model.config.get_text_config(decoder=True))
+            fill_cache(cache, engine, requests, None, length)
+    result = output.kind(
+        loss=None if labels is None else _loss(model, logits, labels), logits=logits, **fields
+    )
+    return result if given.get("return_dict", model.config.return_dict) else result.to_tuple()
+
+
+def _is_plain_call(model: PreTrainedModel, given: dict[str, Any]) -> bool:
+    ids, mask, kept = given.get("input_ids"), given.get("attention_mask"), given.get("logits_to_keep", 0)
+    if any(given.get(name, getattr(model.config, name, False)) for name in _EXTRA_OUTPUTS):
+        return False
+    if given.keys() - _UNDERSTOOD - set(_EXTRA_OUTPUTS) or type(kept) is not int or kept < 0:
+        return False
+    if type(ids) is not Tensor or ids.dim() != 2 or ids.dtype not in (torch.int32, torch.int64):
+        return False
+    # The original computes logits for padding too, which no causal step would give.
+    is_whole = mask is None or (
+        isinstance(mask, Tensor) and mask.shape == ids.shape and bool((mask == 1).all())
+    )
+    return is_whole and ids.numel() > 0 and ids.device == model.device
+
+
+def _output_of(model: PreTrainedModel, engine: Engine) -> _Output | None:
+    """From one short pass of the original code. None if that returns more than kvpass can."""
+    if engine not in _outputs:
+        _outputs[engine] = None
+        ids = torch.arange(3, device=model.device)[None] % engine.decoder.vocabulary
+        with suppress(Exception):  # such as from a model that takes no labels
+            own = model.forward(input_ids=ids, labels=ids, use_cache=False, return_dict=True)
+            if own.keys() == {"loss", "logits"}:
+                is_usual = torch.allclose(_loss(model, own.logits, ids), own.loss, rtol=1e-6, atol=0)
+                _outputs[engine] = _Output(type(own), own.logits.dtype, is_usual)
+    return _outputs[engine]
+
+
+def _loss(model: PreTrainedModel, logits: Tensor, labels: Tensor) -> Tensor:
+    return model.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[-1])
