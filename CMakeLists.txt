@@ -1,14 +1,30 @@
 cmake_minimum_required(VERSION 3.18)
-project(kvpass LANGUAGES CXX)
+project(kvpass LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+  find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
+endif()
+# The kernels are written with GCC's and Clang's extensions.
+if(MSVC OR NOT Python_FOUND)
+  message(WARNING "kvpass needs GCC or Clang, and Python's headers, for its CPU kernels. It will run on torch.")
+  return()
+endif()
 
 option(KVPASS_EMULATE_AVX512 "Emulate the AVX-512 kernels' intrinsics, to test them on a CPU with only AVX2" OFF)
+option(KVPASS_SANITIZE "Check the kernels with ASan and UBSan" OFF)
+if(KVPASS_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g1)
+  add_link_options(-fsanitize=address,undefined)
+endif()
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(OpenMP COMPONENTS CXX)
 

@@ -9,7 +9,7 @@ CPP := $(NATIVE) tests/emulated/avx512.h benchmarks/ceilings.cpp
 PYTEST := $(BIN)/pytest -q -n auto --dist loadgroup
 GPU_TESTS := tests/test_gpu.py tests/test_triton_backend.py tests/kernels/test_triton_ops.py tests/test_compile_backend.py
 
-.PHONY: demo test test-avx512 test-package gpu-check gpu-wheels bench bench-compile bench-cache bench-speculation bench-quantization bench-streaming bench-parallel kv-quality parity models lint format install clean
+.PHONY: demo test test-avx512 test-sanitized test-package gpu-check gpu-wheels bench bench-compile bench-cache bench-speculation bench-quantization bench-streaming bench-parallel kv-quality parity models lint format install clean
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -17,12 +17,24 @@ demo: install
 test: install
 	$(PYTEST)
 
+# Builds the kernels into build/$(1), with the CMake option $(2).
+define build_kernels
+	cmake -S . -B build/$(1) -G Ninja -DCMAKE_BUILD_TYPE=Release -D$(2)=ON --log-level=WARNING \
+		-DPython_EXECUTABLE=$(abspath $(BIN))/python -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
+	cmake --build build/$(1)
+endef
+
 # Runs the AVX-512 kernels on any CPU with AVX2, with their intrinsics emulated.
 test-avx512: install
-	cmake -S . -B build/emulated -G Ninja -DCMAKE_BUILD_TYPE=Release -DKVPASS_EMULATE_AVX512=ON --log-level=WARNING \
-		-DPython_EXECUTABLE=$(abspath $(BIN))/python -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
-	cmake --build build/emulated
-	PYTHONPATH=tests/emulated $(PYTEST) -k avx512 tests/kernels tests/test_parity.py
+	$(call build_kernels,emulated,KVPASS_EMULATE_AVX512)
+	KVPASS_TEST_BUILD=emulated PYTHONPATH=tests/emulated $(PYTEST) -k avx512 tests/kernels tests/test_parity.py
+
+# With GCC on Linux. Python itself is not built with ASan, so its runtime and C++'s have to be loaded first.
+test-sanitized: install
+	$(call build_kernels,sanitized,KVPASS_SANITIZE)
+	KVPASS_TEST_BUILD=sanitized PYTHONPATH=tests/emulated ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(PYTEST) --capture=sys -m "not triton" tests/kernels
 
 # Installs a wheel, and the last commit through git, and runs the demo on each from outside the checkout.
 test-package: install

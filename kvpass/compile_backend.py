@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 from kvpass.capture.decompositions import DECOMPOSITIONS
 from kvpass.fallbacks import Fallbacks
 from kvpass.kernels import reference
-from kvpass.kernels.selection import choose_backend, triton_obstacle
+from kvpass.kernels.selection import choose_backend, why_no_kernels
 from kvpass.kernels.single_ops import SingleOps
 from kvpass.options import Options
 from kvpass.passes.chain_row_ops import chain_row_ops
@@ -44,7 +44,7 @@ def compile_graph(
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         cause = "the graph needs gradients (use torch.no_grad() for inference)"
     elif backend == "torch" and chosen.backend == "auto":
-        cause = triton_obstacle(device)
+        cause = why_no_kernels(device)
     if cause:
         Fallbacks(chosen.strict).add([], cause, "the graph runs unchanged")
         return module.forward

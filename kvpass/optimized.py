@@ -13,7 +13,7 @@ from kvpass.capture.obstacles import check_capturable
 from kvpass.compiler import compile_model
 from kvpass.errors import Unsupported
 from kvpass.fallbacks import Fallbacks
-from kvpass.kernels.selection import choose_backend, triton_obstacle
+from kvpass.kernels.selection import choose_backend, why_no_kernels
 from kvpass.options import Options
 from kvpass.parallel_setup import check_shardable, keeps_weights_in_files, ranks_for
 from kvpass.reporting import Call, Report
@@ -179,7 +179,7 @@ class OptimizedGenerate:
         if ops := decoder.backend.ops_left_to_torch:
             note(f"there is no kernel for {', '.join(ops)}", "that part runs on torch")
         if backend == "torch" and self.options.backend == "auto":
-            note(triton_obstacle(device) or "", "the torch backend runs the model")
+            note(why_no_kernels(device), "the torch backend runs the model")
         return Engine(decoder, make_cache(decoder, self.options))
 
     def _loop_for(self, arguments: dict[str, Any], salt: str | None) -> EngineLoop | None:

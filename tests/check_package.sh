@@ -19,3 +19,7 @@ for source in dist/kvpass-*.whl "git+file://$checkout"; do
   user/bin/python -c 'import kvpass, sys; assert kvpass.__file__.startswith(sys.prefix), kvpass.__file__'
   KVPASS_HOME=$work/home user/bin/python demo.py
 done
+
+CXX=$work/no-compiler "$tools/pip" wheel -q --no-deps --no-build-isolation -w plain "$checkout"
+user/bin/pip install -q --no-deps --force-reinstall plain/kvpass-*.whl
+KVPASS_HOME=$work/home PYTHONPATH=$checkout/tests user/bin/python "$checkout/tests/without_kernels.py"

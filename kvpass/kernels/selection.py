@@ -4,6 +4,7 @@ import torch
 
 from kvpass.errors import KVPassError
 from kvpass.kernels.backend import Backend
+from kvpass.kernels.cpu import extension
 from kvpass.kernels.cpu.program import CpuProgram
 from kvpass.kernels.cpu.variants import native_backends
 from kvpass.kernels.native_backend import NativeBackend
@@ -15,17 +16,22 @@ from kvpass.kernels.triton.target import obstacle as triton_obstacle
 
 def choose_backend(wanted: str, device: torch.device) -> str:
     if device.type == "cpu" and wanted in ("auto", *native_backends()):
-        return next(iter(native_backends())) if wanted == "auto" else wanted
+        return next(iter(native_backends()), "torch") if wanted == "auto" else wanted
     obstacle = None if wanted == "torch" else triton_obstacle(device)
     if wanted == "auto":
         return "torch" if obstacle else "triton"
     available = [*(native_backends() if device.type == "cpu" else ()), "torch", *["triton"] * (not obstacle)]
     if wanted not in available:
         where = "this CPU" if device.type == "cpu" else f"the device {device}"
-        why = f": {obstacle}" if wanted == "triton" else ""
+        why = f": {obstacle}" if wanted == "triton" else f": {extension.OBSTACLE}" * (not extension.native)
         valid = ", ".join(map(repr, ["auto", *available]))
         raise KVPassError(f"backend={wanted!r} cannot run on {where}{why}. Valid values here: {valid}.")
     return wanted
+
+
+def why_no_kernels(device: torch.device) -> str:
+    """For a device on which "auto" chooses the torch backend."""
+    return (extension.OBSTACLE if device.type == "cpu" else triton_obstacle(device)) or ""
 
 
 def make_backend(name: str, plan: Plan, device: torch.device) -> Backend:

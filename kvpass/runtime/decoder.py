@@ -38,8 +38,11 @@ class Decoder:
         bound = BoundPlan(plan, constants_of(plan, tensors, device))
         # Its fingerprint reads these, and an offloaded model does not have them itself.
         self.tensors = tensors
-        lookups = (i.kwargs for i in bound if i.op == "embedding" and i.kwargs["indices"] == plan.token_ids)
-        self.vocabulary = min(len(bound.constants[lookup["table"]]) for lookup in lookups)
+        lookups = [i.kwargs for i in bound if i.op == "embedding"]
+        # A multimodal model may first replace the ids that stand for an image.
+        direct = [lookup for lookup in lookups if lookup["indices"] == plan.token_ids]
+        tables = direct or [lookup for lookup in lookups if lookup["indices"] != plan.positions][:1]
+        self.vocabulary = min(len(bound.constants[lookup["table"]]) for lookup in tables)
         share = None
         if ranks.count > 1:
             shard(bound, ranks, will_stream=weight_memory is not None)

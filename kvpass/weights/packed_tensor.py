@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from kvpass.errors import KVPassError
+from kvpass.kernels.cpu.extension import OBSTACLE
 from kvpass.kernels.cpu.variants import native_backends
 from kvpass.kernels.packed import Format, PackedMatrix, row_runs
 from kvpass.kernels.single_ops import SingleOps
@@ -119,7 +120,7 @@ class PackedTensor(WrapperTensor):
         indices = indices.to(stored.data.device)
         if isinstance(stored, Tensor):
             return out.copy_(stored[indices])
-        if not self.is_cpu:
+        if not (self.is_cpu and native_backends()):
             return out.copy_(stored.unpack(indices))
         native_ops().unpack(stored, indices.tolist(), out)
         return out
@@ -179,6 +180,8 @@ def place_of(tensor: Tensor) -> object:
 
 @cache
 def native_ops() -> SingleOps:
+    if not native_backends():
+        raise KVPassError(f"Weights cannot be rounded, as {OBSTACLE}.")
     return SingleOps(next(iter(native_backends())))
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-import kvpass.kernels.cpu._native as native
+from kvpass.kernels.cpu.extension import native
 from kvpass.kernels.packed import Format, PackedMatrix
 from kvpass.kernels.program import Columns, Pool, Program, as_matrix
 from kvpass.kernels.step import Step

@@ -1,0 +1,55 @@
+"""Every feature on each well-known family, and on the language model inside a multimodal one."""
+
+import contextlib
+import copy
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText
+
+import kvpass
+
+import tiny
+
+tiny_configs = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "tiny_configs.py"))[
+    "tiny_configs"
+]
+WINDOW = {"sliding_window": 24}
+FAMILIES = {
+    **{kind: {} for kind in ("llama", "qwen2", "qwen3", "gemma", "phi", "granite", "olmo2", "stablelm")},
+    **{kind: {} for kind in ("cohere", "falcon", "gpt2", "gpt_neox", "opt")},
+    **dict.fromkeys(("mistral", "gemma2", "gemma3_text", "phi3", "starcoder2"), WINDOW),
+    "smollm3": {"no_rope_layer_interval": 2},
+}
+
+
+@pytest.mark.usefixtures("cheap_nodes")
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_reuse_drafts_and_quantised_kv_are_native(kind):
+    exact, baseline = tiny.pair(kind, options={"strict": True}, **FAMILIES[kind])
+    prompt = tiny.text(50) * 4
+    tiny.assert_parity(exact, baseline, tiny.batch([prompt, prompt[:70]]))
+
+    plain = kvpass.optimize(baseline, kv="int8", reuse="off", speculate="off", strict=True)
+    tiny.assert_near(plain, exact, 1e-4)  # before any block is sealed
+    fast = kvpass.optimize(exact, kv="int8", strict=True)
+    text, first = tiny.answer(fast, prompt, 30)
+    assert torch.equal(first, tiny.answer(plain, prompt, 30)[1])
+    assert torch.equal(first, tiny.answer(fast, prompt, 30)[1])
+    last = kvpass.report(fast).last
+    assert last.reused_tokens >= 192 and last.steps < 15 and len(text) == 230
+
+
+@pytest.mark.parametrize("kind", ["llava", "gemma3", "mistral3", "gemma4", "idefics3"])
+def test_a_text_only_call_to_a_multimodal_model_is_served(kind):
+    torch.manual_seed(0)
+    baseline = AutoModelForImageTextToText.from_config(next(tiny_configs(kind)), dtype=torch.float32).eval()
+    with (
+        pytest.warns(kvpass.FallbackWarning, match="no kernel")
+        if kind == "gemma4"
+        else contextlib.nullcontext()
+    ):
+        optimized = kvpass.optimize(copy.deepcopy(baseline))
+    tiny.assert_parity(optimized, baseline, tiny.prompts(20, 5), use_cache=False, eos_token_id=None)
