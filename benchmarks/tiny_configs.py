@@ -37,23 +37,43 @@ _LAYERS = (
 )
 # Large, so that a wrong position moves the logits far.
 _OTHERS = {"initializer_range": 0.2, "init_std": 0.2, "is_decoder": True, "use_sliding_window": True}
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 32}
+_ALL_HEADS = {"num_key_value_heads": 4, "head_dim": ...}
+# For types whose defaults do not run, or whose sizes depend on each other.
+_OF_TYPE: dict[str, dict[str, Any]] = {
+    "bailing_hybrid": {"num_experts_per_token": 2, "num_expert_group": 1, **_ALL_HEADS},
+    "bamba": {"attn_layer_indices": [1], **_MAMBA},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8}},
+    "dots1": {"n_shared_experts": 1},
+    "dots3_note": _ALL_HEADS,
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"], **_MAMBA},
+    "kimi_linear": {"num_experts_per_token": 2, **_ALL_HEADS},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "longcat_flash": {"head_dim": 8, "num_key_value_heads": 4, "zero_expert_num": 2},
+    "mamba2": {"num_heads": 8, "n_groups": 1},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_blocks": 2},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"attention_hidden_size": 128, "attention_head_dim": 32, "num_hidden_layers": 9},
+    "zamba2": {
+        "attention_hidden_size": 128,
+        "attention_head_dim": 32,
+        "num_hidden_layers": ...,
+        "kv_channels": ...,
+    },
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
 def tiny_configs(model_type: str) -> Iterator[PreTrainedConfig]:
     """Several guesses. Most types take the first."""
     default = CONFIG_MAPPING[model_type]()
     for changes in (
-        {},
-        {"num_key_value_heads": 4, "head_dim": ...},
-        {
-            "num_key_value_heads": 4,
-            "mamba_n_heads": 4,
-            "mamba_d_head": 32,
-            "mamba_n_groups": 1,
-            "n_groups": 1,
-        },
+        _OF_TYPE.get(model_type, {}),
+        _ALL_HEADS,
         {"num_hidden_layers": ..., "num_layers": ..., "num_key_value_heads": 4},
         {"head_dim": ...},
+        _MAMBA,
     ):
         try:
             yield type(default)(**_shrunk(default, changes))
@@ -76,8 +96,10 @@ def _shrunk(default: PreTrainedConfig, changes: dict[str, Any]) -> dict[str, Any
     shrunk = {name: value for name, value in wanted.items() if name in fields and value is not ...}
     for name, value in fields.items():
         if isinstance(value, PreTrainedConfig):
-            shrunk[name] = _shrunk(value, changes) | (
-                {"model_type": value.model_type} if value.model_type else {}
+            shrunk[name] = (
+                _shrunk(value, changes)
+                | changes.get(name, {})
+                | ({"model_type": value.model_type} if value.model_type else {})
             )
         elif name.endswith(("token_id", "token_index")) and isinstance(value, int) and value >= VOCABULARY:
             shrunk.setdefault(name, 2)
