@@ -36,7 +36,7 @@ test-sanitized: install
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(PYTEST) --capture=sys -m "not triton" tests/kernels
 
-# Installs a wheel, and the last commit through git, and runs the demo on each from outside the checkout.
+# Installs the last commit through git, and a wheel that was built with no compiler, and runs each.
 test-package: install
 	bash tests/check_package.sh
 

@@ -57,9 +57,7 @@ def _compiled(model: PreTrainedModel, checked_decoder: Callable[[Plan], Decoder]
             except Unsupported:
                 pass  # the model changed in a way that the signature does not cover
         plan = _make_plan(model)
-        if any(map(file_matrix_of, model.parameters())):
-            gc.collect()  # the graph's values, which would count against the weights' budget
-            give_back_free_pages()
+        _free_what_was_left(model, has_cycles=True)
         decoder = checked_decoder(plan)
         plan_cache.store(signature, plan)
         return decoder
@@ -89,8 +87,16 @@ def _checked_decoder(
         with torch.inference_mode():
             decoder = Decoder(plan, named_tensors(model), backend, model.device, most_kv_bytes, budget, ranks)
         self_check(model, decoder)
-    give_back_free_pages()
+    _free_what_was_left(model, has_cycles=False)
     return decoder
+
+
+def _free_what_was_left(model: PreTrainedModel, has_cycles: bool) -> None:
+    """By a run of the original code. Where weights are streamed, it would count against their budget."""
+    if any(map(file_matrix_of, model.parameters())):
+        if has_cycles:
+            gc.collect()
+        give_back_free_pages()
 
 
 @contextmanager
