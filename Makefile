@@ -7,7 +7,8 @@ export PATH := $(abspath $(BIN)):$(PATH)
 NATIVE := $(shell find kvpass/kernels/cpu/csrc -type f)
 CPP := $(NATIVE) tests/emulated/avx512.h benchmarks/ceilings.cpp
 PYTEST := $(BIN)/pytest -q -n auto --dist loadgroup
-GPU_TESTS := tests/test_gpu.py tests/test_triton_backend.py tests/kernels/test_triton_ops.py tests/test_compile_backend.py
+GPU_TESTS := tests/test_gpu.py tests/test_triton_backend.py tests/kernels/test_triton_ops.py tests/test_compile_backend.py \
+	tests/runtime/streaming/test_streaming.py tests/runtime/parallel/test_spread.py
 
 .PHONY: demo test test-avx512 test-sanitized test-package gpu-check gpu-wheels bench bench-compile bench-cache bench-speculation bench-quantization bench-streaming bench-parallel kv-quality parity models lint format install clean
 

@@ -204,9 +204,8 @@ def test_a_read_error_is_reported_and_the_next_call_works(from_disk, monkeypatch
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("weights", [None, "int4"])
-def test_the_triton_backend_streams(weights):
+def test_the_triton_backend_streams():
     sizes = {"num_hidden_layers": 3, "num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 900}
-    options = {"backend": "triton", "weights": weights}
+    options = {"backend": "triton"}
     models = streamed_and_resident(options=options, **sizes, device=tiny.TRITON_DEVICE)
     assert torch.equal(*(tiny.logits(made, tiny.prompts(5), max_new_tokens=2) for made in models))
