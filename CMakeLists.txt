@@ -45,6 +45,9 @@ function(add_variant name)
   # With contraction off, only the kernels' own madd() fuses, so every code path rounds alike.
   target_compile_options(${name} PRIVATE -O2 -ffp-contract=off -fno-math-errno -fno-strict-aliasing
     -Wall -Wextra ${ARGN})
+  if(KVPASS_SANITIZE)
+    target_compile_options(${name} PRIVATE -O0) # with the checks, optimising the tiles takes many minutes
+  endif()
   target_sources(_native PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
