@@ -27,7 +27,9 @@ def test_tensor_parallel():
 
 
 def test_tensor_parallel_on_three_ranks():
-    assert_all_pass(launching.torchrun(3, *PYTEST, ON_RANKS / "tensor.py", "-k", "llama or (clock and int8)"), 3)
+    assert_all_pass(
+        launching.torchrun(3, *PYTEST, ON_RANKS / "tensor.py", "-k", "llama or (clock and int8)"), 3
+    )
 
 
 @pytest.mark.parametrize("how", ["killed", "interrupted"])
