@@ -38,8 +38,8 @@ def map_prompts(
     """
     ranks = launched_ranks()
     with ranks.together("sharing prompts"):
-        shares = split_prompts(prompts, ranks.count)
-        if not ranks.agree("sharing prompts", _as_texts(prompts)):
+        shares = share_out(texts := _as_texts(prompts), ranks.count)
+        if not ranks.agree("sharing prompts", texts):
             raise KVPassError("The ranks have different prompts. Give each of them the whole list.")
         listed = list(prompts)
         own = [listed[index] for index in shares[ranks.rank]]

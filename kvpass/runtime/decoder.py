@@ -79,5 +79,7 @@ class Decoder:
     ) -> tuple[Tensor, Tensor]:
         """One layer's keys and values for one sequence, with the heads of all ranks."""
         keys, values = self.kv.read(layer, blocks, sealed_blocks, length)
+        if self.ranks.count == 1:
+            return keys, values
         with self.ranks.computing((layer, length)):
             return torch.cat([*self.ranks.gathered(keys)]), torch.cat([*self.ranks.gathered(values)])

@@ -1,5 +1,6 @@
 """The one loop under every caller: admit requests, build a flat step, run it, hand out the logits."""
 
+import dataclasses
 import secrets
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from kvpass.debug import OpTimes
 from kvpass.errors import KVPassError
-from kvpass.kernels.step import BLOCK_SIZE, Step
+from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.runtime.cache import lookup
 from kvpass.runtime.cache.budget import Shortage
 from kvpass.runtime.cache.prefix_cache import PrefixCache
@@ -21,7 +22,7 @@ from kvpass.runtime.draft import Draft, Verified
 from kvpass.runtime.parallel.drafts import leaders_drafts
 from kvpass.runtime.position_table import MOST_POSITIONS
 from kvpass.runtime.request import Request
-from kvpass.runtime.scheduler import Scheduler
+from kvpass.runtime.scheduler import Batch, Scheduler
 from kvpass.torch_private import is_out_of_memory
 
 
@@ -152,14 +153,13 @@ class Engine:
         together, first = max(1, most // length), length - count
         for row, start in product(range(0, len(requests), together), range(0, length, most)):
             group, end = requests[row : row + together], min(start + most, length)
-            if wanted := range(max(start, first), end):
-                part = self._logits_at(group, wanted).view(len(group), len(wanted), -1)
+            part = self._logits_at(group, wanted := range(min(max(start, first), end), end))
+            if wanted:
+                part = part.view(len(group), len(wanted), -1)
                 # Outside `exclusive`, as the caller may write to them.
                 if logits is None:
                     logits = part.new_empty(len(requests), count, part.shape[-1], dtype=dtype)
                 logits[row : row + together, wanted.start - first : end - first] = part
-            else:
-                self._logits_at(group, range(end, end))
         assert logits is not None
         return logits
 
@@ -176,18 +176,9 @@ class Engine:
                 self._torn = False
                 raise KVPassError(explain_shortage(cache, requests, shortage)) from None
             # From the start again, if the cache was cleared under it.
-            spans = [range(request.computed, wanted.stop) for request in requests]
-            ends = accumulate(map(len, spans))
-            exact, sealed = zip(*(request.tables(wanted.stop) for request in requests), strict=True)
-            step = Step(
-                [token for request in requests for token in request.tokens[request.computed : wanted.stop]],
-                [position for span in spans for position in span],
-                list(map(len, spans)),
-                list(exact),
-                [index for end in ends for index in range(end - len(wanted), end)],
-                list(sealed),
-            )
-            logits = self.decoder(step)
+            step = Batch([(request, wanted.stop) for request in requests], {}).step()
+            rows = [row for end in accumulate(step.lengths) for row in range(end - len(wanted), end)]
+            logits = self.decoder(dataclasses.replace(step, wanted=rows))
             for request in requests:
                 cache.advance(request, wanted.stop)
             return logits

@@ -85,14 +85,12 @@ void Latch::open() {
   opened_.notify_all();
 }
 
-bool Latch::wait(int threads) {
+void Latch::wait(int threads) {
   Team::check_size(threads);
   Team::run(threads, [&](Team&, int) {
     std::unique_lock lock(mutex_);
     opened_.wait_for(lock, std::chrono::milliseconds(100), [&] { return is_open_; });
   });
-  std::lock_guard lock(mutex_);
-  return is_open_;
 }
 
 }  // namespace kvpass

@@ -33,8 +33,8 @@ class Team {
 class Latch {
  public:
   void open();
-  // False after a tenth of a second, so that the caller can attend to signals.
-  bool wait(int threads);
+  // For at most a tenth of a second, so that the caller can attend to signals.
+  void wait(int threads);
 
  private:
   std::mutex mutex_;
