@@ -37,6 +37,14 @@ def private_plan_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def untrimmed_heap():
+    """After a streamed model has trimmed it, later tests would count reused pages as growth."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("kvpass.compiler.give_back_free_pages", lambda: None)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def one_thread():
     """xdist has a worker on every core. Tests of threading ask for more themselves."""

@@ -17,7 +17,6 @@ import kvpass
 from kvpass.kernels.cpu.program import CpuProgram
 from kvpass.kernels.native_backend import NativeBackend
 from kvpass.transformers_private import CACHE_ARGUMENT
-from kvpass.weights.pages import give_back_free_pages
 
 import tiny
 
@@ -202,7 +201,6 @@ def test_a_thousand_calls_neither_recompile_nor_grow(captures, monkeypatch):
         for pair in calls:
             optimized.generate(**tiny.prompts(*pair, seed=sum(pair)), max_new_tokens=1 + pair[0] % 3)
         gc.collect()
-        give_back_free_pages()  # as earlier tests may have, and using those again is no growth
         return psutil.Process().memory_info().rss
 
     start = memory_after([(200, 200), *lengths[:200]])
