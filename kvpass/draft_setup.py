@@ -64,7 +64,7 @@ class CompiledDraft:
         origin, self._origin = self._origin, Origin()
         matrices, formats = matrices_of(target), formats_for(target, "int4")
         sizes = {name: contents_of(matrix.weight).nbytes for name, matrix in matrices.items()}
-        smaller = sizes | {name: form.nbytes(*matrices[name].rows.shape) for name, form in formats.items()}
+        smaller = sizes | {name: form.nbytes(*matrices[name].shape) for name, form in formats.items()}
         if sum(smaller.values()) > _LARGEST_COPY * sum(sizes.values()):
             self.obstacle = "an int4 copy to draft with would be hardly smaller than the model"
             return None

@@ -134,6 +134,8 @@ def _quantisable(model: nn.Module) -> PreTrainedModel:
         )
     if any(hasattr(module, "adapter_layer_names") for module in original.modules()):
         raise KVPassError("This model has an adapter. Merge it first, with merge_and_unload().")
+    if any(matrix.experts for matrix in matrices_of(original).values()):
+        raise KVPassError('quantize cannot write a mixture of experts. Load it with weights="int4".')
     return original
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 from transformers.integrations.gguf import reader as gguf_reader
@@ -46,6 +46,31 @@ def attention_implementation(config: PreTrainedConfig) -> str | None:
 
 def set_attention_implementation(config: PreTrainedConfig, name: str) -> None:
     config._attn_implementation = name
+
+
+def experts_implementation(config: PreTrainedConfig) -> str | None:
+    return config._experts_implementation
+
+
+def set_experts_implementation(config: PreTrainedConfig, name: str) -> None:
+    config._experts_implementation = name
+
+
+def expert_stacks(module: nn.Module) -> dict[str, Tensor]:
+    """If it holds experts as transformers' ExpertsInterface wants them: their first and second matrices."""
+    if not hasattr(module, "_apply_gate") or not hasattr(module, "is_transposed"):
+        return {}
+    parameters = dict(module.named_parameters(recurse=False))
+    names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+    return {name: parameters[name] for name in names if name in parameters and parameters[name].dim() == 3}
+
+
+def between_expert_matrices(module: Any, x: Tensor) -> Tensor:
+    return module._apply_gate(x) if module.has_gate else module.act_fn(x)
+
+
+def after_expert_matrices(module: Any, x: Tensor, chosen: Tensor) -> Tensor:
+    return module._apply_post_expert_norm(x, chosen) if getattr(module, "has_post_expert_norm", False) else x
 
 
 def revision_of(config: PreTrainedConfig) -> str | None:

@@ -115,7 +115,6 @@ def test_rope_that_depends_on_the_length_is_served_up_to_its_switch(kind, rope, 
     ("kind", "settings", "cause"),
     [
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "in model.layers.0.conv"),
-        ("mixtral", {}, "mixes tokens"),
         ("gpt_oss", {"num_local_experts": 4}, "s_aux"),
         (
             "llama4_text",

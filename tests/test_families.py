@@ -21,6 +21,8 @@ FAMILIES = {
     **{kind: {} for kind in ("llama", "qwen2", "qwen3", "gemma", "phi", "granite", "olmo2", "stablelm")},
     **{kind: {} for kind in ("cohere", "falcon", "gpt2", "gpt_neox", "opt")},
     **dict.fromkeys(("mistral", "gemma2", "gemma3_text", "phi3", "starcoder2"), WINDOW),
+    "mixtral": WINDOW,
+    "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32},
     "smollm3": {"no_rope_layer_interval": 2},
 }
 

@@ -7,12 +7,18 @@ from transformers import GenerationMixin, PreTrainedModel
 from kvpass.errors import Unsupported
 from kvpass.passes.graph import FLOAT_DTYPES
 from kvpass.torch_private import forward_hooks
-from kvpass.transformers_private import attention_implementation, has_original_loop, is_idle_hook
+from kvpass.transformers_private import (
+    attention_implementation,
+    experts_implementation,
+    has_original_loop,
+    is_idle_hook,
+)
 from kvpass.weights.dispatched import is_dispatched
 from kvpass.weights.model_tensors import wrappers_of
 from kvpass.weights.packed_tensor import PackedTensor
 
 _PLAIN_ATTENTION = ("eager", "sdpa", "flash_attention", "flex_attention")
+_PLAIN_EXPERTS = (None, "eager", "auto", "batched_mm", "grouped_mm", "deepgemm", "sonicmoe")
 
 
 def check_capturable(model: PreTrainedModel) -> None:
@@ -21,6 +27,8 @@ def check_capturable(model: PreTrainedModel) -> None:
     implementation = attention_implementation(model.config) or "eager"
     if not implementation.startswith(_PLAIN_ATTENTION):
         raise Unsupported(f"it uses the custom attention {implementation!r}")
+    if (experts := experts_implementation(model.config)) not in _PLAIN_EXPERTS:
+        raise Unsupported(f"it uses the custom experts {experts!r}")
     for name, module in model.named_modules():
         where = f"the module {name!r}" if name else "the model"
         if not all(map(is_idle_hook, forward_hooks(module))):

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from kvpass.capture.decompositions import DECOMPOSITIONS
+from kvpass.capture.views import View
 from kvpass.errors import Unsupported
 from kvpass.kernels import constants
 from kvpass.passes.graph import Depends, aten, insert, insert_input, insert_literal, shaped
@@ -36,6 +37,7 @@ class Recorder(TorchDispatchMode):
         # Each tensor's node, and how often its storage had been written when that was recorded.
         self._nodes = WeakIdKeyDictionary()
         self._writes: Counter[object] = Counter()
+        self._views = WeakIdKeyDictionary()
         self._modules = [""]
         self._paused = False
 
@@ -94,12 +96,18 @@ class Recorder(TorchDispatchMode):
     def _record(self, op: Callable[..., Any], target: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         node_args, node_kwargs = map_aggregate((args, kwargs), self._node_of)
         result = op(*args, **kwargs)
-        if target is not op:
-            self._writes[place_of(result)] += 1
+        if op is aten.copy_.default and args[0].dtype == args[1].dtype:
+            target, node_args, node_kwargs = aten.expand.default, (node_args[1], list(result.shape)), {}
         node = insert(self._end, map_aggregate(result, _describe), target, *node_args, **node_kwargs)
         node.meta["module"] = self._modules[-1]  # only for messages
-        if isinstance(result, Tensor):
+        if target is not op:
+            if torch.Tag.inplace_view in getattr(op, "tags", ()):
+                self._views.clear()  # they may have been made of its old shape
+            self._write(result, node)
+        elif isinstance(result, Tensor):
             self._track(result, node)
+            if isinstance(op, OpOverload) and op.is_view and not kwargs and result is not args[0]:
+                self._views[result] = View(args[0], op, tuple(args[1:]))
         elif isinstance(result, list | tuple):
             for index, item in enumerate(result):
                 if isinstance(item, Tensor):
@@ -107,6 +115,17 @@ class Recorder(TorchDispatchMode):
         elif result is not None:
             raise Unsupported(f"the model's Python code reads the result of {op}")
         return result
+
+    def _write(self, tensor: Tensor, node: Node) -> None:
+        """Also to all that the tensor is a view of. Other views are made again when they are read."""
+        written = [(tensor, node)]
+        while (view := self._views.get(written[-1][0])) is not None:
+            if (whole := view.written_back(self._end, self._node_of(view.whole), written[-1][1])) is None:
+                break
+            written.append((view.whole, whole))
+        self._writes[place_of(tensor)] += 1
+        for pair in written:
+            self._track(*pair)
 
     def _track(self, tensor: Tensor, node: Node) -> None:
         self._nodes[tensor] = node, self._writes[place_of(tensor)]
@@ -123,7 +142,10 @@ class Recorder(TorchDispatchMode):
                 raise Unsupported("the model uses a large tensor that is none of its parameters or buffers")
         node, writes = self._nodes[value]
         if writes != self._writes[place_of(value)]:
-            raise Unsupported("the model changes a tensor in place through a view of it")
+            if (view := self._views.get(value)) is None:
+                raise Unsupported("the model changes a tensor in place through a view of it")
+            node = insert(self._end, _describe(value), view.op, self._node_of(view.whole), *view.args)
+            self._track(value, node)
         return node
 
 

@@ -9,11 +9,16 @@ from torch.fx import GraphModule
 from transformers import DynamicCache, PreTrainedModel
 
 from kvpass.capture.attention import IMPLEMENTATION, capturing_attention
+from kvpass.capture.experts import capturing_experts
 from kvpass.capture.recorder import Recorder
 from kvpass.errors import Unsupported
 from kvpass.passes.captured_attention import causal_attention
 from kvpass.passes.graph import Depends, calls, keywords
-from kvpass.transformers_private import attention_implementation, set_attention_implementation
+from kvpass.transformers_private import (
+    attention_implementation,
+    set_attention_implementation,
+    set_experts_implementation,
+)
 from kvpass.weights.model_tensors import configs_of, named_tensors, sharing_tensors
 
 _TOKENS = 7
@@ -27,6 +32,7 @@ def capture(model: PreTrainedModel) -> GraphModule:
     twin = sharing_tensors(model)
     for config in configs_of(twin):
         set_attention_implementation(config, IMPLEMENTATION)
+        set_experts_implementation(config, IMPLEMENTATION)
 
     recorder = Recorder(named_tensors(twin))
     with torch.inference_mode(False), torch.no_grad():
@@ -37,7 +43,8 @@ def capture(model: PreTrainedModel) -> GraphModule:
         for name, module in twin.named_modules():
             module.register_forward_pre_hook(lambda *_, name=name: recorder.enter_module(name))
             module.register_forward_hook(lambda *_: recorder.leave_module())
-        with capturing_attention(recorder, attention_implementation(model.config)), recorder.recording():
+        original = attention_implementation(model.config)
+        with capturing_attention(recorder, original), capturing_experts(recorder), recorder.recording():
             logits = plain_forward(twin, token_ids, positions, use_cache=False).logits
         graph = recorder.finish(logits)
     _check_layers(model, [keywords(node) for node in graph.nodes if calls(node, causal_attention)])

@@ -75,7 +75,7 @@ def narrow_activations(
     read_as: defaultdict[Slot, set[torch.dtype]] = defaultdict(set)
     for instruction in instructions:
         given = instruction.kwargs
-        rounds = instruction.op in ("linear", "gated_linear") and given.get("round_inputs")
+        rounds = instruction.factors and given.get("round_inputs")
         for slot in instruction.inputs:
             if rounds and slot == given["x"] and slot != given.get("residual"):
                 # A packed matrix has no dtype, and may turn its inputs before it rounds them.

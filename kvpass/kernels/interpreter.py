@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
-from kvpass.kernels import constants, placement_ops, reference
+from kvpass.kernels import constants, placement_ops, reference, routing
 from kvpass.kernels.plan import Instruction, Slot
 from kvpass.torch_private import OpOverload
 
+STEP_OPS = (*reference.STEP_OPS, *routing.STEP_OPS)
 _NAMED_OPS: dict[str, Any] = {
     op.__name__: op
     for op in (
-        *reference.STEP_OPS,
+        *STEP_OPS,
         constants.literal,
         constants.guard,
         placement_ops.outside,

@@ -10,15 +10,14 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from kvpass.debug import OpTimes
-from kvpass.kernels import reference
 from kvpass.kernels.backend import Backend
 from kvpass.kernels.buffers import Layout, assign_buffers, narrow_activations
-from kvpass.kernels.interpreter import interpret
+from kvpass.kernels.interpreter import STEP_OPS, interpret
 from kvpass.kernels.plan import Instruction, Plan, Slot
 from kvpass.kernels.program import Columns, Pool, Program
 from kvpass.kernels.step import Step
 
-_NATIVE_OPS = {op.__name__ for op in reference.STEP_OPS} - {"narrow"}
+_NATIVE_OPS = {op.__name__ for op in STEP_OPS} - {"narrow"}
 # What flattening wraps around an op that has no kernel. Naming them would only hide that op.
 _RESHAPES = {"aten.reshape.default", "aten.movedim.int", "getitem", "gather", "narrow", "select_rows"}
 

@@ -12,6 +12,8 @@ from torch.fx.node import map_aggregate
 from kvpass.kernels.sealed import SealedFormat
 from kvpass.kernels.step import BLOCK_SIZE
 
+PRODUCTS = ("linear", "gated_linear")
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -32,6 +34,11 @@ class Instruction:
         leaves: list[Any] = []
         map_aggregate((self.args, self.kwargs), leaves.append)
         return [leaf for leaf in leaves if isinstance(leaf, Slot)]
+
+    @property
+    def factors(self) -> list[Slot]:
+        """The matrices, or the stack of experts, that it multiplies by."""
+        return self.kwargs["weights"] if self.op in (*PRODUCTS, "expert_linear") else []
 
     @property
     def label(self) -> str:

@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from kvpass.errors import Unsupported
-from kvpass.kernels import constants, reference
+from kvpass.kernels import constants, reference, routing
 from kvpass.kernels.interpreter import name_of
 from kvpass.passes.captured_attention import causal_attention
 from kvpass.passes.graph import (
@@ -44,13 +44,24 @@ _MOVES = {
     aten.clone.default,
     aten.cat.default,
     aten.stack.default,
+    aten.slice_scatter.default,
+    aten.select_scatter.default,
 }
+_BLANKS = (aten.new_empty.default, aten.empty_like.default)
 _ARITHMETIC = {
     getattr(getattr(aten, name), overload): name
     for name in reference.OPERATIONS
     for overload in ("Tensor", "Scalar")
 }
-_ALONG_LAST_DIM = (reference.linear, reference.gated_linear, reference.norm, causal_attention)
+_BY_RUNS = (reference.norm, *routing.BY_RUNS)
+_ALONG_LAST_DIM = (
+    reference.linear,
+    reference.gated_linear,
+    routing.expert_linear,
+    routing.mix,
+    causal_attention,
+    *_BY_RUNS,
+)
 
 
 class FlattenTokens(Pass):
@@ -82,6 +93,10 @@ class FlattenTokens(Pass):
         is_fp32 = all(getattr(val(n), "dtype", None) == torch.float32 for n in (node, *self._varying(node)))
         if node.target in _MOVES and all(map(self._has_dtype_of(node), node.all_input_nodes)):
             return self._move(node)
+        if is_fp32 and node.target in _BLANKS and val(node).shape.count(self._tokens) == 1:
+            # Any values will do, and those of its input cost nothing.
+            source = self._layouts[arguments(node)[0]]
+            return source.first_everywhere(val(node).shape, val(node).shape.index(self._tokens))
         if is_fp32 and node.target in _ALONG_LAST_DIM:
             return self._along_last_dim(node)
         if is_fp32 and calls(node, reference.activate):
@@ -113,7 +128,7 @@ class FlattenTokens(Pass):
         shape = val(node).shape
         if axis == len(shape) - 1:
             _mixes_tokens(node)
-        if shape[:-1].numel() != self._tokens and not calls(node, reference.norm):
+        if shape[:-1].numel() != self._tokens and not calls(node, *_BY_RUNS):
             return self._leave_to_torch(node)  # several vectors a token, such as one for each head
         flat = map_arg(node.kwargs, lambda n: self._flat(layouts[n]) if n in layouts else n)
         return self._emit(node, axis, node.target, **flat)

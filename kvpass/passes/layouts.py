@@ -29,6 +29,10 @@ class Layout:
     def axis_from_end(self) -> int:
         return self.axis - self.columns.dim()
 
+    def first_everywhere(self, shape: Sequence[int], axis: int) -> "Layout":
+        one_token = [1 if dim == axis else size for dim, size in enumerate(shape)]
+        return Layout(self.sources, axis, self.columns.flatten()[0].expand(one_token))
+
     def broadcast(self, shape: Sequence[int]) -> "Layout":
         axis = len(shape) + self.axis_from_end
         one_token = [1 if dim == axis else size for dim, size in enumerate(shape)]

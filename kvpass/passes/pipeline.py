@@ -9,6 +9,7 @@ from kvpass.passes.flatten_tokens import FlattenTokens
 from kvpass.passes.fold_positions import FoldPositions
 from kvpass.passes.freeze_length import FreezeLength
 from kvpass.passes.fuse_epilogues import FuseEpilogues
+from kvpass.passes.fuse_expert_gates import FuseExpertGates
 from kvpass.passes.fuse_gated_mlp import FuseGatedMLP
 from kvpass.passes.fuse_norms import FuseNorms
 from kvpass.passes.fuse_rotary import FuseRotary
@@ -18,6 +19,7 @@ from kvpass.passes.keep_layouts import KeepLayouts
 from kvpass.passes.merge_linears import MergeLinears
 from kvpass.passes.recognize_activations import RecognizeActivations
 from kvpass.passes.recognize_linears import RecognizeLinears
+from kvpass.passes.recognize_routing import RecognizeRouting
 from kvpass.passes.remove_noops import RemoveNoops
 from kvpass.passes.select_wanted_rows import SelectWantedRows
 from kvpass.passes.share_duplicates import ShareDuplicates
@@ -36,6 +38,8 @@ DECODER_PASSES: tuple[type[Pass], ...] = (
     FreezeLength,
     ShareDuplicates,
     *_FUSIONS,
+    RecognizeRouting,
+    FuseExpertGates,
     FlattenTokens,
     InjectPagedAttention,
     FuseRotary,

@@ -17,7 +17,12 @@ def output_token_axis(
     inputs = [(_sample(like, generator), axis) for like, axis in operands]
     subsets = [torch.tensor(rows, device="cpu") for rows in ([tokens - 1, 0, 2], [1])]
     try:
-        whole = op([sample for sample, _ in inputs])
+        try:
+            whole = op([sample for sample, _ in inputs])
+        except (RuntimeError, IndexError):
+            # It may index a dimension of one, as a router with a single group of experts does.
+            inputs = [(sample * (sample.dtype != torch.long), axis) for sample, axis in inputs]
+            whole = op([sample for sample, _ in inputs])
         parts = [op([sample.index_select(axis, rows) for sample, axis in inputs]) for rows in subsets]
     except (RuntimeError, IndexError):
         return None

@@ -9,8 +9,6 @@ from torch.fx.node import map_aggregate
 
 from kvpass.kernels.plan import Instruction, Plan, Slot
 
-PRODUCTS = ("linear", "gated_linear")
-
 
 class BoundPlan:
     def __init__(self, plan: Plan, constants: dict[Slot, Any]) -> None:
@@ -52,9 +50,7 @@ class BoundPlan:
 
 
 def matrices_read_by(instruction: Instruction) -> list[Slot]:
-    if instruction.op == "embedding":
-        return [instruction.kwargs["table"]]
-    return instruction.kwargs["weights"] if instruction.op in PRODUCTS else []
+    return [instruction.kwargs["table"]] if instruction.op == "embedding" else instruction.factors
 
 
 def computed_outside(instruction: Instruction, function: Callable[..., Any], *inputs: Slot) -> Instruction:

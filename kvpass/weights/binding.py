@@ -39,7 +39,7 @@ def bind_weights(
     """Matrices stay where they are, unless the native kernels need or gain from a copy."""
     constants = constants or constants_of(plan, tensors, device)
 
-    groups = [i.kwargs["weights"] for i in plan.instructions() if i.op in ("linear", "gated_linear")]
+    groups = [i.factors for i in plan.instructions() if i.factors]
     tables = {i.kwargs["table"] for i in plan.instructions() if i.op == "embedding"}
     matrices = tables.union(*groups)
     read = {slot for instruction in plan.instructions() for slot in instruction.inputs if slot in constants}
@@ -73,14 +73,14 @@ def _plain(matrix: Tensor) -> Tensor:
     is_wrapped = isinstance(matrix, PackedTensor) and isinstance(matrix.stored, Tensor)
     if not is_wrapped or contents_of(matrix).dtype != matrix.dtype:
         return matrix
-    return contents_of(matrix).T if matrix.transposed else contents_of(matrix)  # type: ignore[attr-defined]
+    return matrix.arranged(contents_of(matrix))  # type: ignore[attr-defined]
 
 
 def _by_rows(matrix: Tensor) -> Stored:
-    """The kernels read along rows. GPT-2's matrices, for one, are stored the other way round."""
+    """The kernels read along rows, and an expert's after another's. GPT-2's matrices have to be turned."""
     if isinstance(matrix, PackedTensor) and not matrix.transposed:
         return matrix.stored
-    matrix = unpacked(matrix)
+    matrix = unpacked(matrix).flatten(0, -2)
     return matrix if matrix.stride(1) == 1 and matrix.stride(0) >= matrix.shape[1] else matrix.contiguous()
 
 
@@ -107,4 +107,5 @@ def _is_plain_fp32(matrix: Tensor) -> bool:
 
 
 def _is_exactly_bf16(matrix: Tensor) -> bool:
-    return not any((rows.view(torch.int32) & 0xFFFF).count_nonzero() for rows in matrix.split(_ROWS_AT_ONCE))
+    runs = matrix.split(_ROWS_AT_ONCE if matrix.dim() == 2 else 1)
+    return not any((rows.view(torch.int32) & 0xFFFF).count_nonzero() for rows in runs)

@@ -42,7 +42,7 @@ def pack_weights(
         round_into(packed, matrices[name].rows, squares().get(name), name)
         origin.release()
 
-    layouts: Any = {name: (form, tuple(matrices[name].rows.shape)) for name, form in formats.items()}
+    layouts: Any = {name: (form, matrices[name].shape) for name, form in formats.items()}
     # The rounding follows the CPU's kernels, and torch's in the probe.
     inputs = (
         [format_of(m.weight) for m in matrices.values()],
@@ -58,7 +58,7 @@ def pack_weights(
 
 def _format_for(matrix: Matrix, weights: str, width: int) -> Format | None:
     """`width` is that of the model's hidden states."""
-    rows, columns = matrix.rows.shape
+    rows, columns = matrix.shape
     # Bits pay most in the head, and in the small matrices that all of a group of heads read.
     form = FORMATS[weights][matrix.is_table or rows < width]
     if (current := format_of(matrix.weight)) is not None:

@@ -48,8 +48,7 @@ def on_main_device(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> dic
             continue
         elif name in matrices:
             own = tensor.stored if isinstance(tensor, PackedTensor) else matrices[name].rows
-            stored = filed.get(name) or own
-            value = PackedTensor(stored, tensor.dtype, matrices[name].transposed, device)
+            value = matrices[name].stand_in(filed.get(name) or own, device)
         else:
             value = tensor.detach().to(device)
         stand_ins[id(tensor)] = nn.Parameter(value, False) if isinstance(tensor, nn.Parameter) else value
@@ -75,10 +74,10 @@ def _in_files(matrices: Mapping[str, tuple[Matrix, _Place]]) -> dict[str, FileMa
             rows.dtype,
             torch.float32,
         } and rows.dtype.itemsize <= dtype.itemsize
-        return file.find(rows) if is_exact and rows.is_floating_point() else None
+        return file.find(matrix.rows_of(rows)) if is_exact and rows.is_floating_point() else None
 
     found = {name: filed for name, pair in matrices.items() if (filed := in_place(*pair))}
     rest = {name: pair for name, pair in matrices.items() if name not in found}
-    layouts = [Layout(m.weight.dtype, (len(m.rows), m.rows.shape[1])) for m, _ in rest.values()]
-    values = (store[key].T if m.transposed else store[key] for m, (store, key) in rest.values())
+    layouts = [Layout(m.weight.dtype, m.shape) for m, _ in rest.values()]
+    values = (m.rows_of(store[key]) for m, (store, key) in rest.values())
     return found | dict(zip(rest, in_scratch_file(layouts, values), strict=True))

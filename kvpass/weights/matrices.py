@@ -3,25 +3,45 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from kvpass.transformers_private import expert_stacks
 from kvpass.weights.packed_tensor import PackedTensor, Stored
 
 
 class Matrix(NamedTuple):
+    """Or a stack of experts' matrices, whose rows then count as those of one."""
+
     weight: Tensor
     transposed: bool  # the parameter is [inputs, outputs]
     is_table: bool  # it has a row for each token: the embedding or the head
 
     @property
+    def experts(self) -> int:
+        return len(self.weight) if self.weight.dim() == 3 else 0
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        inputs = self.weight.shape[-2 if self.transposed else -1]
+        return self.weight.numel() // inputs, inputs
+
+    @property
     def rows(self) -> Tensor:  # [outputs, inputs]
-        return self.weight.detach().T if self.transposed else self.weight.detach()
+        return self.rows_of(self.weight.detach())
+
+    def rows_of(self, values: Tensor) -> Tensor:
+        """Of values that lie as the weight does. A transposed stack is copied."""
+        return (values.mT if self.transposed else values).flatten(0, -2)
+
+    def stand_in(self, stored: Stored, device: torch.device) -> PackedTensor:
+        return PackedTensor(stored, self.weight.dtype, self.transposed, device, self.experts)
 
     def holding(self, stored: Stored) -> nn.Parameter:
-        tensor = PackedTensor(stored, self.weight.dtype, self.transposed).to(self.weight.device)
-        return nn.Parameter(tensor, requires_grad=False)
+        tensor = PackedTensor(stored, self.weight.dtype, self.transposed, experts=self.experts)
+        return nn.Parameter(tensor.to(self.weight.device), requires_grad=False)
 
 
 def matrices_of(model: PreTrainedModel) -> dict[str, Matrix]:
@@ -40,6 +60,8 @@ def matrices_of(model: PreTrainedModel) -> dict[str, Matrix]:
         if weight is not None and weight.dim() == 2 and (multiplies or module is embedding):
             matrix = Matrix(weight, isinstance(module, Conv1D), module is embedding or module is head)
             found.setdefault(id(weight), (f"{name}.weight", matrix))
+        for own_name, stack in expert_stacks(module).items():
+            found.setdefault(id(stack), (f"{name}.{own_name}", Matrix(stack, module.is_transposed, False)))
     return dict(found.values())
 
 

@@ -1,4 +1,4 @@
-"""The tensor that stands in a model for a matrix that is packed, or left in a file.
+"""The tensor that stands in a model for a matrix, or a stack of experts, that is packed or left in a file.
 
 torch's ops see its values, unpacked on demand.
 """
@@ -7,6 +7,7 @@ import dataclasses
 import threading
 from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -34,16 +35,24 @@ Stored = PackedMatrix | Tensor | FileMatrix
 class PackedTensor(WrapperTensor):
     stored: Stored
     transposed: bool
+    experts: int  # if not 0, it is a stack of so many matrices, whose rows are stored one after another
 
     def __new__(
-        cls, stored: Stored, dtype: torch.dtype, transposed: bool = False, device: torch.device | None = None
+        cls,
+        stored: Stored,
+        dtype: torch.dtype,
+        transposed: bool = False,
+        device: torch.device | None = None,
+        experts: int = 0,
     ) -> "PackedTensor":
         """`device` is where it is used, if it lies in a file or on another device."""
-        rows, columns = stored.shape
-        shape, strides = ((columns, rows), (1, columns)) if transposed else ((rows, columns), (columns, 1))
+        rows, columns = stored.shape[0] // (experts or 1), stored.shape[1]
+        shape, strides = ([columns, rows], [1, columns]) if transposed else ([rows, columns], [columns, 1])
+        if experts:
+            shape, strides = [experts, *shape], [rows * columns, *strides]
         device = device or (torch.device("cpu") if isinstance(stored, FileMatrix) else stored.data.device)
         tensor = cls.wrapper(shape, strides, dtype, device)
-        tensor.stored, tensor.transposed = stored, transposed
+        tensor.stored, tensor.transposed, tensor.experts = stored, transposed, experts
         return tensor
 
     def __init__(self, *_: Any, **__: Any) -> None:
@@ -55,14 +64,19 @@ class PackedTensor(WrapperTensor):
         return self.stored if isinstance(self.stored, Tensor) else self.stored.data
 
     def holding(self, stored: Stored) -> "PackedTensor":
-        return PackedTensor(stored, self.dtype, self.transposed, self.device)
+        return PackedTensor(stored, self.dtype, self.transposed, self.device, self.experts)
+
+    def arranged(self, rows: Tensor) -> Tensor:
+        """A view in its shape, of values that lie as the stored ones do."""
+        matrices = rows.unflatten(0, (self.experts, -1)) if self.experts else rows
+        return matrices.mT if self.transposed else matrices
 
     def dequantize(self) -> Tensor:
         """An ordinary tensor of its values, in its dtype."""
         dense = torch.empty(self.stored.shape, dtype=self.dtype, device=self.device)
         for run, rows in self._runs():
             dense[run] = rows
-        return dense.T.contiguous() if self.transposed else dense
+        return self.arranged(dense).contiguous()
 
     def numpy(self, **settings: Any) -> Any:
         return self.dequantize().numpy(**settings)
@@ -80,11 +94,13 @@ class PackedTensor(WrapperTensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         stored = self.stored.load() if isinstance(self.stored, FileMatrix) else self.stored
         copy = _with_contents(stored, stored.data.to(self.device, copy=True))
-        return _rebuilt, (copy, self.dtype, self.transposed, self.is_parameter)
+        return _rebuilt, (copy, self.dtype, self.transposed, self.is_parameter, None, self.experts)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         # The contents never change, so copies share them.
-        return _rebuilt(self.stored, self.dtype, self.transposed, self.is_parameter, self.device)
+        return _rebuilt(
+            self.stored, self.dtype, self.transposed, self.is_parameter, self.device, self.experts
+        )
 
     @property
     def is_parameter(self) -> bool:
@@ -135,7 +151,8 @@ class PackedTensor(WrapperTensor):
             if isinstance(rows, Tensor):
                 yield run, out.copy_(rows)
             else:
-                yield run, self.holding(rows)._rows(torch.arange(len(out), device=self.device), out)
+                part = PackedTensor(rows, self.dtype, device=self.device)
+                yield run, part._rows(torch.arange(len(out), device=self.device), out)
 
 
 def narrowed(matrix: Stored, start: int, rows: int) -> Stored:
@@ -200,8 +217,9 @@ def _rebuilt(
     transposed: bool,
     is_parameter: bool,
     device: torch.device | None = None,
+    experts: int = 0,
 ) -> Tensor:
-    tensor = PackedTensor(stored, dtype, transposed, device)
+    tensor = PackedTensor(stored, dtype, transposed, device, experts)
     return torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
 
 
@@ -212,12 +230,31 @@ def _same(x: PackedTensor) -> Tensor:
     return x.holding(x.stored)
 
 
-def _permute(x: PackedTensor, order: Any = (1, 0)) -> Tensor:
-    return PackedTensor(x.stored, x.dtype, x.transposed != bool(order[0] % 2), x.device)
+def _permute(x: PackedTensor, order: Any = (1, 0)) -> Tensor | None:
+    *first, rows, columns = (dim % x.dim() for dim in order)
+    if any(first):
+        return None
+    return PackedTensor(x.stored, x.dtype, x.transposed != (rows > columns), x.device, x.experts)
 
 
-def _transpose(x: PackedTensor, first: int, second: int) -> Tensor:
-    return _permute(x, [first - second])
+def _transpose(x: PackedTensor, first: int, second: int) -> Tensor | None:
+    order = list(range(x.dim()))
+    order[first], order[second] = order[second], order[first]
+    return _permute(x, order)
+
+
+def _view(x: PackedTensor, shape: list[int]) -> Tensor | None:
+    """Of a stack, as the rows of all its experts."""
+    is_flat = x.experts and not x.transposed and tuple(shape) == tuple(x.stored.shape)
+    return PackedTensor(x.stored, x.dtype, False, x.device) if is_flat else None
+
+
+def _select(x: PackedTensor, dim: int, index: int) -> Tensor | None:
+    if not x.experts or dim % 3:
+        return None
+    rows = len(x.stored) // x.experts
+    expert = narrowed(x.stored, range(x.experts)[index] * rows, rows)
+    return PackedTensor(expert, x.dtype, x.transposed, x.device)
 
 
 def _to_copy(x: PackedTensor, dtype: Any = None, device: Any = None, **_: Any) -> Tensor | None:
@@ -225,12 +262,12 @@ def _to_copy(x: PackedTensor, dtype: Any = None, device: Any = None, **_: Any) -
         return None
     device = torch.empty(0, device=device or x.device).device  # with its index
     stored = x.stored if isinstance(x.stored, FileMatrix) else moved(x.stored, device)
-    return PackedTensor(stored, dtype or x.dtype, x.transposed, device)
+    return PackedTensor(stored, dtype or x.dtype, x.transposed, device, x.experts)
 
 
 def _slice(x: PackedTensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor | None:
     rows = range(x.shape[dim])[start:end:step]
-    if dim % 2 != x.transposed or step != 1 or not rows:
+    if x.experts or dim % 2 != x.transposed or step != 1 or not rows:
         return None
     return x.holding(narrowed(x.stored, rows.start, len(rows)))
 
@@ -239,6 +276,8 @@ def _equal(x: Tensor, y: Tensor) -> bool:
     """A few rows at a time. transformers asks this of tied tables that a checkpoint stores twice."""
     if x.shape != y.shape:
         return False
+    if x.dim() == 3:
+        return all(torch.equal(x[expert], y[expert]) for expert in range(len(x)))
     return all(torch.equal(unpacked(x[run]), unpacked(y[run])) for run in row_runs(*x.shape))
 
 
@@ -254,7 +293,12 @@ def _embedding(table: Tensor, indices: Tensor, *_: Any) -> Tensor | None:
 def _index(x: Tensor, indices: list[Tensor | None]) -> Tensor | None:
     rows = indices[0]
     is_simple = len(indices) == 1 and rows is not None and rows.dtype == torch.long and (rows >= 0).all()
-    return _embedding(x, rows) if is_simple else None  # type: ignore[arg-type]
+    if rows is None or not is_simple:
+        return None
+    if x.dim() == 2:
+        return _embedding(x, rows)
+    chosen, places = rows.unique(return_inverse=True)
+    return torch.stack([unpacked(x[expert]) for expert in chosen.tolist()])[places] if len(chosen) else None
 
 
 def _addmm(bias: Tensor | None, x: Tensor, weight: Tensor, **factors: Any) -> Tensor | None:
@@ -268,6 +312,24 @@ def _addmm(bias: Tensor | None, x: Tensor, weight: Tensor, **factors: Any) -> Te
     return out
 
 
+def _grouped_mm(
+    x: Tensor, stack: Tensor, offs: Tensor | None = None, *others: Any, **named: Any
+) -> Tensor | None:
+    """Each expert's tokens end at its entry in `offs`."""
+    if (
+        offs is None
+        or x.dim() != 2
+        or stack.dim() != 3
+        or any(v is not None for v in (*others, *named.values()))
+    ):
+        return None
+    out = x.new_zeros(len(x), stack.shape[2])
+    for expert, (start, end) in enumerate(pairwise([0, *offs.tolist()])):
+        if start < end:
+            out[start:end] = x[start:end] @ stack[expert]
+    return out
+
+
 _WITHOUT_UNPACKING: dict[OpOverload, Callable[..., Tensor | bool | None]] = {
     aten.detach.default: _same,
     aten.alias.default: _same,
@@ -275,10 +337,13 @@ _WITHOUT_UNPACKING: dict[OpOverload, Callable[..., Tensor | bool | None]] = {
     aten.permute.default: _permute,
     aten.transpose.int: _transpose,
     aten._to_copy.default: _to_copy,
+    aten.view.default: _view,
+    aten.select.int: _select,
     aten.slice.Tensor: _slice,
     aten.equal.default: _equal,
     aten.embedding.default: _embedding,
     aten.index.Tensor: _index,
     aten.mm.default: lambda x, weight: _addmm(None, x, weight),
     aten.addmm.default: _addmm,
+    aten._grouped_mm.default: _grouped_mm,
 }

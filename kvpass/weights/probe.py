@@ -3,15 +3,16 @@
 Outlier channels belong to the model and not to the text, so no calibration data is needed.
 """
 
+import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from kvpass.transformers_private import expert_stacks
 from kvpass.weights.matrices import Matrix, swap_parameters
 from kvpass.weights.model_tensors import sharing_tensors
 from kvpass.weights.packed_tensor import PackedTensor
@@ -49,12 +50,14 @@ def watching_inputs(
     swap_parameters(twin, {name: matrix.holding(matrix.rows) for name, matrix in dense.items()})
     names = {id(twin.get_parameter(name)): name for name in matrices}
 
-    def before(module: Any, inputs: tuple[Tensor, ...]) -> None:
-        note(names[id(module.weight)], inputs[0].flatten(0, -2))
+    def before(name: str, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        note(name, inputs[0].flatten(0, -2))
 
     for module in twin.modules():
-        if id(getattr(module, "weight", None)) in names and not isinstance(module, nn.Embedding):
-            module.register_forward_pre_hook(before)
+        # Only the first of an expert's matrices reads the module's own input.
+        first = next(iter(expert_stacks(module).values()), getattr(module, "weight", None))
+        if id(first) in names and not isinstance(module, nn.Embedding):
+            module.register_forward_pre_hook(functools.partial(before, names[id(first)]))
 
     def run(token_ids: Tensor) -> None:
         token_ids = token_ids.to(twin.device)

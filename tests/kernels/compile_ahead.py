@@ -78,6 +78,14 @@ def cases():
     yield "linear", 512, product([512], torch.float32)
     yield "gated_linear", 512, product([512, 512], bf16, int4, activation="gelu_tanh")
     yield "linear", 512, product([512], torch.float32, BLOCK_TYPES["Q5_K"].format)
+    few = rows(8)
+    yield "mix", WIDTH // 8, {"x": x, "shares": few}
+    yield "softmax", 128, {"x": rows(128), "size": 128}
+    yield "sum_runs", 1, {"x": few, "size": 8}
+    yield "top_places", 8, {"x": rows(128), "size": 128, "count": 8}
+    yield "take", 8, {"x": rows(128), "places": few, "size": 128}
+    for form in (None, int4):
+        yield "expert_linear", 512, product([2048], bf16, form, chosen=few, experts=16, gated=True)
     yield from attention(128, bf16, window=1000, softcap=30.0)
     yield from attention(64, bf16, bits=4)
     yield from attention(32, torch.float32, bias=rows(2048))

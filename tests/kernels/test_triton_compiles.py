@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kvpass.kernels import reference
+from kvpass.kernels.interpreter import STEP_OPS
 
 pytest.importorskip("triton")
 # What one program may use, from NVIDIA's table of compute capabilities.
@@ -25,7 +25,7 @@ def test_every_kernel_compiles_within_the_shared_memory_of(capability, limit):
     assert all(kernel["binary"] > 0 and kernel["shared"] <= limit for kernel in kernels)
     assert [kernel for kernel in kernels if kernel["products_kept"] < kernel["products"]] == []
 
-    assert {kernel["op"] for kernel in kernels} == {op.__name__ for op in reference.STEP_OPS} - {"narrow"}
+    assert {kernel["op"] for kernel in kernels} == {op.__name__ for op in STEP_OPS} - {"narrow"}
     sources = (
         Path(m.__file__).read_text() for m in (attention, linear, packed_weights, pools, rowwise, sealing)
     )

@@ -73,6 +73,30 @@ def _gated_linear(**arguments: Any) -> Any:
     return _linear(**arguments, gated=True)
 
 
+def _expert_linear(chosen: Columns, experts: int, **arguments: Any) -> Any:
+    return native.ExpertLinear(_linear(**arguments), _operand(chosen), experts)
+
+
+def _mix(out: Columns, x: Columns, shares: Columns) -> Any:
+    return native.Mix(*map(_operand, (out, x, shares)))
+
+
+def _softmax(out: Columns, x: Columns, size: int) -> Any:
+    return native.Softmax(_operand(out), _operand(x), size)
+
+
+def _sum_runs(out: Columns, x: Columns, size: int) -> Any:
+    return native.SumRuns(_operand(out), _operand(x), size)
+
+
+def _top_places(out: Columns, x: Columns, size: int, count: int) -> Any:
+    return native.TopPlaces(_operand(out), _operand(x), size)  # the count follows from the widths
+
+
+def _take(out: Columns, x: Columns, places: Columns, size: int) -> Any:
+    return native.Take(*map(_operand, (out, x, places)), size)
+
+
 def _round_weights(out: Columns, codes: Columns, x: Columns, form: Format) -> Any:
     return native.RoundWeights(*map(_operand, (out, codes, x)), _packing(form, x.width))
 
@@ -160,6 +184,12 @@ _BUILDERS: dict[str, Any] = {
         _embedding,
         _linear,
         _gated_linear,
+        _expert_linear,
+        _mix,
+        _softmax,
+        _sum_runs,
+        _top_places,
+        _take,
         _round_weights,
         _norm,
         _activate,

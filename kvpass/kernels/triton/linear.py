@@ -31,10 +31,10 @@ from kvpass.kernels.triton.primitives import (
     widened,
 )
 
-_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
-class _Factor(NamedTuple):
+class Factor(NamedTuple):
     """A matrix and its inputs."""
 
     data: Any
@@ -50,7 +50,7 @@ class _Factor(NamedTuple):
 
 
 @inlined
-def _choose(factors: "tuple[_Factor, ...]", tile: tl.tensor) -> _Factor:
+def _choose(factors: "tuple[Factor, ...]", tile: tl.tensor) -> Factor:
     """The matrix that a tile belongs to. All have the same strides, and as many inputs."""
     data, row_stride, column_stride, x, x_stride, inputs, first_row, rows, first_output, first_tile = factors[
         0
@@ -62,7 +62,7 @@ def _choose(factors: "tuple[_Factor, ...]", tile: tl.tensor) -> _Factor:
         first_row, rows = tl.where(is_later, later.first_row, first_row), tl.where(is_later, later.rows, rows)
         first_output = tl.where(is_later, later.first_output, first_output)
         first_tile = tl.where(is_later, later.first_tile, first_tile)
-    return _Factor(
+    return Factor(
         data, row_stride, column_stride, x, x_stride, inputs, first_row, rows, first_output, first_tile
     )
 
@@ -80,8 +80,8 @@ def _load_run(
 
 
 @inlined
-def _load_weights(
-    factor: _Factor, rows: tl.tensor, starts: tl.tensor, S: tl.constexpr, P: tl.constexpr
+def load_weights(
+    factor: Factor, rows: tl.tensor, starts: tl.tensor, S: tl.constexpr, P: tl.constexpr
 ) -> tl.tensor:
     if P is None:
         addresses, everywhere = (
@@ -95,8 +95,8 @@ def _load_weights(
 
 
 @inlined
-def _load_inputs(
-    factor: _Factor, tokens: tl.tensor, count: tl.tensor, starts: tl.tensor, S: tl.constexpr
+def load_inputs(
+    factor: Factor, tokens: tl.tensor, count: tl.tensor, starts: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
     x = _load_run(
         factor.x + tokens.to(tl.int64) * factor.x_stride, 1, starts, factor.inputs, tokens < count, S
@@ -120,7 +120,7 @@ def _add_parts(total: tl.tensor, sums: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 
 @inlined
-def _read_ahead(factor: _Factor, rows: tl.tensor, starts: tl.tensor, S: tl.constexpr) -> None:
+def _read_ahead(factor: Factor, rows: tl.tensor, starts: tl.tensor, S: tl.constexpr) -> None:
     """Keeps the memory busy while earlier kernels finish."""
     BYTES: tl.constexpr = S.ahead * factor.data.dtype.element_ty.primitive_bitwidth // 8
     prefetch(
@@ -132,8 +132,8 @@ def _read_ahead(factor: _Factor, rows: tl.tensor, starts: tl.tensor, S: tl.const
 @triton.jit(do_not_specialize=["count"])
 def _linear(
     out: Rows,
-    factors: "tuple[_Factor, ...]",
-    up: _Factor | None,
+    factors: "tuple[Factor, ...]",
+    up: Factor | None,
     bias: Rows | None,
     residual: Rows | None,
     count: tl.tensor,
@@ -165,12 +165,12 @@ def _linear(
         up_sums = sums
         for run in range(S.part // S.depth):
             at = part * S.part + run * S.depth
-            x = _load_inputs(factor, tokens, count, at + token_starts, S)
-            sums = dot(_load_weights(factor, rows, at + row_starts, S, P), x, sums)
+            x = load_inputs(factor, tokens, count, at + token_starts, S)
+            sums = dot(load_weights(factor, rows, at + row_starts, S, P), x, sums)
             if up is not None:
                 if S.turned:
-                    x = _load_inputs(up, tokens, count, at + token_starts, S)
-                up_sums = dot(_load_weights(up, rows, at + row_starts, S, P_UP), x, up_sums)
+                    x = load_inputs(up, tokens, count, at + token_starts, S)
+                up_sums = dot(load_weights(up, rows, at + row_starts, S, P_UP), x, up_sums)
         total = _add_parts(total, sums, S)
         if up is not None:
             up_total = _add_parts(up_total, up_sums, S)
@@ -193,7 +193,7 @@ def _linear(
 
 
 class _Operands(NamedTuple):
-    factor: _Factor
+    factor: Factor
     packing: Packing | None
 
     @property
@@ -218,7 +218,7 @@ def linear(
     require(not gated or (len(weights) == 2 and len(weights[0]) == len(weights[1])), "gate and up differ")
     width = outputs // 2 if gated else outputs
     ends = site.operand(out, width), site.optional(bias, outputs, 1), site.optional(residual, width)
-    matrices, launches = _with_inputs(site, x, weights)
+    matrices, launches = with_inputs(site, x, weights)
     parts = count_parts(outputs, x.shape[1])
 
     def launch(own: list[_Operands], up: _Operands | None) -> Launch:
@@ -230,7 +230,7 @@ def linear(
             outputs=width,
             inputs={matrix.factor.inputs for matrix in both},
             parts=parts if dtype != torch.float32 else 1,
-            dtype=_DTYPES[dtype],
+            dtype=DTYPES[dtype],
             weight_size=0 if is_packed else max(matrix.factor.data.element_size() for matrix in both),
             input_size=max(matrix.factor.x.element_size() for matrix in both),
             gated=gated,
@@ -253,7 +253,7 @@ def gated_linear(site: Site, **arguments: Any) -> list[Launch]:
     return linear(site, **arguments, gated=True)
 
 
-def _with_inputs(
+def with_inputs(
     site: Site, x: Tensor, weights: Sequence[Tensor | PackedMatrix]
 ) -> tuple[list[_Operands], list[Launch]]:
     matrices, launches, first_output = [], [], 0
@@ -268,9 +268,7 @@ def _with_inputs(
             require(matrix.shape[1] * matrix.stride(1) < 1 << 31, "a transposed matrix is too large")
             stored, packing, turned = (matrix, matrix.stride(0), matrix.stride(1)), None, x
         rows = getattr(matrix, "first_row", 0), len(matrix), first_output, 0
-        matrices.append(
-            _Operands(_Factor(*stored, turned, turned.stride(0), turned.shape[1], *rows), packing)
-        )
+        matrices.append(_Operands(Factor(*stored, turned, turned.stride(0), turned.shape[1], *rows), packing))
         first_output += len(matrix)
     return matrices, launches
 

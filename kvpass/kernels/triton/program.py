@@ -11,7 +11,7 @@ from torch import Tensor
 from kvpass.kernels.packed import PackedMatrix
 from kvpass.kernels.program import Columns, Pool, Program, as_matrix
 from kvpass.kernels.step import Step
-from kvpass.kernels.triton import attention, linear, pools, rowwise, sealing
+from kvpass.kernels.triton import attention, expert_linear, linear, pools, routing, rowwise, sealing
 from kvpass.kernels.triton.launch import Launch, Site, Workspace, power_of_two, require
 from kvpass.kernels.triton.limits import Limits
 from kvpass.kernels.triton.replay import Replay
@@ -24,6 +24,12 @@ _OPS: dict[str, Callable[..., list[Launch]]] = {
         rowwise.embedding,
         linear.linear,
         linear.gated_linear,
+        expert_linear.expert_linear,
+        routing.mix,
+        routing.softmax,
+        routing.sum_runs,
+        routing.top_places,
+        routing.take,
         rowwise.norm,
         rowwise.activate,
         rowwise.arithmetic,

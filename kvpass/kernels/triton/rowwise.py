@@ -22,11 +22,11 @@ from kvpass.kernels.triton.primitives import (
     widened,
 )
 
-_TILE = 1024  # values
+TILE = 1024  # values
 
 
 @inlined
-def _begin(
+def begin(
     count: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, RUN: tl.constexpr, OVERLAP: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The program's rows, its columns, and which of them exist."""
@@ -37,11 +37,11 @@ def _begin(
     return rows, columns, (rows < count) & (columns < width)
 
 
-def _by_tiles(kernel: triton.JITFunction, site: Site, out: Tensor, *arguments: object) -> list[Launch]:
+def by_tiles(kernel: triton.JITFunction, site: Site, out: Tensor, *arguments: object) -> list[Launch]:
     width = out.shape[1]
-    run = min(power_of_two(width), _TILE)
-    grid = tiles_of(site.rows, _TILE // run), tiles_of(width, run)
-    return [Launch(kernel, grid, site.operand(out, width), site.rows, width, *arguments, _TILE // run, run)]
+    run = min(power_of_two(width), TILE)
+    grid = tiles_of(site.rows, TILE // run), tiles_of(width, run)
+    return [Launch(kernel, grid, site.operand(out, width), site.rows, width, *arguments, TILE // run, run)]
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -55,7 +55,7 @@ def _take_rows(
     RUN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    rows, columns, exists = _begin(count, width, ROWS, RUN, OVERLAP)
+    rows, columns, exists = begin(count, width, ROWS, RUN, OVERLAP)
     values = tl.load(x.data + tl.load(indices + rows, rows < count).to(tl.int64) * x.stride + columns, exists)
     store(out.data + rows * out.stride + columns, values, exists)
 
@@ -64,13 +64,11 @@ def embedding(site: Site, out: Tensor, table: Tensor | PackedMatrix, by_position
     indices = site.step.positions if by_position else site.step.token_ids
     if isinstance(table, PackedMatrix):
         return [look_up_packed(site, out, table, indices)]
-    return _by_tiles(_take_rows, site, out, site.operand(table, out.shape[1], 1), indices)
+    return by_tiles(_take_rows, site, out, site.operand(table, out.shape[1], 1), indices)
 
 
 def select_rows(site: Site, out: Tensor, x: Tensor) -> list[Launch]:
-    return _by_tiles(
-        _take_rows, site, out, site.operand(x, out.shape[1], site.shape.tokens), site.step.wanted
-    )
+    return by_tiles(_take_rows, site, out, site.operand(x, out.shape[1], site.shape.tokens), site.step.wanted)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -84,13 +82,13 @@ def _activate(
     RUN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    rows, columns, exists = _begin(count, width, ROWS, RUN, OVERLAP)
+    rows, columns, exists = begin(count, width, ROWS, RUN, OVERLAP)
     values = widened(tl.load(x.data + rows * x.stride + columns, exists))
     store(out.data + rows * out.stride + columns, activated(values, ACTIVATION), exists)
 
 
 def activate(site: Site, out: Tensor, x: Tensor, activation: str) -> list[Launch]:
-    return _by_tiles(_activate, site, out, site.operand(x, out.shape[1]), activation)
+    return by_tiles(_activate, site, out, site.operand(x, out.shape[1]), activation)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -105,7 +103,7 @@ def _arithmetic(
     RUN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    rows, columns, exists = _begin(count, width, ROWS, RUN, OVERLAP)
+    rows, columns, exists = begin(count, width, ROWS, RUN, OVERLAP)
     left = widened(tl.load(x.data + rows * x.stride + columns, exists))
     right = widened(tl.load(y.data + rows * y.stride + columns, exists))
     if OPERATION == "add":
@@ -121,7 +119,7 @@ def _arithmetic(
 
 
 def arithmetic(site: Site, out: Tensor, x: Tensor, y: Tensor, operation: str) -> list[Launch]:
-    return _by_tiles(_arithmetic, site, out, *(site.repeatable(t, out.shape[1]) for t in (x, y)), operation)
+    return by_tiles(_arithmetic, site, out, *(site.repeatable(t, out.shape[1]) for t in (x, y)), operation)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -137,7 +135,7 @@ def _gather(
     RUN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    rows, columns, exists = _begin(count, width, ROWS, RUN, OVERLAP)
+    rows, columns, exists = begin(count, width, ROWS, RUN, OVERLAP)
     source = tl.load(wanted + columns, columns < width)
     is_mine = exists & (source >= start) & (source < end)
     values = tl.load(x.data + rows * x.stride + (source - start), is_mine)
@@ -152,7 +150,7 @@ def gather(site: Site, out: Tensor, sources: Sequence[Tensor], columns: list[int
     return [
         launch
         for x, end in zip(sources, ends, strict=True)
-        for launch in _by_tiles(
+        for launch in by_tiles(
             _gather, site, out, site.repeatable(x, x.shape[1]), wanted, end - x.shape[1], end
         )
     ]
@@ -210,7 +208,7 @@ def norm(
         site.operand(x, width),
         *(site.optional(t, size, 1) for t in (weight, bias)),
     )
-    runs, at_once = width // size, max(1, _TILE // padded)
+    runs, at_once = width // size, max(1, TILE // padded)
     grid, sizes = (tiles_of(site.rows * runs, at_once),), (size, runs, at_once, padded)
     warps = min(max(padded // 512, 4), 16)
     return [Launch(_norm, grid, *operands, site.rows, float(eps), *sizes, centred, num_warps=warps)]

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from kvpass.kernels.plan import Instruction, Slot
-from kvpass.runtime.bound_plan import PRODUCTS, BoundPlan
+from kvpass.kernels.plan import PRODUCTS, Instruction, Slot
+from kvpass.runtime.bound_plan import BoundPlan
 
 # A column of their result comes from one column of each input.
 _BY_COLUMN = ("activate", "arithmetic", "select_rows", "narrow", "gather")

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvpass.errors import KVPassError
-from kvpass.kernels.plan import Instruction, Slot
-from kvpass.runtime.bound_plan import PRODUCTS, BoundPlan, computed_outside, with_arguments, with_slots
+from kvpass.kernels.plan import PRODUCTS, Instruction, Slot
+from kvpass.runtime.bound_plan import BoundPlan, computed_outside, with_arguments, with_slots
 from kvpass.runtime.parallel.demand import Demand, runs_in
 from kvpass.runtime.parallel.ranks import Ranks
 from kvpass.weights.column_shares import Cut, column_shares, columns_for

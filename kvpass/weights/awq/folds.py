@@ -11,10 +11,8 @@ import torch
 from torch import Tensor
 
 from kvpass.kernels.interpreter import interpret
-from kvpass.kernels.plan import Instruction, Plan, Slot
+from kvpass.kernels.plan import PRODUCTS, Instruction, Plan, Slot
 from kvpass.weights.matrices import Matrix
-
-_PRODUCTS = ("linear", "gated_linear")
 
 
 class Part(NamedTuple):
@@ -76,7 +74,7 @@ class _Tracer:
         for user in self._read_by[value]:
             if user.op == "select_rows":
                 yield from self._readers(user.out)
-            elif user.op in _PRODUCTS and user.kwargs.get("residual") != value:
+            elif user.op in PRODUCTS and user.kwargs.get("residual") != value:
                 yield from map(self._matrix, user.kwargs["weights"])
             else:
                 yield None
@@ -87,7 +85,7 @@ class _Tracer:
 
     def _of_product(self, product: Instruction, start: int, count: int) -> list[Any] | None:
         """What makes these columns of its weights' results, which lie side by side."""
-        if product.op not in _PRODUCTS or product.kwargs.get("residual"):
+        if product.op not in PRODUCTS or product.kwargs.get("residual"):
             return None
         for slot in product.kwargs["weights"]:
             if start >= (size := len(self._values[slot])):

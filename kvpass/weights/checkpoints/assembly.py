@@ -59,7 +59,8 @@ def assemble(
         and {own_name[n] for n in quantised} - expected.keys()
     ):
         raise KVPassError(
-            f"{checkpoint.name} has quantised experts, which kvpass cannot run. Choose a dense model."
+            f"{checkpoint.name} has quantised experts, which kvpass cannot run as they are stored. "
+            'Load the unquantised model with weights="int4".'
         )
 
     def fill(name: str, matrix: PackedMatrix) -> None:
@@ -105,7 +106,7 @@ def assemble(
 
 def _matrix_names(skeleton: PreTrainedModel) -> dict[str, bool]:
     """Every name of each matrix, a tied one's too, and whether it is transposed."""
-    transposed = {id(matrix.weight): matrix.transposed for matrix in matrices_of(skeleton).values()}
+    transposed = {id(m.weight): m.transposed for m in matrices_of(skeleton).values() if not m.experts}
     named = skeleton.named_parameters(remove_duplicate=False)
     return {name: transposed[id(parameter)] for name, parameter in named if id(parameter) in transposed}
 

@@ -47,6 +47,43 @@ struct Linear {
   bool round_inputs;  // x may be rounded to bf16 where that is faster
 };
 
+// The linear's one weight, and its bias, hold the rows of one expert after another: if it is gated, an
+// expert's gate and then its up. For each expert that a token has `chosen`, `out` has a result and `x` may
+// have an input, side by side. A choice that is no expert's number yields zeros.
+struct ExpertLinear {
+  Linear linear;
+  Operand chosen;
+  Index experts;
+};
+
+// out = the sum of x's runs of out.width columns, each times its share
+struct Mix {
+  Operand out, x, shares;
+};
+
+// These four act on each run of `size` columns of x.
+struct Softmax {
+  Operand out, x;
+  Index size;
+};
+
+struct SumRuns {
+  Operand out, x;
+  Index size;
+};
+
+// The places of a run's largest values, from the largest down. Of equal ones the first comes first.
+struct TopPlaces {
+  Operand out, x;
+  Index size;
+};
+
+// A run's values at its own run of `places`, and NaN for a place that it does not have.
+struct Take {
+  Operand out, x, places;
+  Index size;
+};
+
 // Rotates each row of x, and writes its codes and, to `out`, its groups' scales.
 struct RoundWeights {
   Operand out, codes, x;
@@ -122,7 +159,8 @@ struct Attend {
   float scale, softcap;
 };
 
-using Instruction = std::variant<Embedding, Linear, RoundWeights, Norm, Activate, Arithmetic, Gather,
-                                 SelectRows, StoreKV, SealKV, Attend>;
+using Instruction =
+    std::variant<Embedding, Linear, ExpertLinear, Mix, Softmax, SumRuns, TopPlaces, Take, RoundWeights, Norm,
+                 Activate, Arithmetic, Gather, SelectRows, StoreKV, SealKV, Attend>;
 
 }  // namespace kvpass

@@ -130,6 +130,13 @@ void define_instructions(nb::module_& m) {
   nb::class_<Linear>(m, "Linear")
       .def(nb::init<O, O, Operands, O, O, Activation, bool, bool>(), "out"_a, "x"_a, "weights"_a, "bias"_a,
            "residual"_a, "activation"_a, "gated"_a, "round_inputs"_a);
+  nb::class_<ExpertLinear>(m, "ExpertLinear")
+      .def(nb::init<Linear, O, Index>(), "linear"_a, "chosen"_a, "experts"_a);
+  nb::class_<Mix>(m, "Mix").def(nb::init<O, O, O>(), "out"_a, "x"_a, "shares"_a);
+  nb::class_<Softmax>(m, "Softmax").def(nb::init<O, O, Index>(), "out"_a, "x"_a, "size"_a);
+  nb::class_<SumRuns>(m, "SumRuns").def(nb::init<O, O, Index>(), "out"_a, "x"_a, "size"_a);
+  nb::class_<TopPlaces>(m, "TopPlaces").def(nb::init<O, O, Index>(), "out"_a, "x"_a, "size"_a);
+  nb::class_<Take>(m, "Take").def(nb::init<O, O, O, Index>(), "out"_a, "x"_a, "places"_a, "size"_a);
   nb::class_<RoundWeights>(m, "RoundWeights")
       .def(nb::init<O, O, O, Packing>(), "out"_a, "codes"_a, "x"_a, "packing"_a);
   nb::class_<Norm>(m, "Norm").def(nb::init<O, O, O, O, Index, float, bool>(), "out"_a, "x"_a, "weight"_a,

@@ -9,6 +9,7 @@ namespace {
 // Limits on heads and head sizes keep scratch sizes far from overflow.
 constexpr Index kMaxHeads = 1 << 12;
 constexpr Index kMaxHeadSize = 1 << 12;
+constexpr Index kMaxExperts = 1 << 16;
 
 class Resolver {
  public:
@@ -41,6 +42,53 @@ class Resolver {
     activations(op.out, op.gated ? outputs / 2 : outputs);
     if (present(op.bias)) repeatable(op.bias, outputs);
     if (present(op.residual)) activations(op.residual, op.out.width);
+  }
+
+  void operator()(ExpertLinear& op) const {
+    Linear& linear = op.linear;
+    require(linear.weights.size() == 1 && !present(linear.residual),
+            "experts have one weight and no residual");
+    Operand& stack = linear.weights[0];
+    weights(stack);
+    activations(op.chosen, op.chosen.width);
+    require(op.experts > 0 && op.experts <= kMaxExperts && op.chosen.width <= op.experts,
+            "there must be 1 to 65,536 experts, and no more choices than experts");
+    const Index choices = op.chosen.width, matrices = op.experts * (linear.gated ? 2 : 1);
+    require(stack.rows % matrices == 0, "a weight's rows do not divide among its experts");
+    activations(linear.x, linear.x.width == stack.width ? stack.width : choices * stack.width);
+    activations(linear.out, choices * (stack.rows / matrices));
+    if (present(linear.bias)) repeatable(linear.bias, stack.rows);
+  }
+
+  void operator()(Mix& op) const {
+    activations(op.out, op.out.width);
+    activations(op.shares, op.shares.width);
+    activations(op.x, op.x.width);
+    require(runs(op.x, op.out.width) == op.shares.width, "a mix needs a share for each run");
+  }
+
+  void operator()(Softmax& op) const {
+    activations(op.x, op.x.width);
+    activations(op.out, runs(op.x, op.size) * op.size);
+  }
+
+  void operator()(SumRuns& op) const {
+    activations(op.x, op.x.width);
+    activations(op.out, runs(op.x, op.size));
+  }
+
+  void operator()(TopPlaces& op) const {
+    activations(op.x, op.x.width);
+    activations(op.out, op.out.width);
+    require(op.size <= kMaxExperts && op.out.width % runs(op.x, op.size) == 0 && op.out.width <= op.x.width,
+            "a run has fewer values than are wanted of it, or more than 65,536");
+  }
+
+  void operator()(Take& op) const {
+    repeatable(op.x, op.x.width);
+    activations(op.places, op.places.width);
+    activations(op.out, op.places.width);
+    require(op.out.width % runs(op.x, op.size) == 0, "the places do not divide among the runs");
   }
 
   void operator()(RoundWeights& op) const {
@@ -116,6 +164,11 @@ class Resolver {
 
  private:
   static bool present(const Operand& operand) { return operand.slot >= 0; }
+
+  static Index runs(const Operand& operand, Index size) {
+    require(size > 0 && operand.width % size == 0, "a run's size does not divide its input");
+    return operand.width / size;
+  }
 
   static void require_below(const std::vector<Index>& indices, Index end) {
     for (Index index : indices) require(index >= 0 && index < end, "a column index is out of range");

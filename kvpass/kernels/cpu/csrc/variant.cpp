@@ -5,8 +5,10 @@
 #include KVPASS_SIMD
 #include "kernels/attention.h"
 #include "kernels/embedding.h"
+#include "kernels/expert_linear.h"
 #include "kernels/linear.h"
 #include "kernels/round_weights.h"
+#include "kernels/routing.h"
 #include "kernels/rowwise.h"
 #include "kernels/seal_kv.h"
 #include "kernels/store_kv.h"

@@ -42,6 +42,7 @@ def assert_same_on_all(value):
         ("phi", {}),
         ("qwen3", {}),
         ("olmo2", {}),
+        ("mixtral", {}),
         ("gemma2", {"sliding_window": 16}),
         ("opt", {"num_key_value_heads": 2 * RANKS, "ffn_dim": 200, "word_embed_proj_dim": 24}),
     ],

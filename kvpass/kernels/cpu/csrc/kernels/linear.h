@@ -10,10 +10,30 @@ namespace kvpass::KVPASS_VARIANT {
 
 // Outputs in a task. For few tokens, long tasks are what streams at the memory's full speed.
 constexpr Index kStreamedRows = 1024;
+// So few tokens that their rounded inputs and their sums stay in the L2 cache.
+constexpr Index kBatchTokens = 135;
 
 // What one task computes: some outputs for a batch of the step's tokens.
 struct Task {
   Index first_token, tokens, first, count;
+};
+
+// One of a token's choices of expert.
+struct Choice {
+  Index token, rank;
+};
+
+// The tokens that meet the same rows of the weights: all of the step's, or some that chose one expert.
+struct Group {
+  Index tokens, outputs;
+  Index first_row = 0;
+  const Choice* choices = nullptr;
+
+  // Where a token's `width` columns lie.
+  float* in(const Operand& operand, Index width, Index token) const {
+    if (!choices) return row(operand, token);
+    return row(operand, choices[token].token) + (operand.width > width ? choices[token].rank * width : 0);
+  }
 };
 
 // The products of a linear whose weights are of type W. PackedProducts has the same members.
@@ -32,12 +52,12 @@ class DenseProducts {
 
  public:
   static constexpr Index kFewestRows = 48, kRowUnit = kTileRows, kPercentAtOnce = 50;
-  const Index batch = matmul_.tokens;
+  const Index batch = matmul_.tokens, pieces = matmul_.tiles;
   const Index most_rows = few_ ? kStreamedRows : Matmul<Dot>::kPanelRows, stride = most_rows;
 
   DenseProducts(const Linear& op, Index tokens, Carver& shared, Carver& own)
       : op_(op),
-        matmul_{op.x.width, tokens},
+        matmul_{op.weights[0].width, tokens},
         few_(tokens <= kHandful || (tokens <= kFewTokens &&
                                     tokens * matmul_.steps * Index(sizeof(Register)) <= kCachedInputBytes)) {
     matmul_.inputs = shared.take<Register>(tokens * matmul_.steps);
@@ -48,9 +68,10 @@ class DenseProducts {
     }
   }
 
-  void prepare_inputs(Worker& worker) const {
-    for_each_task(worker, matmul_.tiles,
-                  [&](Index tile) { matmul_.pack_inputs(op_.x, tile * matmul_.tile_size); });
+  // One of the `pieces` of the inputs, which come before any product.
+  void prepare(Index piece, const Group& group) const {
+    matmul_.pack_inputs(piece * matmul_.tile_size,
+                        [&](Index token) { return group.in(op_.x, matmul_.width, token); });
   }
 
   // Returns the sums for some rows of one weight, as [token][stride] within `sums`.
@@ -66,8 +87,7 @@ class DenseProducts {
 
 // Each weight has its own format and its own factors for the inputs, so each gets them rounded anew.
 class PackedProducts {
-  // A batch is small enough for its inputs and sums to stay in the L2 cache.
-  static constexpr Index kStreamedTokens = 32, kBatchTokens = 135;
+  static constexpr Index kStreamedTokens = 32;
 
   const Linear& op_;
   Index tokens_, slabs_;
@@ -83,6 +103,7 @@ class PackedProducts {
   static constexpr Index kFewestRows = kBand, kRowUnit = kBand, kPercentAtOnce = 80;
   const Index batch =
       lesser(tokens_, round_up(ceil_div(tokens_, ceil_div(tokens_, kBatchTokens)), kPackedTokens));
+  const Index pieces = tokens_ * op_.weights.size();
   const Index most_rows = tokens_ <= kStreamedTokens ? kStreamedRows : 2 * kBand;
   // The odd cache line keeps the tokens' sums out of each other's cache sets.
   const Index stride = most_rows + kBand + kPanel;
@@ -90,16 +111,14 @@ class PackedProducts {
   PackedProducts(const Linear& op, Index tokens, Carver& shared, Carver& own)
       : op_(op),
         tokens_(tokens),
-        slabs_(PackedMatmul::slabs_of(op.x.width)),
+        slabs_(PackedMatmul::slabs_of(op.weights[0].width)),
         inputs_(shared.take<RoundedSlab>(op.weights.size() * slabs_ * tokens)),
         room_(own.take<PackedMatmul::Room>(1)) {}
 
-  void prepare_inputs(Worker& worker) const {
-    const Index weights = op_.weights.size();
-    for_each_row(worker, tokens_ * weights, [&](Index i) {
-      const Index token = i / weights;
-      matmul(i % weights, token - token % batch).round_inputs(row(op_.x, token), token % batch);
-    });
+  void prepare(Index piece, const Group& group) const {
+    const Index weights = op_.weights.size(), token = piece / weights;
+    matmul(piece % weights, token - token % batch)
+        .round_inputs(group.in(op_.x, op_.weights[0].width, token), token % batch);
   }
 
   const float* multiply(Index weight, const Task& task, float* sums) const {
@@ -107,62 +126,64 @@ class PackedProducts {
   }
 };
 
+// Some thread calls body(batch, first, count) for each run of each batch's outputs. A run is a part of a
+// thread's share of what is left, so threads of unequal speed finish together.
+template <class Products, class MostRows, class Body>
+void share_out(Worker& worker, Index batches, Index outputs, MostRows most_rows, Body body) {
+  const Index total = batches * outputs;
+  const auto share_from = [&](Index begin) {
+    const Index part = (total - begin) * Products::kPercentAtOnce / (100 * worker.team.size);
+    const Index share = round_up(greater(Products::kFewestRows, part), Products::kRowUnit);
+    return lesser(outputs - begin % outputs, lesser(most_rows(begin / outputs), share));
+  };
+  for (Index task = worker.thread, passed = 0, begin = 0;; task = worker.team.next_task()) {
+    for (; passed < task && begin < total; ++passed) begin += share_from(begin);
+    if (begin == total) return;
+    body(begin / outputs, begin % outputs, share_from(begin));
+  }
+}
+
 template <class Products>
 class LinearKernel {
  public:
-  LinearKernel(const Linear& op, Index tokens, Carver& shared, Carver& own)
-      : op_(op),
-        tokens_(tokens),
-        products_(op, tokens, shared, own),
-        sums_(own.take<float>(products_.batch * products_.stride)),
-        up_sums_(op.gated ? own.take<float>(products_.batch * products_.stride) : nullptr) {}
+  LinearKernel(const Linear& op, const Group& group, Carver& shared, Carver& own)
+      : products(op, group.tokens, shared, own),
+        op_(op),
+        group_(group),
+        sums_(own.take<float>(products.batch * products.stride)),
+        up_sums_(op.gated ? own.take<float>(products.batch * products.stride) : nullptr) {}
 
-  void run(Worker& worker) const {
-    products_.prepare_inputs(worker);
-    worker.team.barrier();
-
-    // A task is a part of a thread's share of what is left, so threads of unequal speed finish together.
-    const Index outputs = op_.out.width, batch = products_.batch, total = ceil_div(tokens_, batch) * outputs;
-    const auto share_from = [&](Index begin) {
-      const Index part = (total - begin) * Products::kPercentAtOnce / (100 * worker.team.size);
-      const Index share = round_up(greater(Products::kFewestRows, part), Products::kRowUnit);
-      return lesser(outputs - begin % outputs, lesser(products_.most_rows, share));
+  // Not inlined, so that linears and experts share one copy of the tiles.
+  [[gnu::noinline]] void compute(const Task& task) const {
+    const auto multiply = [&](Index weight, Task part, Index offset, float* sums) {
+      part.first += group_.first_row + offset;
+      return products.multiply(weight, part, sums);
     };
-    for (Index task = worker.thread, passed = 0, begin = 0;; task = worker.team.next_task()) {
-      for (; passed < task && begin < total; ++passed) begin += share_from(begin);
-      if (begin == total) return;
-      const Index first_token = begin / outputs * batch;
-      compute({first_token, lesser(batch, tokens_ - first_token), begin % outputs, share_from(begin)});
-    }
-  }
-
- private:
-  void compute(const Task& task) const {
     if (op_.gated) {
-      const float* gate = products_.multiply(0, task, sums_);
-      return finish(task, gate, products_.multiply(1, task, up_sums_));
+      const bool is_stacked = op_.weights.size() == 1;
+      const float* gate = multiply(0, task, 0, sums_);
+      return finish(task, gate, multiply(!is_stacked, task, is_stacked * group_.outputs, up_sums_));
     }
     for (Index weight = 0, offset = 0; weight < Index(op_.weights.size()); ++weight) {
       const Index rows = op_.weights[weight].rows;
       Task part = task;
-      part.first = greater(task.first, offset) - offset;
-      part.count = lesser(task.first + task.count - offset, rows) - part.first;
-      if (part.count > 0) {
-        const float* sums = products_.multiply(weight, part, sums_);
-        part.first += offset;
-        finish(part, sums, nullptr);
-      }
+      part.first = greater(task.first, offset);
+      part.count = lesser(task.first + task.count, offset + rows) - part.first;
+      if (part.count > 0) finish(part, multiply(weight, part, -offset, sums_), nullptr);
       offset += rows;
     }
   }
 
+  const Products products;
+
+ private:
   void finish(const Task& task, const float* sums, const float* up_sums) const {
     constexpr Index kLead = 8;
-    const Index first = task.first, count = task.count, stride = products_.stride;
+    const Index first = task.first, count = task.count, stride = products.stride;
     const Activation activation = op_.activation;
-    const float* bias = op_.bias.data ? row(op_.bias, 0) + first : nullptr;
+    const float* bias = op_.bias.data ? row(op_.bias, 0) + group_.first_row + first : nullptr;
     for (Index t = 0; t < task.tokens; ++t) {
-      float* out = row(op_.out, task.first_token + t) + first;
+      float* out = group_.in(op_.out, group_.outputs, task.first_token + t) + first;
       const float* residual = op_.residual.data ? row(op_.residual, task.first_token + t) + first : nullptr;
       // These short runs, a whole row apart, defeat the hardware's prefetcher.
       for (Index at = 0; at < 4 * count + kCacheLine && t + kLead < task.tokens; at += kCacheLine) {
@@ -176,7 +197,7 @@ class LinearKernel {
         y = activate(activation, y);
         if (up_sums) {
           Vec up = load(up_sums + t * stride + i, left);
-          if (bias) up += load(bias + op_.out.width + i, left);
+          if (bias) up += load(bias + group_.outputs + i, left);
           y *= up;
         }
         if (residual) y += load(residual + i, left);
@@ -186,33 +207,48 @@ class LinearKernel {
   }
 
   const Linear& op_;
-  Index tokens_;
-  Products products_;
+  Group group_;
   float *sums_, *up_sums_;  // [batch][stride]
 };
 
-// Calls body(kernel) with the kernel for the way that the weights are stored.
+template <class T>
+struct TypeOf {
+  using Type = T;
+};
+
+// Calls body(TypeOf<Products>{}) with the products for the way that the weights are stored.
 template <class Body>
-void with_kernel(const Linear& op, Index rows, Carver& shared, Carver& own, Body body) {
+void with_products(const Linear& op, Body body) {
   const DType dtype = op.weights[0].dtype;
-  if (dtype == DType::packed) return body(LinearKernel<PackedProducts>(op, rows, shared, own));
-  if (op.round_inputs && dtype == DType::bf16) {
-    return body(LinearKernel<DenseProducts<RoundedDot, BF16>>(op, rows, shared, own));
-  }
-  with_type(dtype, [&](auto type) {
-    body(LinearKernel<DenseProducts<FloatDot, decltype(type)>>(op, rows, shared, own));
-  });
+  if (dtype == DType::packed) return body(TypeOf<PackedProducts>{});
+  if (op.round_inputs && dtype == DType::bf16) return body(TypeOf<DenseProducts<RoundedDot, BF16>>{});
+  with_type(dtype, [&](auto type) { body(TypeOf<DenseProducts<FloatDot, decltype(type)>>{}); });
 }
 
 inline Scratch scratch(const Linear& op, const Step&, Index rows, int) {
   Carver shared, own;
-  with_kernel(op, rows, shared, own, [](const auto&) {});
+  with_products(op, [&](auto type) {
+    LinearKernel<typename decltype(type)::Type>(op, {rows, op.out.width}, shared, own);
+  });
   return {shared.used, own.used};
 }
 
 inline void run(const Linear& op, const Step&, Index rows, Worker& worker) {
-  Carver shared{worker.shared}, own{worker.own};
-  with_kernel(op, rows, shared, own, [&](const auto& kernel) { kernel.run(worker); });
+  with_products(op, [&](auto type) {
+    using Products = typename decltype(type)::Type;
+    Carver shared{worker.shared}, own{worker.own};
+    const Group all{rows, op.out.width};
+    const LinearKernel<Products> kernel(op, all, shared, own);
+    const Products& products = kernel.products;
+    for_each_row(worker, products.pieces, [&](Index piece) { products.prepare(piece, all); });
+    worker.team.barrier();
+    share_out<Products>(
+        worker, ceil_div(rows, products.batch), all.outputs, [&](Index) { return products.most_rows; },
+        [&](Index batch, Index first, Index count) {
+          const Index first_token = batch * products.batch;
+          kernel.compute({first_token, lesser(products.batch, rows - first_token), first, count});
+        });
+  });
 }
 
 }  // namespace kvpass::KVPASS_VARIANT

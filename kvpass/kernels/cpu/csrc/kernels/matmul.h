@@ -39,11 +39,15 @@ struct Matmul {
     return Dot::read(padded);
   }
 
-  void pack_inputs(const Operand& x, Index first_token) const {
+  // input(token) yields a token's floats.
+  template <class Input>
+  void pack_inputs(Index first_token, Input input) const {
     Register* packed = inputs + first_token * steps;
     const Index count = tile_tokens(first_token);
+    const float* x[kTileTokens];
+    for (Index t = 0; t < count; ++t) x[t] = input(first_token + t);
     for (Index k = 0; k < width; k += kStep) {
-      for (Index t = 0; t < count; ++t) *packed++ = read(row(x, first_token + t) + k, width - k);
+      for (Index t = 0; t < count; ++t) *packed++ = read(x[t] + k, width - k);
     }
   }
 

@@ -1,0 +1,31 @@
+"""y[..., :n] = x  ->  y = slice_scatter(y, x, -1, 0, n)"""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.fx import Node
+
+from kvpass.passes.graph import aten, insert, val
+from kvpass.torch_private import OpOverload
+
+_SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
+_RESHAPES = (aten.view.default, aten.unsqueeze.default, aten.squeeze.dim, aten.alias.default)
+
+
+class View(NamedTuple):
+    """How a tensor was made of one whose memory it shares."""
+
+    whole: Tensor
+    op: OpOverload
+    args: tuple[Any, ...]
+
+    def written_back(self, before: Node, whole: Node, part: Node) -> Node | None:
+        """The whole after the view has become `part`, or None if the op has no inverse."""
+        if self.op in _SCATTERS:
+            return insert(before, val(whole), _SCATTERS[self.op], whole, part, *self.args)
+        if self.op in _RESHAPES:
+            return insert(before, val(whole), aten.view.default, part, list(self.whole.shape))
+        if self.op is aten.permute.default:
+            order = [dim % self.whole.dim() for dim in self.args[0]]
+            return insert(before, val(whole), self.op, part, sorted(range(len(order)), key=order.__getitem__))
+        return None

@@ -1,0 +1,133 @@
+"""The ops that choose a token's experts, and mix what they yield."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvpass.errors import Unsupported
+from kvpass.kernels.program import WIDEST_NORM
+from kvpass.kernels.triton.launch import Launch, Rows, Site, power_of_two, require, tiles_of
+from kvpass.kernels.triton.primitives import (
+    await_inputs,
+    let_next_start,
+    max_of,
+    min_of,
+    store,
+    sum_of,
+    widened,
+)
+from kvpass.kernels.triton.rowwise import TILE, begin, by_tiles
+
+
+@triton.jit(do_not_specialize=["count"])
+def _by_runs(
+    out: Rows,
+    x: Rows,
+    count: tl.tensor,
+    OP: tl.constexpr,
+    SIZE: tl.constexpr,
+    RESULTS: tl.constexpr,  # of a run
+    RUNS: tl.constexpr,  # in a row
+    AT_ONCE: tl.constexpr,
+    PADDED: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    let_next_start(OVERLAP)
+    await_inputs(OVERLAP)
+    runs, lanes = tl.program_id(0) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None], tl.arange(0, PADDED)[None, :]
+    rows = (runs // RUNS).to(tl.int64)
+    exists, results = (rows < count) & (lanes < SIZE), out.data + rows * out.stride + runs % RUNS * RESULTS
+    values = widened(tl.load(x.data + rows * x.stride + runs % RUNS * SIZE + lanes, exists, other=0))
+    if OP == "sum":
+        store(results, sum_of(values, 1)[:, None], rows < count)
+    elif OP == "softmax":
+        values = tl.where(lanes < SIZE, values, float("-inf"))
+        powers = tl.exp(values - max_of(values, 1)[:, None])
+        store(results + lanes, tl.div_rn(powers, sum_of(powers, 1)[:, None] + 0 * powers), exists)
+    else:
+        # As for torch, a NaN is among the largest.
+        values, is_left = tl.where(values != values, float("inf"), values), exists
+        for rank in range(RESULTS):
+            most = max_of(tl.where(is_left, values, float("-inf")), 1)[:, None]
+            place = min_of(tl.where(is_left & (values == most), lanes, PADDED), 1)[:, None]
+            store(results + rank, place.to(tl.float32), rows < count)
+            is_left = is_left & (lanes != place)
+
+
+def _launch_by_runs(op: str, site: Site, out: Tensor, x: Tensor, size: int, results: int) -> list[Launch]:
+    require(0 < results <= size and x.shape[1] % size == 0, "a run's size does not fit its input")
+    if size > WIDEST_NORM:
+        raise Unsupported(f"it has a {op} over {size} values, and the Triton kernel takes {WIDEST_NORM}")
+    runs, padded = x.shape[1] // size, power_of_two(size)
+    at_once = max(1, TILE // padded)
+    operands = site.operand(out, runs * results), site.operand(x, runs * size), site.rows
+    grid = (tiles_of(site.rows * runs, at_once),)
+    return [Launch(_by_runs, grid, *operands, op, size, results, runs, at_once, padded)]
+
+
+def softmax(site: Site, out: Tensor, x: Tensor, size: int) -> list[Launch]:
+    return _launch_by_runs("softmax", site, out, x, size, size)
+
+
+def sum_runs(site: Site, out: Tensor, x: Tensor, size: int) -> list[Launch]:
+    return _launch_by_runs("sum", site, out, x, size, 1)
+
+
+def top_places(site: Site, out: Tensor, x: Tensor, size: int, count: int) -> list[Launch]:
+    return _launch_by_runs("ranking", site, out, x, size, count)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _take(
+    out: Rows,
+    count: tl.tensor,
+    width: tl.tensor,
+    x: Rows,
+    places: Rows,
+    SIZE: tl.constexpr,
+    RESULTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    RUN: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    rows, columns, exists = begin(count, width, ROWS, RUN, OVERLAP)
+    place = tl.load(places.data + rows * places.stride + columns, exists, other=0)
+    is_valid = (place >= 0) & (place < SIZE)
+    source = columns // RESULTS * SIZE + tl.where(is_valid, place, 0).to(tl.int32)
+    values = widened(tl.load(x.data + rows * x.stride + source, exists))
+    store(out.data + rows * out.stride + columns, tl.where(is_valid, values, float("nan")), exists)
+
+
+def take(site: Site, out: Tensor, x: Tensor, places: Tensor, size: int) -> list[Launch]:
+    runs, width = x.shape[1] // max(1, size), out.shape[1]
+    require(runs > 0 and width % runs == 0, "the places do not divide among the runs")
+    operands = site.repeatable(x, runs * size), site.operand(places, width)
+    return by_tiles(_take, site, out, *operands, size, width // runs)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _mix(
+    out: Rows,
+    count: tl.tensor,
+    width: tl.tensor,
+    x: Rows,
+    shares: Rows,
+    SHARES: tl.constexpr,
+    ROWS: tl.constexpr,
+    RUN: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    rows, columns, exists = begin(count, width, ROWS, RUN, OVERLAP)
+    total = tl.full((ROWS, RUN), 0, tl.float32)
+    for run in range(SHARES):
+        values = widened(tl.load(x.data + rows * x.stride + run * width + columns, exists))
+        share = widened(tl.load(shares.data + rows * shares.stride + run + 0 * columns, exists))
+        total = tl.fma(values, share, total)
+    store(out.data + rows * out.stride + columns, total, exists)
+
+
+def mix(site: Site, out: Tensor, x: Tensor, shares: Tensor) -> list[Launch]:
+    count = shares.shape[1]
+    return by_tiles(
+        _mix, site, out, site.operand(x, count * out.shape[1]), site.operand(shares, count), count
+    )

@@ -1,0 +1,57 @@
+from typing import Any
+
+from torch.fx import Node
+
+from kvpass.kernels import reference, routing
+from kvpass.passes.graph import (
+    Pass,
+    aten,
+    both_orders,
+    calls,
+    insert,
+    is_last_dim,
+    keywords,
+    replace,
+    shaped,
+    val,
+)
+from kvpass.torch_private import named_arguments
+
+
+class FuseExpertGates(Pass):
+    """y = expert_linear(x);  act(y[..., :n]) * y[..., n:]  ->  expert_linear(x, activation=act, gated=True)
+
+    As for a dense MLP, neither half is written to memory.
+    """
+
+    def rewrite(self, node: Node) -> None:
+        if not calls(node, aten.mul.Tensor):
+            return
+        for activated, up in both_orders(node):
+            if not calls(activated, reference.activate):
+                continue
+            both = _halved(activated.kwargs["x"], half=0)
+            if both is None or both is not _halved(up, half=1) or len(both.users) != 2:
+                continue
+            product: Any = both.args[0] if calls(both, aten.reshape.default) else None
+            if calls(product, routing.expert_linear) and _splits_choices(both, product):
+                tokens, width = val(product).shape
+                given = keywords(product) | {"activation": activated.kwargs["activation"], "gated": True}
+                gated = insert(node, shaped([tokens, width // 2]), routing.expert_linear, **given)
+                replace(node, aten.reshape.default, gated, list(val(node).shape))
+                return
+
+
+def _halved(node: Any, half: int) -> Any:
+    """The value of whose columns this is the first or the second half."""
+    if not calls(node, aten.slice.Tensor):
+        return None
+    given, whole = named_arguments(node), node.args[0]
+    width = val(whole).shape[-1]
+    taken = range(width)[given["start"] : given["end"] : given["step"]]
+    is_half = width % 2 == 0 and taken == range(half * width // 2, (half + 1) * width // 2)
+    return whole if is_last_dim(whole, given["dim"]) and is_half else None
+
+
+def _splits_choices(view: Node, product: Any) -> bool:
+    return "gated" not in product.kwargs and val(view).shape[:-1] == val(product.kwargs["chosen"]).shape
