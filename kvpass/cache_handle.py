@@ -13,7 +13,6 @@ from kvpass.optimized import OptimizedGenerate
 from kvpass.runtime.cache.prefix import count_tokens
 from kvpass.runtime.calls import check_salt
 from kvpass.runtime.engine import Engine
-from kvpass.runtime.request import Request
 from kvpass.sizes import format_size
 
 
@@ -71,14 +70,13 @@ class CacheHandle:
             raise KVPassError('With reuse="off" no KV is kept. Call kvpass.optimize(model, reuse="prefix").')
         if (engine := generate.current_engine()) is None:
             return  # it runs on its original code, as a warning has said
-        stable_length = engine.decoder.plan.stable_length
-        if stable_length is not None and max(map(len, prompts)) > stable_length:
+        if not (plan := engine.decoder.plan).serves(max(map(len, prompts))):
             raise KVPassError(
-                f"Past {stable_length} tokens this model rescales its positions, and no KV is reused. "
+                f"Past {plan.stable_length} tokens this model rescales its positions, and no KV is reused. "
                 "Warm a shorter text."
             )
         for prompt in prompts:
-            engine.warm(Request(prompt, salt=cache_salt), pin)
+            engine.warm(engine.request_for(prompt, cache_salt), pin)
 
     def unpin(self, ids: Any, *, cache_salt: str | None = None) -> bool:
         """Takes what `warm` was given, and returns whether that was pinned. Its KV stays until evicted."""
@@ -87,7 +85,9 @@ class CacheHandle:
         if (engine := self._engine()) is None:
             return False
         with engine.exclusive() as cache:
-            unpinned = [cache.unpin(prompt, cache_salt) for prompt in prompts]
+            unpinned = [
+                cache.unpin(prompt, engine.request_for(prompt, cache_salt).salt) for prompt in prompts
+            ]
         return any(unpinned)
 
     def flush(self) -> None:

@@ -21,6 +21,7 @@ from kvpass.runtime import calls
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.generate import EngineLoop
 from kvpass.runtime.progress import Progress
+from kvpass.self_check import check_takes_embeddings
 from kvpass.sizes import parse_size
 from kvpass.speculation_setup import Speculation
 from kvpass.tracked_engine import TrackedEngine
@@ -190,6 +191,9 @@ class OptimizedGenerate:
         fall_back = functools.partial(note, consequence="the call runs on the original code")
         try:
             config = calls.check_settings(self.model, arguments)
+            if arguments.get("inputs_embeds") is not None:
+                calls.check_embeddings(self.model, arguments, engine.decoder)
+                check_takes_embeddings(self.model, engine.decoder)
         except Unsupported as cause:
             fall_back(cause)
             return None

@@ -11,7 +11,6 @@ from transformers import DynamicCache, PreTrainedModel
 from kvpass.errors import KVPassError
 from kvpass.optimized import OptimizedGenerate
 from kvpass.runtime.engine import Engine
-from kvpass.runtime.request import Request
 from kvpass.runtime.returned_cache import fill_cache
 from kvpass.torch_private import CallInterceptor, has_global_forward_hooks, is_being_traced
 from kvpass.transformers_private import CACHE_ARGUMENT
@@ -61,13 +60,13 @@ def _scored(model: PreTrainedModel, given: dict[str, Any]) -> Any:
     ids, labels, length = given["input_ids"], given.get("labels"), given["input_ids"].shape[1]
     use_cache = given.get("use_cache", getattr(model.config.get_text_config(), "use_cache", False))
     if (
-        length > (engine.decoder.plan.stable_length or length)
+        not engine.decoder.plan.serves(length)
         or (use_cache and not engine.decoder.matches_own_cache)
         or (labels is not None and not output.has_usual_loss)
     ):
         return None
 
-    requests = [Request(row, is_private=True) for row in ids.tolist()]
+    requests = [engine.request_for(row, is_private=True) for row in ids.tolist()]
     fields: dict[str, Any] = {}
     with engine.serving(requests):
         logits = engine.all_logits(requests, min(length, given.get("logits_to_keep") or length), output.dtype)

@@ -40,8 +40,7 @@ def _compare(model: PreTrainedModel, decoder: Decoder, tokens: list[int]) -> Non
     positions = list(range(count := len(tokens)))
     with torch.no_grad():
         ids, numbers = torch.tensor([[tokens], [positions]], device=model.device)
-        unwrapped = sharing_tensors(model) if any(map(wrappers_of, model.modules())) else model
-        original = plain_forward(unwrapped, ids, numbers, use_cache=True)
+        original = plain_forward(_unwrapped(model), ids, numbers, use_cache=True)
     # Trained models put huge values in the first token and cancel them at the end, which in 16 bits leaves
     # the original's logits there mostly noise. That token is checked through those that read its KV.
     expected = original.logits[0, 1:].float()
@@ -67,6 +66,25 @@ def _compare(model: PreTrainedModel, decoder: Decoder, tokens: list[int]) -> Non
         raise Unsupported("the compiled model's logits differ from the original's in the self-check")
     cache = original.get(CACHE_ARGUMENT)
     decoder.matches_own_cache = _holds_the_same(getattr(cache, "layers", []), decoder, count, tolerance)
+
+
+def check_takes_embeddings(model: PreTrainedModel, decoder: Decoder) -> None:
+    """Some models scale what they look up, but not the `inputs_embeds` that they are given."""
+    if decoder.takes_embeddings is None:
+        unwrapped = _unwrapped(model)
+        ids = torch.arange(3, 6, device=unwrapped.device)[None] % decoder.vocabulary
+        same = {"attention_mask": torch.ones_like(ids), "use_cache": False, "return_dict": True}
+        same["position_ids"] = torch.arange(3, device=ids.device)[None]
+        with torch.no_grad():
+            expected = unwrapped.forward(input_ids=ids, **same).logits
+            given = unwrapped.forward(inputs_embeds=unwrapped.get_input_embeddings()(ids), **same).logits
+        decoder.takes_embeddings = _is_close(given, expected, 1e-5)
+    if not decoder.takes_embeddings:
+        raise Unsupported("the call passes inputs_embeds, which the model treats otherwise than its own")
+
+
+def _unwrapped(model: PreTrainedModel) -> PreTrainedModel:
+    return sharing_tensors(model) if any(map(wrappers_of, model.modules())) else model
 
 
 def _holds_the_same(cache_layers: list[Any], decoder: Decoder, count: int, tolerance: float) -> bool:

@@ -15,9 +15,18 @@ QWEN = {"kind": "qwen3_moe", "num_experts": 7, "num_experts_per_tok": 3, "moe_in
 TRANSPOSED = {"kind": "aria_text", "moe_num_experts": 4, "moe_topk": 2}
 GROUPED = {
     "kind": "deepseek_v3",
-    "n_routed_experts": 8, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3,
-    "first_k_dense_replace": 1, "moe_intermediate_size": 32, "kv_lora_rank": 24, "q_lora_rank": 24,
-    "qk_rope_head_dim": 16, "qk_nope_head_dim": 8, "v_head_dim": 12, "num_key_value_heads": 4,
+    "n_routed_experts": 8,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 32,
+    "kv_lora_rank": 24,
+    "q_lora_rank": 24,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 12,
+    "num_key_value_heads": 4,
 }
 
 

@@ -33,7 +33,6 @@ CALLS = {
     ),
     "past_key_values": lambda model: INPUTS | {"past_key_values": StaticCache(model.config, 20)},
     "position_ids": lambda model: INPUTS | {"position_ids": torch.arange(5, 14).expand(2, -1)},
-    "inputs_embeds": lambda model: {"inputs_embeds": model.get_input_embeddings()(INPUTS["input_ids"])},
     "output_hidden_states": lambda model: INPUTS | {"output_hidden_states": True},
     "custom_generate": lambda model: INPUTS | {"custom_generate": type(model)._sample},
     "padded on the right": lambda model: {name: tensor.flip(1) for name, tensor in INPUTS.items()},
@@ -93,17 +92,10 @@ def test_guidance_is_served_and_its_second_pass_is_named():
         tiny.assert_parity(optimized, baseline, tiny.prompts(9), guidance_scale=2.0)
 
 
-@pytest.mark.parametrize(
-    ("kind", "rope", "limit"),
-    [
-        # At exactly its maximum, dynamic RoPE keeps the frequencies of the call before.
-        ("llama", {"rope_type": "dynamic", "factor": 4.0}, 31),
-        ("phi3", {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [5.0] * 8}, 32),
-    ],
-)
-def test_rope_that_depends_on_the_length_is_served_up_to_its_switch(kind, rope, limit):
-    lengths = {"max_position_embeddings" if kind == "llama" else "original_max_position_embeddings": 32}
-    optimized, baseline = tiny.pair(kind, rope_parameters=dict(rope), **lengths)
+def test_dynamic_rope_is_served_up_to_its_switch():
+    rope = {"rope_type": "dynamic", "factor": 4.0}
+    optimized, baseline = tiny.pair(rope_parameters=rope, max_position_embeddings=32)
+    limit = 31  # at exactly its maximum, it keeps the frequencies of the call before
     tiny.assert_parity(optimized, baseline, tiny.prompts(20), max_new_tokens=limit - 19)
     with warns_once(optimized, f"may pass {limit} tokens"):
         for new in (limit - 18, 30):

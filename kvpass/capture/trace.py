@@ -1,5 +1,6 @@
 """Captures `(token_ids[1, T], positions[1, T]) -> logits`, without the cache."""
 
+import contextlib
 import inspect
 from typing import Any
 
@@ -13,6 +14,7 @@ from kvpass.capture.experts import capturing_experts
 from kvpass.capture.recorder import Recorder
 from kvpass.errors import Unsupported
 from kvpass.passes.captured_attention import causal_attention
+from kvpass.passes.captured_embeddings import embedded
 from kvpass.passes.graph import Depends, calls, keywords
 from kvpass.transformers_private import (
     attention_implementation,
@@ -43,12 +45,22 @@ def capture(model: PreTrainedModel) -> GraphModule:
         for name, module in twin.named_modules():
             module.register_forward_pre_hook(lambda *_, name=name: recorder.enter_module(name))
             module.register_forward_hook(lambda *_: recorder.leave_module())
+        _mark_embeddings(twin, recorder)
         original = attention_implementation(model.config)
         with capturing_attention(recorder, original), capturing_experts(recorder), recorder.recording():
             logits = plain_forward(twin, token_ids, positions, use_cache=False).logits
         graph = recorder.finish(logits)
     _check_layers(model, [keywords(node) for node in graph.nodes if calls(node, causal_attention)])
     return GraphModule(nn.Module(), graph)
+
+
+def _mark_embeddings(model: PreTrainedModel, recorder: Recorder) -> None:
+    def mark(_: nn.Module, __: Any, output: Any) -> Tensor | None:
+        is_of_tokens = isinstance(output, Tensor) and output.shape[:-1] == (1, _TOKENS)
+        return recorder.call_opaque(embedded, x=output) if is_of_tokens else None
+
+    with contextlib.suppress(NotImplementedError):
+        model.get_input_embeddings().register_forward_hook(mark)
 
 
 def _check_layers(model: PreTrainedModel, layers: list[dict[str, Any]]) -> None:

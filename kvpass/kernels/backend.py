@@ -35,6 +35,10 @@ class Backend(ABC):
     def run(self, step: Step, segments: range, times: OpTimes | None = None) -> None: ...
 
     @abstractmethod
+    def overwrite(self, slot: Slot, step: Step, rows: list[int], values: Tensor) -> None:
+        """Between two ranges: replaces these rows of an activation that the first has computed."""
+
+    @abstractmethod
     def logits(self, step: Step) -> Tensor:
         """After the last segment of a step that wants rows: their logits, the caller's to keep."""
 

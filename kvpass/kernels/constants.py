@@ -10,6 +10,10 @@ def literal(values: list[float], shape: list[int], dtype: torch.dtype, device: t
     return torch.tensor(values, dtype=dtype, device=device).view(shape)
 
 
+def last_position(value: int) -> Tensor:
+    return torch.tensor(value, device="cpu")
+
+
 def guard(x: Tensor, expected: float) -> None:
     """The model's Python code read `x` while it was captured, so the plan holds only for that value."""
     if x.item() != expected:

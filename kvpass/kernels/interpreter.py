@@ -19,6 +19,7 @@ _NAMED_OPS: dict[str, Any] = {
     for op in (
         *STEP_OPS,
         constants.literal,
+        constants.last_position,
         constants.guard,
         placement_ops.outside,
         placement_ops.join,

@@ -59,6 +59,10 @@ class NativeBackend(Backend):
                 for instruction, taken in zip(instructions, seconds, strict=True):
                     times.add(instruction.label, taken)
 
+    def overwrite(self, slot: Slot, step: Step, rows: list[int], values: Tensor) -> None:
+        activation = self._rows(slot, step)
+        activation[rows] = values.to(activation)
+
     def logits(self, step: Step) -> Tensor:
         self._torch_values.clear()
         return self._rows(self.plan.logits, step).clone()

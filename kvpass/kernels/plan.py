@@ -110,6 +110,13 @@ class Plan:
     layers: list[LayerKV]
     logits: Slot
     stable_length: int | None  # past this many tokens, the model changes how it treats earlier ones
+    # The constant that stands for the text's last position, if past `stable_length` only the position
+    # table changes, and only once.
+    last_position: Slot | None = None
+    embeddings: Slot | None = None  # the tokens' embeddings, if nothing else is computed from their ids
+
+    def serves(self, length: int) -> bool:
+        return self.last_position is not None or length <= (self.stable_length or length)
 
     def instructions(self) -> Iterator[Instruction]:
         for segment in self.segments:

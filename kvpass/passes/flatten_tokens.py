@@ -11,6 +11,7 @@ from kvpass.errors import Unsupported
 from kvpass.kernels import constants, reference, routing
 from kvpass.kernels.interpreter import name_of
 from kvpass.passes.captured_attention import causal_attention
+from kvpass.passes.captured_embeddings import embedded
 from kvpass.passes.graph import (
     Pass,
     arguments,
@@ -93,6 +94,12 @@ class FlattenTokens(Pass):
         is_fp32 = all(getattr(val(n), "dtype", None) == torch.float32 for n in (node, *self._varying(node)))
         if node.target in _MOVES and all(map(self._has_dtype_of(node), node.all_input_nodes)):
             return self._move(node)
+        if calls(node, embedded):
+            layout = self._pointwise(node, reference.narrow, x=node.kwargs["x"])
+            [whole] = layout.sources
+            whole.kwargs = keywords(whole) | {"start": 0, "width": val(whole).shape[1]}
+            whole.meta["is_embeddings"] = True
+            return layout
         if is_fp32 and node.target in _BLANKS and val(node).shape.count(self._tokens) == 1:
             # Any values will do, and those of its input cost nothing.
             source = self._layouts[arguments(node)[0]]

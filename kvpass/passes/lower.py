@@ -7,10 +7,20 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from kvpass.kernels import reference
+from kvpass.kernels import constants, reference
 from kvpass.kernels.interpreter import name_of
 from kvpass.kernels.plan import Instruction, LayerKV, Plan, PositionTable, Slot
-from kvpass.passes.graph import ancestors, arguments, calls, find_input, is_constant, keywords, val
+from kvpass.passes.graph import (
+    Depends,
+    ancestors,
+    arguments,
+    calls,
+    depends,
+    find_input,
+    is_constant,
+    keywords,
+    val,
+)
 
 
 def lower(graph: Graph) -> Plan:
@@ -52,7 +62,25 @@ def lower(graph: Graph) -> Plan:
         layers=[_layer(node, slots) for node in step if calls(node, reference.attend)],
         logits=slots[logits],
         stable_length=graph.output_node().meta.get("stable_length"),
+        last_position=slots.get(_last_position(graph, step)),
+        embeddings=slots.get(_embeddings(graph, step)),
     )
+
+
+def _last_position(graph: Graph, step: list[Node]) -> Any:
+    frozen = graph.find_nodes(op="call_function", target=constants.last_position)
+    if len(frozen) != 1 or not graph.output_node().meta.get("switches_once"):
+        return None
+    return None if frozen[0] in ancestors(step) else frozen[0]
+
+
+def _embeddings(graph: Graph, step: list[Node]) -> Any:
+    marked = [node for node in step if node.meta.get("is_embeddings")]
+    if len(marked) != 1:
+        return None
+    before = {node for node in ancestors(marked) if depends(node) == Depends.TOKENS} - {*marked}
+    is_sole_way = all(user in before or user in marked for node in before for user in node.users)
+    return marked[0] if is_sole_way else None
 
 
 def _width(node: Node) -> int:

@@ -45,7 +45,7 @@ class Beams:
             if parent in parents:
                 parents.remove(child := parent)
             else:
-                child = Request(parent.tokens.copy(), parent.chunk, parent.salt, parent.longest)
+                child = parent.twin()
                 self._requests.append(child)
                 self._engine.fork(parent, child)
             children[parent, token] = child

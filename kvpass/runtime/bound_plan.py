@@ -16,6 +16,7 @@ class BoundPlan:
         self.constants = constants
         self.segments = [list(segment) for segment in plan.segments]
         self.layers = list(plan.layers)
+        self.embeddings = plan.embeddings
         others = plan.position_table.program if plan.position_table else []
         used = [*constants, *(slot for i in (*self, *others) for slot in (i.out, *i.inputs))]
         self._indices = itertools.count(1 + max(slot.index for slot in (*used, plan.positions)))
@@ -25,7 +26,9 @@ class BoundPlan:
 
     @property
     def plan(self) -> Plan:
-        return dataclasses.replace(self._original, segments=self.segments, layers=self.layers)
+        return dataclasses.replace(
+            self._original, segments=self.segments, layers=self.layers, embeddings=self.embeddings
+        )
 
     @property
     def constants_in_use(self) -> dict[Slot, Any]:
@@ -34,6 +37,17 @@ class BoundPlan:
             slot for instruction in (*self, *(table.program if table else ())) for slot in instruction.inputs
         )
         return {slot: self.constants[slot] for slot in read if slot in self.constants}
+
+    def cut_after(self, slot: Slot) -> int:
+        """Ends a segment where this is computed, and returns the index of the next."""
+        index, at = next(
+            (index, at + 1)
+            for index, segment in enumerate(self.segments)
+            for at, i in enumerate(segment)
+            if i.out == slot
+        )
+        self.segments[index : index + 1] = self.segments[index][:at], self.segments[index][at:]
+        return index + 1
 
     def new_slot(self) -> Slot:
         return Slot(next(self._indices))

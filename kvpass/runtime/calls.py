@@ -18,7 +18,14 @@ from kvpass.weights.dispatched import device_of
 _NAMED = [
     name for name in inspect.signature(GenerationMixin.generate).parameters if name not in ("self", "kwargs")
 ]
-_HARMLESS = {"input_ids", "attention_mask", "tokenizer", "trust_remote_code", "logits_to_keep"}
+_HARMLESS = {
+    "input_ids",
+    "attention_mask",
+    "tokenizer",
+    "trust_remote_code",
+    "logits_to_keep",
+    "inputs_embeds",
+}
 FOR_ASSISTANT = ("assistant_model", "assistant_tokenizer")
 _CACHE_NAMES = ("past_key_values", CACHE_ARGUMENT)
 
@@ -92,37 +99,20 @@ def _is_served(name: str, value: Any, config: GenerationConfig) -> bool:
     return name in ("output_attentions", "output_hidden_states") and value is False
 
 
+def check_embeddings(model: PreTrainedModel, arguments: dict[str, Any], decoder: Decoder) -> None:
+    """The original code has errors of its own for those that do not fit."""
+    given, passed = arguments["inputs_embeds"], passed_cache(arguments)
+    if decoder.embedding_width is None:
+        raise Unsupported("the call passes inputs_embeds, and the model reads more of a token than that")
+    is_batch = isinstance(given, Tensor) and given.dim() == 3 and given.numel()
+    if not is_batch or (given.shape[2], given.dtype) != (decoder.embedding_width, model.dtype):
+        wanted = f"{model.dtype} [batch, length, {decoder.embedding_width}]"
+        raise Unsupported(f"the call passes inputs_embeds that are not {wanted}")
+    if passed and passed.cache.get_seq_length():
+        raise Unsupported("the call passes inputs_embeds together with a filled cache")
+
+
 def passed_cache(arguments: dict[str, Any]) -> PassedCache | None:
     mask = arguments.get("attention_mask")
     caches = (arguments[name] for name in _CACHE_NAMES if arguments.get(name) is not None)
     return next((PassedCache(cache, None if mask is None else mask.shape[-1]) for cache in caches), None)
-
-
-def unpadded_prompts(
-    input_ids: Tensor, mask: Tensor | None, growth: int, config: GenerationConfig, decoder: Decoder
-) -> list[list[int]]:
-    """Each row's real tokens. Raises Unsupported where dropping the others would change the answer."""
-    plan, prompts = decoder.plan, input_ids.tolist()
-    if mask is not None:
-        if mask.shape != input_ids.shape or not ((mask == 0) | (mask == 1)).all():
-            raise Unsupported("the attention mask is not a 0 or 1 for each token")
-        kept = mask.bool()
-        if not kept.any(1).all():
-            raise KVPassError(
-                "A prompt in the batch is empty: its attention mask is all zeros. Leave it out."
-            )
-        if not kept[:, -1].all():
-            raise Unsupported(
-                "the prompts are padded on the right (set the tokenizer's padding_side to 'left')"
-            )
-        # A window counts columns, masked or not.
-        if any(layer.window for layer in plan.layers) and (kept[:, :-1] & ~kept[:, 1:]).any():
-            raise Unsupported("the attention mask has holes, and the model has a sliding window")
-        prompts = [row[keep].tolist() for row, keep in zip(input_ids, kept.to(input_ids.device), strict=True)]
-    if plan.stable_length is not None and max(map(len, prompts)) + growth > plan.stable_length:
-        raise Unsupported(
-            f"the text may pass {plan.stable_length} tokens, where the model rescales its positions"
-        )
-    if config.return_dict_in_generate and config.use_cache and not decoder.matches_own_cache:
-        raise Unsupported("return_dict_in_generate returns a cache, and this model's has a layout of its own")
-    return prompts

@@ -1,6 +1,6 @@
 """A plan bound to weights and a backend: the function from a step to its logits."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -50,6 +50,8 @@ class Decoder:
             share = sum(contents_of(tensor).nbytes for tensor in bound.constants_in_use.values())
         self.streamed = stream(bound, weight_memory, backend, device)
         self.step_tokens = ranks.least("sizing its steps", self.streamed.step_tokens)
+        self.embedding_width = next((i.width for i in bound if i.out == bound.embeddings), None)
+        self._after_embeddings = bound.embeddings and bound.cut_after(bound.embeddings)
         self.backend: Backend
         if set(devices := devices_of(bound, device)) != {device}:
             self.backend = spread = SpreadBackend(backend, bound, devices)
@@ -64,14 +66,30 @@ class Decoder:
         self.copied_weights = weights.copied
         # Whether the pool holds what the model's own transformers cache would. The self-check finds out.
         self.matches_own_cache = False
-        self.positions = PositionRows(self.backend, weights.for_position_table)
+        # Whether the model itself puts `inputs_embeds` where the plan's embeddings are, once that is known.
+        self.takes_embeddings: bool | None = None
+        self.positions = PositionRows(self.backend, weights.for_position_table, bound.constants)
 
-    def __call__(self, step: Step, times: OpTimes | None = None) -> Tensor:
+    def __call__(
+        self,
+        step: Step,
+        times: OpTimes | None = None,
+        is_long: bool = False,  # its texts are past the plan's stable length
+        embeddings: Sequence[tuple[int, Tensor]] = (),  # from each of these rows on, in place of the ids'
+    ) -> Tensor:
         """Writes the step's KV, for which room must be reserved, and returns the wanted rows' logits."""
-        self.positions.reserve(max(step.positions) + 1)
+        self.positions.reserve(max(step.positions) + 1, is_long)
         subject = step.token_ids, step.positions, step.lengths, step.wanted, step.parents
+        plan, first = self.backend.plan, 0
         with self.ranks.computing(subject):
-            self.backend.run(step, range(len(self.backend.plan.segments)), times)
+            if embeddings:
+                assert plan.embeddings and self._after_embeddings
+                self.backend.run(step, range(first := self._after_embeddings), times)
+                rows = [row for start, values in embeddings for row in range(start, start + len(values))]
+                self.backend.overwrite(
+                    plan.embeddings, step, rows, torch.cat([part for _, part in embeddings])
+                )
+            self.backend.run(step, range(first, len(plan.segments)), times)
         return self.backend.logits(step) if step.wanted else torch.empty(0, 0)
 
     def read_kv(

@@ -55,7 +55,8 @@ class Engine:
     @contextmanager
     def serving(self, requests: Sequence[Request]) -> Iterator[None]:
         """However the block ends, the requests let go of their KV."""
-        with self.ranks.together("serving prompts", [(r.tokens, r.chunk) for r in requests]):
+        prompts = [(r.tokens, r.chunk, r.embeddings is not None and r.salt) for r in requests]
+        with self.ranks.together("serving prompts", prompts):
             try:
                 if self.ranks.count > 1:
                     self._line_up()
@@ -82,6 +83,7 @@ class Engine:
             with self.exclusive() as cache:
                 for request in () if steps else requests:
                     cache.settle(request)
+                    _pass_switch(cache, request)
                 # Another thread's step may have done the work.
                 if not any(request.pending for request in requests):
                     return steps
@@ -132,6 +134,13 @@ class Engine:
                 self._scheduler.remove(request)
                 cache.release(request, keep=keep)
 
+    def request_for(self, tokens: list[int], salt: str | None = None, is_private: bool = False) -> Request:
+        """For a text that will not grow."""
+        request, plan = Request(tokens, salt=salt, is_private=is_private), self.decoder.plan
+        return (
+            request.make_long() if plan.last_position and len(tokens) > (plan.stable_length or 0) else request
+        )
+
     def warm(self, request: Request, pin: bool) -> None:
         with self.serving([request]):
             self.run([request])
@@ -142,7 +151,7 @@ class Engine:
 
     def score(self, tokens: list[int]) -> Tensor:
         """The logits after every token, with the bits that `run` would give one by one. Nothing is cached."""
-        with self.serving(requests := [Request(tokens, is_private=True)]):
+        with self.serving(requests := [self.request_for(tokens, is_private=True)]):
             return self.all_logits(requests, len(tokens), torch.float32)[0]
 
     def all_logits(self, requests: Sequence[Request], count: int, dtype: torch.dtype) -> Tensor:
@@ -176,9 +185,9 @@ class Engine:
                 self._torn = False
                 raise KVPassError(explain_shortage(cache, requests, shortage)) from None
             # From the start again, if the cache was cleared under it.
-            step = Batch([(request, wanted.stop) for request in requests], {}).step()
+            step = (batch := Batch([(request, wanted.stop) for request in requests], {})).step()
             rows = [row for end in accumulate(step.lengths) for row in range(end - len(wanted), end)]
-            logits = self.decoder(dataclasses.replace(step, wanted=rows))
+            logits = self.decoder(dataclasses.replace(step, wanted=rows), is_long=batch.is_long)
             for request in requests:
                 cache.advance(request, wanted.stop)
             return logits
@@ -212,7 +221,7 @@ class Engine:
             self._cache.open_up_to(request, end)
         # A step that is interrupted counts for nothing, and leaves nothing to repair.
         self._torn = False
-        logits = self.decoder(batch.step(), times)
+        logits = self.decoder(batch.step(), times, batch.is_long, batch.embeddings)
         self._torn = True
         finishing = batch.finishing
         # A draft token whose KV overflows can spoil its neighbours' sums, so the next step goes without.
@@ -275,6 +284,15 @@ class Engine:
                 f"The text has reached {len(request.tokens)} tokens, but {owner} only {end} positions. "
                 "Shorten the prompt, or lower max_new_tokens."
             )
+
+
+def _pass_switch(cache: PrefixCache, request: Request) -> None:
+    if request.switch and 0 < request.switch.position < len(request.tokens):
+        if request.switch.starts_over:
+            cache.release(request)
+            request.make_long()
+        else:
+            request.is_private = True  # no prompt would ever have KV from both tables
 
 
 @contextmanager

@@ -14,9 +14,9 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 from kvpass import debug
 from kvpass.errors import Unsupported
 from kvpass.runtime.beams import Beams
-from kvpass.runtime.calls import unpadded_prompts
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.progress import Progress
+from kvpass.runtime.prompts import requests_for
 from kvpass.runtime.request import Request
 from kvpass.runtime.returned_cache import PassedCache, fill_cache, whole_prompt
 from kvpass.runtime.settings import BEAM_MODES
@@ -47,16 +47,17 @@ class EngineLoop(DecodingLoop):
         has_beams = config.get_generation_mode() in BEAM_MODES
         growth = config.max_length - input_ids.shape[1] - 1  # the last token is returned but never computed
         try:
-            columns = whole_prompt(self._passed, engine, input_ids, mask) if self._passed else input_ids
-            prompts = unpadded_prompts(columns, mask, growth, config, engine.decoder)
+            columns = input_ids if (embeddings := call.get("inputs_embeds")) is None else embeddings
+            if self._passed:
+                columns = whole_prompt(self._passed, engine, columns, mask)
+            requests = requests_for(model, engine.decoder, columns, growth, self._salt, call)
         except Unsupported as reason:
             self._on_fallback(reason)
             call.pop("tokenizer", None)
             return original_loop(model, has_beams)(model, input_ids, **call)
 
-        prompts = prompts[:: config.num_beams if has_beams else 1]
-        requests = [Request(ids, config.prefill_chunk_size, self._salt, len(ids) + growth) for ids in prompts]
-        self.progress = progress = Progress(prompt_tokens=sum(map(len, prompts)))
+        requests = requests[:: config.num_beams if has_beams else 1]
+        self.progress = progress = Progress(prompt_tokens=sum(len(request.tokens) for request in requests))
         cache = call.get(CACHE_ARGUMENT) if self._passed or config.return_dict_in_generate else None
         with engine.serving(requests), self._speculator or nullcontext():
             if has_beams:

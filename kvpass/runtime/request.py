@@ -1,12 +1,21 @@
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
 from kvpass.kernels.step import BLOCK_SIZE, blocks_for
 from kvpass.runtime.cache.index import Entry
 from kvpass.runtime.cache.pool import Block
+from kvpass.runtime.cache.prefix import Salt, refined
 from kvpass.runtime.cache.reuse import Reuse
 from kvpass.runtime.draft import Verified
+
+
+class Switch(NamedTuple):
+    """Where a text passes its model's stable length, and takes the second position table."""
+
+    position: int
+    starts_over: bool = True  # all its KV is then computed again with that table
 
 
 @dataclass(eq=False)
@@ -15,9 +24,12 @@ class Request:
 
     tokens: list[int]
     chunk: int | None = None  # the most of its tokens in one step
-    salt: str | None = None  # it shares KV only with requests of the same salt
+    salt: Salt = None  # it shares KV only with requests of the same salt
     longest: int = 0  # the most tokens that it may come to compute, if that is known
     is_private: bool = False  # it reuses no KV, and leaves none
+    # [tokens, width], in the place of its first ids, which are then 0. Its salt has to name them.
+    embeddings: Tensor | None = None
+    switch: Switch | None = None
     computed: int = 0  # how many tokens have their KV
     logits: Tensor | None = None  # [vocabulary], after its last token
     reuse: Reuse | None = None
@@ -32,6 +44,21 @@ class Request:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def is_long(self) -> bool:
+        """Whether its next token takes the second position table."""
+        return self.switch is not None and self.computed >= self.switch.position
+
+    def make_long(self) -> "Request":
+        """All its tokens take the second position table. It must have no KV."""
+        self.switch, self.salt = Switch(0), long_salt(self.salt)
+        return self
+
+    def twin(self) -> "Request":
+        """With the same text, and no KV yet."""
+        given = self.chunk, self.salt, self.longest, self.is_private, self.embeddings, self.switch
+        return Request(self.tokens.copy(), *given)
 
     @property
     def first_open(self) -> int:
@@ -52,3 +79,7 @@ class Request:
             return numbers, [0] * count
         exact = [numbers[0], *[0] * (self.first_open - 1), *(block.number for block in self.open_blocks)]
         return exact[:count], [0, *numbers[1:], 0][:count]
+
+
+def long_salt(salt: Salt) -> Salt:
+    return refined(salt, b"past the stable length")

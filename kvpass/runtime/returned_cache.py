@@ -44,7 +44,7 @@ def fill_cache(
     for layer in range(len(engine.decoder.plan.layers)):
         keys, values = zip(*(engine.read_kv(request, layer) for request in requests), strict=True)
         cache.update(spread(keys), spread(values), layer)
-    if type(cache) is DynamicCache:
+    if type(cache) is DynamicCache and requests[0].embeddings is None:
         ids = torch.full(is_token.shape, _MASKED, device="cpu")
         ids[is_token.cpu()] = ids.new_tensor([token for request in requests for token in request.tokens])
         # Plain values, so that a copy of the cache is known too, and a saved one loads without kvpass.

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
 from kvpass.runtime.draft import Draft
@@ -22,6 +23,20 @@ class Batch:
     def finishing(self) -> dict[Request, int]:
         """Those that reach their last token, in the order of the wanted rows, and how many each has."""
         return {request: self._nodes(request) for request, end in self.ends if end == len(request.tokens)}
+
+    @property
+    def is_long(self) -> bool:
+        return any(request.is_long for request, _ in self.ends)
+
+    @property
+    def embeddings(self) -> list[tuple[int, Any]]:
+        """Those that requests bring with them, each run with its first row in the step."""
+        runs, row = [], 0
+        for request, end in self.ends:
+            if request.embeddings is not None and request.computed < len(request.embeddings):
+                runs.append((row, request.embeddings[request.computed : end]))
+            row += end - request.computed + self._nodes(request) - 1
+        return runs
 
     def step(self) -> Step:
         """The requests must have blocks up to their ends, and for their drafts."""
@@ -86,10 +101,15 @@ class Scheduler:
 
         With quantised KV, each further block that a request enters takes one of the spare ones.
         """
-        ends, room = [], self.step_tokens
+        ends: list[tuple[Request, int]] = []
+        room = self.step_tokens
         # Decoding requests first: a long prompt must not stall them.
         for request in sorted(self._requests, key=lambda request: request.pending > 1):
+            if ends and request.is_long != ends[0][0].is_long:
+                continue  # a step has one position table
             end = request.computed + min(request.pending, request.chunk or room, room)
+            if request.switch and not request.is_long:
+                end = min(end, request.switch.position)
             if request.open_blocks:
                 opened = request.first_open + len(request.open_blocks)
                 end = min(end, (opened + spare_blocks) * BLOCK_SIZE)

@@ -12,6 +12,8 @@ from kvpass.kernels.step import BLOCK_SIZE
 TOKEN_BYTES = 4
 # A block's tokens, or fewer, as little-endian uint32.
 Tokens = bytes
+# The caller's own is a text, so that none equals one that `refined` has made.
+Salt = str | bytes | None
 
 
 class Prefix(NamedTuple):
@@ -21,15 +23,25 @@ class Prefix(NamedTuple):
     digest: bytes  # BLAKE2b: xxhash can be made to collide, so what is found must match this too
 
     @staticmethod
-    def empty(fingerprint: bytes, salt: str | None) -> "Prefix":
-        mark = b"" if salt is None else b"=" + salt.encode(errors="surrogatepass")
-        return Prefix(fingerprint, fingerprint).then(mark)
+    def empty(fingerprint: bytes, salt: Salt) -> "Prefix":
+        return Prefix(fingerprint, fingerprint).then(_mark(salt))
 
     def then(self, tokens: Tokens) -> "Prefix":
         return Prefix(
             xxhash.xxh3_128_digest(self.address + tokens),
             hashlib.blake2b(self.digest + tokens, digest_size=16).digest(),
         )
+
+
+def refined(salt: Salt, cause: bytes | memoryview) -> bytes:
+    """The salt for KV that depends on something beside its token ids."""
+    return hashlib.blake2b(cause, key=hashlib.blake2b(_mark(salt)).digest(), digest_size=32).digest()
+
+
+def _mark(salt: Salt) -> bytes:
+    if isinstance(salt, str):
+        return b"=" + salt.encode(errors="surrogatepass")
+    return b"" if salt is None else b"#" + salt
 
 
 def block_tokens(tokens: Sequence[int], index: int, end: int | None = None) -> Tokens:

@@ -11,7 +11,7 @@ from kvpass.runtime.cache.disk import DiskTier
 from kvpass.runtime.cache.host import HostTier
 from kvpass.runtime.cache.index import Entry, PrefixIndex
 from kvpass.runtime.cache.pool import Block
-from kvpass.runtime.cache.prefix import Prefix, block_tokens, common_tokens
+from kvpass.runtime.cache.prefix import Prefix, Salt, block_tokens, common_tokens
 from kvpass.runtime.cache.storage import KVStorage
 from kvpass.runtime.request import Request
 
@@ -55,7 +55,7 @@ class PrefixCache:
         """Whether a sequence's block of this index is sealed once it is full."""
         return self._quantised and index > 0
 
-    def walk(self, tokens: Sequence[int], salt: str | None, end: int) -> tuple[Prefix, list[Entry]]:
+    def walk(self, tokens: Sequence[int], salt: Salt, end: int) -> tuple[Prefix, list[Entry]]:
         """The full blocks that are listed of the tokens before `end`, and the prefix that they make."""
         prefix, entries = Prefix.empty(self._fingerprint or b"", salt), []
         for index in range(end // BLOCK_SIZE):
@@ -213,7 +213,7 @@ class PrefixCache:
         self.budget.free(own)
         self._detach(request)
 
-    def pin(self, tokens: Sequence[int], salt: str | None) -> None:
+    def pin(self, tokens: Sequence[int], salt: Salt) -> None:
         """Keeps what is cached of these tokens from being evicted."""
         parent, entries = self.walk(tokens, salt, len(tokens))
         rest = block_tokens(tokens, len(entries))
@@ -223,7 +223,7 @@ class PrefixCache:
         self.unpin(tokens, salt)
         self._pins[_name_of(tokens, salt)] = entries
 
-    def unpin(self, tokens: Sequence[int], salt: str | None) -> bool:
+    def unpin(self, tokens: Sequence[int], salt: Salt) -> bool:
         entries = self._pins.pop(_name_of(tokens, salt), None)
         self.index.release(entries or ())
         return entries is not None
@@ -295,6 +295,6 @@ class PrefixCache:
         return entry
 
 
-def _name_of(tokens: Sequence[int], salt: str | None) -> Prefix:
+def _name_of(tokens: Sequence[int], salt: Salt) -> Prefix:
     runs = (block_tokens(tokens, index) for index in range(blocks_for(len(tokens))))
     return Prefix.empty(b"", salt).then(b"".join(runs))

@@ -66,6 +66,8 @@ class _Sharder:
             for instruction in segment:
                 self._rewrite(instruction)
         self._gather_shares(logits, into=logits)
+        held = self._bound.embeddings and self._held[self._bound.embeddings]
+        self._bound.embeddings = held.slot if held and held.columns.all() else None
 
     def _rewrite(self, instruction: Instruction) -> None:
         demand, rank, out = self._demand, self._ranks.rank, instruction.out

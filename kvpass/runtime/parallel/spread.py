@@ -52,6 +52,10 @@ class SpreadBackend(Backend):
             if start < stop:
                 part.run(step, range(start - indices[0], stop - indices[0]), times)
 
+    def overwrite(self, slot: Slot, step: Step, rows: list[int], values: Tensor) -> None:
+        owner = next(part for part in self.parts if any(i.out == slot for i in part.plan.instructions()))
+        owner.overwrite(slot, step, rows, values)
+
     def logits(self, step: Step) -> Tensor:
         self._in_transit.clear()
         return self.parts[-1].logits(step).to(self.device)

@@ -101,6 +101,8 @@ class Speculator:
             self._study(request, Verified(root, len(request.tokens) - 2, request.logits[None]))
         trust = self._catch_up(request)
         deepest = min(request.longest, self._engine.decoder.positions.end) - len(request.tokens)
+        if request.switch and request.switch.position >= len(request.tokens):
+            deepest = min(deepest, request.switch.position - len(request.tokens))
         self._trees[request] = GrowingTree(request, trust, deepest, self._engine.decoder.vocabulary)
         return self._trees[request]
 

@@ -2,6 +2,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from kvpass.runtime.cache.prefix import Salt
 from kvpass.runtime.request import Request
 from kvpass.runtime.speculation.drafter import Clue, Drafter, Kind, Path, context_of
 
@@ -46,7 +47,7 @@ class SuffixIndex(Drafter):
             for r, path in zip(requests, paths, strict=True)
         ]
 
-    def _clues(self, salt: str | None, context: Path) -> list[Clue]:
+    def _clues(self, salt: Salt, context: Path) -> list[Clue]:
         """Each token counts once, for the longest suffix that it followed."""
         clues: dict[int, Clue] = {}
         for length in _ODDS:
@@ -59,12 +60,12 @@ class SuffixIndex(Drafter):
         entry = self._find(request.salt, tuple(request.tokens[max(0, position - _LONGEST) : position]))
         return entry > 0 and entry & _TOKEN == request.tokens[position]
 
-    def _find(self, salt: str | None, suffix: Path) -> int:
+    def _find(self, salt: Salt, suffix: Path) -> int:
         key = hash((salt, suffix))
         entry: int = self._entries[key % _ENTRIES]
         return entry if entry & _CHECK == key & _CHECK else 0
 
-    def _add(self, salt: str | None, context: Path, token: int) -> None:
+    def _add(self, salt: Salt, context: Path, token: int) -> None:
         for length in _ODDS:
             if length <= len(context):
                 key = hash((salt, context[-length:]))
