@@ -14,6 +14,7 @@ import kvpass
 from benchmarks.contestants import Contestant, Generate
 from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.machine import Ceilings, describe_cpu, output_of
+from kvpass.weights.matrices import matrices_of
 
 Rates = dict[str, list[float]]  # a contestant's tokens a second in each round
 
@@ -89,6 +90,9 @@ def _print_shares(
     layers = sum(
         p.numel() for p in model.parameters() if not any(p is other for other in (head, *embeddings))
     )
+    # A token meets only the experts that it chooses.
+    stacks = [matrix for matrix in matrices_of(model).values() if matrix.experts]
+    layers -= sum(m.weight.numel() * (m.experts - config.num_experts_per_tok) // m.experts for m in stacks)
     # A step reads the layers, the head, and on average half of the final KV.
     step_bytes = 2 * (layers + head.numel()) + kvpass.report(model).kv_bytes_per_token * args.decode / 2
     # The last layer is counted only up to its attention: the rest of it runs for one token.

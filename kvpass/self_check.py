@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from kvpass.capture.trace import plain_forward
 from kvpass.errors import Unsupported
 from kvpass.kernels.step import Step
 from kvpass.runtime.decoder import Decoder
-from kvpass.transformers_private import CACHE_ARGUMENT
+from kvpass.transformers_private import CACHE_ARGUMENT, prepares_own_inputs
 from kvpass.weights.model_tensors import sharing_tensors, wrappers_of
 from kvpass.weights.packed_tensor import format_of
 
@@ -62,10 +62,31 @@ def _compare(model: PreTrainedModel, decoder: Decoder, tokens: list[int]) -> Non
     if any(map(format_of, model.parameters())):
         tolerance = max(tolerance, _TOLERANCE_IF_PACKED)
     middle = expected.nanmedian(-1, keepdim=True).values
-    if not _is_close((actual - middle)[usable], (expected - middle)[usable], tolerance):
+
+    def is_close(logits: Tensor, rows: slice) -> bool:
+        return _is_close(
+            (logits - middle[rows])[usable[rows]], (expected - middle)[rows][usable[rows]], tolerance
+        )
+
+    if not is_close(actual, slice(None)):
         raise Unsupported("the compiled model's logits differ from the original's in the self-check")
+    if prepares_own_inputs(model) and not is_close(_generated_logits(model, ids), slice(-2, None)):
+        raise Unsupported("its generate gives forward other inputs than the tokens and their positions")
     cache = original.get(CACHE_ARGUMENT)
     decoder.matches_own_cache = _holds_the_same(getattr(cache, "layers", []), decoder, count, tolerance)
+
+
+def _generated_logits(model: PreTrainedModel, ids: Tensor) -> Tensor:
+    """After the last two tokens, as the original `generate` computes them."""
+    twin, prompt = sharing_tensors(model), ids[:, :-1]
+    twin.generation_config = GenerationConfig(
+        max_new_tokens=2, output_logits=True, return_dict_in_generate=True
+    )
+    last = int(ids[0, -1])
+    output = twin.generate(
+        prompt, attention_mask=torch.ones_like(prompt), prefix_allowed_tokens_fn=lambda *_: [last]
+    )
+    return torch.cat(output.logits)
 
 
 def check_takes_embeddings(model: PreTrainedModel, decoder: Decoder) -> None:

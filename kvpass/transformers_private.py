@@ -118,6 +118,16 @@ def has_original_loop(model: PreTrainedModel, has_beams: bool = False) -> bool:
     )
 
 
+def prepares_own_inputs(model: PreTrainedModel) -> bool:
+    """Whether its class has a say in what `generate` passes to `forward`."""
+    hooks = (
+        "prepare_inputs_for_generation",
+        "_prepare_position_ids_for_generation",
+        "_update_model_kwargs_for_generation",
+    )
+    return any(getattr(type(model), name, None) is not getattr(GenerationMixin, name, None) for name in hooks)
+
+
 def search_beams(
     model: PreTrainedModel,
     logits: Callable[[Tensor], Tensor],

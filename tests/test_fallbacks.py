@@ -92,6 +92,30 @@ def test_guidance_is_served_and_its_second_pass_is_named():
         tiny.assert_parity(optimized, baseline, tiny.prompts(9), guidance_scale=2.0)
 
 
+def test_token_type_ids_fall_back_and_leave_no_kv():
+    optimized, baseline = tiny.pair("gpt2")
+    inputs = tiny.prompts(70)
+    with warns_once(optimized, "token_type_ids"):
+        typed = inputs | {"token_type_ids": torch.ones_like(inputs["input_ids"])}
+        tiny.assert_parity(optimized, baseline, typed, accelerated=False)
+    tiny.assert_parity(optimized, baseline, inputs)
+    assert kvpass.report(optimized).last.reused_tokens == 0
+
+
+@pytest.mark.parametrize("from_length", [1, 6], ids=["in the prompt", "in the reply"])
+def test_a_class_whose_generate_changes_the_inputs_falls_back(from_length):
+    plain = tiny.model("gpt2")
+
+    class Shifted(type(plain)):
+        def prepare_inputs_for_generation(self, input_ids, **kwargs):
+            inputs = super().prepare_inputs_for_generation(input_ids, **kwargs)
+            return inputs | {"position_ids": inputs["position_ids"] + 2 * (input_ids.shape[1] >= from_length)}
+
+    plain.__class__ = Shifted
+    with pytest.raises(kvpass.KVPassError, match="its generate gives forward other inputs"):
+        kvpass.optimize(plain, strict=True)
+
+
 def test_dynamic_rope_is_served_up_to_its_switch():
     rope = {"rope_type": "dynamic", "factor": 4.0}
     optimized, baseline = tiny.pair(rope_parameters=rope, max_position_embeddings=32)
@@ -114,6 +138,7 @@ def test_dynamic_rope_is_served_up_to_its_switch():
             "neither causal nor a sliding window",
         ),
         ("llama", {"is_causal": False}, "not causal"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
         ("llama", {"sliding_window": 4}, "cache keeps fewer keys"),
         ("llama", {"dtype": torch.float64}, "fp32, bf16 or fp16"),
         ("falcon", {"alibi": True}, "Falcon"),

@@ -44,10 +44,13 @@ def test_reuse_drafts_and_quantised_kv_are_native(kind):
     assert last.reused_tokens >= 192 and last.steps < 15 and len(text) == 230
 
 
-@pytest.mark.parametrize("kind", ["llava", "gemma3", "mistral3", "gemma4", "idefics3"])
+@pytest.mark.parametrize("kind", ["llava", "gemma3", "mistral3", "gemma4", "idefics3", "qwen3_vl"])
 def test_a_text_only_call_to_a_multimodal_model_is_served(kind):
     torch.manual_seed(0)
-    baseline = AutoModelForImageTextToText.from_config(next(tiny_configs(kind)), dtype=torch.float32).eval()
+    config = next(tiny_configs(kind))
+    if kind == "qwen3_vl":
+        config.text_config.rope_parameters["mrope_section"] = [2, 3, 3]
+    baseline = AutoModelForImageTextToText.from_config(config, dtype=torch.float32).eval()
     with (
         pytest.warns(kvpass.FallbackWarning, match="no kernel")
         if kind == "gemma4"

@@ -82,6 +82,16 @@ def test_a_window_holds_exactly_its_keys(length):
     tiny.assert_parity(*tiny.pair("mistral", sliding_window=9), tiny.prompts(length), max_new_tokens=3)
 
 
+def test_a_window_that_is_only_in_the_mask_holds_on_a_hit_of_a_shorter_prefix():
+    window = {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 2}
+    sizes = {"num_experts": 4, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+    optimized, baseline = tiny.pair("qwen2_moe", options={"strict": True}, **window, **sizes)
+    for length in (200, 90):
+        tiny.assert_parity(optimized, baseline, tiny.batch([tiny.text(200)[:length]]))
+    assert tiny.reuse_of(optimized).tokens == 89
+    assert [layer.window for layer in optimized.generate.current_engine().decoder.plan.layers] == [24, 0]
+
+
 @pytest.mark.parametrize(
     "rope",
     [

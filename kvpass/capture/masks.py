@@ -20,7 +20,10 @@ def window_of(mask: MaskFunction, local_size: int | None, device: torch.device) 
 
     def visible(query: int) -> tuple[Tensor, Tensor]:
         keys = torch.arange(query + _LOOK_AHEAD, device=device)
-        return keys, mask(zero, zero, zero + query, keys).expand(keys.shape)
+        try:
+            return keys, mask(zero, zero, zero + query, keys).expand(keys.shape)
+        except IndexError as error:
+            raise Unsupported("its attention mask reads a value for each token") from error
 
     seen_from_far = int(visible(far)[1].sum())
     window = 0 if seen_from_far > far else seen_from_far

@@ -15,7 +15,7 @@ SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
 
 @pytest.mark.parametrize(("capability", "limit"), SHARED_BYTES.items())
 def test_every_kernel_compiles_within_the_shared_memory_of(capability, limit):
-    from kvpass.kernels.triton import attention, linear, packed_weights, pools, rowwise, sealing
+    from kvpass.kernels.triton import linear
 
     # In a process of its own, as here the kernels may be interpreted ones.
     command = [sys.executable, Path(__file__).with_name("compile_ahead.py"), str(capability), str(limit)]
@@ -26,9 +26,7 @@ def test_every_kernel_compiles_within_the_shared_memory_of(capability, limit):
     assert [kernel for kernel in kernels if kernel["products_kept"] < kernel["products"]] == []
 
     assert {kernel["op"] for kernel in kernels} == {op.__name__ for op in STEP_OPS} - {"narrow"}
-    sources = (
-        Path(m.__file__).read_text() for m in (attention, linear, packed_weights, pools, rowwise, sealing)
-    )
+    sources = (path.read_text() for path in Path(linear.__file__).parent.glob("*.py"))
     assert len({kernel["kernel"] for kernel in kernels}) == sum(
         source.count("@triton.jit") for source in sources
     )

@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from optimum.fx.optimization import Transformation
 from torch import nn
 from torch.fx import GraphModule
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from kvpass.capture.recorder import Recorder
 from kvpass.errors import Unsupported
+from kvpass.kernels import routing
 from kvpass.kernels.interpreter import name_of
 from kvpass.kernels.step import BLOCK_SIZE, Step
 from kvpass.passes import pipeline
@@ -100,6 +102,34 @@ def test_duplicates_are_shared_but_one_is_not_true():
 def test_linears_are_recognized_with_either_layout_of_the_weight():
     Case(lambda x, *_: F.linear(x, A, SHIFT), "RecognizeLinears").check("reshape addmm reshape", "linear")
     Case(lambda x, *_: x @ A, "RecognizeLinears").check("reshape mm reshape", "linear")
+
+
+def test_a_routers_ops_are_recognized_and_its_places_stay_floats():
+    def router(x, *_):
+        scores = x[0].softmax(-1)
+        top, places = (scores + SHIFT).topk(3)
+        return scores.gather(1, places) / top.sum(-1, keepdim=True) * SHIFT[places] + places.float()
+
+    Case(router, "RecognizeRouting").check(
+        None, "select softmax add top_places take take sum_runs reshape div take mul add"
+    )
+
+
+@pytest.mark.parametrize(
+    ("halves", "after"),
+    [
+        (lambda y: y.chunk(2, -1), "select expert_linear reshape"),
+        (lambda y: y.chunk(2, -1)[::-1], "select expert_linear reshape slice slice activate mul"),
+    ],
+)
+def test_an_experts_gate_is_fused_only_if_it_is_the_first_half(halves, after):
+    def experts(x, *_):
+        given = {"weights": [A.view(2, 4, 8)], "chosen": torch.ones(TOKENS, 2), "experts": 2}
+        y = _get_current_dispatch_mode().call_opaque(routing.expert_linear, x=x[0], **given)
+        gate, up = halves(y.unflatten(1, (2, 4)))
+        return F.silu(gate) * up
+
+    Case(experts, "FuseExpertGates").check(None, after)
 
 
 def test_a_product_of_two_activations_is_no_linear():
@@ -218,7 +248,7 @@ def test_flattening_turns_other_moves_into_columns():
 
 
 @pytest.mark.parametrize(
-    "op", [lambda x: x.softmax(-1), lambda x: x.sort(-1).values, lambda x: (x > 0).float()]
+    "op", [lambda x: x.log_softmax(-1), lambda x: x.sort(-1).values, lambda x: (x > 0).float()]
 )
 def test_a_token_wise_op_without_a_kernel_stays_a_torch_op(op):
     case = Case(lambda x, *_: op(x), "FlattenTokens")

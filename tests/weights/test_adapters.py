@@ -27,3 +27,15 @@ def test_a_lora_model_follows_its_adapters_as_they_are_switched_disabled_and_mer
         change(baseline)
         tiny.assert_parity(optimized, baseline, inputs)
         assert not torch.equal(tiny.logits(optimized, inputs), first)
+
+
+def test_an_adapter_that_is_loaded_again_under_its_old_name_reuses_no_kv(tmp_path):
+    optimized, baseline = kvpass.optimize(with_adapters(), strict=True), with_adapters()
+    tiny.assert_parity(optimized, baseline, tiny.prompts(70))
+    with torch.no_grad():
+        for name, parameter in baseline.named_parameters():
+            parameter *= -1 if "lora_B" in name else 1
+    baseline.save_pretrained(tmp_path)
+    optimized.load_adapter(tmp_path, "default")
+    tiny.assert_parity(optimized, baseline, tiny.prompts(70))
+    assert kvpass.report(optimized).last.reused_tokens == 0

@@ -102,6 +102,16 @@ def test_a_change_of_dtype_is_noticed():
     assert kvpass.report(optimized).kv_bytes_per_token == wide // 2
 
 
+def test_frequencies_that_a_cast_has_rounded_share_no_kv_with_those_that_loading_keeps(tmp_path):
+    loaded = tiny.model(dtype=torch.bfloat16)
+    cast = copy.deepcopy(loaded).bfloat16()
+    for model in (loaded, cast):
+        tiny.detailed(kvpass.optimize(model, cache_dir=tmp_path), tiny.prompts(200))
+        kvpass.cache(model).flush()
+        assert kvpass.report(model).last.reused_tokens == 0
+    assert not torch.equal(*(tiny.logits(model, tiny.prompts(200)) for model in (loaded, cast)))
+
+
 def test_new_values_need_no_new_capture(captures):
     optimized, _ = tiny.pair()
     CHANGES["edit .data"](optimized)
