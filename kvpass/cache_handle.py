@@ -10,6 +10,7 @@ import torch
 
 from kvpass.errors import KVPassError
 from kvpass.optimized import OptimizedGenerate
+from kvpass.reporting import without_idle_fields
 from kvpass.runtime.cache.prefix import count_tokens
 from kvpass.runtime.calls import check_salt
 from kvpass.runtime.engine import Engine
@@ -34,21 +35,23 @@ class CacheStats:
     disk_errors: int = 0
     host_bytes: int = 0  # of blocks that a GPU has evicted
     host_limit: int = 0
+    approximate_tokens: int = 0  # how many of the reused ones were borrowed from other texts
 
     def to_dict(self) -> dict[str, int]:
-        return dataclasses.asdict(self)
+        return dataclasses.asdict(self, dict_factory=without_idle_fields)
 
     def __str__(self) -> str:
         memory = f"{format_size(self.memory_bytes)} of {format_size(self.memory_limit)}"
         disk = f"{format_size(self.disk_bytes)} of {format_size(self.disk_limit)}, {self.disk_errors} errors"
         host = f"{format_size(self.host_bytes)} of {format_size(self.host_limit)}"
         reused = f"{self.reused_tokens} of {self.prompt_tokens} prompt tokens"
+        approximate = f", {self.approximate_tokens} approximately"
         rows = {
             "memory": f"{memory}, {format_size(self.pinned_bytes)} pinned",
             "holds": f"{self.tokens} tokens in {self.blocks} blocks, after {self.evicted_blocks} evictions",
             **({"host": host} if self.host_limit else {}),
             "disk": disk if self.disk_limit else "not used",
-            "reused": f"{reused}, {self.disk_tokens} from disk",
+            "reused": f"{reused}, {self.disk_tokens} from disk" + approximate * bool(self.approximate_tokens),
         }
         return "\n".join(["kvpass cache", *(f"  {name:<11}{value}" for name, value in rows.items())])
 
@@ -122,6 +125,7 @@ class CacheHandle:
                 prompt_tokens=cache.totals["all"],
                 reused_tokens=cache.totals["reused"],
                 disk_tokens=cache.totals["disk"],
+                approximate_tokens=cache.totals["approximate"],
                 evicted_blocks=cache.budget.evicted_blocks,
                 disk_errors=disk.errors if disk else 0,
                 host_bytes=cache.host.used_bytes if cache.host else 0,

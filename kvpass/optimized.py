@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin, PreTrainedModel
 
-from kvpass.cache_setup import make_cache
+from kvpass.cache_setup import make_engine
 from kvpass.capture.obstacles import check_capturable
 from kvpass.compiler import compile_model
 from kvpass.errors import Unsupported
@@ -181,7 +181,7 @@ class OptimizedGenerate:
             note(f"there is no kernel for {', '.join(ops)}", "that part runs on torch")
         if backend == "torch" and self.options.backend == "auto":
             note(why_no_kernels(device), "the torch backend runs the model")
-        return Engine(decoder, make_cache(decoder, self.options))
+        return make_engine(decoder, self.options, note)
 
     def _loop_for(self, arguments: dict[str, Any], salt: str | None) -> EngineLoop | None:
         engine = self.current_engine()
@@ -219,6 +219,7 @@ def _accelerated_call(progress: Progress, started: float) -> Call:
         tokens_per_s=tokens / (time.perf_counter() - since),
         reuse=progress.reuse,
         tokens_per_step=progress.rounds / progress.steps if progress.steps else None,
+        approximate_tokens=sum(reuse.approximate_tokens for reuse in progress.reuse),
     )
 
 

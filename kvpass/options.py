@@ -1,5 +1,6 @@
 """The options shared by `optimize`, `load` and the `torch.compile` backend."""
 
+import numbers
 import os
 import re
 from collections.abc import Mapping
@@ -17,7 +18,7 @@ SPECULATION_MODES = ("auto", "off", "self")
 _CHOICES: dict[str, tuple[object, ...]] = {
     "weights": (None, *FORMATS),
     "kv": (None, *BITS),
-    "reuse": ("prefix", "off"),
+    "reuse": ("prefix", "off", "chunks"),
     "backend": ("auto", "avx512", "avx2", "generic", "torch", "triton"),
     "strict": (False, True),
     "parallel": (None, "tensor"),
@@ -39,6 +40,7 @@ class Options:
     strict: bool = False
     weight_memory: int | str | None = None
     parallel: str | None = None
+    recompute: float | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -53,12 +55,24 @@ class Options:
                     f"{name}={size!r} is not a size. "
                     'Give a positive number of bytes, or a text such as "512MiB" or "2GB".'
                 )
+        if self.recompute is not None:
+            self._check_recompute()
         if self.cache_dir is not None:
             if self.reuse == "off":
                 raise KVPassError('cache_dir has no use with reuse="off". Leave out one of them.')
             object.__setattr__(self, "cache_dir", _absolute_folder(self.cache_dir))
         elif self.cache_disk is not None:
             raise KVPassError("cache_disk is the size cap of cache_dir, which is not set. Give it a folder.")
+
+    def _check_recompute(self) -> None:
+        share = self.recompute
+        if isinstance(share, bool) or not isinstance(share, numbers.Real) or not 0 <= float(share) <= 1:
+            raise KVPassError(f"recompute={share!r} is not a share. Give a number from 0 to 1, such as 0.15.")
+        if self.reuse != "chunks":
+            raise KVPassError(
+                'recompute is the share of reused chunks to repair. Pass reuse="chunks" with it.'
+            )
+        object.__setattr__(self, "recompute", float(share))
 
     def __new__(cls, **options: Any) -> "Options":
         # The generated __init__ would refuse an unknown name without listing the valid ones.

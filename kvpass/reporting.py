@@ -10,6 +10,7 @@ from kvpass.sizes import format_size
 
 _NEXT_LINE = "\n" + " " * 13
 _MOST_LINES = 8
+_ONLY_IF_ANY = ("streamed_bytes", "approximate_tokens", "recomputed_tokens")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Call:
     tokens_per_s: float  # after the first token
     reuse: list[Reuse] = field(default_factory=list)  # for each row of the batch
     tokens_per_step: float | None = None  # of the longest row; over 1 where drafts were right
+    approximate_tokens: int = 0  # how many of the reused tokens have KV that a cold run would not give
 
     def __str__(self) -> str:
         text = f"{self.prompt_tokens} prompt tokens, {self.new_tokens} new"
@@ -49,10 +51,7 @@ class Report:
     streamed_bytes: int = 0  # of the weights, which every step reads again
 
     def to_dict(self) -> dict[str, Any]:
-        fields = dataclasses.asdict(self)
-        if not self.streamed_bytes:
-            del fields["streamed_bytes"]
-        return fields
+        return dataclasses.asdict(self, dict_factory=without_idle_fields)
 
     def __str__(self) -> str:
         streamed = f", of which each step streams {format_size(self.streamed_bytes)}"
@@ -70,3 +69,7 @@ class Report:
             ]
             rows["reused"] = _NEXT_LINE.join(lines[:_MOST_LINES] + ["..."] * (len(lines) > _MOST_LINES))
         return "\n".join(["kvpass", *(f"  {name:<11}{value}" for name, value in rows.items())])
+
+
+def without_idle_fields(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: value for name, value in fields if value or name not in _ONLY_IF_ANY}

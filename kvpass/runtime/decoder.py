@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kvpass.debug import OpTimes
 from kvpass.kernels.backend import Backend
-from kvpass.kernels.plan import Plan
+from kvpass.kernels.plan import Plan, Slot
 from kvpass.kernels.selection import make_backend
 from kvpass.kernels.step import Step
 from kvpass.runtime.bound_plan import BoundPlan
@@ -51,9 +51,19 @@ class Decoder:
         self.streamed = stream(bound, weight_memory, backend, device)
         self.step_tokens = ranks.least("sizing its steps", self.streamed.step_tokens)
         self.embedding_width = next((i.width for i in bound if i.out == bound.embeddings), None)
-        self._after_embeddings = bound.embeddings and bound.cut_after(bound.embeddings)
+        devices = devices_of(bound, device)
+
+        def cut_after(slot: Slot) -> int:
+            devices.insert(index := bound.cut_after(slot), devices[index - 1])
+            return index
+
+        self._after_embeddings = bound.embeddings and cut_after(bound.embeddings)
+        stores = [instruction.out for instruction in bound if instruction.op == "store_kv"]
+        # The first layer whose KV depends on other tokens.
+        self.probed_layer = min(1, len(stores) - 1)
+        self._after_probe = cut_after(stores[self.probed_layer])
         self.backend: Backend
-        if set(devices := devices_of(bound, device)) != {device}:
+        if set(devices) != {device}:
             self.backend = spread = SpreadBackend(backend, bound, devices)
             self.kv: KVStorage = SpreadStorage(spread.parts, most_kv_bytes)
         else:
@@ -91,6 +101,12 @@ class Decoder:
                 )
             self.backend.run(step, range(first, len(plan.segments)), times)
         return self.backend.logits(step) if step.wanted else torch.empty(0, 0)
+
+    def probe(self, step: Step, is_long: bool) -> None:
+        """Writes the step's KV only as far as `probed_layer`."""
+        self.positions.reserve(max(step.positions) + 1, is_long)
+        with self.ranks.computing((step.token_ids, step.positions)):
+            self.backend.run(step, range(self._after_probe))
 
     def read_kv(
         self, layer: int, blocks: list[int], sealed_blocks: list[int], length: int

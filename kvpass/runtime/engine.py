@@ -17,6 +17,7 @@ from kvpass.runtime.cache import lookup
 from kvpass.runtime.cache.budget import Shortage
 from kvpass.runtime.cache.prefix_cache import PrefixCache
 from kvpass.runtime.cache.shortage import explain_shortage
+from kvpass.runtime.chunks.blending import Blender
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.draft import Draft, Verified
 from kvpass.runtime.parallel.drafts import leaders_drafts
@@ -29,12 +30,13 @@ from kvpass.torch_private import is_out_of_memory
 class Engine:
     """Safe for several threads. No user code runs while its lock is held."""
 
-    def __init__(self, decoder: Decoder, cache: PrefixCache) -> None:
+    def __init__(self, decoder: Decoder, cache: PrefixCache, blender: Blender | None = None) -> None:
         self.decoder = decoder
         self.name = secrets.token_hex(16)  # that no other engine has, in any process
         self.ranks = decoder.ranks
         self.disk = cache.disk
         self._cache = cache
+        self._blender = blender
         self._scheduler = Scheduler(decoder.step_tokens)
         self._lock = threading.Lock()
         self._torn = False  # the bookkeeping was interrupted, perhaps half done
@@ -88,7 +90,8 @@ class Engine:
                 if not any(request.pending for request in requests):
                     return steps
                 try:
-                    self._admit(requests, is_first=not steps)
+                    if not self._admit(requests, is_first=not steps):
+                        continue
                 except Shortage as shortage:
                     # Drafts give way. Their requests compute again what they lose.
                     if drafting := [request for request in cache.requests if request.verified]:
@@ -243,8 +246,11 @@ class Engine:
             if request in self._scheduler and request.pending == 1
         }
 
-    def _admit(self, requests: Sequence[Request], is_first: bool) -> None:
-        """A new request is looked up as late as possible, to find what those before it have computed."""
+    def _admit(self, requests: Sequence[Request], is_first: bool) -> bool:
+        """A new request is looked up as late as possible, to find what those before it have computed.
+
+        False if it has blended a stretch of one instead, which is a step's worth of work.
+        """
         cache, scheduler = self._cache, self._scheduler
         if is_first and not any(request.computed for request in requests):
             cache.check_room(requests)
@@ -259,9 +265,16 @@ class Engine:
                 if request.reuse is None:
                     request.reuse = reuse
                     cache.totals.update(all=len(request.tokens), reused=reuse.tokens, disk=reuse.disk_tokens)
+                if self._blender and request.seeks_chunks:
+                    lookup.go_on_approximately(cache, request)
+            if self._blender and request.seeks_chunks:
+                if self._blender.blend(cache, request):
+                    return False
+                request.seeks_chunks = False
             cache.reserve(request, len(request.tokens))
             scheduler.admit(request)
             queued += request.pending
+        return True
 
     def _had_better_wait(self, request: Request) -> bool:
         if not self._cache.reuses:

@@ -55,6 +55,11 @@ class PositionRows:
             self._backend.bind(self._table.slot, rows)
             self._bound = rows
 
+    def rows(self, positions: int, is_long: bool) -> Tensor:
+        """At least so many, if there is a table."""
+        self.reserve(positions, is_long)
+        return self._rows[is_long]
+
     def _compute(self, start: int, end: int, is_long: bool = False) -> Tensor:
         # On the CPU, where a position past a learned table raises and does not poison the device.
         assert self._table is not None

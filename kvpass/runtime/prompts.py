@@ -32,7 +32,7 @@ def requests_for(
     for row in rows:
         request = Request([0] * len(row), config.prefill_chunk_size, salt, len(row) + growth)
         if row.dim() == 1:
-            request.tokens = row.tolist()
+            request.tokens, request.seeks_chunks = row.tolist(), True
         else:
             request.embeddings = row.detach()
             request.salt = refined(salt, request.embeddings.float().contiguous().cpu().numpy().data)

@@ -53,6 +53,9 @@ class PrefixIndex:
         entry = self._by_address.get(parent.then(tokens).address)
         return entry if entry and entry.parent == parent and entry.tokens == tokens else None
 
+    def lists(self, entry: Entry) -> bool:
+        return self._by_address.get(entry.prefix.address) is entry
+
     def nearest(self, parent: Prefix, tokens: Tokens, sealed: bool = False) -> Entry | None:
         """The child that begins with the most of these tokens."""
         siblings = self._beside(parent.address + (_SEALED if sealed else _EXACT), tokens)

@@ -1,5 +1,7 @@
 """The life of a request's blocks: found or reserved, filled, listed, kept. Not for two threads at once."""
 
+import dataclasses
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -12,6 +14,7 @@ from kvpass.runtime.cache.host import HostTier
 from kvpass.runtime.cache.index import Entry, PrefixIndex
 from kvpass.runtime.cache.pool import Block
 from kvpass.runtime.cache.prefix import Prefix, Salt, block_tokens, common_tokens
+from kvpass.runtime.cache.sources import Sources
 from kvpass.runtime.cache.storage import KVStorage
 from kvpass.runtime.request import Request
 
@@ -24,6 +27,7 @@ class PrefixCache:
         fingerprint: bytes | None,  # of all that KV depends on, beside the tokens; None turns reuse off
         disk: DiskTier | None = None,
         host: HostTier | None = None,
+        lends_chunks: bool = False,
     ) -> None:
         self.storage = storage
         self._quantised = storage.block_bytes[True] > 0
@@ -34,6 +38,8 @@ class PrefixCache:
         self.disk, self.host = disk, host
         self.lower_tiers = [tier for tier in (host, disk) if tier]
         self.index = PrefixIndex(storage.block_bytes)
+        self.sources = Sources(self.index) if lends_chunks else None
+        self._marks = itertools.count()
         before_free = disk.wait_for if disk else lambda block: None
         self.budget = Budget(
             storage, self.index, limit, before_free, host.keep if host else lambda entry: None
@@ -69,7 +75,30 @@ class PrefixCache:
         """The prefix before one of a request's blocks, if that is the next that can be listed."""
         if self._fingerprint is None or request.is_private or index != len(request.entries):
             return None
-        return request.entries[-1].prefix if index else Prefix.empty(self._fingerprint, request.salt)
+        parent = request.entries[-1].prefix if index else Prefix.empty(self._fingerprint, request.salt)
+        return parent.then(request.mark[1]) if request.mark and request.mark[0] == index else parent
+
+    def mark_approximate(self, request: Request, position: int) -> None:
+        """Before any KV from there on is. Its blocks are then listed where no look-up will come."""
+        if request.mark is None:
+            # Of a length that no tokens have.
+            request.mark = position // BLOCK_SIZE, next(self._marks).to_bytes(9, "little")
+
+    def count_approximate(self, request: Request, tokens: int, recomputed: int = 0) -> None:
+        if reuse := request.reuse:
+            request.reuse = dataclasses.replace(
+                reuse,
+                tokens=reuse.tokens + tokens,
+                approximate_tokens=reuse.approximate_tokens + tokens,
+                recomputed_tokens=reuse.recomputed_tokens + recomputed,
+            )
+        self.totals.update(reused=tokens, approximate=tokens)
+
+    def hold(self, entries: Sequence[Entry]) -> None:
+        """A text's first entries, which count as used once more. `index.release` lets go of them."""
+        self.index.hold(entries)
+        for parent, entry in zip([None, *entries], entries, strict=False):
+            _count_use(entry, parent)
 
     def least_bytes(self, requests: Iterable[Request], at_longest: bool = False) -> int:
         """What these requests need at once if they share all that they can."""
@@ -107,6 +136,7 @@ class PrefixCache:
         self.index.hold(parent.entries)
         shared = len(parent.entries)
         child.entries, child.blocks = parent.entries.copy(), parent.blocks[:shared]
+        child.borrowed, child.mark = parent.borrowed.copy(), parent.mark
         try:
             self.reserve(child, parent.computed)
         except Shortage:
@@ -119,6 +149,14 @@ class PrefixCache:
             for source, target in zip(sources, targets, strict=False):
                 self.storage.copy(source, target)
         child.computed = parent.computed
+
+    def take_over(self, request: Request, entries: Sequence[Entry]) -> None:
+        """Gives the request these full blocks, which are a text's first, in the place of all that it has."""
+        self.hold(entries)
+        self.release(request, keep=False)
+        self.requests[request] = None
+        request.entries, request.blocks = list(entries), [entry.block for entry in entries]
+        request.computed = len(entries) * BLOCK_SIZE
 
     def copy_part(self, request: Request, source: Entry | Request, end: int) -> bool:
         """Copy-on-write, up to the position `end`. False if the copy has no room beside its source."""
@@ -208,7 +246,11 @@ class PrefixCache:
             entry.warmed |= warmed
             own = [block for block in own if block != entry.block]
         if keep and self.disk:
-            self.disk.store(request.entries)
+            self.disk.store(request.entries[: request.mark[0] if request.mark else None])
+        if keep and self.sources and request.entries and request.embeddings is None:
+            self.sources.add(
+                request.salt, request.entries, request.tokens[: request.computed], request.borrowed
+            )
         self.index.release(request.entries)
         self.budget.free(own)
         self._detach(request)
@@ -230,6 +272,8 @@ class PrefixCache:
 
     def clear(self) -> None:
         self._pins.clear()
+        if self.sources:
+            self.sources.clear()
         self._reset(())
 
     def repair(self) -> None:
@@ -249,7 +293,7 @@ class PrefixCache:
 
     def _detach(self, request: Request) -> None:
         request.blocks, request.open_blocks, request.entries, request.computed = [], [], [], 0
-        request.verified = None
+        request.verified, request.borrowed, request.mark = None, [], None
         del self.requests[request]
 
     def _trim(self, request: Request) -> None:
@@ -270,8 +314,7 @@ class PrefixCache:
 
     def _use(self, request: Request, entry: Entry) -> None:
         self.index.hold([entry])
-        # Never more than its parent, which must outlast it.
-        entry.uses = min(entry.uses + 1, request.entries[-1].uses) if request.entries else entry.uses + 1
+        _count_use(entry, request.entries[-1] if request.entries else None)
 
     def _extend(self, request: Request, entry: Entry) -> None:
         self._use(request, entry)
@@ -293,6 +336,11 @@ class PrefixCache:
                     self.index.remove(beginning)
                     self.budget.free([beginning.block])
         return entry
+
+
+def _count_use(entry: Entry, parent: Entry | None) -> None:
+    # Never more than its parent, which must outlast it.
+    entry.uses = min(entry.uses + 1, parent.uses) if parent else entry.uses + 1
 
 
 def _name_of(tokens: Sequence[int], salt: Salt) -> Prefix:

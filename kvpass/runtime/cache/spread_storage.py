@@ -56,6 +56,10 @@ class SpreadStorage(KVStorage):
         keys, values = storage.read(layer, blocks, sealed_blocks, length)
         return keys.to(self.device), values.to(self.device)
 
+    def write(self, index: int, blocks: list[int], start: int, keys: Tensor, values: Tensor) -> None:
+        storage, layer = self._places[index]
+        storage.write(layer, blocks, start, keys, values)
+
     def pack(self, block: Block, tokens: int) -> np.ndarray:
         self.order.catch_up()
         return np.concatenate([storage.pack(block, tokens) for storage in self._storages])

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -111,6 +111,16 @@ class KVStorage:
         records = None if layer.sealed is None else self._tensors[layer.sealed][full]
         k, v = read_kv(keys, values, blocks, length, records, layer.bits)
         return k.to(layer.dtype), v.to(layer.dtype)
+
+    def write(self, index: int, blocks: list[int], start: int, keys: Tensor, values: Tensor) -> None:
+        """One layer's, as `read` gives them, to a sequence's exact blocks from the position `start` on."""
+        layer, end = self._layers[index], start + keys.shape[1]
+        edges = [start, *range(start - start % BLOCK_SIZE + BLOCK_SIZE, end, BLOCK_SIZE), end]
+        for first, last in pairwise(edges):
+            block, slot = blocks[first // BLOCK_SIZE], first % BLOCK_SIZE
+            slots, rows = slice(slot, slot + last - first), slice(first - start, last - start)
+            self._tensors[layer.keys][block, :, :, slots] = keys[:, rows].mT
+            self._tensors[layer.values][block, :, slots] = values[:, rows]
 
     def packed_bytes(self, sealed: bool, tokens: int) -> int:
         return self.block_bytes[sealed] * tokens // BLOCK_SIZE

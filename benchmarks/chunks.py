@@ -1,0 +1,129 @@
+"""What `reuse="chunks"` saves and costs. Run it with nothing else running: `make bench-chunks`."""
+
+import argparse
+import sys
+from collections import defaultdict
+from dataclasses import dataclass, field
+from statistics import mean, median
+
+import torch
+import transformers
+from torch import Tensor
+
+import kvpass
+from benchmarks.machine import describe_cpu
+from benchmarks.questions import Case, Question, source_file, towns
+from kvpass.weights.model_tensors import sharing_tensors
+
+_TASKS = {
+    "reordered": "documents of an earlier prompt, in a new order",
+    "warmed": "documents that were warmed one by one",
+    "edited": "a source file after an edit near its top",
+}
+_TOKENS_AN_ANSWER = 5
+
+
+@dataclass
+class Results:
+    seconds: list[float] = field(default_factory=list)  # to the first token, for each case's first question
+    found: list[float] = field(default_factory=list)  # the share of that prompt
+    right: list[bool] = field(default_factory=list)
+    first_logits: list[Tensor] = field(default_factory=list)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--weights", choices=["int8", "int4"])
+    parser.add_argument("--tasks", nargs="+", choices=_TASKS, default=list(_TASKS))
+    parser.add_argument("--cases", type=int, default=4, help="each has 26 questions")
+    parser.add_argument("--recompute", type=float, nargs="+", default=[None], help="shares to try")
+    args = parser.parse_args()
+    if args.cases < 1:
+        parser.error("there must be at least one case")
+    transformers.logging.disable_progress_bar()
+    cold, tokenizer = kvpass.load(args.model, weights=args.weights, strict=True)
+    chunked = {
+        share: kvpass.optimize(sharing_tensors(cold), reuse="chunks", recompute=share, strict=True)
+        for share in args.recompute
+    }
+
+    results: dict[tuple[str, object], Results] = defaultdict(Results)
+    for seed in range(args.cases):
+        asked_cold: dict[object, Results] = {}
+        for task in args.tasks:
+            print(f"case {seed + 1} of {args.cases}: {task}", file=sys.stderr)
+            case = (make := source_file if task == "edited" else towns)(seed)
+            if make not in asked_cold:
+                kvpass.cache(cold).clear()
+                asked_cold[make] = ask(cold, tokenizer, case)
+            _extend(results[task, "cold"], asked_cold[make])
+            for share, model in chunked.items():
+                show(model, tokenizer, case, one_by_one=task == "warmed")
+                _extend(results[task, share], ask(model, tokenizer, case))
+
+    print(f"\n{args.model}, weights={args.weights}, {torch.get_num_threads()} threads of {describe_cpu()}\n")
+    print(
+        "| task | `recompute` | found | first token | against cold | right | of cold's | KL |\n"
+        + "|---" * 8
+        + "|"
+    )
+    for (task, share), ours in results.items():
+        print(
+            f"| {_TASKS[task]} | {'default' if share is None else share} | {row(ours, results[task, 'cold'])} |"
+        )
+
+
+def row(ours: Results, cold: Results) -> str:
+    speed = median(theirs / own for own, theirs in zip(ours.seconds, cold.seconds, strict=True))
+    own, theirs = (torch.stack(each.first_logits).log_softmax(-1) for each in (ours, cold))
+    return (
+        f"{mean(ours.found):.0%} | {median(ours.seconds):.2f} s | {speed:.1f}x | "
+        f"{sum(ours.right)} of {len(ours.right)} | {sum(ours.right) / max(1, sum(cold.right)):.0%} | "
+        f"{(theirs.exp() * (theirs - own)).sum(-1).mean():.3f}"
+    )
+
+
+def show(
+    model: torch.nn.Module, tokenizer: transformers.PreTrainedTokenizerBase, case: Case, one_by_one: bool
+) -> None:
+    """Afterwards the model has seen the case's texts, and nothing else."""
+    (cache := kvpass.cache(model)).clear()
+    if one_by_one:
+        cache.warm(tokenizer(case.seen)["input_ids"])
+    else:
+        model.generate(
+            **_prompt(tokenizer, case.seen, Question("What is this about?", "", ())), max_new_tokens=1
+        )
+
+
+def ask(model: torch.nn.Module, tokenizer: transformers.PreTrainedTokenizerBase, case: Case) -> Results:
+    """Later questions go on from the KV that the first one left, exact or approximate."""
+    results = Results()
+    for question in case.questions:
+        inputs, new = _prompt(tokenizer, case.asked, question), _TOKENS_AN_ANSWER * len(question.answers)
+        details = {"return_dict_in_generate": True, "output_logits": True, "use_cache": False}
+        output = model.generate(**inputs, max_new_tokens=new, do_sample=False, **details)
+        reply = tokenizer.decode(output.sequences[0, inputs["input_ids"].shape[1] :])
+        results.right.append(all(answer in reply for answer in question.answers))
+        results.first_logits.append(output.logits[0][0])
+        if not results.seconds and (last := kvpass.report(model).last):
+            results.seconds, results.found = [last.ttft_s], [last.reused_tokens / last.prompt_tokens]
+    return results
+
+
+def _prompt(
+    tokenizer: transformers.PreTrainedTokenizerBase, parts: list[str], question: Question
+) -> dict[str, Tensor]:
+    messages = [{"role": "user", "content": "".join(parts) + question.text}]
+    text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    return dict(tokenizer(text + question.lead_in, add_special_tokens=False, return_tensors="pt"))
+
+
+def _extend(results: Results, more: Results) -> None:
+    for name, values in vars(more).items():
+        getattr(results, name).extend(values)
+
+
+if __name__ == "__main__":
+    main()

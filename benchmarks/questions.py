@@ -1,0 +1,108 @@
+"""Made-up texts with questions whose answers can be checked. A seed gives the same ones everywhere."""
+
+import random
+from typing import NamedTuple
+
+
+class Question(NamedTuple):
+    text: str
+    lead_in: str  # the reply's first words, so that a few more tokens hold the answer
+    answers: tuple[str, ...]  # the reply has to contain them all
+
+
+class Case(NamedTuple):
+    seen: list[str]  # the parts of an earlier prompt
+    asked: list[str]  # those of the prompt that the questions follow
+    questions: list[Question]
+
+
+_SYLLABLES = ["bar", "den", "fal", "gor", "hel", "kin", "lor", "mar", "nor", "pel", "ras", "sul", "tor", "val", "wen", "zan"]
+_ENDINGS = ["ford", "ton", "wick", "holm", "by", "mouth", "stead", "bridge"]
+_FIRST_NAMES = (
+    ["Anna", "Boris", "Clara", "David", "Elena", "Felix", "Greta", "Hugo", "Irene", "Jonas", "Karin", "Lucas", "Maria", "Oscar", "Paula", "Simon"]
+)
+# For each subject: the words before the answer, the question, and the answers.
+_FACTS = {
+    "mayor": ("The mayor of {} is", "Who is the mayor of {}?", _FIRST_NAMES),
+    "export": (
+        "The main export of {} is",
+        "What is the main export of {}?",
+        ["copper", "wool", "timber", "salt", "cheese", "glass", "honey", "marble", "paper", "rope", "silver", "tea"],
+    ),
+    "emblem": (
+        "The animal on the flag of {} is the",
+        "Which animal is on the flag of {}?",
+        ["bear", "wolf", "otter", "stag", "heron", "falcon", "badger", "lynx", "swan", "horse", "salmon", "boar"],
+    ),
+    "founding": ("{} was founded in the year", "When was {} founded?", list(map(str, range(1100, 1800)))),
+    "festival": (
+        "The festival of {} is held in the month of",
+        "In which month is the festival of {} held?",
+        ["January", "February", "March", "April", "June", "July", "August", "September", "October", "November", "December"],
+    ),
+    "colour": (
+        "The trams of {} are painted",
+        "What colour are the trams of {}?",
+        ["red", "green", "blue", "yellow", "white", "black", "orange", "purple", "brown", "grey"],
+    ),
+}
+_SUBJECTS = ["The old market", "The railway station", "The town library", "The northern quarter", "The harbour wall", "The girls' school", "The corn exchange", "The water tower", "The brewery", "The stone bridge", "The botanical garden", "The county court"]
+_EVENTS = ["was rebuilt after a fire", "stood empty for many years", "draws visitors in summer", "was paid for by local merchants", "has twice been flooded", "is kept by volunteers", "was enlarged between the wars", "appears in several paintings"]
+_REMARKS = ["although few records survive", "and the council still argues about it", "as older residents like to recall", "which the guidebooks seldom mention", "despite the cost", "to the surprise of its neighbours"]
+
+
+def towns(seed: int, count: int = 6) -> Case:
+    """Documents of about 400 tokens in two orders. All tell the same kinds of fact, so they are easily mixed up."""
+    draw = random.Random(seed)
+    names = [start.title() + draw.choice(_ENDINGS) for start in draw.sample(_SYLLABLES, count)]
+    facts = {subject: draw.sample(values, count) for subject, (_, _, values) in _FACTS.items()}
+    documents = []
+    for index, name in enumerate(names):
+        told = [f"{_FACTS[subject][0].format(name)} {values[index]}." for subject, values in facts.items()]
+        filler = [
+            f"{draw.choice(_SUBJECTS)} {draw.choice(_EVENTS)}, {draw.choice(_REMARKS)}." for _ in range(21)
+        ]
+        documents.append(f"Document: {name}\n" + " ".join(draw.sample(told + filler, 27)) + "\n\n")
+
+    def about(subject: str, index: int) -> Question:
+        lead_in, question = (text.format(names[index]) for text in _FACTS[subject][:2])
+        return Question(question, lead_in, (facts[subject][index],))
+
+    questions = [about(*pair) for pair in draw.sample([(s, i) for s in facts for i in range(count)], 21)]
+    for _ in range(5):
+        first, second = draw.sample(range(count), 2)
+        both = f"{names[first]} and {names[second]}"
+        answers = facts["mayor"][first], facts["mayor"][second]
+        questions.append(Question(f"Who are the mayors of {both}?", f"The mayors of {both} are", answers))
+    # No document keeps its place, or the one before it.
+    return Case(documents, documents[1::2][::-1] + documents[::2][::-1][1:] + documents[-2:-1], questions)
+
+
+def source_file(seed: int) -> Case:
+    """A module of about 3,000 tokens, before and after an edit near its top."""
+    draw = random.Random(seed)
+    verbs, nouns = (
+        ["load", "check", "send", "merge", "parse", "store"],
+        ["order", "invoice", "ticket", "parcel", "report", "user"],
+    )
+    names = draw.sample([f"{verb}_{noun}" for verb in verbs for noun in nouns], 36)
+    limits = dict(zip(names, draw.sample(range(100, 1000), len(names)), strict=True))
+    body = "".join(
+        f'def {name}(items, timeout={limit}):\n    """{name.replace("_", " ").capitalize()}s, '
+        f'{draw.choice(_REMARKS)}."""\n    results = []\n    for item in items:\n'
+        f"        if item.{draw.choice(nouns)} is {draw.choice(['None', 'not None'])}:\n"
+        f'            log.warning("skipped %s", item)\n            continue\n'
+        f"        results.append(item.{draw.choice(verbs)}(timeout))\n    return results\n\n\n"
+        for name, limit in limits.items()
+    )
+    old, new = draw.sample(range(10, 100), 2)
+    top = "```python\nimport logging\n{}\nlog = logging.getLogger(__name__)\nMAX_RETRIES = {}\n\n\n"
+    questions = [Question("What is MAX_RETRIES?", "MAX_RETRIES =", (str(new),))] + [
+        Question(
+            f"What is the default timeout of {name}?", f"def {name}(items, timeout=", (str(limits[name]),)
+        )
+        for name in draw.sample(names, 25)
+    ]
+    return Case(
+        [top.format("", old) + body + "```\n"], [top.format("import sys\n", new) + body + "```\n"], questions
+    )

@@ -1,0 +1,135 @@
+"""Finds cached text at any offset of a prompt. The KV itself stays in the prefix cache's blocks."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from kvpass.kernels.step import BLOCK_SIZE
+from kvpass.runtime.cache.index import Entry, PrefixIndex
+from kvpass.runtime.cache.prefix import Salt, count_tokens
+
+# A shorter match saves little once its seam is repaired.
+LEAST_MATCH = 32
+# A text's first tokens become its attention sink. They are thrown away, so that no chunk brings one along.
+SINK_TOKENS = 4
+# A place is an anchor by the hash of the tokens that follow it, so the same text has them at any offset.
+_HASHED_TOKENS, _ONE_ANCHOR_IN = 8, 4
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+_MOST_CONTINUED = 256  # approximate texts that a later prompt may go on from
+_LEAST_PRUNED = 1 << 16  # tokens
+_NOT_LENT = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A text whose request has ended. Its blocks may be evicted, from the last one back."""
+
+    salt: Salt
+    entries: list[Entry]
+    tokens: np.ndarray
+    # The tokens that it lends. Those that it borrowed are left out, as errors would grow with every copy.
+    own: np.ndarray
+    borrowed: tuple[range, ...]
+
+
+class Match(NamedTuple):
+    """A prompt's tokens from `start` to `end` are the source's, `shift` positions later there."""
+
+    source: Source
+    start: int
+    end: int
+    shift: int
+
+
+class Sources:
+    def __init__(self, index: PrefixIndex) -> None:
+        self._index = index
+        self.clear()
+
+    def clear(self) -> None:
+        self._anchors: dict[tuple[Salt, int], tuple[Source, int]] = {}
+        self._approximate: deque[Source] = deque(maxlen=_MOST_CONTINUED)
+        self._added_tokens, self._prune_at = 0, _LEAST_PRUNED
+
+    def add(
+        self, salt: Salt, entries: Sequence[Entry], text: Sequence[int], borrowed: Sequence[range]
+    ) -> None:
+        tokens = np.array(text, np.int64)
+        own = tokens.copy()
+        for run in (range(SINK_TOKENS), *borrowed):
+            own[run.start : run.stop] = _NOT_LENT
+        source = Source(salt, list(entries), tokens, own, tuple(borrowed))
+        for place, key in _anchors_of(own):
+            self._anchors[salt, key] = source, place
+        if borrowed:
+            self._approximate.appendleft(source)
+        self._added_tokens += len(tokens)
+        if self._added_tokens > self._prune_at:
+            self._prune()
+
+    def continued_by(self, salt: Salt, text: Sequence[int]) -> Match | None:
+        """The approximate text that begins with the most of this one."""
+        tokens = np.array(text, np.int64)
+        matches = (
+            Match(source, 0, min(_common(tokens, source.tokens), self._cached(source)), 0)
+            for source in self._approximate
+            if source.salt == salt
+        )
+        return max(matches, key=lambda match: match.end, default=None)
+
+    def matches(self, salt: Salt, text: Sequence[int], start: int) -> list[Match]:
+        """In order, and each ends after `start`. Only the first may begin before it."""
+        tokens, found = np.array(text, np.int64), list[Match]()
+        for place, key in _anchors_of(tokens[start:]):
+            place += start
+            if (found and place < found[-1].end) or (salt, key) not in self._anchors:
+                continue
+            source, there = self._anchors[salt, key]
+            own = source.own[: self._cached(source)]
+            if not (after := _common(tokens[place:], own[there:])):
+                continue
+            first = place - _common(tokens[:place][::-1], own[:there][::-1])
+            # A short match on text that several documents share gives way to the document's own.
+            earlier = [match for match in found if max(match.start, start) < first]
+            first = max(first, earlier[-1].end) if earlier else first
+            if place + after - max(first, start) >= LEAST_MATCH:
+                found = [*earlier, Match(source, first, place + after, there - place)]
+        return found
+
+    def _cached(self, source: Source) -> int:
+        """How many of its tokens still have their KV."""
+        entries = source.entries
+        while entries and not self._index.lists(entries[-1]):
+            entries.pop()
+        length = (len(entries) - 1) * BLOCK_SIZE + count_tokens(entries[-1].tokens) if entries else 0
+        return min(length, len(source.tokens))
+
+    def _prune(self) -> None:
+        cached = {source: self._cached(source) for source, _ in self._anchors.values()}
+        self._anchors = {key: at for key, at in self._anchors.items() if at[1] < cached[at[0]]}
+        self._added_tokens, self._prune_at = 0, max(_LEAST_PRUNED, _ONE_ANCHOR_IN * len(self._anchors))
+
+
+def _anchors_of(tokens: np.ndarray) -> list[tuple[int, int]]:
+    """Each one's place and hash."""
+    count = max(0, len(tokens) - _HASHED_TOKENS + 1)
+    hashes, is_lent = np.zeros(count, np.uint64), np.ones(count, bool)
+    for offset in range(_HASHED_TOKENS):
+        hashes = (hashes + tokens[offset : offset + count].astype(np.uint64)) * _MULTIPLIER
+        is_lent &= tokens[offset : offset + count] != _NOT_LENT
+    places = np.flatnonzero(is_lent & (hashes >> np.uint64(32) < (1 << 32) // _ONE_ANCHOR_IN))
+    return list(zip(places.tolist(), hashes[places].tolist(), strict=True))
+
+
+def _common(first: np.ndarray, second: np.ndarray) -> int:
+    """How many tokens the two begin with alike, in time proportional to that."""
+    start, length = 0, min(len(first), len(second))
+    while start < length:
+        end = min(length, 2 * start + LEAST_MATCH)
+        if len(differing := np.flatnonzero(first[start:end] != second[start:end])):
+            return start + int(differing[0])
+        start = end
+    return length
