@@ -2,6 +2,12 @@
 #include "require.h"
 #include "variant.h"
 
+#if defined(KVPASS_ARM) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(KVPASS_ARM) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace kvpass {
 
 // clang-format off
@@ -10,9 +16,35 @@ namespace avx2 { extern const Variant variant; }
 namespace avx512 { extern const Variant variant; }
 namespace avx512_vnni { extern const Variant variant; }
 namespace avx512_bf16 { extern const Variant variant; }
+namespace neon { extern const Variant variant; }
+namespace neon_dot { extern const Variant variant; }
+namespace neon_bf16 { extern const Variant variant; }
 // clang-format on
 
 namespace {
+
+#ifdef KVPASS_ARM
+struct ArmExtensions {
+  bool dot, bf16;
+};
+
+ArmExtensions arm_extensions() {
+#if defined(__APPLE__)
+  const auto has = [](const char* name) {
+    int value = 0;
+    std::size_t size = sizeof value;
+    return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value != 0;
+  };
+  return {has("hw.optional.arm.FEAT_DotProd"), has("hw.optional.arm.FEAT_BF16")};
+#elif defined(__linux__)
+  // HWCAP_ASIMDDP and HWCAP2_BF16, which older C libraries do not name.
+  constexpr unsigned long kDot = 1ul << 20, kBF16 = 1ul << 14;
+  return {(getauxval(AT_HWCAP) & kDot) != 0, (getauxval(AT_HWCAP2) & kBF16) != 0};
+#else
+  return {false, false};
+#endif
+}
+#endif
 
 std::vector<std::pair<std::string, const Variant*>> runnable() {
   std::vector<std::pair<std::string, const Variant*>> found;
@@ -33,6 +65,12 @@ std::vector<std::pair<std::string, const Variant*>> runnable() {
 #endif
   if (has_avx512) found.emplace_back("avx512", &avx512::variant);
   if (has_avx2) found.emplace_back("avx2", &avx2::variant);
+#endif
+#ifdef KVPASS_ARM
+  const ArmExtensions has = arm_extensions();
+  if (has.dot && has.bf16) found.emplace_back("neon_bf16", &neon_bf16::variant);
+  if (has.dot) found.emplace_back("neon_dot", &neon_dot::variant);
+  found.emplace_back("neon", &neon::variant);
 #endif
   found.emplace_back("generic", &generic::variant);
   return found;

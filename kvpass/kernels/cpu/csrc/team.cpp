@@ -3,11 +3,9 @@
 #include <chrono>
 #include <thread>
 
+#include "openmp.h"
 #include "require.h"
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 #ifdef __x86_64__
 #include <immintrin.h>
 #endif
@@ -19,10 +17,11 @@ constexpr int kMaxThreads = 4096;
 // After about this long a late thread is more likely waiting for a core than working.
 constexpr int kSpinsBeforeYield = 2000;
 
-#ifdef __x86_64__
+// Threads inherit different rounding and denormal modes, and results must not depend on the thread. So
+// under a FixedFloatMode each rounds to nearest, and flushes denormals to zero.
+#if defined(__x86_64__)
 void relax() { _mm_pause(); }
 
-// Threads inherit different rounding and denormal modes, and results must not depend on the thread.
 class FixedFloatMode {
  public:
   FixedFloatMode() { _mm_setcsr(_MM_MASK_MASK | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON); }
@@ -31,10 +30,77 @@ class FixedFloatMode {
  private:
   unsigned saved_ = _mm_getcsr();
 };
+#elif defined(__aarch64__)
+// Most cores take `yield` as a no-op, and the spins would be over at once.
+void relax() { asm volatile("isb"); }
+
+class FixedFloatMode {
+ public:
+  FixedFloatMode() {
+    asm volatile("mrs %0, fpcr" : "=r"(saved_));
+    set(kFlushToZero);
+  }
+  ~FixedFloatMode() { set(saved_); }
+
+ private:
+  static constexpr std::uint64_t kFlushToZero = 1 << 24;
+  static void set(std::uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+
+  std::uint64_t saved_;
+};
 #else
 void relax() {}
 struct FixedFloatMode {};
 #endif
+
+template <class Condition>
+void spin_until(Condition is_met) {
+  for (int spins = 0; !is_met();) {
+    if (spins < kSpinsBeforeYield) {
+      ++spins;
+      relax();
+    } else {
+      std::this_thread::yield();
+    }
+  }
+}
+
+// Fewer threads may be granted than were asked for, so none starts until the first has told the size.
+struct Region {
+  const std::function<void(Team&, int)>& body;
+  Team team{};
+  std::atomic<bool> is_sized{false};
+
+  void lead(int size) {
+    team.size = size;
+    is_sized.store(true, std::memory_order_release);
+    follow(0);
+  }
+
+  void follow(int thread) noexcept {
+    spin_until([&] { return is_sized.load(std::memory_order_acquire); });
+    [[maybe_unused]] FixedFloatMode mode;
+    body(team, thread);
+  }
+};
+
+void enter_from_openmp(void* argument) {
+  Region& region = *static_cast<Region*>(argument);
+  const OpenMP& runtime = *OpenMP::of_torch();
+  const int thread = runtime.thread_number();
+  thread == 0 ? region.lead(runtime.thread_count()) : region.follow(thread);
+}
+
+void run_on_new_threads(Region& region, int threads) {
+  std::vector<std::thread> others;
+  try {
+    for (int thread = 1; thread < threads; ++thread) others.emplace_back(&Region::follow, &region, thread);
+  } catch (const std::exception&) {
+    // The system has no more threads to give, and the result is the same with fewer.
+  }
+  region.lead(others.size() + 1);
+  for (std::thread& other : others) other.join();
+}
 
 }  // namespace
 
@@ -42,21 +108,13 @@ void Team::check_size(int threads) {
   require(threads >= 1 && threads <= kMaxThreads, "the thread count must lie between 1 and 4096");
 }
 
-void Team::run([[maybe_unused]] int threads, const std::function<void(Team&, int)>& body) {
-  Team team;
-#ifdef _OPENMP
-#pragma omp parallel num_threads(threads)
-  {
-    // The runtime may grant fewer threads than asked for.
-#pragma omp single
-    team.size = omp_get_num_threads();
-    [[maybe_unused]] FixedFloatMode mode;
-    body(team, omp_get_thread_num());
+void Team::run(int threads, const std::function<void(Team&, int)>& body) {
+  Region region{body};
+  if (const OpenMP* runtime = OpenMP::of_torch()) {
+    runtime->parallel(enter_from_openmp, &region, threads, 0);
+  } else {
+    run_on_new_threads(region, threads);
   }
-#else
-  [[maybe_unused]] FixedFloatMode mode;
-  body(team, 0);
-#endif
 }
 
 Index Team::next_task() { return size + claimed_.fetch_add(1, std::memory_order_relaxed); }
@@ -69,14 +127,7 @@ void Team::barrier() {
     generation_.store(generation + 1, std::memory_order_release);
     return;
   }
-  for (int spins = 0; generation_.load(std::memory_order_acquire) == generation;) {
-    if (spins < kSpinsBeforeYield) {
-      ++spins;
-      relax();
-    } else {
-      std::this_thread::yield();
-    }
-  }
+  spin_until([&] { return generation_.load(std::memory_order_acquire) != generation; });
 }
 
 void Latch::open() {

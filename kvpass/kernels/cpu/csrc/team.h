@@ -13,7 +13,7 @@ namespace kvpass {
 class Team {
  public:
   static void check_size(int threads);
-  // Calls body(team, thread) on up to `threads` threads of the OpenMP runtime that torch uses.
+  // Calls body(team, thread) on up to `threads` threads: those of torch's OpenMP runtime, or else new ones.
   static void run(int threads, const std::function<void(Team&, int)>& body);
 
   // Thread i starts on task i, and then asks here. Numbering starts afresh after each barrier.
