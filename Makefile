@@ -10,7 +10,7 @@ PYTEST := $(BIN)/pytest -q -n auto --dist loadgroup
 GPU_TESTS := tests/test_gpu.py tests/test_triton_backend.py tests/kernels/test_triton_ops.py tests/test_compile_backend.py \
 	tests/runtime/streaming/test_streaming.py tests/runtime/parallel/test_spread.py
 
-.PHONY: demo test test-avx512 test-sanitized test-package gpu-check gpu-wheels bench bench-compile bench-cache bench-speculation bench-quantization bench-streaming bench-parallel kv-quality parity models lint format install clean
+.PHONY: demo test test-avx512 test-qemu test-qemu-full test-clang build-avx512 build-arm test-sanitized test-package gpu-check gpu-wheels bench bench-compile bench-cache bench-speculation bench-quantization bench-streaming bench-parallel kv-quality parity models lint format install clean
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -18,21 +18,49 @@ demo: install
 test: install
 	$(PYTEST)
 
-# Builds the kernels into build/$(1), with the CMake option $(2).
+# Builds the kernels into build/$(1), with the CMake arguments $(2).
 define build_kernels
-	cmake -S . -B build/$(1) -G Ninja -DCMAKE_BUILD_TYPE=Release -D$(2)=ON --log-level=WARNING \
-		-DPython_EXECUTABLE=$(abspath $(BIN))/python -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
+	cmake -S . -B build/$(1) -G Ninja -DCMAKE_BUILD_TYPE=Release --log-level=WARNING \
+		-DPython_EXECUTABLE=$(abspath $(BIN))/python -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir) $(2)
 	cmake --build build/$(1)
 endef
 
 # Runs the AVX-512 kernels on any CPU with AVX2, with their intrinsics emulated.
-test-avx512: install
-	$(call build_kernels,emulated,KVPASS_EMULATE_AVX512)
+test-avx512: install build-avx512
 	KVPASS_TEST_BUILD=emulated PYTHONPATH=tests/emulated $(PYTEST) -k avx512 tests/kernels tests/test_parity.py
+
+build-avx512: $(VENV)/.build-tools
+	$(call build_kernels,emulated,-DKVPASS_EMULATE_AVX512=ON)
+
+ARM_PYTHON := build/arm-python
+FOR_ARM := -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DPython_EXECUTABLE=$(abspath $(ARM_PYTHON))/python \
+	-DCMAKE_CXX_FLAGS=-idirafter$(abspath $(ARM_PYTHON))/usr/include
+ON_QEMU := PYTHONPATH=tests/emulated/qemu $(PYTEST) -p on_qemu tests/emulated/qemu/check_dispatch.py \
+	tests/kernels/test_native_ops.py tests/kernels/test_float_mode.py
+
+# Runs the kernels on emulated Arm and older x86 CPUs. It needs apt, qemu-user and g++-aarch64-linux-gnu.
+# Of the slowest tests only some run, on neon_bf16, which has all of the other NEON variants' float code.
+test-qemu: install build-arm
+	$(ON_QEMU) --arm-build=arm-quick --examples=5 -k "not is_the_same_bits or (neon_bf16 and (linear or 300-4))" $(ARGS)
+
+# The same with every test and example, on kernels that are optimised as users' are.
+test-qemu-full: install $(ARM_PYTHON)/python
+	$(call build_kernels,arm,$(FOR_ARM))
+	$(ON_QEMU) --arm-build=arm $(ARGS)
+
+build-arm: $(VENV)/.build-tools $(ARM_PYTHON)/python
+	$(call build_kernels,arm-quick,$(FOR_ARM) -DKVPASS_QUICK_BUILD=ON)
+
+$(ARM_PYTHON)/python:
+	bash tests/emulated/qemu/fetch_arm_python.sh $(ARM_PYTHON)
+
+test-clang: install
+	$(call build_kernels,clang,-DCMAKE_CXX_COMPILER=clang++ -DCMAKE_COMPILE_WARNING_AS_ERROR=ON)
+	KVPASS_TEST_BUILD=clang PYTHONPATH=tests/emulated $(PYTEST) -m "not triton" tests/kernels
 
 # With GCC on Linux. Python itself is not built with ASan, so its runtime and C++'s have to be loaded first.
 test-sanitized: install
-	$(call build_kernels,sanitized,KVPASS_SANITIZE)
+	$(call build_kernels,sanitized,-DKVPASS_SANITIZE=ON)
 	KVPASS_TEST_BUILD=sanitized PYTHONPATH=tests/emulated ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(PYTEST) --capture=sys -m "not triton" tests/kernels
@@ -99,8 +127,13 @@ format: $(VENV)/.tools
 
 install: $(VENV)/.kvpass
 
-$(VENV)/.tools: requirements-dev.txt
+# These come first, so that kernels can compile while the rest installs.
+$(VENV)/.build-tools:
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -c requirements-dev.txt cmake nanobind ninja
+	touch $@
+
+$(VENV)/.tools: requirements-dev.txt | $(VENV)/.build-tools
 	$(BIN)/pip install -q -r requirements-dev.txt
 	touch $@
 
