@@ -114,7 +114,7 @@ static inline int product(__m512i a, __m512i b, int i) { return AllBytes(a)[i] *
 }  // namespace emulated
 
 // No register is this wide, so the kernels' hints to the register allocator must go.
-#define asm(...)
+#define asm(...) void()
 #define __m512bh emulated::Pairs
 #define _mm512_set1_ps emulated::set1
 #define _mm512_fmadd_ps emulated::fmadd
