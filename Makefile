@@ -35,8 +35,8 @@ build-avx512: $(VENV)/.build-tools
 ARM_PYTHON := build/arm-python
 FOR_ARM := -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DPython_EXECUTABLE=$(abspath $(ARM_PYTHON))/python \
 	-DCMAKE_CXX_FLAGS=-idirafter$(abspath $(ARM_PYTHON))/usr/include
-ON_QEMU := PYTHONPATH=tests/emulated/qemu $(PYTEST) -p on_qemu tests/emulated/qemu/check_dispatch.py \
-	tests/kernels/test_native_ops.py tests/kernels/test_float_mode.py
+ON_QEMU := PYTHONPATH=tests/emulated/qemu $(PYTEST) -p on_qemu -m "not triton" tests/emulated/qemu/check_dispatch.py \
+	tests/kernels/test_native_ops.py tests/kernels/test_routing.py tests/kernels/test_float_mode.py
 
 # Runs the kernels on emulated Arm and older x86 CPUs. It needs apt, qemu-user and g++-aarch64-linux-gnu.
 # Of the slowest tests only some run, on neon_bf16, which has all of the other NEON variants' float code.
@@ -56,7 +56,7 @@ $(ARM_PYTHON)/python:
 
 test-clang: install
 	$(call build_kernels,clang,-DCMAKE_CXX_COMPILER=clang++ -DCMAKE_COMPILE_WARNING_AS_ERROR=ON)
-	KVPASS_TEST_BUILD=clang PYTHONPATH=tests/emulated $(PYTEST) -m "not triton" tests/kernels
+	KVPASS_TEST_BUILD=clang PYTHONPATH=tests/emulated $(PYTEST) -k "not triton" tests/kernels
 
 # With GCC on Linux. Python itself is not built with ASan, so its runtime and C++'s have to be loaded first.
 test-sanitized: install
