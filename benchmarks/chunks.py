@@ -63,15 +63,11 @@ def main() -> None:
                 _extend(results[task, share], ask(model, tokenizer, case))
 
     print(f"\n{args.model}, weights={args.weights}, {torch.get_num_threads()} threads of {describe_cpu()}\n")
-    print(
-        "| task | `recompute` | found | first token | against cold | right | of cold's | KL |\n"
-        + "|---" * 8
-        + "|"
-    )
+    print("| task | `recompute` | found | first token | against cold | right | of cold's | KL |")
+    print("|---" * 8 + "|")
     for (task, share), ours in results.items():
-        print(
-            f"| {_TASKS[task]} | {'default' if share is None else share} | {row(ours, results[task, 'cold'])} |"
-        )
+        setting = "default" if share is None else share
+        print(f"| {_TASKS[task]} | {setting} | {row(ours, results[task, 'cold'])} |")
 
 
 def row(ours: Results, cold: Results) -> str:

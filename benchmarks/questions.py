@@ -16,10 +16,14 @@ class Case(NamedTuple):
     questions: list[Question]
 
 
-_SYLLABLES = ["bar", "den", "fal", "gor", "hel", "kin", "lor", "mar", "nor", "pel", "ras", "sul", "tor", "val", "wen", "zan"]
-_ENDINGS = ["ford", "ton", "wick", "holm", "by", "mouth", "stead", "bridge"]
-_FIRST_NAMES = (
-    ["Anna", "Boris", "Clara", "David", "Elena", "Felix", "Greta", "Hugo", "Irene", "Jonas", "Karin", "Lucas", "Maria", "Oscar", "Paula", "Simon"]
+def _words(text: str) -> list[str]:
+    return text.split()
+
+
+_SYLLABLES = _words("bar den fal gor hel kin lor mar nor pel ras sul tor val wen zan")
+_ENDINGS = _words("ford ton wick holm by mouth stead bridge")
+_FIRST_NAMES = _words(
+    "Anna Boris Clara David Elena Felix Greta Hugo Irene Jonas Karin Lucas Maria Oscar Paula Simon"
 )
 # For each subject: the words before the answer, the question, and the answers.
 _FACTS = {
@@ -27,33 +31,62 @@ _FACTS = {
     "export": (
         "The main export of {} is",
         "What is the main export of {}?",
-        ["copper", "wool", "timber", "salt", "cheese", "glass", "honey", "marble", "paper", "rope", "silver", "tea"],
+        _words("copper wool timber salt cheese glass honey marble paper rope silver tea"),
     ),
     "emblem": (
         "The animal on the flag of {} is the",
         "Which animal is on the flag of {}?",
-        ["bear", "wolf", "otter", "stag", "heron", "falcon", "badger", "lynx", "swan", "horse", "salmon", "boar"],
+        _words("bear wolf otter stag heron falcon badger lynx swan horse salmon boar"),
     ),
     "founding": ("{} was founded in the year", "When was {} founded?", list(map(str, range(1100, 1800)))),
     "festival": (
         "The festival of {} is held in the month of",
         "In which month is the festival of {} held?",
-        ["January", "February", "March", "April", "June", "July", "August", "September", "October", "November", "December"],
+        _words("January February March April June July August September October November December"),
     ),
     "colour": (
         "The trams of {} are painted",
         "What colour are the trams of {}?",
-        ["red", "green", "blue", "yellow", "white", "black", "orange", "purple", "brown", "grey"],
+        _words("red green blue yellow white black orange purple brown grey"),
     ),
 }
-_SUBJECTS = ["The old market", "The railway station", "The town library", "The northern quarter", "The harbour wall", "The girls' school", "The corn exchange", "The water tower", "The brewery", "The stone bridge", "The botanical garden", "The county court"]
-_EVENTS = ["was rebuilt after a fire", "stood empty for many years", "draws visitors in summer", "was paid for by local merchants", "has twice been flooded", "is kept by volunteers", "was enlarged between the wars", "appears in several paintings"]
-_REMARKS = ["although few records survive", "and the council still argues about it", "as older residents like to recall", "which the guidebooks seldom mention", "despite the cost", "to the surprise of its neighbours"]
+_SUBJECTS = [
+    "The old market",
+    "The railway station",
+    "The town library",
+    "The northern quarter",
+    "The harbour wall",
+    "The girls' school",
+    "The corn exchange",
+    "The water tower",
+    "The brewery",
+    "The stone bridge",
+    "The botanical garden",
+    "The county court",
+]
+_EVENTS = [
+    "was rebuilt after a fire",
+    "stood empty for many years",
+    "draws visitors in summer",
+    "was paid for by local merchants",
+    "has twice been flooded",
+    "is kept by volunteers",
+    "was enlarged between the wars",
+    "appears in several paintings",
+]
+_REMARKS = [
+    "although few records survive",
+    "and the council still argues about it",
+    "as older residents like to recall",
+    "which the guidebooks seldom mention",
+    "despite the cost",
+    "to the surprise of its neighbours",
+]
 
 
-def towns(seed: int, count: int = 6) -> Case:
-    """Documents of about 400 tokens in two orders. All tell the same kinds of fact, so they are easily mixed up."""
-    draw = random.Random(seed)
+def towns(seed: int) -> Case:
+    """Documents of about 400 tokens, in two orders. They tell the same kinds of fact, as real ones do."""
+    draw, count = random.Random(seed), 6
     names = [start.title() + draw.choice(_ENDINGS) for start in draw.sample(_SYLLABLES, count)]
     facts = {subject: draw.sample(values, count) for subject, (_, _, values) in _FACTS.items()}
     documents = []
@@ -75,17 +108,17 @@ def towns(seed: int, count: int = 6) -> Case:
         answers = facts["mayor"][first], facts["mayor"][second]
         questions.append(Question(f"Who are the mayors of {both}?", f"The mayors of {both} are", answers))
     # No document keeps its place, or the one before it.
-    return Case(documents, documents[1::2][::-1] + documents[::2][::-1][1:] + documents[-2:-1], questions)
+    return Case(documents, [documents[index] for index in (5, 3, 1, 4, 2, 0)], questions)
 
 
 def source_file(seed: int) -> Case:
     """A module of about 3,000 tokens, before and after an edit near its top."""
     draw = random.Random(seed)
     verbs, nouns = (
-        ["load", "check", "send", "merge", "parse", "store"],
+        ["load", "check", "send", "merge", "parse", "store", "index"],
         ["order", "invoice", "ticket", "parcel", "report", "user"],
     )
-    names = draw.sample([f"{verb}_{noun}" for verb in verbs for noun in nouns], 36)
+    names = draw.sample([f"{verb}_{noun}" for verb in verbs for noun in nouns], 40)
     limits = dict(zip(names, draw.sample(range(100, 1000), len(names)), strict=True))
     body = "".join(
         f'def {name}(items, timeout={limit}):\n    """{name.replace("_", " ").capitalize()}s, '

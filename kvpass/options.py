@@ -19,7 +19,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "weights": (None, *FORMATS),
     "kv": (None, *BITS),
     "reuse": ("prefix", "off", "chunks"),
-    "backend": ("auto", "avx512", "avx2", "generic", "torch", "triton"),
+    "backend": ("auto", "avx512", "avx2", "generic", "torch", "triton", "neon"),
     "strict": (False, True),
     "parallel": (None, "tensor"),
 }

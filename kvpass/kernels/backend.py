@@ -1,18 +1,28 @@
 """What every backend offers."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvpass.debug import OpTimes
-from kvpass.kernels.plan import Plan, Slot
+from kvpass.kernels.plan import Instruction, Plan, Slot
 from kvpass.kernels.step import Step
 
 # Raise this with any change to the bits that a backend computes, or to how weights are rounded, so that
 # KV and packed weights on disk are not mixed with it.
 NUMERICS_VERSION = 1
+
+
+class Bounds(NamedTuple):
+    """A range of segments may begin after one result of its first, and end with one of its last."""
+
+    after: Slot | None = None
+    up_to: Slot | None = None
+
+
+WHOLE = Bounds()
 
 
 class Backend(ABC):
@@ -32,7 +42,9 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def run(self, step: Step, segments: range, times: OpTimes | None = None) -> None: ...
+    def run(
+        self, step: Step, segments: range, times: OpTimes | None = None, bounds: Bounds = WHOLE
+    ) -> None: ...
 
     @abstractmethod
     def overwrite(self, slot: Slot, step: Step, rows: list[int], values: Tensor) -> None:
@@ -45,6 +57,12 @@ class Backend(ABC):
     @property
     def ops_left_to_torch(self) -> list[str]:
         return []
+
+    def instructions_in(self, segments: range, bounds: Bounds) -> list[Instruction]:
+        instructions = [instruction for index in segments for instruction in self.plan.segments[index]]
+        results = [instruction.out for instruction in instructions]
+        start, stop = (slot and results.index(slot) + 1 for slot in bounds)
+        return instructions[start:stop]
 
     def step_inputs(self, step: Step) -> dict[Slot, Any]:
         token_ids, positions = torch.tensor([step.token_ids, step.positions], device=self.device)[..., None]

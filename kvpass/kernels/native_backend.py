@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from kvpass.debug import OpTimes
-from kvpass.kernels.backend import Backend
+from kvpass.kernels.backend import WHOLE, Backend, Bounds
 from kvpass.kernels.buffers import Layout, assign_buffers, narrow_activations
 from kvpass.kernels.interpreter import STEP_OPS, interpret
 from kvpass.kernels.plan import Instruction, Plan, Slot
@@ -38,19 +38,19 @@ class NativeBackend(Backend):
         self._computed = {instruction.out for instruction in plan.instructions()}
         self._bound: dict[Slot, Tensor] = {}
         self._torch_values: dict[Slot, Any] = {}  # this step's values that have no buffer
-        self._stretches: dict[range, list[_Stretch]] = {}
+        self._stretches: dict[tuple[range, Bounds], list[_Stretch]] = {}
 
     def bind(self, slot: Slot, tensor: Tensor) -> None:
         self._bound[slot] = tensor
         if slot in self._read_natively or slot in self._computed:
             self._program.bind(slot.index, tensor)
 
-    def run(self, step: Step, segments: range, times: OpTimes | None = None) -> None:
+    def run(self, step: Step, segments: range, times: OpTimes | None = None, bounds: Bounds = WHOLE) -> None:
         self._reserve_rows(len(step.token_ids), on_wanted=False)
         self._reserve_rows(len(step.wanted), on_wanted=True)
-        if segments not in self._stretches:
-            self._stretches[segments] = self._compile(segments)
-        for instructions, first in self._stretches[segments]:
+        if (segments, bounds) not in self._stretches:
+            self._stretches[segments, bounds] = self._compile(self.instructions_in(segments, bounds))
+        for instructions, first in self._stretches[segments, bounds]:
             if first is None:
                 seconds = [self._run_on_torch(instruction, step) for instruction in instructions]
             else:
@@ -97,8 +97,8 @@ class NativeBackend(Backend):
             instruction.width > 0 or instruction.op in ("store_kv", "seal_kv")
         )
 
-    def _compile(self, segments: range) -> list[_Stretch]:
-        work = [i for index in segments for i in self.plan.segments[index] if self._has_work(i)]
+    def _compile(self, instructions: list[Instruction]) -> list[_Stretch]:
+        work = filter(self._has_work, instructions)
         stretches = []
         for is_native, group in itertools.groupby(work, self._is_native):
             stretches.append(_Stretch(list(group), self._program.length if is_native else None))

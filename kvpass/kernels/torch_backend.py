@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvpass.debug import OpTimes
-from kvpass.kernels.backend import Backend
+from kvpass.kernels.backend import WHOLE, Backend, Bounds
 from kvpass.kernels.interpreter import interpret
 from kvpass.kernels.plan import Plan, Slot
 from kvpass.kernels.step import Step
@@ -28,18 +28,17 @@ class TorchBackend(Backend):
     def bind(self, slot: Slot, tensor: Tensor) -> None:
         self._values[slot] = tensor
 
-    def run(self, step: Step, segments: range, times: OpTimes | None = None) -> None:
+    def run(self, step: Step, segments: range, times: OpTimes | None = None, bounds: Bounds = WHOLE) -> None:
         self._values |= self.step_inputs(step)
-        for index in segments:
-            for instruction in self.plan.segments[index]:
-                if step.wanted or not instruction.on_wanted:
-                    start = time.perf_counter()
-                    interpret([instruction], self._values, self.device)
-                    if times is not None:
-                        times.add(instruction.label, time.perf_counter() - start)
-                for slot in instruction.inputs:
-                    if self._last_reader.get(slot) == instruction.out:
-                        self._values.pop(slot, None)
+        for instruction in self.instructions_in(segments, bounds):
+            if step.wanted or not instruction.on_wanted:
+                start = time.perf_counter()
+                interpret([instruction], self._values, self.device)
+                if times is not None:
+                    times.add(instruction.label, time.perf_counter() - start)
+            for slot in instruction.inputs:
+                if self._last_reader.get(slot) == instruction.out:
+                    self._values.pop(slot, None)
 
     def overwrite(self, slot: Slot, step: Step, rows: list[int], values: Tensor) -> None:
         self._values[slot][rows] = values.to(self._values[slot])

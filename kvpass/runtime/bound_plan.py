@@ -38,17 +38,6 @@ class BoundPlan:
         )
         return {slot: self.constants[slot] for slot in read if slot in self.constants}
 
-    def cut_after(self, slot: Slot) -> int:
-        """Ends a segment where this is computed, and returns the index of the next."""
-        index, at = next(
-            (index, at + 1)
-            for index, segment in enumerate(self.segments)
-            for at, i in enumerate(segment)
-            if i.out == slot
-        )
-        self.segments[index : index + 1] = self.segments[index][:at], self.segments[index][at:]
-        return index + 1
-
     def new_slot(self) -> Slot:
         return Slot(next(self._indices))
 

@@ -1,12 +1,12 @@
 """A plan bound to weights and a backend: the function from a step to its logits."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from kvpass.debug import OpTimes
-from kvpass.kernels.backend import Backend
+from kvpass.kernels.backend import WHOLE, Backend, Bounds
 from kvpass.kernels.plan import Plan, Slot
 from kvpass.kernels.selection import make_backend
 from kvpass.kernels.step import Step
@@ -51,19 +51,10 @@ class Decoder:
         self.streamed = stream(bound, weight_memory, backend, device)
         self.step_tokens = ranks.least("sizing its steps", self.streamed.step_tokens)
         self.embedding_width = next((i.width for i in bound if i.out == bound.embeddings), None)
-        devices = devices_of(bound, device)
-
-        def cut_after(slot: Slot) -> int:
-            devices.insert(index := bound.cut_after(slot), devices[index - 1])
-            return index
-
-        self._after_embeddings = bound.embeddings and cut_after(bound.embeddings)
-        stores = [instruction.out for instruction in bound if instruction.op == "store_kv"]
         # The first layer whose KV depends on other tokens.
-        self.probed_layer = min(1, len(stores) - 1)
-        self._after_probe = cut_after(stores[self.probed_layer])
+        self.probed_layer = min(1, len(plan.layers) - 1)
         self.backend: Backend
-        if set(devices) != {device}:
+        if set(devices := devices_of(bound, device)) != {device}:
             self.backend = spread = SpreadBackend(backend, bound, devices)
             self.kv: KVStorage = SpreadStorage(spread.parts, most_kv_bytes)
         else:
@@ -80,33 +71,34 @@ class Decoder:
         self.takes_embeddings: bool | None = None
         self.positions = PositionRows(self.backend, weights.for_position_table, bound.constants)
 
-    def __call__(
-        self,
-        step: Step,
-        times: OpTimes | None = None,
-        is_long: bool = False,  # its texts are past the plan's stable length
-        embeddings: Sequence[tuple[int, Tensor]] = (),  # from each of these rows on, in place of the ids'
-    ) -> Tensor:
+    def __call__(self, step: Step, times: OpTimes | None = None) -> Tensor:
         """Writes the step's KV, for which room must be reserved, and returns the wanted rows' logits."""
-        self.positions.reserve(max(step.positions) + 1, is_long)
+        self.positions.reserve(max(step.positions) + 1, step.is_long)
         subject = step.token_ids, step.positions, step.lengths, step.wanted, step.parents
-        plan, first = self.backend.plan, 0
+        plan, first, rest = self.backend.plan, 0, WHOLE
         with self.ranks.computing(subject):
-            if embeddings:
-                assert plan.embeddings and self._after_embeddings
-                self.backend.run(step, range(first := self._after_embeddings), times)
-                rows = [row for start, values in embeddings for row in range(start, start + len(values))]
-                self.backend.overwrite(
-                    plan.embeddings, step, rows, torch.cat([part for _, part in embeddings])
-                )
-            self.backend.run(step, range(first, len(plan.segments)), times)
+            if step.embeddings:
+                assert plan.embeddings
+                first, rest = self._run_up_to(plan.embeddings, step, times), Bounds(after=plan.embeddings)
+                rows = [row for start, part in step.embeddings for row in range(start, start + len(part))]
+                values = torch.cat([part for _, part in step.embeddings])
+                self.backend.overwrite(plan.embeddings, step, rows, values)
+            self.backend.run(step, range(first, len(plan.segments)), times, rest)
         return self.backend.logits(step) if step.wanted else torch.empty(0, 0)
 
-    def probe(self, step: Step, is_long: bool) -> None:
+    def probe(self, step: Step) -> None:
         """Writes the step's KV only as far as `probed_layer`."""
-        self.positions.reserve(max(step.positions) + 1, is_long)
+        self.positions.reserve(max(step.positions) + 1, step.is_long)
+        stores = [i.out for i in self.backend.plan.instructions() if i.op == "store_kv"]
         with self.ranks.computing((step.token_ids, step.positions)):
-            self.backend.run(step, range(self._after_probe))
+            self._run_up_to(stores[self.probed_layer], step, None)
+
+    def _run_up_to(self, result: Slot, step: Step, times: OpTimes | None) -> int:
+        """Returns the segment in which it stopped."""
+        segments = enumerate(self.backend.plan.segments)
+        last = next(index for index, segment in segments if any(i.out == result for i in segment))
+        self.backend.run(step, range(last + 1), times, Bounds(up_to=result))
+        return last
 
     def read_kv(
         self, layer: int, blocks: list[int], sealed_blocks: list[int], length: int

@@ -188,9 +188,9 @@ class Engine:
                 self._torn = False
                 raise KVPassError(explain_shortage(cache, requests, shortage)) from None
             # From the start again, if the cache was cleared under it.
-            step = (batch := Batch([(request, wanted.stop) for request in requests], {})).step()
+            step = Batch([(request, wanted.stop) for request in requests], {}).step()
             rows = [row for end in accumulate(step.lengths) for row in range(end - len(wanted), end)]
-            logits = self.decoder(dataclasses.replace(step, wanted=rows), is_long=batch.is_long)
+            logits = self.decoder(dataclasses.replace(step, wanted=rows))
             for request in requests:
                 cache.advance(request, wanted.stop)
             return logits
@@ -224,7 +224,7 @@ class Engine:
             self._cache.open_up_to(request, end)
         # A step that is interrupted counts for nothing, and leaves nothing to repair.
         self._torn = False
-        logits = self.decoder(batch.step(), times, batch.is_long, batch.embeddings)
+        logits = self.decoder(batch.step(), times)
         self._torn = True
         finishing = batch.finishing
         # A draft token whose KV overflows can spoil its neighbours' sums, so the next step goes without.

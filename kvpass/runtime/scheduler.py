@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
 from kvpass.runtime.draft import Draft
@@ -24,27 +23,15 @@ class Batch:
         """Those that reach their last token, in the order of the wanted rows, and how many each has."""
         return {request: self._nodes(request) for request, end in self.ends if end == len(request.tokens)}
 
-    @property
-    def is_long(self) -> bool:
-        return any(request.is_long for request, _ in self.ends)
-
-    @property
-    def embeddings(self) -> list[tuple[int, Any]]:
-        """Those that requests bring with them, each run with its first row in the step."""
-        runs, row = [], 0
-        for request, end in self.ends:
-            if request.embeddings is not None and request.computed < len(request.embeddings):
-                runs.append((row, request.embeddings[request.computed : end]))
-            row += end - request.computed + self._nodes(request) - 1
-        return runs
-
     def step(self) -> Step:
         """The requests must have blocks up to their ends, and for their drafts."""
-        step = Step([], [], [], [], [], [], [])
+        step = Step([], [], [], [], [], is_long=any(request.is_long for request, _ in self.ends))
         for request, end in self.ends:
             first, nodes = len(step.token_ids), self._nodes(request)
             step.token_ids.extend(request.tokens[request.computed : end])
             step.positions.extend(range(request.computed, end))
+            if request.embeddings is not None and request.computed < len(request.embeddings):
+                step.embeddings.append((first, request.embeddings[request.computed : end]))
             step.parents.extend([-1] * (end - request.computed))
             last = len(step.token_ids) - 1
             if draft := self.drafts.get(request):

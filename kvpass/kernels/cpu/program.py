@@ -36,7 +36,9 @@ class CpuProgram(Program):
         self.length += 1
 
     def run(self, first: int, last: int, step: Step, timed: bool = False) -> list[float]:
-        return self._executor.run(first, last, native.Step(**vars(step)), torch.get_num_threads(), timed)
+        tokens = step.token_ids, step.positions, step.lengths
+        checked = native.Step(*tokens, step.blocks, step.wanted, step.sealed_blocks, step.parents)
+        return self._executor.run(first, last, checked, torch.get_num_threads(), timed)
 
     def clear(self) -> None:
         self._executor.clear()

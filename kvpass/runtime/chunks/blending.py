@@ -76,7 +76,7 @@ class Blender:
             # The step that has a block's last token seals it.
             is_computed[start + -(start + 1) % BLOCK_SIZE :: BLOCK_SIZE] = True
         if positions := np.flatnonzero(is_computed).tolist():
-            self._decoder(_step(request, positions, tables), is_long=request.is_long)
+            self._decoder(_step(request, positions, tables))
 
         request.borrowed += runs
         recomputed = sum(int(is_computed[run.start : run.stop].sum()) for run in runs)
@@ -118,11 +118,12 @@ class Blender:
         borrowed = values()
         for first in range(start, end, decoder.step_tokens):
             positions = list(range(first, min(first + decoder.step_tokens, end)))
-            decoder.probe(_step(request, positions, tables), request.is_long)
+            decoder.probe(_step(request, positions, tables))
         with decoder.ranks.computing("deviations"):
             return decoder.ranks.summed((values() - borrowed).square().sum((0, 2))).cpu().numpy()
 
 
 def _step(request: Request, positions: list[int], tables: tuple[list[int], list[int]]) -> Step:
     exact, sealed = tables
-    return Step([request.tokens[p] for p in positions], positions, [len(positions)], [exact], [], [sealed])
+    ids = [request.tokens[position] for position in positions]
+    return Step(ids, positions, [len(ids)], [exact], [], [sealed], is_long=request.is_long)

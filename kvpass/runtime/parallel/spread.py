@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from kvpass.debug import OpTimes
-from kvpass.kernels.backend import Backend
+from kvpass.kernels.backend import WHOLE, Backend, Bounds
 from kvpass.kernels.plan import Instruction, Plan, Slot
 from kvpass.kernels.selection import make_backend
 from kvpass.kernels.step import Step
@@ -46,11 +46,15 @@ class SpreadBackend(Backend):
             if slot in slots:
                 part.bind(slot, moved(tensor, part.device))
 
-    def run(self, step: Step, segments: range, times: OpTimes | None = None) -> None:
+    def run(self, step: Step, segments: range, times: OpTimes | None = None, bounds: Bounds = WHOLE) -> None:
         for part, (_, indices) in zip(self.parts, self._ranges, strict=True):
             start, stop = max(segments.start, indices[0]), min(segments.stop, indices[-1] + 1)
             if start < stop:
-                part.run(step, range(start - indices[0], stop - indices[0]), times)
+                own = Bounds(
+                    bounds.after if start == segments.start else None,
+                    bounds.up_to if stop == segments.stop else None,
+                )
+                part.run(step, range(start - indices[0], stop - indices[0]), times, own)
 
     def overwrite(self, slot: Slot, step: Step, rows: list[int], values: Tensor) -> None:
         owner = next(part for part in self.parts if any(i.out == slot for i in part.plan.instructions()))

@@ -64,6 +64,17 @@ def test_blocks_on_disk_are_the_same_as_on_one_device(spread_and_whole, tmp_path
     assert tiny.reuse_of(reader).disk_tokens == 149
 
 
+@pytest.mark.parametrize("stretch", [1, 2])
+def test_embeddings_and_chunks_cross_the_devices(spread_and_whole, stretch):
+    models = spread_and_whole(stretch=stretch, reuse="chunks", recompute=0.5)
+    for inputs in (
+        {"inputs_embeds": torch.randn(1, 9, 64)},
+        *(tiny.batch([[n] * n + tiny.text(150)]) for n in (3, 5)),
+    ):
+        assert torch.equal(*(tiny.logits(model, inputs) for model in models))
+    assert tiny.reuse_of(models[0]).recomputed_tokens
+
+
 def test_the_cache_keeps_to_its_budget(spread_and_whole):
     spread, whole = spread_and_whole(cache_memory=8 * tiny.BLOCK_BYTES)
     for seed in range(6):

@@ -242,3 +242,13 @@ def test_a_rank_that_cannot_load_ends_the_others_call(tmp_path):
     dist.broadcast_object_list(folder := [tiny.saved(tiny.model(**HEADS), tmp_path)])
     with pytest.raises(kvpass.KVPassError, match="missing" if RANK == 1 else "Rank 1 has raised"):
         kvpass.load(tmp_path / "missing" if RANK == 1 else folder[0], **TENSOR)
+
+
+def test_embeddings_are_served_and_chunks_are_repaired_alike_on_all_ranks():
+    optimized, alone = sharded(options={"reuse": "chunks", "recompute": 0.5}, num_hidden_layers=3)
+    width = alone.config.hidden_size
+    tiny.assert_parity(optimized, alone, {"inputs_embeds": torch.randn(1, 9, width)})
+    kvpass.optimize(alone, reuse="chunks", recompute=0.5)
+    for text in (tiny.text(150), [5, *tiny.text(150)]):
+        tiny.assert_parity(optimized, alone, tiny.batch([text]))
+    assert tiny.reuse_of(optimized).recomputed_tokens
