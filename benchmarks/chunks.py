@@ -1,6 +1,7 @@
 """What `reuse="chunks"` saves and costs. Run it with nothing else running: `make bench-chunks`."""
 
 import argparse
+import functools
 import sys
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -20,15 +21,16 @@ _TASKS = {
     "warmed": "documents that were warmed one by one",
     "edited": "a source file after an edit near its top",
 }
-_TOKENS_AN_ANSWER = 5
+_REPLY_TOKENS = 24
 
 
 @dataclass
 class Results:
-    seconds: list[float] = field(default_factory=list)  # to the first token, for each case's first question
+    seconds: list[float] = field(
+        default_factory=list
+    )  # to the first token, but not on a hit of the exact prefix
     found: list[float] = field(default_factory=list)  # the share of that prompt
     right: list[bool] = field(default_factory=list)
-    first_logits: list[Tensor] = field(default_factory=list)
 
 
 def main() -> None:
@@ -63,20 +65,18 @@ def main() -> None:
                 _extend(results[task, share], ask(model, tokenizer, case))
 
     print(f"\n{args.model}, weights={args.weights}, {torch.get_num_threads()} threads of {describe_cpu()}\n")
-    print("| task | `recompute` | found | first token | against cold | right | of cold's | KL |")
-    print("|---" * 8 + "|")
+    print("| task | `recompute` | found | first token | against cold | right | of cold's |")
+    print("|---" * 7 + "|")
     for (task, share), ours in results.items():
         setting = "default" if share is None else share
         print(f"| {_TASKS[task]} | {setting} | {row(ours, results[task, 'cold'])} |")
 
 
 def row(ours: Results, cold: Results) -> str:
-    speed = median(theirs / own for own, theirs in zip(ours.seconds, cold.seconds, strict=True))
-    own, theirs = (torch.stack(each.first_logits).log_softmax(-1) for each in (ours, cold))
+    speed = median(cold.seconds) / median(ours.seconds)
     return (
         f"{mean(ours.found):.0%} | {median(ours.seconds):.2f} s | {speed:.1f}x | "
-        f"{sum(ours.right)} of {len(ours.right)} | {sum(ours.right) / max(1, sum(cold.right)):.0%} | "
-        f"{(theirs.exp() * (theirs - own)).sum(-1).mean():.3f}"
+        f"{sum(ours.right)} of {len(ours.right)} | {sum(ours.right) / max(1, sum(cold.right)):.0%}"
     )
 
 
@@ -88,24 +88,34 @@ def show(
     if one_by_one:
         cache.warm(tokenizer(case.seen)["input_ids"])
     else:
-        model.generate(
-            **_prompt(tokenizer, case.seen, Question("What is this about?", "", ())), max_new_tokens=1
-        )
+        model.generate(**_prompt(tokenizer, case.seen, Question("What is this about?", ())), max_new_tokens=1)
 
 
 def ask(model: torch.nn.Module, tokenizer: transformers.PreTrainedTokenizerBase, case: Case) -> Results:
-    """Later questions go on from the KV that the first one left, exact or approximate."""
+    """With prefix reuse, only the first question is cold. With chunks, each is repaired for itself."""
     results = Results()
     for question in case.questions:
-        inputs, new = _prompt(tokenizer, case.asked, question), _TOKENS_AN_ANSWER * len(question.answers)
-        details = {"return_dict_in_generate": True, "output_logits": True, "use_cache": False}
-        output = model.generate(**inputs, max_new_tokens=new, do_sample=False, **details)
-        reply = tokenizer.decode(output.sequences[0, inputs["input_ids"].shape[1] :])
-        results.right.append(all(answer in reply for answer in question.answers))
-        results.first_logits.append(output.logits[0][0])
-        if not results.seconds and (last := kvpass.report(model).last):
-            results.seconds, results.found = [last.ttft_s], [last.reused_tokens / last.prompt_tokens]
+        inputs = _prompt(tokenizer, case.asked, question)
+        length = inputs["input_ids"].shape[1]
+        is_answered = functools.partial(_is_answered, tokenizer, question, length)
+        output = model.generate(
+            **inputs,
+            max_new_tokens=_REPLY_TOKENS,
+            do_sample=False,
+            stopping_criteria=[is_answered],
+        )
+        results.right.append(bool(is_answered(output)))
+        if (last := kvpass.report(model).last).approximate_tokens or not results.seconds:
+            results.seconds.append(last.ttft_s)
+            results.found.append(last.reused_tokens / last.prompt_tokens)
     return results
+
+
+def _is_answered(
+    tokenizer: transformers.PreTrainedTokenizerBase, question: Question, length: int, ids: Tensor, *_: object
+) -> Tensor:
+    reply = tokenizer.decode(ids[0, length:])
+    return torch.tensor([all(answer in reply for answer in question.answers)])
 
 
 def _prompt(
@@ -113,7 +123,7 @@ def _prompt(
 ) -> dict[str, Tensor]:
     messages = [{"role": "user", "content": "".join(parts) + question.text}]
     text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    return dict(tokenizer(text + question.lead_in, add_special_tokens=False, return_tensors="pt"))
+    return dict(tokenizer(text, add_special_tokens=False, return_tensors="pt"))
 
 
 def _extend(results: Results, more: Results) -> None:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 class Question(NamedTuple):
     text: str
-    lead_in: str  # the reply's first words, so that a few more tokens hold the answer
     answers: tuple[str, ...]  # the reply has to contain them all
 
 
@@ -25,7 +24,7 @@ _ENDINGS = _words("ford ton wick holm by mouth stead bridge")
 _FIRST_NAMES = _words(
     "Anna Boris Clara David Elena Felix Greta Hugo Irene Jonas Karin Lucas Maria Oscar Paula Simon"
 )
-# For each subject: the words before the answer, the question, and the answers.
+# For each subject: the words before the fact, the question, and the answers.
 _FACTS = {
     "mayor": ("The mayor of {} is", "Who is the mayor of {}?", _FIRST_NAMES),
     "export": (
@@ -98,15 +97,14 @@ def towns(seed: int) -> Case:
         documents.append(f"Document: {name}\n" + " ".join(draw.sample(told + filler, 27)) + "\n\n")
 
     def about(subject: str, index: int) -> Question:
-        lead_in, question = (text.format(names[index]) for text in _FACTS[subject][:2])
-        return Question(question, lead_in, (facts[subject][index],))
+        return Question(_FACTS[subject][1].format(names[index]), (facts[subject][index],))
 
     questions = [about(*pair) for pair in draw.sample([(s, i) for s in facts for i in range(count)], 21)]
     for _ in range(5):
         first, second = draw.sample(range(count), 2)
         both = f"{names[first]} and {names[second]}"
         answers = facts["mayor"][first], facts["mayor"][second]
-        questions.append(Question(f"Who are the mayors of {both}?", f"The mayors of {both} are", answers))
+        questions.append(Question(f"Who are the mayors of {both}?", answers))
     # No document keeps its place, or the one before it.
     return Case(documents, [documents[index] for index in (5, 3, 1, 4, 2, 0)], questions)
 
@@ -130,10 +128,8 @@ def source_file(seed: int) -> Case:
     )
     old, new = draw.sample(range(10, 100), 2)
     top = "```python\nimport logging\n{}\nlog = logging.getLogger(__name__)\nMAX_RETRIES = {}\n\n\n"
-    questions = [Question("What is MAX_RETRIES?", "MAX_RETRIES =", (str(new),))] + [
-        Question(
-            f"What is the default timeout of {name}?", f"def {name}(items, timeout=", (str(limits[name]),)
-        )
+    questions = [Question("What is the value of MAX_RETRIES?", (str(new),))] + [
+        Question(f"What is the default timeout of {name}?", (str(limits[name]),))
         for name in draw.sample(names, 25)
     ]
     return Case(

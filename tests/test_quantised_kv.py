@@ -34,11 +34,12 @@ def test_the_first_two_blocks_are_exact(kv):
 @pytest.mark.parametrize("head_dim", [24, 64, 80, 96])
 def test_more_bits_stay_closer_to_the_baseline_at_any_head_size(backend, head_dim):
     baseline = tiny.model(head_dim=head_dim, initializer_range=0.1)
-    int8, int4 = (
+    int8, int4, int3, int2 = (
         divergence(kvpass.optimize(copy.deepcopy(baseline), kv=kv, backend=backend), baseline, tiny.text(400))
-        for kv in ("int8", "int4")
+        for kv in ("int8", "int4", "int3", "int2")
     )
     assert 0 < 50 * int8 < int4 < 0.01
+    assert 2 * int4 < int3 < 8 * int4 and 1.5 * int3 < int2 < 8 * int3
 
 
 @pytest.mark.parametrize("kv", ["int8", "int4"])
@@ -80,7 +81,7 @@ def test_logits_are_the_same_bits_in_any_batch_chunking_and_thread_count(kind, k
     assert torch.equal(tiny.answer(model, whole[:-1], new=1)[1][0], expected[-1])
 
 
-@pytest.mark.parametrize(("kv", "ratio"), [("int8", 1.85), ("int4", 3.5)])
+@pytest.mark.parametrize(("kv", "ratio"), [("int8", 1.85), ("int4", 3.5), ("int3", 4.5), ("int2", 6)])
 def test_the_report_counts_a_token_in_a_sealed_block(kv, ratio):
     exact, sealed = (
         kvpass.report(tiny.pair("llama", torch.bfloat16, {"kv": name}, head_dim=64, num_hidden_layers=8)[0])

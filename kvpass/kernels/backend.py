@@ -47,8 +47,8 @@ class Backend(ABC):
     ) -> None: ...
 
     @abstractmethod
-    def overwrite(self, slot: Slot, step: Step, rows: list[int], values: Tensor) -> None:
-        """Between two ranges: replaces these rows of an activation that the first has computed."""
+    def read(self, slot: Slot, step: Step) -> Tensor:
+        """Between two ranges: an activation that the second will read. It is no copy."""
 
     @abstractmethod
     def logits(self, step: Step) -> Tensor:
@@ -61,7 +61,7 @@ class Backend(ABC):
     def instructions_in(self, segments: range, bounds: Bounds) -> list[Instruction]:
         instructions = [instruction for index in segments for instruction in self.plan.segments[index]]
         results = [instruction.out for instruction in instructions]
-        start, stop = (slot and results.index(slot) + 1 for slot in bounds)
+        start, stop = (None if slot is None else results.index(slot) + 1 for slot in bounds)
         return instructions[start:stop]
 
     def step_inputs(self, step: Step) -> dict[Slot, Any]:

@@ -59,9 +59,8 @@ class NativeBackend(Backend):
                 for instruction, taken in zip(instructions, seconds, strict=True):
                     times.add(instruction.label, taken)
 
-    def overwrite(self, slot: Slot, step: Step, rows: list[int], values: Tensor) -> None:
-        activation = self._rows(slot, step)
-        activation[rows] = values.to(activation)
+    def read(self, slot: Slot, step: Step) -> Tensor:
+        return self._rows(slot, step)
 
     def logits(self, step: Step) -> Tensor:
         self._torch_values.clear()

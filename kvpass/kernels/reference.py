@@ -110,9 +110,7 @@ def store_kv(
     places = step.slots
     blocks = [table[place // BLOCK_SIZE] for rows, table in step.sequences() for place in places[rows]]
     slots = [place % BLOCK_SIZE for place in places]
-    keys[blocks, :, :, slots] = _rotate(k.unflatten(1, (kv_heads, -1)), cos, sin, first, second).to(
-        keys.dtype
-    )
+    keys[blocks, :, :, slots] = rotate(k.unflatten(1, (kv_heads, -1)), cos, sin, first, second).to(keys.dtype)
     values[blocks, :, slots] = v.unflatten(1, (kv_heads, -1)).to(values.dtype)
 
 
@@ -148,7 +146,7 @@ def attend(
 
     If there are sealed blocks, it reads those between the sequence's first block and its own.
     """
-    queries = _rotate(q.unflatten(1, (-1, keys.shape[2])), cos, sin, first, second)
+    queries = rotate(q.unflatten(1, (-1, keys.shape[2])), cos, sin, first, second)
     outputs, slots = [], step.slots
 
     def view_of(row: int) -> tuple[int, int | None]:
@@ -218,7 +216,7 @@ def masked_attention(
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=True)
 
 
-def _rotate(
+def rotate(
     x: Tensor,  # [tokens, heads, size]
     cos: Tensor | None,
     sin: Tensor | None,

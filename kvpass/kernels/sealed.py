@@ -1,4 +1,4 @@
-"""A full block's keys and values at 8 or 4 bits, in plain torch. docs/cache.md has the format.
+"""A full block's keys and values at 8, 4, 3 or 2 bits, in plain torch. docs/cache.md has the format.
 
 Each channel has its own centre and step over the block, so an outlier channel costs the others nothing.
 """
@@ -11,11 +11,9 @@ from torch import Tensor
 
 from kvpass.kernels.step import BLOCK_SIZE
 
-BITS = {"int8": 8, "int4": 4}
+BITS = {"int8": 8, "int4": 4, "int3": 3, "int2": 2}
 # A step is a float with three bits of fraction. Its rank is those bits and the exponent's, as an integer.
 RANK_SHIFT, LEAST_RANK, GREATEST_RANK = 20, 8, 2039
-# The step that covers a channel's range is tried, and this many finer ones that clip it.
-FINER_STEPS = 2
 # A channel's number is stored in a byte.
 _REFINABLE = 256
 
@@ -30,8 +28,14 @@ class SealedFormat:
 
     @property
     def refined(self) -> int:
-        """How many key channels get four more bits. Errors in keys cost seven times those in values."""
-        return min(self.key_size, _REFINABLE) * 3 // 64 * 2 if self.bits == 4 else 0
+        """How many key channels get their bits twice. Errors in keys cost seven times those in values."""
+        size = min(self.key_size, _REFINABLE)
+        return {8: 0, 4: size * 3 // 64 * 2, 3: size * 5 // 64, 2: size // 4}[self.bits]
+
+    @property
+    def finer_steps(self) -> int:
+        """The step that covers a channel's range is tried, and this many finer ones that clip it."""
+        return {3: 4, 2: 7}.get(self.bits, 2)
 
     @property
     def record_bytes(self) -> int:
@@ -58,7 +62,11 @@ class SealedFormat:
 
         step = _steps(key_steps, key_base)
         error = (keys - key_centres.float()) / step + self._middle - key_codes
-        finer = (16 * error.take_along_dim(chosen, -1) + 7.5).round().clamp(0, 15)
+        finer = (
+            (2**self.bits * error.take_along_dim(chosen, -1) + self._middle)
+            .round()
+            .clamp(0, 2 * self._middle)
+        )
         fields = [
             torch.cat([key_centres, value_centres], -1).view(torch.uint8),
             *(key_steps, value_steps, key_base, value_base, chosen),
@@ -77,7 +85,7 @@ class SealedFormat:
         key_steps, value_steps = map(_steps, steps.split(sizes, -1), bases.split(1, -1))
 
         rows = self._unpack(key_codes, BLOCK_SIZE).mT - self._middle
-        finer = rows[..., self.key_size : self.key_size + self.refined] / 16
+        finer = rows[..., self.key_size : self.key_size + self.refined] / 2**self.bits
         channels = chosen.long().clamp(max=self.key_size - 1).expand_as(finer)
         keys = rows[..., : self.key_size].scatter_add(-1, channels, finer) * key_steps + key_centres
         return keys, (self._unpack(value_codes, self.value_size) - self._middle) * value_steps + value_centres
@@ -107,21 +115,33 @@ class SealedFormat:
             rounded = (codes_for(steps) - self._middle) * _steps(steps, base)
             return (rounded - deviation).square().sum(-2, keepdim=True)
 
-        tried = torch.stack([(steps - finer).clamp(min=0) for finer in range(FINER_STEPS + 1)])
+        tried = torch.stack([(steps - finer).clamp(min=0) for finer in range(self.finer_steps + 1)])
         best = torch.stack(list(map(error_of, tried))).argmin(0).scatter(-1, chosen, 0)
         steps = tried.take_along_dim(best[None], 0)[0]
         return centres, steps, base, codes_for(steps), chosen
 
     def _pack(self, rows: Tensor) -> Tensor:
-        """At 4 bits, a byte holds one column of two rows, the first in its low half."""
+        """A column's codes are a stream of bits down the rows of bytes, from the low bit up."""
         if self.bits == 8:
             return rows
-        rows = F.pad(rows, (0, 0, 0, rows.shape[-2] % 2))
-        return rows[..., 0::2, :] + 16 * rows[..., 1::2, :]
+        count = rows.shape[-2]
+        eights = F.pad(rows, (0, 0, 0, -count % 8)).long().unflatten(-2, (-1, 8))
+        words = (eights << _places(8, self.bits, rows.device)).sum(-2, keepdim=True)
+        lines = (words >> _places(self.bits, 8, rows.device) & 255).flatten(-3, -2)
+        return lines[..., : -(-count * self.bits // 8), :]
 
     def _unpack(self, field: Tensor, columns: int) -> Tensor:
-        rows = field[..., 0, :].unflatten(-1, (-1, columns))
-        return (rows if self.bits == 8 else torch.stack([rows & 15, rows >> 4], -2).flatten(-3, -2)).float()
+        """There may be more rows than were packed."""
+        lines = field[..., 0, :].unflatten(-1, (-1, columns))
+        if self.bits == 8:
+            return lines.float()
+        lines = F.pad(lines, (0, 0, 0, -lines.shape[-2] % self.bits)).int().unflatten(-2, (-1, self.bits))
+        words = (lines << _places(self.bits, 8, field.device)).sum(-2, keepdim=True, dtype=torch.int32)
+        return (words >> _places(8, self.bits, field.device) & 2**self.bits - 1).flatten(-3, -2).float()
+
+
+def _places(count: int, width: int, device: torch.device) -> Tensor:
+    return torch.arange(0, count * width, width, dtype=torch.int32, device=device)[:, None]
 
 
 def _steps(steps: Tensor, base: Tensor) -> Tensor:

@@ -40,8 +40,8 @@ class TorchBackend(Backend):
                 if self._last_reader.get(slot) == instruction.out:
                     self._values.pop(slot, None)
 
-    def overwrite(self, slot: Slot, step: Step, rows: list[int], values: Tensor) -> None:
-        self._values[slot][rows] = values.to(self._values[slot])
+    def read(self, slot: Slot, step: Step) -> Tensor:
+        return self._values[slot]
 
     def logits(self, step: Step) -> Tensor:
         return self._values.pop(self.plan.logits)

@@ -1,13 +1,17 @@
 """A plan bound to weights and a backend: the function from a step to its logits."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvpass.debug import OpTimes
-from kvpass.kernels.backend import WHOLE, Backend, Bounds
-from kvpass.kernels.plan import Plan, Slot
+from kvpass.kernels.backend import Backend, Bounds
+from kvpass.kernels.plan import Instruction, Plan, Slot
+from kvpass.kernels.reference import rotate
 from kvpass.kernels.selection import make_backend
 from kvpass.kernels.step import Step
 from kvpass.runtime.bound_plan import BoundPlan
@@ -20,6 +24,14 @@ from kvpass.runtime.position_table import PositionRows
 from kvpass.runtime.streaming.rewrite import look_up_in_files, stream
 from kvpass.weights.binding import bind_weights, constants_of
 from kvpass.weights.packed_tensor import contents_of
+
+
+class Queries(NamedTuple):
+    """Of one layer, and how it scores keys with them."""
+
+    rotated: Tensor  # [tokens, heads, size]
+    scale: float
+    window: int
 
 
 class Decoder:
@@ -51,8 +63,6 @@ class Decoder:
         self.streamed = stream(bound, weight_memory, backend, device)
         self.step_tokens = ranks.least("sizing its steps", self.streamed.step_tokens)
         self.embedding_width = next((i.width for i in bound if i.out == bound.embeddings), None)
-        # The first layer whose KV depends on other tokens.
-        self.probed_layer = min(1, len(plan.layers) - 1)
         self.backend: Backend
         if set(devices := devices_of(bound, device)) != {device}:
             self.backend = spread = SpreadBackend(backend, bound, devices)
@@ -73,32 +83,57 @@ class Decoder:
 
     def __call__(self, step: Step, times: OpTimes | None = None) -> Tensor:
         """Writes the step's KV, for which room must be reserved, and returns the wanted rows' logits."""
+        return self._run(step, times, {})
+
+    def watch(self, step: Step, layers: range) -> tuple[Tensor, list[Queries]]:
+        """The same, with these layers' queries."""
+        seen: list[Queries] = []
+
+        def note(given: dict[str, Any], size: int) -> None:
+            q, cos, sin = (
+                self.backend.read(given[name], step) if name in given else None
+                for name in ("q", "cos", "sin")
+            )
+            assert q is not None
+            order = given.get("first", ()), given.get("second", ())
+            rotated = rotate(q.unflatten(1, (-1, size)), cos, sin, *order)
+            seen.append(Queries(rotated.to(torch.float32, copy=True), given["scale"], given["window"]))
+
+        pauses = {
+            before.out: functools.partial(note, attend.kwargs, self.plan.layers[layer].key_size)
+            for layer, (before, attend) in enumerate(self._before_attention)
+            if layer in layers
+        }
+        return self._run(step, None, pauses), seen
+
+    def _run(self, step: Step, times: OpTimes | None, pauses: Mapping[Slot, Callable[[], None]]) -> Tensor:
+        """Each of the `pauses`, which are in the plan's order, is called once its slot is computed."""
         self.positions.reserve(max(step.positions) + 1, step.is_long)
+        plan, first, after = self.backend.plan, 0, None
+        if step.embeddings and plan.embeddings:
+            pauses = {plan.embeddings: functools.partial(self._overwrite, plan.embeddings, step), **pauses}
         subject = step.token_ids, step.positions, step.lengths, step.wanted, step.parents
-        plan, first, rest = self.backend.plan, 0, WHOLE
         with self.ranks.computing(subject):
-            if step.embeddings:
-                assert plan.embeddings
-                first, rest = self._run_up_to(plan.embeddings, step, times), Bounds(after=plan.embeddings)
-                rows = [row for start, part in step.embeddings for row in range(start, start + len(part))]
-                values = torch.cat([part for _, part in step.embeddings])
-                self.backend.overwrite(plan.embeddings, step, rows, values)
-            self.backend.run(step, range(first, len(plan.segments)), times, rest)
+            for slot, pause in pauses.items():
+                last = self._segment_of[slot]
+                self.backend.run(step, range(first, last + 1), times, Bounds(after, slot))
+                pause()
+                first, after = last, slot
+            self.backend.run(step, range(first, len(plan.segments)), times, Bounds(after))
         return self.backend.logits(step) if step.wanted else torch.empty(0, 0)
 
-    def probe(self, step: Step) -> None:
-        """Writes the step's KV only as far as `probed_layer`."""
-        self.positions.reserve(max(step.positions) + 1, step.is_long)
-        stores = [i.out for i in self.backend.plan.instructions() if i.op == "store_kv"]
-        with self.ranks.computing((step.token_ids, step.positions)):
-            self._run_up_to(stores[self.probed_layer], step, None)
+    def _overwrite(self, embeddings: Slot, step: Step) -> None:
+        activation = self.backend.read(embeddings, step)
+        for row, values in step.embeddings:
+            activation[row : row + len(values)] = values
 
-    def _run_up_to(self, result: Slot, step: Step, times: OpTimes | None) -> int:
-        """Returns the segment in which it stopped."""
-        segments = enumerate(self.backend.plan.segments)
-        last = next(index for index, segment in segments if any(i.out == result for i in segment))
-        self.backend.run(step, range(last + 1), times, Bounds(up_to=result))
-        return last
+    @functools.cached_property
+    def _segment_of(self) -> dict[Slot, int]:
+        return {i.out: index for index, segment in enumerate(self.backend.plan.segments) for i in segment}
+
+    @functools.cached_property
+    def _before_attention(self) -> list[tuple[Instruction, Instruction]]:
+        return [pair for pair in pairwise(self.backend.plan.instructions()) if pair[1].op == "attend"]
 
     def read_kv(
         self, layer: int, blocks: list[int], sealed_blocks: list[int], length: int

@@ -90,8 +90,7 @@ class Engine:
                 if not any(request.pending for request in requests):
                     return steps
                 try:
-                    if not self._admit(requests, is_first=not steps):
-                        continue
+                    self._admit(requests, is_first=not steps)
                 except Shortage as shortage:
                     # Drafts give way. Their requests compute again what they lose.
                     if drafting := [request for request in cache.requests if request.verified]:
@@ -246,11 +245,8 @@ class Engine:
             if request in self._scheduler and request.pending == 1
         }
 
-    def _admit(self, requests: Sequence[Request], is_first: bool) -> bool:
-        """A new request is looked up as late as possible, to find what those before it have computed.
-
-        False if it has blended a stretch of one instead, which is a step's worth of work.
-        """
+    def _admit(self, requests: Sequence[Request], is_first: bool) -> None:
+        """A new request is looked up as late as possible, to find what those before it have computed."""
         cache, scheduler = self._cache, self._scheduler
         if is_first and not any(request.computed for request in requests):
             cache.check_room(requests)
@@ -266,15 +262,11 @@ class Engine:
                     request.reuse = reuse
                     cache.totals.update(all=len(request.tokens), reused=reuse.tokens, disk=reuse.disk_tokens)
                 if self._blender and request.seeks_chunks:
-                    lookup.go_on_approximately(cache, request)
-            if self._blender and request.seeks_chunks:
-                if self._blender.blend(cache, request):
-                    return False
-                request.seeks_chunks = False
+                    request.seeks_chunks = False
+                    self._blender.blend(cache, request)
             cache.reserve(request, len(request.tokens))
             scheduler.admit(request)
             queued += request.pending
-        return True
 
     def _had_better_wait(self, request: Request) -> bool:
         if not self._cache.reuses:

@@ -30,7 +30,7 @@ class Request:
     # [tokens, width], in the place of its first ids, which are then 0. Its salt has to name them.
     embeddings: Tensor | None = None
     switch: Switch | None = None
-    seeks_chunks: bool = False  # known text may still lie ahead in its prompt, and it may borrow that
+    seeks_chunks: bool = False  # its prompt may borrow known text, and has not been searched for that yet
     computed: int = 0  # how many tokens have their KV
     logits: Tensor | None = None  # [vocabulary], after its last token
     reuse: Reuse | None = None
@@ -43,8 +43,12 @@ class Request:
     open_blocks: list[Block] = field(default_factory=list)
     # The positions whose KV comes from other texts. From the first of them on, all its KV is approximate.
     borrowed: list[range] = field(default_factory=list)
-    # The index of its first approximate block, and what keeps that from being found as an exact one.
-    mark: tuple[int, bytes] | None = None
+    mark: bytes = b""  # what keeps its first approximate block from being found as an exact one
+
+    @property
+    def exact_blocks(self) -> int | None:
+        """How many come before the first approximate one, if it has any."""
+        return self.borrowed[0].start // BLOCK_SIZE if self.borrowed else None
 
     @property
     def pending(self) -> int:
@@ -75,14 +79,6 @@ class Request:
         """The exact block that the next token goes to."""
         index = self.computed // BLOCK_SIZE
         return self.open_blocks[0] if index and self.open_blocks else self.blocks[index]
-
-    def open_limit(self, spare_blocks: int) -> int | None:
-        """With quantised KV: how far one step can take it, as each block that it enters has to be exact."""
-        return (
-            (self.first_open + len(self.open_blocks) + spare_blocks) * BLOCK_SIZE
-            if self.open_blocks
-            else None
-        )
 
     def tables(self, end: int) -> tuple[list[int], list[int]]:
         """The numbers of its exact and sealed blocks up to a position. Where there is none, 0 stands in."""

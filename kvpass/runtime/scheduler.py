@@ -97,9 +97,10 @@ class Scheduler:
             end = request.computed + min(request.pending, request.chunk or room, room)
             if request.switch and not request.is_long:
                 end = min(end, request.switch.position)
-            if limit := request.open_limit(spare_blocks):
-                end = min(end, limit)
-                spare_blocks = min(spare_blocks, limit // BLOCK_SIZE - blocks_for(end))
+            if request.open_blocks:
+                opened = request.first_open + len(request.open_blocks)
+                end = min(end, (opened + spare_blocks) * BLOCK_SIZE)
+                spare_blocks -= max(0, blocks_for(end) - opened)
             if end > request.computed:
                 ends.append((request, end))
                 room -= end - request.computed

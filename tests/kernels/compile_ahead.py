@@ -88,6 +88,7 @@ def cases():
         yield "expert_linear", 512, product([2048], bf16, form, chosen=few, experts=16, gated=True)
     yield from attention(128, bf16, window=1000, softcap=30.0)
     yield from attention(64, bf16, bits=4)
+    yield from attention(16, bf16, bits=3)
     yield from attention(32, torch.float32, bias=rows(2048))
     yield from attention(256, torch.float16)
 

@@ -104,7 +104,7 @@ def test_a_bad_step_is_refused(program, op, step, complaint):
 @pytest.mark.parametrize(
     ("change", "tables", "complaint"),
     [
-        ({"bits": 3}, [[0]], "4 or 8 bits"),
+        ({"bits": 5}, [[0]], "4 or 8 bits"),
         ({"bits": 8}, [[0]], "wrong size"),
         ({"sealed": None}, [[0]], "not bound"),
         ({"sealed": Pool(0, (1, 8))}, [[0]], "must be bytes"),

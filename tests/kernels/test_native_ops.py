@@ -230,7 +230,7 @@ def test_paged_attention_matches_its_reference(
     heads=st.sampled_from([(1, 1), (2, 3), (1, 7)]),
     sizes=st.sampled_from([(1, 1), (11, 7), (24, 16), (64, 64), (80, 136), (301, 2)]),
     dtype=DTYPES,
-    bits=st.sampled_from([4, 8]),
+    bits=st.sampled_from([2, 3, 4, 8]),
     window=st.sampled_from([0, 5, 70, 256]),
     threads=st.integers(1, 3),
 )
@@ -251,7 +251,7 @@ def test_sealing_and_attention_over_sealed_blocks_match_their_references(
     assert (pool["sealed"] != expected).float().mean() < 0.002
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [3, 4, 8])
 def test_any_bytes_can_be_read_as_a_sealed_block_and_any_floats_sealed(variant, bits):
     sequences = Sequences([200], 1, 2, 24, 24, torch.float32, rotary=False)
     sequences.inputs[0]["k"][70:73, 5] = torch.tensor([math.nan, math.inf, -3e38])
@@ -261,7 +261,7 @@ def test_any_bytes_can_be_read_as_a_sealed_block_and_any_floats_sealed(variant, 
     assert sequences.natively(variant, [range(199, 200)], pool, scale=0.2).isnan().all()
 
 
-@pytest.mark.parametrize("bits", [0, 4, 8])
+@pytest.mark.parametrize("bits", [0, 3, 4, 8])
 @pytest.mark.parametrize("window", [0, 100, 300])
 def test_a_querys_attention_is_the_same_bits_however_it_is_chunked_or_threaded(variant, window, bits):
     sequences = Sequences([600], 2, 3, 24, 24, torch.bfloat16, rotary=True)

@@ -7,7 +7,7 @@ from kvpass.kernels.sealed import SealedFormat
 from kvpass.kernels.step import BLOCK_SIZE
 
 # The error of rounding a normal variable to 2^bits levels over its range, with a tenth to spare.
-RELATIVE_ERROR = {8: 0.0065, 4: 0.1}
+RELATIVE_ERROR = {2: 0.38, 3: 0.21, 8: 0.0065, 4: 0.1}
 
 
 def round_trip(bits, keys, values):
@@ -23,7 +23,13 @@ def test_a_record_with_its_scales_is_much_smaller_than_16_bits(bits, ratio, size
     assert 2 * 2 * BLOCK_SIZE * size / SealedFormat(bits, size, size).record_bytes >= ratio
 
 
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize(("bits", "ratio"), [(3, 4.5), (2, 6)])
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_the_fewest_bits_reach_their_ratio_where_no_line_is_padded(bits, ratio, size):
+    assert 2 * 2 * BLOCK_SIZE * size / SealedFormat(bits, size, size).record_bytes >= ratio
+
+
+@pytest.mark.parametrize("bits", [8, 4, 3, 2])
 @pytest.mark.parametrize("sizes", [(1, 1), (7, 5), (64, 64), (300, 24)])
 @pytest.mark.parametrize("magnitude", [1e-15, 1, 1e15])
 def test_the_error_is_that_of_rounding_at_any_magnitude(bits, sizes, magnitude):

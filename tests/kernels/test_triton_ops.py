@@ -180,7 +180,14 @@ def test_paged_attention_matches_its_reference(lengths, heads, sizes, dtype, rot
 
 @pytest.mark.parametrize(
     ("sizes", "dtype", "bits"),
-    [((11, 7), FP32, 4), ((33, 24), FP32, 4), ((64, 64), BF16, 4), ((24, 80), FP16, 8)],
+    [
+        ((27, 7), torch.float32, 3),
+        ((11, 16), torch.bfloat16, 2),
+        ((11, 7), FP32, 4),
+        ((33, 24), FP32, 4),
+        ((64, 64), BF16, 4),
+        ((24, 80), FP16, 8),
+    ],
 )
 def test_sealing_and_attention_over_sealed_blocks_match_their_references(sizes, dtype, bits):
     sequences = Sequences([193, 3], 2, 1, *sizes, dtype, rotary=True)

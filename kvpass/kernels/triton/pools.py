@@ -13,7 +13,7 @@ from torch import Tensor
 from kvpass.errors import Unsupported
 from kvpass.kernels import step
 from kvpass.kernels.program import WIDEST_HEAD
-from kvpass.kernels.sealed import SealedFormat
+from kvpass.kernels.sealed import BITS, SealedFormat
 from kvpass.kernels.triton.launch import Launch, Rows, Site, power_of_two, require, tiles_of
 from kvpass.kernels.triton.primitives import await_inputs, inlined, let_next_start, store, widened
 
@@ -31,6 +31,7 @@ class Heads:
     value_lanes: int
     bits: int = 0
     refined: int = 0
+    finer_steps: int = 0
     record_bytes: int = 0
     steps: int = 0
     bases: int = 0
@@ -72,12 +73,13 @@ def pools_of(
         max(16, power_of_two(value_size)),
     ]
     if sealed is not None:
-        form = SealedFormat(bits, key_size, value_size)
         require(
-            bits in (4, 8) and sealed.dtype == torch.uint8, "sealed blocks are bytes with 4 or 8 bits a value"
+            bits in BITS.values() and sealed.dtype == torch.uint8,
+            "sealed blocks are bytes with 2, 3, 4 or 8 bits a value",
         )
+        form = SealedFormat(bits, key_size, value_size)
         require(sealed.shape[1:] == (kv_heads, form.record_bytes), "the sealed pool is misshapen")
-        sizes += bits, form.refined, form.record_bytes, *accumulate(form.field_bytes)
+        sizes += bits, form.refined, form.finer_steps, form.record_bytes, *accumulate(form.field_bytes)
     require(
         all(pool is None or pool[0].is_contiguous() for pool in (keys, values, sealed)), "a block has gaps"
     )

@@ -20,7 +20,6 @@ from kvpass.kernels.triton.primitives import (
 )
 
 _SHIFT, _LEAST, _GREATEST = map(tl.constexpr, (form.RANK_SHIFT, form.LEAST_RANK, form.GREATEST_RANK))
-_FINER_STEPS = tl.constexpr(form.FINER_STEPS)
 
 
 @inlined
@@ -54,12 +53,12 @@ def _levels(
     H: tl.constexpr,
 ) -> tl.tensor:
     """Codes less their middle, and 0 where there is none."""
-    if H.bits == 8:
-        codes = tl.load(field + rows * WIDTH + columns, exists, other=0).to(tl.int32)
-    else:
-        codes = (
-            tl.load(field + rows // 2 * WIDTH + columns, exists, other=0).to(tl.int32) >> rows % 2 * 4 & 15
-        )
+    first, at = field + rows * H.bits // 8 * WIDTH + columns, rows * H.bits % 8
+    codes = tl.load(first, exists, other=0).to(tl.int32)
+    if 8 % H.bits:
+        codes |= tl.load(first + WIDTH, exists & (at + H.bits > 8), other=0).to(tl.int32) << 8
+    if H.bits < 8:
+        codes = codes >> at & ((1 << H.bits) - 1)
     return tl.where(exists, codes.to(tl.float32) - ((1 << H.bits) - 1) / 2, 0.0)
 
 
@@ -73,8 +72,8 @@ def unsealed(record: tl.tensor, H: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
         REFINED: tl.constexpr = H.refined
         for index in tl.static_range(REFINED):
             finer = tl.where(channels == tl.load(record + H.chosen + index).to(tl.int32), index, finer)
-        levels += (
-            _levels(record + H.key_codes, H.key_size + finer, slots[None, :], finer >= 0, BLOCK, H) * 0.0625
+        levels += _levels(record + H.key_codes, H.key_size + finer, slots[None, :], finer >= 0, BLOCK, H) * (
+            1 / (1 << H.bits)
         )
     centres, steps = _centres_and_steps(record, channels, channels < H.key_size, 0, H)
     keys = levels * steps + centres
@@ -111,7 +110,7 @@ def _write_scales(
     steps = tl.maximum(ranks - 8 * base, 0)
 
     best, least_error = steps, tl.full(channels.shape, float("inf"), tl.float32)
-    for finer in range(_FINER_STEPS + 1):
+    for finer in range(H.finer_steps + 1):
         tried = tl.maximum(steps - finer, 0)
         step = tl.broadcast_to(_step(tried, base)[:, None], x.shape)
         missed = (
@@ -143,39 +142,47 @@ def _codes(
     OF_VALUES: tl.constexpr,
     H: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each value's code, and four more bits of it."""
+    """Each value's code, and as many bits more of it."""
     LARGEST: tl.constexpr = (1 << H.bits) - 1.0
     centres, steps = _centres_and_steps(record, channels, exists, OF_VALUES, H)
     scaled = tl.div_rn(widened(x) - centres, tl.broadcast_to(steps, x.shape)) + LARGEST / 2
     codes = _nearest(scaled, LARGEST)
-    return codes.to(tl.int32), _nearest(16 * (scaled - codes) + 7.5, 15.0).to(tl.int32)
+    return codes.to(tl.int32), _nearest((LARGEST + 1) * (scaled - codes) + LARGEST / 2, LARGEST).to(tl.int32)
+
+
+@inlined
+def _in_line(codes: tl.tensor, rows: tl.tensor, lines: tl.tensor, H: tl.constexpr) -> tl.tensor:
+    """The bits that these rows' codes have in these lines of bytes."""
+    return codes << (rows * H.bits - lines * 8 + 8) >> 8 & 255
 
 
 @inlined
 def _write_codes(record: tl.tensor, keys: tl.tensor, values: tl.tensor, H: tl.constexpr) -> None:
-    SHARING: tl.constexpr = 8 // H.bits  # rows to a byte
+    SHARING: tl.constexpr = 8 // H.bits + 2 * (8 % H.bits > 0)  # the most rows that have bits in one line
     ROWS: tl.constexpr = H.key_size + H.refined
     slots, lanes = tl.arange(0, BLOCK)[None, :], tl.arange(0, H.value_lanes)[None, :]
-    for start in range(0, (ROWS + SHARING - 1) // SHARING, 16):
+    for start in range(0, (ROWS * H.bits + 7) // 8, 16):
         lines, held = start + tl.arange(0, 16)[:, None], tl.full((16, BLOCK), 0, tl.int32)
-        for half in tl.static_range(SHARING):
-            rows = lines * SHARING + half
+        for part in tl.static_range(SHARING):
+            rows = lines * 8 // H.bits + part
             exists, is_finer = rows < ROWS, rows >= H.key_size
             chosen = tl.load(record + H.chosen + (rows - H.key_size), exists & is_finer, other=0).to(tl.int32)
             channels = tl.where(is_finer, chosen, rows)
             codes, finer = _codes(
                 record, tl.load(keys + channels * BLOCK + slots, exists), channels, exists, 0, H
             )
-            held |= tl.where(exists, tl.where(is_finer, finer, codes), 0) << 4 * half
-        tl.store(record + H.key_codes + lines * BLOCK + slots, held.to(tl.uint8), lines * SHARING < ROWS)
+            held |= _in_line(tl.where(exists, tl.where(is_finer, finer, codes), 0), rows, lines, H)
+        tl.store(record + H.key_codes + lines * BLOCK + slots, held.to(tl.uint8), lines * 8 < ROWS * H.bits)
 
     is_value = lanes < H.value_size
-    for start in range(0, BLOCK // SHARING, 16):
+    for start in range(0, BLOCK * H.bits // 8, 16):
         lines, held = start + tl.arange(0, 16)[:, None], tl.full((16, H.value_lanes), 0, tl.int32)
-        for half in tl.static_range(SHARING):
-            x = tl.load(values + (lines * SHARING + half) * H.value_size + lanes, is_value)
-            held |= _codes(record, x, lanes, is_value, 1, H)[0] << 4 * half
-        tl.store(record + H.value_codes + lines * H.value_size + lanes, held.to(tl.uint8), is_value)
+        for part in tl.static_range(SHARING):
+            rows = lines * 8 // H.bits + part
+            x = tl.load(values + rows * H.value_size + lanes, is_value & (rows < BLOCK))
+            held |= _in_line(_codes(record, x, lanes, is_value, 1, H)[0], rows, lines, H)
+        exists = is_value & (lines * 8 < BLOCK * H.bits)
+        tl.store(record + H.value_codes + lines * H.value_size + lanes, held.to(tl.uint8), exists)
     if H.end < H.record_bytes:
         tl.store(record + H.end, 0)
 

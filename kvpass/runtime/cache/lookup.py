@@ -70,24 +70,6 @@ def reuse(cache: PrefixCache, request: Request, ranks: Ranks = ALONE) -> Reuse:
     return Reuse(request.computed, from_disk, stop, known)
 
 
-def go_on_approximately(cache: PrefixCache, request: Request) -> None:
-    """After `reuse`: takes over an approximate text that has more of the prompt, such as a chat's."""
-    match = cache.sources and cache.sources.continued_by(request.salt, request.tokens[:-1])
-    exact = request.computed
-    # Never in the place of exact KV.
-    if not match or not exact <= match.source.borrowed[0].start < match.end // BLOCK_SIZE * BLOCK_SIZE:
-        return
-    full, borrowed = match.end // BLOCK_SIZE, match.source.borrowed
-    cache.take_over(request, match.source.entries[:full])
-    # That block is the source's, and has its mark already.
-    cache.mark_approximate(request, borrowed[0].start)
-    if match.end > request.computed and not (last := match.source.entries[full]).block.sealed:
-        cache.copy_part(request, last, match.end)
-    end = request.computed
-    request.borrowed = [range(run.start, min(run.stop, end)) for run in borrowed if run.start < end]
-    cache.count_approximate(request, end - exact)
-
-
 def _nearest_listed(cache: PrefixCache, parent: Prefix, tokens: Tokens, sealed: bool) -> _Sibling:
     entry = cache.index.nearest(parent, tokens, sealed)
     return _Sibling.of(entry.tokens, tokens, entry) if entry else _Sibling()

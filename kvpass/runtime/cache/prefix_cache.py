@@ -76,21 +76,18 @@ class PrefixCache:
         if self._fingerprint is None or request.is_private or index != len(request.entries):
             return None
         parent = request.entries[-1].prefix if index else Prefix.empty(self._fingerprint, request.salt)
-        return parent.then(request.mark[1]) if request.mark and request.mark[0] == index else parent
+        return parent.then(request.mark) if index == request.exact_blocks else parent
 
-    def mark_approximate(self, request: Request, position: int) -> None:
-        """Before any KV from there on is. Its blocks are then listed where no look-up will come."""
-        if request.mark is None:
-            # Of a length that no tokens have.
-            request.mark = position // BLOCK_SIZE, next(self._marks).to_bytes(9, "little")
+    def mark_approximate(self, request: Request, borrowed: list[range]) -> None:
+        """Before it has any of that KV. Its blocks from there on are listed where no look-up will come."""
+        # The mark has a length that no tokens have.
+        request.borrowed, request.mark = borrowed, next(self._marks).to_bytes(9, "little")
 
-    def count_approximate(self, request: Request, tokens: int, recomputed: int = 0) -> None:
+    def count_approximate(self, request: Request, recomputed: int) -> None:
+        tokens = sum(map(len, request.borrowed))
         if reuse := request.reuse:
             request.reuse = dataclasses.replace(
-                reuse,
-                tokens=reuse.tokens + tokens,
-                approximate_tokens=reuse.approximate_tokens + tokens,
-                recomputed_tokens=reuse.recomputed_tokens + recomputed,
+                reuse, tokens=reuse.tokens + tokens, approximate_tokens=tokens, recomputed_tokens=recomputed
             )
         self.totals.update(reused=tokens, approximate=tokens)
 
@@ -149,14 +146,6 @@ class PrefixCache:
             for source, target in zip(sources, targets, strict=False):
                 self.storage.copy(source, target)
         child.computed = parent.computed
-
-    def take_over(self, request: Request, entries: Sequence[Entry]) -> None:
-        """Gives the request these full blocks, which are a text's first, in the place of all that it has."""
-        self.hold(entries)
-        self.release(request, keep=False)
-        self.requests[request] = None
-        request.entries, request.blocks = list(entries), [entry.block for entry in entries]
-        request.computed = len(entries) * BLOCK_SIZE
 
     def copy_part(self, request: Request, source: Entry | Request, end: int) -> bool:
         """Copy-on-write, up to the position `end`. False if the copy has no room beside its source."""
@@ -232,7 +221,7 @@ class PrefixCache:
         if moves := {root + depth: root + node for depth, node in enumerate(path) if node != depth}:
             self.storage.move_slots(request.unfinished_block, moves)
         self.advance(request, verified.start + len(path))
-        self._trim(request)
+        self.trim(request)
 
     def release(self, request: Request, warmed: bool = False, keep: bool = True) -> None:
         """Keeps the request's KV for later ones, or else only what is listed. Harmless if it has none."""
@@ -246,7 +235,7 @@ class PrefixCache:
             entry.warmed |= warmed
             own = [block for block in own if block != entry.block]
         if keep and self.disk:
-            self.disk.store(request.entries[: request.mark[0] if request.mark else None])
+            self.disk.store(request.entries[: request.exact_blocks])
         if keep and self.sources and request.entries and request.embeddings is None:
             self.sources.add(
                 request.salt, request.entries, request.tokens[: request.computed], request.borrowed
@@ -293,10 +282,10 @@ class PrefixCache:
 
     def _detach(self, request: Request) -> None:
         request.blocks, request.open_blocks, request.entries, request.computed = [], [], [], 0
-        request.verified, request.borrowed, request.mark = None, [], None
+        request.verified, request.borrowed = None, []
         del self.requests[request]
 
-    def _trim(self, request: Request) -> None:
+    def trim(self, request: Request) -> None:
         """Frees the blocks that lie beyond the request's tokens."""
         length = len(request.tokens)
         opened = max(0, blocks_for(length) - request.first_open, length > BLOCK_SIZE)

@@ -1,6 +1,5 @@
 """Finds cached text at any offset of a prompt. The KV itself stays in the prefix cache's blocks."""
 
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,7 +17,6 @@ SINK_TOKENS = 4
 # A place is an anchor by the hash of the tokens that follow it, so the same text has them at any offset.
 _HASHED_TOKENS, _ONE_ANCHOR_IN = 8, 4
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
-_MOST_CONTINUED = 256  # approximate texts that a later prompt may go on from
 _LEAST_PRUNED = 1 << 16  # tokens
 _NOT_LENT = -1
 
@@ -27,20 +25,16 @@ _NOT_LENT = -1
 class Source:
     """A text whose request has ended. Its blocks may be evicted, from the last one back."""
 
-    salt: Salt
     entries: list[Entry]
+    # Those that it borrowed itself are not lent, as errors would grow with every copy.
     tokens: np.ndarray
-    # The tokens that it lends. Those that it borrowed are left out, as errors would grow with every copy.
-    own: np.ndarray
-    borrowed: tuple[range, ...]
 
 
 class Match(NamedTuple):
-    """A prompt's tokens from `start` to `end` are the source's, `shift` positions later there."""
+    """A prompt has at these positions what the source has `shift` positions later."""
 
     source: Source
-    start: int
-    end: int
+    positions: range
     shift: int
 
 
@@ -51,52 +45,38 @@ class Sources:
 
     def clear(self) -> None:
         self._anchors: dict[tuple[Salt, int], tuple[Source, int]] = {}
-        self._approximate: deque[Source] = deque(maxlen=_MOST_CONTINUED)
         self._added_tokens, self._prune_at = 0, _LEAST_PRUNED
 
     def add(
         self, salt: Salt, entries: Sequence[Entry], text: Sequence[int], borrowed: Sequence[range]
     ) -> None:
         tokens = np.array(text, np.int64)
-        own = tokens.copy()
         for run in (range(SINK_TOKENS), *borrowed):
-            own[run.start : run.stop] = _NOT_LENT
-        source = Source(salt, list(entries), tokens, own, tuple(borrowed))
-        for place, key in _anchors_of(own):
+            tokens[run.start : run.stop] = _NOT_LENT
+        source = Source(list(entries), tokens)
+        for place, key in _anchors_of(tokens):
             self._anchors[salt, key] = source, place
-        if borrowed:
-            self._approximate.appendleft(source)
         self._added_tokens += len(tokens)
         if self._added_tokens > self._prune_at:
             self._prune()
 
-    def continued_by(self, salt: Salt, text: Sequence[int]) -> Match | None:
-        """The approximate text that begins with the most of this one."""
-        tokens = np.array(text, np.int64)
-        matches = (
-            Match(source, 0, min(_common(tokens, source.tokens), self._cached(source)), 0)
-            for source in self._approximate
-            if source.salt == salt
-        )
-        return max(matches, key=lambda match: match.end, default=None)
-
     def matches(self, salt: Salt, text: Sequence[int], start: int) -> list[Match]:
-        """In order, and each ends after `start`. Only the first may begin before it."""
+        """From the position `start` on, in order."""
         tokens, found = np.array(text, np.int64), list[Match]()
         for place, key in _anchors_of(tokens[start:]):
             place += start
-            if (found and place < found[-1].end) or (salt, key) not in self._anchors:
+            if (found and place < found[-1].positions.stop) or (salt, key) not in self._anchors:
                 continue
             source, there = self._anchors[salt, key]
-            own = source.own[: self._cached(source)]
-            if not (after := _common(tokens[place:], own[there:])):
+            theirs = source.tokens[: self._cached(source)]
+            if not (after := _common(tokens[place:], theirs[there:])):
                 continue
-            first = place - _common(tokens[:place][::-1], own[:there][::-1])
+            first = place - _common(tokens[start:place][::-1], theirs[:there][::-1])
             # A short match on text that several documents share gives way to the document's own.
-            earlier = [match for match in found if max(match.start, start) < first]
-            first = max(first, earlier[-1].end) if earlier else first
-            if place + after - max(first, start) >= LEAST_MATCH:
-                found = [*earlier, Match(source, first, place + after, there - place)]
+            earlier = [match for match in found if match.positions.start < first]
+            positions = range(max(first, earlier[-1].positions.stop) if earlier else first, place + after)
+            if len(positions) >= LEAST_MATCH:
+                found = [*earlier, Match(source, positions, there - place)]
         return found
 
     def _cached(self, source: Source) -> int:

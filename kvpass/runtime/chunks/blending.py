@@ -1,11 +1,10 @@
-"""Computes a stretch of a prompt from borrowed KV, and the few tokens that have to be computed for it."""
+"""Computes a prompt from borrowed KV, and from the few tokens that have to be computed for it."""
 
 import functools
 from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
 from kvpass.runtime.cache.budget import Shortage
@@ -16,8 +15,10 @@ from kvpass.runtime.chunks.rotation import rotations_of
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.request import Request
 
-# Borrowed tokens are copied and probed, so even with no repair a stretch has an end.
-_LEAST_COST = 1 / 16
+# Finding what to repair costs about as much as computing this many tokens exactly.
+LEAST_BORROWED = 128
+# So many of the prompt's own last tokens, at least, are computed again once the rest is repaired.
+_LEAST_REDONE = 64
 
 
 class Blender:
@@ -28,63 +29,35 @@ class Blender:
         self._share = share
         self._rotations = rotations_of(decoder.plan)
 
-    def blend(self, cache: PrefixCache, request: Request) -> bool:
-        """Takes the request on by about a step's work. False if no known text is ahead, or has room."""
+    def blend(self, cache: PrefixCache, request: Request) -> None:
+        """Takes the request up to its last token, if enough of it is known, and memory has room."""
         assert cache.sources is not None
-        # The last token is always computed, for its logits.
-        matches = cache.sources.matches(request.salt, request.tokens[:-1], request.computed)
-        if not matches:
-            return False
-        lent = [match.source.entries[: blocks_for(match.end + match.shift)] for match in matches]
+        end = len(request.tokens) - 1
+        matches = cache.sources.matches(request.salt, request.tokens[:end], request.computed)
+        runs = [match.positions for match in matches]
+        if sum(map(len, runs)) < LEAST_BORROWED:
+            return
+        lent = [match.source.entries[: blocks_for(match.positions.stop + match.shift)] for match in matches]
         for entries in lent:
             cache.hold(entries)
         try:
-            cache.reserve(request, matches[-1].end)
-            end = self._end_of_stretch(request, matches, cache.budget.spare_blocks)
-            cache.open_up_to(request, end)
-            self._compute(cache, request, [match for match in matches if match.start < end], end)
+            cache.reserve(request, end + repair.REPLY_QUERIES)
+            cache.open_up_to(request, end + repair.REPLY_QUERIES)
         except Shortage:
-            return False  # its sources have to make room for it
-        finally:
-            for entries in lent:
-                cache.index.release(entries)
-        return True
+            pass
+        else:
+            cache.mark_approximate(request, runs)
+            for match in matches:
+                self._copy(request, match)
+            cache.count_approximate(request, self._repair(request, runs, end))
+            cache.advance(request, end)
+        for entries in lent:
+            cache.index.release(entries)
+        cache.trim(request)
 
-    def _end_of_stretch(self, request: Request, matches: Sequence[Match], spare_blocks: int) -> int:
-        costs = np.ones(matches[-1].end)
-        for match in matches:
-            costs[match.start : match.end] = max(self._share, _LEAST_COST)
-        most = request.chunk or self._decoder.step_tokens
-        end = request.computed + int((costs[request.computed :].cumsum() <= most).sum())
-        return min(end, request.open_limit(spare_blocks) or end)
-
-    def _compute(self, cache: PrefixCache, request: Request, matches: Sequence[Match], end: int) -> None:
-        start, tables = request.computed, request.tables(end)
-        runs = [range(max(match.start, start), min(match.end, end)) for match in matches]
-        is_computed = np.arange(end) >= start
-        for run in runs:
-            is_computed[run.start : run.stop] = False
-        if runs:
-            cache.mark_approximate(request, runs[0].start)
-            for match, run in zip(matches, runs, strict=True):
-                self._copy(request, match, run, tables[0])
-            deviations = functools.partial(self._deviations, request, runs, end, tables)
-            is_computed[repair.choose(runs, [match.start for match in matches], self._share, deviations)] = (
-                True
-            )
-        if request.open_blocks:
-            # The step that has a block's last token seals it.
-            is_computed[start + -(start + 1) % BLOCK_SIZE :: BLOCK_SIZE] = True
-        if positions := np.flatnonzero(is_computed).tolist():
-            self._decoder(_step(request, positions, tables))
-
-        request.borrowed += runs
-        recomputed = sum(int(is_computed[run.start : run.stop].sum()) for run in runs)
-        cache.count_approximate(request, sum(map(len, runs)), recomputed)
-        cache.advance(request, end)
-
-    def _copy(self, request: Request, match: Match, run: range, blocks: list[int]) -> None:
-        storage, first = self._decoder.kv, run.start + match.shift
+    def _copy(self, request: Request, match: Match) -> None:
+        storage, run = self._decoder.kv, match.positions
+        first, blocks = run.start + match.shift, request.tables(run.stop)[0]
         # `read` takes the first block that it is given to be exact, so it gets one more.
         lead = max(0, first // BLOCK_SIZE - 1)
         theirs = [entry.block for entry in match.source.entries[lead : blocks_for(first + len(run))]]
@@ -103,27 +76,56 @@ class Blender:
                 layer, blocks, run.start, turns[rotation](keys) if rotation in turns else keys, values
             )
 
-    def _deviations(
-        self, request: Request, runs: Sequence[range], end: int, tables: tuple[list[int], list[int]]
-    ) -> np.ndarray:
-        """How far each borrowed token's values are off in an early layer, up to which all are computed."""
-        decoder, start = self._decoder, request.computed
-        lead = start // BLOCK_SIZE * BLOCK_SIZE
+    def _repair(self, request: Request, runs: Sequence[range], end: int) -> int:
+        """Computes the request's own tokens, and returns how many borrowed ones it has computed again."""
+        is_borrowed = np.zeros(end, bool)
+        for run in runs:
+            is_borrowed[run.start : run.stop] = True
+        own = np.flatnonzero(~is_borrowed)[request.computed :]
+        interest = functools.cache(functools.partial(self._interest, request, own))
+        chosen = repair.choose(runs, self._share, interest)
+        if interest.cache_info().currsize:
+            own = own[own > runs[0].start][-max(_LEAST_REDONE, len(chosen)) :]
+        computed = self._compute(request, np.union1d(chosen, own), end)
+        return int(is_borrowed[computed].sum())
 
-        def values() -> Tensor:
-            blocks = tables[0][lead // BLOCK_SIZE :]
-            stored = decoder.kv.read(decoder.probed_layer, blocks, [], end - lead)[1].float()
-            return torch.cat([stored[:, run.start - lead : run.stop - lead] for run in runs], 1)
+    def _interest(self, request: Request, own: np.ndarray) -> np.ndarray:
+        """Computes the prompt's own tokens and a guess at the reply, to see what they read."""
+        decoder, tokens, length = self._decoder, request.tokens.copy(), len(request.tokens)
+        asking = max(request.computed, length - repair.PROMPT_QUERIES)
+        self._compute(request, own[own < asking], asking)
+        layers = range(int(repair.FIRST_LAYERS_SHARE * len(self._rotations)), len(self._rotations))
+        positions, steps = list(range(asking, length)), []
+        for _ in range(repair.REPLY_QUERIES):
+            logits, queries = decoder.watch(_step(request, tokens, positions, wants_last=True), layers)
+            steps.append(queries)
+            tokens.append(int(logits[0, : decoder.vocabulary].argmax()))
+            positions = [len(tokens) - 1]
 
-        borrowed = values()
-        for first in range(start, end, decoder.step_tokens):
-            positions = list(range(first, min(first + decoder.step_tokens, end)))
-            decoder.probe(_step(request, positions, tables))
-        with decoder.ranks.computing("deviations"):
-            return decoder.ranks.summed((values() - borrowed).square().sum((0, 2))).cpu().numpy()
+        end = len(tokens) - 1
+        exact, sealed = request.tables(end)
+        weights = torch.tensor([repair.PROMPT_WEIGHT] * (length - 1 - asking) + [1.0] * repair.REPLY_QUERIES)
+        interest = torch.zeros(end, device=decoder.kv.device)
+        for layer, *parts in zip(layers, *steps, strict=True):
+            joined = parts[0]._replace(rotated=torch.cat([part.rotated for part in parts]))
+            keys = decoder.kv.read(layer, exact, sealed[: request.first_open], end)[0]
+            interest += repair.interest_of(joined, keys, weights)
+        with decoder.ranks.computing("what the reply reads"):
+            return decoder.ranks.summed(interest).cpu().numpy()
+
+    def _compute(self, request: Request, positions: np.ndarray, end: int) -> np.ndarray:
+        """Returns them, with those before `end` that it had to add."""
+        if request.open_blocks:
+            # The step that has a block's last token seals it.
+            last = np.arange(request.computed // BLOCK_SIZE * BLOCK_SIZE + BLOCK_SIZE - 1, end, BLOCK_SIZE)
+            positions = np.union1d(positions, last)
+        most = request.chunk or self._decoder.step_tokens
+        for part in np.array_split(positions, -(-len(positions) // most)) if len(positions) else ():
+            self._decoder(_step(request, request.tokens, part.tolist()))
+        return positions
 
 
-def _step(request: Request, positions: list[int], tables: tuple[list[int], list[int]]) -> Step:
-    exact, sealed = tables
-    ids = [request.tokens[position] for position in positions]
-    return Step(ids, positions, [len(ids)], [exact], [], [sealed], is_long=request.is_long)
+def _step(request: Request, tokens: list[int], positions: list[int], wants_last: bool = False) -> Step:
+    exact, sealed = request.tables(positions[-1] + 1)
+    ids, wanted = [tokens[position] for position in positions], [len(positions) - 1] * wants_last
+    return Step(ids, positions, [len(ids)], [exact], wanted, [sealed], is_long=request.is_long)

@@ -1,28 +1,45 @@
-"""Chooses the borrowed tokens that are computed again. Plain arrays, by position."""
+"""Chooses the borrowed tokens to compute again: those after a seam, and those that the reply will read."""
 
-import os
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import torch
+from torch import Tensor
 
-DEFAULT_SHARE = 0.1
+from kvpass.runtime.decoder import Queries
+
+DEFAULT_SHARE = 0.15
 # The first tokens after a seam read most of what now stands before them.
-SEAM_TOKENS = 16
+SEAM_TOKENS = 8
+# What is read is seen from the prompt's last tokens, and far better from a guess at the reply's first ones.
+PROMPT_QUERIES, REPLY_QUERIES = 32, 8
+PROMPT_WEIGHT = 0.25
+# Earlier layers read mostly by distance, and their KV is hardly off.
+FIRST_LAYERS_SHARE = 3 / 8
 
 
-def choose(
-    runs: Sequence[range], seams: Sequence[int], share: float, deviations: Callable[[], np.ndarray]
-) -> np.ndarray:
-    """That share of the runs' positions: those just after a seam, and then those that deviate most.
-
-    `deviations` gives a number for each position of the runs, and is called only if it is needed.
-    """
+def choose(runs: Sequence[range], share: float, interest: Callable[[], np.ndarray]) -> np.ndarray:
+    """That share of the runs' positions. `interest` is by position, and is called only if it is needed."""
     positions = np.concatenate([np.arange(run.start, run.stop) for run in runs])
-    count = round(share * len(positions))
-    depths = np.concatenate(
-        [np.arange(run.start, run.stop) - seam for run, seam in zip(runs, seams, strict=True)]
-    )
-    at_seam = depths < int(os.environ.get("SEAM", SEAM_TOKENS))
-    if count <= at_seam.sum():
-        return positions[np.argsort(depths, kind="stable")[:count]]
-    return positions[np.argsort(np.where(at_seam, -np.inf, -deviations()), kind="stable")[:count]]
+    depths = np.concatenate([np.arange(len(run)) for run in runs])
+    count, at_seam = round(share * len(positions)), depths < SEAM_TOKENS
+    order = depths if count <= at_seam.sum() else np.where(at_seam, -np.inf, -interest()[positions])
+    return positions[np.argsort(order, kind="stable")[:count]]
+
+
+def interest_of(
+    queries: Queries,  # of the last positions
+    keys: Tensor,  # [kv_heads, length, size]
+    weights: Tensor,  # [queries]
+) -> Tensor:
+    """One layer's, in each position.
+
+    Shares of attention are squared, so that a head which picks out a few tokens outweighs many that skim all.
+    """
+    rows, length = len(queries.rotated), keys.shape[1]
+    grouped = queries.rotated.to(keys.device).unflatten(1, (len(keys), -1)) * queries.scale
+    scores = torch.einsum("thgd,hsd->hgts", grouped, keys.float())
+    places = torch.arange(length, device=keys.device)
+    ages = places[-rows:, None] - places
+    shares = scores.masked_fill_((ages < 0) | (ages >= (queries.window or length)), -torch.inf).softmax(-1)
+    return weights.to(keys.device) @ shares.square_().sum((0, 1))

@@ -38,6 +38,7 @@ class SpreadBackend(Backend):
         stretches = itertools.groupby(range(len(devices)), devices.__getitem__)
         self._ranges = [(device, list(indices)) for device, indices in stretches]
         self.parts = [make_backend(name, self._part(bound, *stretch), stretch[0]) for stretch in self._ranges]
+        self._latest = self.parts[0]  # to have run
         self.variant = " and ".join(dict.fromkeys(part.variant for part in self.parts))
         self._slots = [{slot for i in part.plan.instructions() for slot in i.inputs} for part in self.parts]
 
@@ -55,10 +56,10 @@ class SpreadBackend(Backend):
                     bounds.up_to if stop == segments.stop else None,
                 )
                 part.run(step, range(start - indices[0], stop - indices[0]), times, own)
+                self._latest = part
 
-    def overwrite(self, slot: Slot, step: Step, rows: list[int], values: Tensor) -> None:
-        owner = next(part for part in self.parts if any(i.out == slot for i in part.plan.instructions()))
-        owner.overwrite(slot, step, rows, values)
+    def read(self, slot: Slot, step: Step) -> Tensor:
+        return self._latest.read(slot, step)
 
     def logits(self, step: Step) -> Tensor:
         self._in_transit.clear()

@@ -256,7 +256,7 @@ class Resolver {
   }
 
   void sealed_blocks(LayerKV& kv) const {
-    require(kv.bits == 4 || kv.bits == 8, "sealed blocks have 4 or 8 bits");
+    require((kv.bits >= 2 && kv.bits <= 4) || kv.bits == 8, "sealed blocks have 2, 3, 4 or 8 bits");
     matrix(kv.sealed, true);
     require(kv.sealed.width == kv.kv_heads * SealedFormat(kv.bits, kv.key_size, kv.value_size).record_bytes,
             "the pool's sealed blocks have the wrong size");

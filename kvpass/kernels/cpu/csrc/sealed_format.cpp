@@ -5,9 +5,22 @@
 
 namespace kvpass {
 
+namespace {
+
+Index count_refined(Index bits, Index size) {
+  return bits == 4 ? size * 3 / 64 * 2 : bits == 3 ? size * 5 / 64 : bits == 2 ? size / 4 : 0;
+}
+
+}  // namespace
+
 SealedFormat::SealedFormat(Index bits, Index key_size, Index value_size)
-    : refined(bits == 4 ? std::min(key_size, kRefinable) * 3 / 64 * 2 : 0),
-      key_rows(bits == 4 ? (key_size + refined + 1) / 2 * 2 : key_size) {
+    : refined(count_refined(bits, std::min(key_size, kRefinable))),
+      key_rows(bits == 4 ? (key_size + refined + 1) / 2 * 2 : key_size + refined),
+      finer_steps(bits == 2   ? 7
+                  : bits == 3 ? 4
+                              : 2),
+      middle(((1 << bits) - 1) / 2.0f),
+      refinement(1 << bits) {
   Index end = 0;
   const auto field = [&](Index bytes) { return std::exchange(end, end + bytes); };
   centres[0] = field(2 * key_size);
@@ -17,7 +30,7 @@ SealedFormat::SealedFormat(Index bits, Index key_size, Index value_size)
   base[0] = field(1);
   base[1] = field(1);
   refined_channels = field(refined);
-  codes[0] = field(key_rows * kBlockSize * bits / 8);
+  codes[0] = field((key_rows * bits + 7) / 8 * kBlockSize);
   codes[1] = field(value_size * kBlockSize * bits / 8);
   record_bytes = (end + 1) / 2 * 2;
 }

@@ -35,6 +35,7 @@ class AttentionKernel {
     scores_ = own.take<float>(kOuterRows * kSpan);
     work_.stride = BlockProducts::work_width(op.kv, format_);
     work_.data = own.take<float>(kOuterRows * work_.stride);
+    spread_ = own.take<std::uint8_t>(kBlockSize * work_.stride);
     latest_ = own.take<float>(most_queries_ * state_size_);
     merged_ = own.take<float>(most_queries_ * state_size_);
   }
@@ -122,7 +123,7 @@ class AttentionKernel {
     const Index* sealed = op_.kv.bits ? step_.sealed_blocks[tile.sequence].data() : nullptr;
     const BlockProducts blocks{op_.kv, format_,      step_.blocks[tile.sequence].data(),
                                sealed, unit.kv_head, tile.last_position / kBlockSize,
-                               work_};
+                               work_,  spread_};
     for (Index first = 0; first < unit.queries; first += kOuterRows) {
       with_count<kOuterRows>(unit.queries - first, [&](auto rows) {
         attend_rows<rows>(blocks, unit, span, first, {states + first * state_size_, state_size_});
@@ -260,6 +261,7 @@ class AttentionKernel {
   Index most_queries_;
   float *span_states_, *queries_, *scores_, *latest_, *merged_;
   PerQuery work_;
+  std::uint8_t* spread_;
 };
 
 inline Scratch scratch(const Attend& op, const Step& step, Index, int threads) {

@@ -1,5 +1,5 @@
 // Attention's two products for a few queries and one block, exact or sealed. A sealed block is never
-// expanded: its steps go into the queries, or onto the weighted sum of its codes.
+// turned into floats: its steps go into the queries, or onto the weighted sum of its codes.
 #pragma once
 
 #include "outer_product.h"
@@ -32,6 +32,7 @@ class BlockProducts {
   const Index *exact_blocks, *sealed_blocks;
   Index kv_head, own;
   PerQuery work;
+  std::uint8_t* spread;  // room for kBlockSize * work_width codes
 
   bool is_sealed(Index block) const { return kv.bits && block > 0 && block < own; }
 
@@ -80,6 +81,13 @@ class BlockProducts {
  private:
   Record record(Index block) const { return {kv, format, sealed_blocks[block], kv_head}; }
 
+  template <class Code>
+  const Code* codes_of(const Record& sealed, int part, Index rows, Index columns) const {
+    if (kv.bits >= 4) return sealed.codes<Code>(part);
+    spread_codes(sealed.codes<std::uint8_t>(part), kv.bits, rows, columns, spread);
+    return reinterpret_cast<const Code*>(spread);
+  }
+
   static KVPASS_INLINE Vec first_lanes(Vec x, Index count) {
     return count >= kLanes ? x : lane_numbers() < float(count) ? x : Vec{};
   }
@@ -103,7 +111,7 @@ class BlockProducts {
 
     Vec at_zero[Rows] = {};
     for (Index j = 0; j < size; j += kLanes) {
-      const auto [step, zero] = keys.channels<Code>(kKeys, j);
+      const auto [step, zero] = keys.channels(kKeys, j);
       KVPASS_UNROLL for (int r = 0; r < Rows; ++r) {
         const Vec query = load(queries[r] + j, size - j);
         store(work[r] + j, first_lanes(query * step, size - j));
@@ -114,14 +122,15 @@ class BlockProducts {
       float refined = 0;
       for (Index i = 0; i < format.refined; ++i) {
         // The record may have come from a file.
-        refined += work[r][size + i] = work[r][lesser(keys.refined_channels()[i], size - 1)] / kRefinement;
+        refined += work[r][size + i] =
+            work[r][lesser(keys.refined_channels()[i], size - 1)] / format.refinement;
       }
       if (size + format.refined < format.key_rows) work[r][format.key_rows - 1] = 0;
-      const Vec start = splat(sum_lanes(at_zero[r]) - refined * kMiddle<Code>);
+      const Vec start = splat(sum_lanes(at_zero[r]) - refined * format.middle);
       for (Index slot = 0; slot < kBlockSize; slot += kLanes) store(scores[r] + slot, start);
     }
     for (int r = 0; r < Rows; ++r) pair_up<Code>(work[r], format.key_rows);
-    OuterProduct<Code>{work.data,       work.stride, keys.codes<Code>(kKeys),
+    OuterProduct<Code>{work.data,       work.stride, codes_of<Code>(keys, kKeys, format.key_rows, kBlockSize),
                        kBlockSize,      scores.data, scores.stride,
                        format.key_rows, true,        next}
         .template run<Rows>(kBlockSize);
@@ -138,13 +147,13 @@ class BlockProducts {
       totals[r] = splat(sum_lanes(total));
       pair_up<Code>(weights[r], kBlockSize);
     }
-    OuterProduct<Code>{weights.data, weights.stride, values.codes<Code>(kValues),
+    OuterProduct<Code>{weights.data, weights.stride, codes_of<Code>(values, kValues, kBlockSize, size),
                        size,         work.data,      work.stride,
                        kBlockSize,   false,          next}
         .template run<Rows>(size);
 
     for (Index j = 0; j < size; j += kLanes) {
-      const auto [step, zero] = values.channels<Code>(kValues, j);
+      const auto [step, zero] = values.channels(kValues, j);
       KVPASS_UNROLL for (int r = 0; r < Rows; ++r) {
         const Vec part = madd(load(work[r] + j), step, totals[r] * zero);
         store(sums[r] + j, load(sums[r] + j) + first_lanes(part, size - j));

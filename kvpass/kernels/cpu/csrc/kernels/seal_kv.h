@@ -6,11 +6,11 @@
 
 namespace kvpass::KVPASS_VARIANT {
 
-template <class Code>
 class Sealer {
  public:
   Sealer(const LayerKV& kv, Carver& own)
       : kv_(kv),
+        format_(kv.bits, kv.key_size, kv.value_size),
         width_(round_up(greater(kv.key_size, kv.value_size), kLanes)),
         x_(own.take<float>(kBlockSize * width_)),
         ranks_(own.take<Ints>(width_ / kLanes)),
@@ -39,7 +39,7 @@ class Sealer {
     for (Index i = 0; i < format.refined; ++i) {
       for (Index token = 0; token < kBlockSize; ++token) {
         const float exact = x_[token * width_ + record.refined_channels()[i]];
-        const float finer = (exact - nearest_code(exact)) * kRefinement + kMiddle<Code>;
+        const float finer = (exact - nearest_code(exact)) * format_.refinement + format_.middle;
         put(key_codes, kBlockSize, kv_.key_size + i, token, nearest_code(finer));
       }
     }
@@ -58,20 +58,20 @@ class Sealer {
 
  private:
   static constexpr int kLeastRank = 8, kGreatestRank = 2039;
-  // The step that covers a channel's range is tried, and this many finer ones that clip it.
-  static constexpr int kFinerSteps = 2;
 
   // Adding 2^23 rounds to a whole number. NaN becomes 0.
   template <class Number>
-  static KVPASS_INLINE Number nearest_code(Number x) {
-    const Number low{}, high = low + 2 * kMiddle<Code>;
+  KVPASS_INLINE Number nearest_code(Number x) const {
+    const Number low{}, high = low + 2 * format_.middle;
     x = x > low ? x : low;
     return ((x < high ? x : high) + 0x1p23f) - 0x1p23f;
   }
 
-  static KVPASS_INLINE void put(std::uint8_t* codes, Index columns, Index row, Index column, float code) {
-    constexpr Index kRows = kRowsIn<Code>;
-    codes[row / kRows * columns + column] |= int(code) << (row % kRows * 4);
+  KVPASS_INLINE void put(std::uint8_t* codes, Index columns, Index row, Index column, float code) const {
+    const Index at = row * kv_.bits;
+    const int bits = int(code) << at % 8;
+    codes[at / 8 * columns + column] |= bits;
+    if (bits >> 8) codes[(at / 8 + 1) * columns + column] |= bits >> 8;
   }
 
   template <class Body>
@@ -105,7 +105,7 @@ class Sealer {
       const Ints covering = ranks_[j / kLanes];
       const Ints rank = load(harm_ + j) < 0 ? covering : best_rank(j, covering, least);
       for (Index i = 0; i < lesser(kLanes, size - j); ++i) record.steps(part)[j + i] = rank[i] - 8 * base;
-      for_each_token(j, [&](float* x) { store(x, load(x) / step_of(rank) + kMiddle<Code>); });
+      for_each_token(j, [&](float* x) { store(x, load(x) / step_of(rank) + format_.middle); });
     }
   }
 
@@ -121,7 +121,7 @@ class Sealer {
     const Vec middle = load(centres, available);
     for_each_token(j, [&](float* x) { store(x, load(x) - middle); });
 
-    const Vec covering = larger(high - middle, middle - low) / kMiddle<Code>;
+    const Vec covering = larger(high - middle, middle - low) / format_.middle;
     const Ints rank = ((Ints(Bits(covering) & 0x7fffffff) - 1) >> kRankShift) + 1;
     ranks_[j / kLanes] = rank < kLeastRank ? kLeastRank : rank > kGreatestRank ? kGreatestRank : rank;
     // Queries tend to be large in the channels in which keys are.
@@ -131,12 +131,13 @@ class Sealer {
   Ints best_rank(Index j, Ints covering, Ints least) const {
     Ints best = covering;
     Vec least_error = splat(__builtin_inff());
-    for (int finer = 0; finer <= kFinerSteps; ++finer) {
+    for (int finer = 0; finer <= format_.finer_steps; ++finer) {
       const Ints rank = covering - finer > least ? covering - finer : least;
       const Vec step = step_of(rank), inverse = 1 / step;
       Vec squares{};
       for_each_token(j, [&](float* x) {
-        const Vec error = (nearest_code(load(x) * inverse + kMiddle<Code>) - kMiddle<Code>)*step - load(x);
+        const Vec error =
+            (nearest_code(load(x) * inverse + format_.middle) - format_.middle) * step - load(x);
         squares += error * error;
       });
       best = squares < least_error ? rank : best;
@@ -146,6 +147,7 @@ class Sealer {
   }
 
   const LayerKV& kv_;
+  SealedFormat format_;
   Index width_;
   float* x_;     // [token][channel]
   Ints* ranks_;  // [channel]
@@ -154,7 +156,7 @@ class Sealer {
 
 inline Scratch scratch(const SealKV& op, const Step&, Index, int) {
   Carver own;
-  Sealer<Byte>(op.kv, own);
+  Sealer(op.kv, own);
   return {0, own.used};
 }
 
@@ -165,12 +167,9 @@ inline void run(const SealKV& op, const Step& step, Index, Worker& worker) {
     const QueryTile& tile = step.filling_tiles[task / kv.kv_heads];
     const Index index = tile.last_position / kBlockSize, kv_head = task % kv.kv_heads;
     const Record record(kv, format, step.sealed_blocks[tile.sequence][index], kv_head);
-    with_code(kv.bits, [&](auto code) {
-      with_type(kv.keys.dtype, [&](auto type) {
-        Carver own{worker.own};
-        const Sealer<decltype(code)> sealer(kv, own);
-        sealer.template seal<decltype(type)>(step.blocks[tile.sequence][index], kv_head, record);
-      });
+    with_type(kv.keys.dtype, [&](auto type) {
+      Carver own{worker.own};
+      Sealer(kv, own).seal<decltype(type)>(step.blocks[tile.sequence][index], kv_head, record);
     });
   });
 }
