@@ -21,7 +21,7 @@ _TASKS = {
     "warmed": "documents that were warmed one by one",
     "edited": "a source file after an edit near its top",
 }
-_REPLY_TOKENS = 24
+_REPLY_TOKENS = 24  # for each answer
 
 
 @dataclass
@@ -100,7 +100,7 @@ def ask(model: torch.nn.Module, tokenizer: transformers.PreTrainedTokenizerBase,
         is_answered = functools.partial(_is_answered, tokenizer, question, length)
         output = model.generate(
             **inputs,
-            max_new_tokens=_REPLY_TOKENS,
+            max_new_tokens=_REPLY_TOKENS * len(question.answers),
             do_sample=False,
             stopping_criteria=[is_answered],
         )

@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvpass
 from benchmarks.prompts import read_text
+from kvpass.kernels.sealed import BITS
 
 _MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
-_FORMATS = [None, "int8", "int4"]
 
 
 def main() -> None:
@@ -24,6 +24,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="a text file, in place of Python's language reference")
     parser.add_argument("--windows", type=int, default=8, help="taken one after another from the start")
     parser.add_argument("--length", type=int, default=2048, help="tokens in a window")
+    parser.add_argument("--formats", nargs="+", choices=BITS, default=list(BITS))
     args = parser.parse_args()
     if args.windows < 1 or args.length < 2:
         parser.error("there must be at least one window of two tokens")
@@ -38,18 +39,18 @@ def main() -> None:
         ids = AutoTokenizer.from_pretrained(source)(text, verbose=False)["input_ids"]
         if len(ids) < (needed := args.windows * args.length):
             raise SystemExit(f"The text has {len(ids)} tokens, but {needed} are needed. Lower --windows.")
-        _compare(source, torch.tensor(ids[:needed]).view(args.windows, -1))
+        _compare(source, torch.tensor(ids[:needed]).view(args.windows, -1), [None, *args.formats])
 
 
-def _compare(source: str, windows: Tensor) -> None:
+def _compare(source: str, windows: Tensor, formats: list[str | None]) -> None:
     models = {
         kv: kvpass.optimize(
             AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16), kv=kv, reuse="off"
         )
-        for kv in _FORMATS
+        for kv in formats
     }
     engines = {kv: model.generate.current_engine() for kv, model in models.items()}
-    divergences, losses = ({kv: [] for kv in _FORMATS} for _ in range(2))
+    divergences, losses = ({kv: [] for kv in formats} for _ in range(2))
     for window in windows:
         logs = {kv: engine.score(window[:-1].tolist()).log_softmax(-1) for kv, engine in engines.items()}
         for kv, log in logs.items():
@@ -57,7 +58,7 @@ def _compare(source: str, windows: Tensor) -> None:
             losses[kv].append(-float(log.take_along_dim(window[1:, None], -1).mean()))
 
     sizes = {kv: kvpass.report(model).kv_bytes_per_token for kv, model in models.items()}
-    for kv in _FORMATS:
+    for kv in formats:
         perplexity, change = math.exp(fmean(losses[kv])), math.expm1(fmean(losses[kv]) - fmean(losses[None]))
         divergence = f"{fmean(divergences[kv]):.5f}, {max(divergences[kv]):.5f}"
         cells = source, kv or "16-bit", divergence, f"{perplexity:.3f}", f"{change:+.2%}", sizes[kv]

@@ -18,7 +18,7 @@ parser.add_argument(
 )
 parser.add_argument("--ask", nargs="+", default=QUESTIONS, metavar="QUESTION")
 parser.add_argument("--cache-dir", help="keeps the document's KV, and its tokens, in this folder")
-parser.add_argument("--kv", choices=["int8", "int4"])
+parser.add_argument("--kv", choices=["int8", "int4", "int3", "int2"])
 args = parser.parse_args()
 try:
     data = args.document.read_bytes() if args.document else pydoc_data.topics.topics["objects"].encode()

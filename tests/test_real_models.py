@@ -78,6 +78,12 @@ def test_the_chat_example_computes_only_each_turns_own_tokens(capsys, monkeypatc
     assert len(turns) == 3 and all(int(total) - int(reused) < 25 < int(reused) for reused, total in turns)
 
 
+def test_the_rag_example_finds_its_passages(capsys, monkeypatch):
+    output = output_of("rag.py", capsys, monkeypatch)
+    calls = re.findall(r"of (\d+), reused .* then (\d+) approximately", output)
+    assert len(calls) == 2 and all(int(found) > 0.85 * int(total) for total, found in calls)
+
+
 def test_the_document_example_answers_alike_from_disk(capsys, monkeypatch, tmp_path):
     document = tmp_path / "notes.txt"
     document.write_text("".join(f"Shelf {n} holds {n * 7} books.\r\n" for n in range(30)), "utf-16")
