@@ -116,6 +116,22 @@ def test_a_class_whose_generate_changes_the_inputs_falls_back(from_length):
         kvpass.optimize(plain, strict=True)
 
 
+@pytest.mark.parametrize(
+    "index", [(slice(None), slice(8), slice(32)), (slice(None), slice(-64, None)), (..., slice(9, None), 0)]
+)
+def test_a_slice_of_more_tokens_than_were_traced_falls_back(index):
+    class Doubling(torch.nn.Module):
+        def forward(self, x):
+            y = x.clone()
+            y[index] *= 2
+            return y
+
+    baseline = tiny.model()
+    baseline.model.layers[0].mlp = Doubling()
+    with pytest.raises(kvpass.KVPassError, match="picks tokens by their place"):
+        kvpass.optimize(baseline, strict=True)
+
+
 def test_dynamic_rope_is_served_up_to_its_switch():
     rope = {"rope_type": "dynamic", "factor": 4.0}
     optimized, baseline = tiny.pair(rope_parameters=rope, max_position_embeddings=32)

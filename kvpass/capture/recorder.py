@@ -18,10 +18,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from kvpass.capture.decompositions import DECOMPOSITIONS
-from kvpass.capture.views import View
+from kvpass.capture.views import View, is_clamped
 from kvpass.errors import Unsupported
 from kvpass.kernels import constants
-from kvpass.passes.graph import Depends, aten, insert, insert_input, insert_literal, shaped
+from kvpass.passes.graph import Depends, aten, insert, insert_input, insert_literal, is_constant, shaped
 from kvpass.torch_private import OpOverload, TorchDispatchMode, mutates
 from kvpass.weights.packed_tensor import place_of
 
@@ -29,8 +29,9 @@ _LARGEST_LITERAL = 1 << 16
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+    def __init__(self, weights: Mapping[str, Tensor], tokens: int | None = None) -> None:
         super().__init__()
+        self._tokens = tokens
         self.graph = Graph()
         self._end = self.graph.output(None)
         self._names = {id(tensor): name for name, tensor in weights.items()}
@@ -70,6 +71,13 @@ class Recorder(TorchDispatchMode):
     @property
     def is_paused(self) -> bool:
         return self._paused
+
+    def check_index(self, tensor: Tensor, index: Any) -> None:
+        """On a few tokens, `x[:, :100]` takes them all, and no op shows that it would not on more."""
+        known = self._nodes.get(tensor)
+        is_varying = known is not None and not is_constant(known[0])
+        if self._tokens and is_varying and is_clamped(tensor.shape, index, self._tokens):
+            raise Unsupported("the model picks tokens by their place in the input")
 
     def call_opaque(self, op: Callable[..., Tensor], **kwargs: Any) -> Tensor:
         """Runs `op`, and records it as one node."""
@@ -159,6 +167,8 @@ class _NoEscape(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in (Tensor.tolist, Tensor.numpy, Tensor.__array__) and not self._recorder.is_paused:
             raise Unsupported(f"the model's Python code reads a tensor with {function.__name__}()")
+        if function in (Tensor.__getitem__, Tensor.__setitem__) and not self._recorder.is_paused:
+            self._recorder.check_index(*args[:2])
         return function(*args, **(kwargs or {}))
 
 

@@ -36,7 +36,7 @@ def capture(model: PreTrainedModel) -> GraphModule:
         set_attention_implementation(config, IMPLEMENTATION)
         set_experts_implementation(config, IMPLEMENTATION)
 
-    recorder = Recorder(named_tensors(twin))
+    recorder = Recorder(named_tensors(twin), _TOKENS)
     with torch.inference_mode(False), torch.no_grad():
         token_ids = torch.ones(1, _TOKENS, dtype=torch.long, device=model.device)
         positions = torch.arange(_TOKENS, device=model.device)[None]

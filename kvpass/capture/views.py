@@ -1,5 +1,7 @@
-"""y[..., :n] = x  ->  y = slice_scatter(y, x, -1, 0, n)"""
+"""What the recorder has to know of views. A write through one is a scatter into the whole."""
 
+import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -29,3 +31,18 @@ class View(NamedTuple):
             order = [dim % self.whole.dim() for dim in self.args[0]]
             return insert(before, val(whole), self.op, part, sorted(range(len(order)), key=order.__getitem__))
         return None
+
+
+def is_clamped(shape: Sequence[int], index: Any, size: int) -> bool:
+    """Whether a slice in the index reaches past a dimension of this size."""
+    parts = index if isinstance(index, tuple) else (index,)
+    taking = [part for part in parts if part is not None]
+    at = next((i for i, part in enumerate(taking) if part is Ellipsis), len(taking))
+    pairs = [*zip(taking[:at], shape, strict=False), *zip(taking[:at:-1], shape[::-1], strict=False)]
+    bounds = (
+        bound
+        for part, length in pairs
+        if isinstance(part, slice) and length == size
+        for bound in (part.start, part.stop)
+    )
+    return any(isinstance(bound, int) and size < abs(bound) < sys.maxsize for bound in bounds)

@@ -97,6 +97,8 @@ class Engine:
                         for request in drafting:
                             cache.settle(request)
                         continue
+                    if self._give_up_chunks(requests):
+                        continue
                     self._torn = False
                     raise KVPassError(explain_shortage(cache, requests, shortage)) from None
                 self._step(times, self._with_room(drafts) if drafts and not steps else {})
@@ -254,6 +256,8 @@ class Engine:
         for request in requests:
             if not request.pending or request in scheduler:
                 continue
+            if request.seeks_chunks:
+                self._share_a_blend(request)
             if request not in cache.requests:
                 if queued >= scheduler.step_tokens or (queued and self._had_better_wait(request)):
                     continue
@@ -267,6 +271,34 @@ class Engine:
             cache.reserve(request, len(request.tokens))
             scheduler.admit(request)
             queued += request.pending
+
+    def _share_a_blend(self, request: Request) -> None:
+        """No look-up finds approximate KV, so rows with one prompt take it from each other."""
+        for other in self._cache.requests if self._blender else ():
+            if (
+                other.borrowed
+                and other.pending == 1
+                and (other.tokens, other.salt) == (request.tokens, request.salt)
+            ):
+                request.seeks_chunks = False
+                self._cache.fork(other, request)
+                if request.borrowed and (reuse := other.reuse):
+                    request.reuse = reuse
+                    self._cache.totals.update(
+                        all=len(request.tokens), reused=reuse.tokens, approximate=reuse.approximate_tokens
+                    )
+                return
+
+    def _give_up_chunks(self, requests: Sequence[Request]) -> bool:
+        """Exact prefixes are shared between rows, and so may fit where their own copies do not."""
+        borrowers = [request for request in requests if request.borrowed]
+        for request in requests:
+            request.seeks_chunks = False
+        for request in borrowers:
+            self._scheduler.remove(request)
+            self._cache.release(request, keep=False)
+            self._cache.count_approximate(request, recomputed=0)
+        return bool(borrowers)
 
     def _had_better_wait(self, request: Request) -> bool:
         if not self._cache.reuses:

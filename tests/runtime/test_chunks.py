@@ -164,6 +164,39 @@ def test_a_batch_and_beams_borrow_as_single_prompts_do():
     assert torch.equal(beams.logits[0][0], tiny.answer(alone, prompt(1, 0), 1)[1][0])
 
 
+def test_rows_with_one_prompt_share_one_repair():
+    model, _ = chunked(**DEEP)
+    before = kvpass.cache(model).stats().blocks
+    logits = tiny.logits(model, tiny.batch([prompt(2, 0, 1)] * 6), max_new_tokens=1)
+    assert kvpass.cache(model).stats().blocks - before == 8 and (logits == logits[0]).all()
+    assert kvpass.report(model).last.approximate_tokens == 6 * 457
+
+
+def test_a_batch_that_fits_only_with_shared_prefixes_is_computed_exactly():
+    model, cold = chunked(options={"cache_memory": 18 * 2 * tiny.BLOCK_BYTES}, **DEEP)
+    inputs = tiny.batch([[*prompt(2, 0, 1), last] for last in range(3, 9)])
+    assert torch.equal(tiny.logits(model, inputs), tiny.logits(cold, inputs))
+    assert kvpass.report(model).last.approximate_tokens == kvpass.cache(model).stats().approximate_tokens == 0
+
+
+def test_a_pinned_document_is_still_found_once_later_texts_with_it_are_evicted():
+    model = kvpass.optimize(tiny.model(), reuse="chunks", cache_memory=16 * tiny.BLOCK_BYTES)
+    kvpass.cache(model).warm(DOCUMENTS[:2], pin=True)
+    for seed in range(6):
+        tiny.answer(model, tiny.text(9, seed + 20) + DOCUMENTS[1])
+    for seed in range(4):
+        tiny.answer(model, tiny.text(600, seed + 30))
+    tiny.answer(model, prompt(1, 0))
+    assert tiny.reuse_of(model).approximate_tokens == 150 - 4 + 97 - 4
+
+
+@pytest.mark.parametrize("spare", [0, 3])
+def test_the_guess_at_the_reply_ends_with_the_position_table(spare):
+    text = prompt(2, 0, 1)
+    model, cold = chunked("gptj", num_hidden_layers=1, rotary_dim=8, max_position_embeddings=len(text) + 3)
+    assert error(model, cold, [5] * (3 - spare) + text) < 1e-4 and tiny.reuse_of(model).approximate_tokens
+
+
 def test_an_interrupted_repair_leaves_nothing_that_is_found(monkeypatch):
     (model, _), (undisturbed, _) = chunked(**DEEP), chunked(**DEEP)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

@@ -84,12 +84,14 @@ class PrefixCache:
         request.borrowed, request.mark = borrowed, next(self._marks).to_bytes(9, "little")
 
     def count_approximate(self, request: Request, recomputed: int) -> None:
-        tokens = sum(map(len, request.borrowed))
+        """Brings the counts in line with what the request has borrowed."""
         if reuse := request.reuse:
+            tokens = sum(map(len, request.borrowed))
+            more = tokens - reuse.approximate_tokens
             request.reuse = dataclasses.replace(
-                reuse, tokens=reuse.tokens + tokens, approximate_tokens=tokens, recomputed_tokens=recomputed
+                reuse, tokens=reuse.tokens + more, approximate_tokens=tokens, recomputed_tokens=recomputed
             )
-        self.totals.update(reused=tokens, approximate=tokens)
+            self.totals.update(reused=more, approximate=more)
 
     def hold(self, entries: Sequence[Entry]) -> None:
         """A text's first entries, which count as used once more. `index.release` lets go of them."""

@@ -1,6 +1,6 @@
 """Finds cached text at any offset of a prompt. The KV itself stays in the prefix cache's blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ SINK_TOKENS = 4
 # A place is an anchor by the hash of the tokens that follow it, so the same text has them at any offset.
 _HASHED_TOKENS, _ONE_ANCHOR_IN = 8, 4
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+_MOST_SOURCES = 4  # of one anchor
 _LEAST_PRUNED = 1 << 16  # tokens
 _NOT_LENT = -1
 
@@ -28,6 +29,15 @@ class Source:
     entries: list[Entry]
     # Those that it borrowed itself are not lent, as errors would grow with every copy.
     tokens: np.ndarray
+
+
+class _Place(NamedTuple):
+    source: Source
+    position: int
+
+    @property
+    def entry(self) -> Entry:
+        return self.source.entries[self.position // BLOCK_SIZE]
 
 
 class Match(NamedTuple):
@@ -44,7 +54,7 @@ class Sources:
         self.clear()
 
     def clear(self) -> None:
-        self._anchors: dict[tuple[Salt, int], tuple[Source, int]] = {}
+        self._anchors: dict[tuple[Salt, int], list[_Place]] = {}
         self._added_tokens, self._prune_at = 0, _LEAST_PRUNED
 
     def add(
@@ -54,8 +64,14 @@ class Sources:
         for run in (range(SINK_TOKENS), *borrowed):
             tokens[run.start : run.stop] = _NOT_LENT
         source = Source(list(entries), tokens)
-        for place, key in _anchors_of(tokens):
-            self._anchors[salt, key] = source, place
+        for position, key in _anchors_of(tokens[: self._cached(source)]):
+            new = _Place(source, position)
+            older = [
+                old for old in self._live(self._anchors.get((salt, key), ())) if old.entry is not new.entry
+            ]
+            # Pinned ones stay longest.
+            older.sort(key=lambda place: not place.entry.holders)
+            self._anchors[salt, key] = [new, *older[: _MOST_SOURCES - 1]]
         self._added_tokens += len(tokens)
         if self._added_tokens > self._prune_at:
             self._prune()
@@ -65,19 +81,29 @@ class Sources:
         tokens, found = np.array(text, np.int64), list[Match]()
         for place, key in _anchors_of(tokens[start:]):
             place += start
-            if (found and place < found[-1].positions.stop) or (salt, key) not in self._anchors:
+            if found and place < found[-1].positions.stop:
                 continue
-            source, there = self._anchors[salt, key]
-            theirs = source.tokens[: self._cached(source)]
-            if not (after := _common(tokens[place:], theirs[there:])):
+            known = self._live(self._anchors.get((salt, key), ()))
+            extended = (self._extended(tokens, start, place, theirs) for theirs in known)
+            if (best := max(extended, key=lambda match: len(match.positions), default=None)) is None:
                 continue
-            first = place - _common(tokens[start:place][::-1], theirs[:there][::-1])
             # A short match on text that several documents share gives way to the document's own.
-            earlier = [match for match in found if match.positions.start < first]
-            positions = range(max(first, earlier[-1].positions.stop) if earlier else first, place + after)
-            if len(positions) >= LEAST_MATCH:
-                found = [*earlier, Match(source, positions, there - place)]
+            earlier = [match for match in found if match.positions.start < best.positions.start]
+            first = max([best.positions.start, *(match.positions.stop for match in earlier[-1:])])
+            if best.positions.stop - first >= LEAST_MATCH:
+                found = [*earlier, best._replace(positions=range(first, best.positions.stop))]
         return found
+
+    def _extended(self, tokens: np.ndarray, start: int, place: int, known: _Place) -> Match:
+        source, there = known
+        theirs = source.tokens[: self._cached(source)]
+        before = _common(tokens[start:place][::-1], theirs[:there][::-1])
+        return Match(
+            source, range(place - before, place + _common(tokens[place:], theirs[there:])), there - place
+        )
+
+    def _live(self, places: Iterable[_Place]) -> list[_Place]:
+        return [place for place in places if place.position < self._cached(place.source)]
 
     def _cached(self, source: Source) -> int:
         """How many of its tokens still have their KV."""
@@ -88,8 +114,7 @@ class Sources:
         return min(length, len(source.tokens))
 
     def _prune(self) -> None:
-        cached = {source: self._cached(source) for source, _ in self._anchors.values()}
-        self._anchors = {key: at for key, at in self._anchors.items() if at[1] < cached[at[0]]}
+        self._anchors = {key: live for key, places in self._anchors.items() if (live := self._live(places))}
         self._added_tokens, self._prune_at = 0, max(_LEAST_PRUNED, _ONE_ANCHOR_IN * len(self._anchors))
 
 

@@ -96,7 +96,7 @@ class Blender:
         self._compute(request, own[own < asking], asking)
         layers = range(int(repair.FIRST_LAYERS_SHARE * len(self._rotations)), len(self._rotations))
         positions, steps = list(range(asking, length)), []
-        for _ in range(repair.REPLY_QUERIES):
+        for _ in range(min(repair.REPLY_QUERIES, decoder.positions.end - length + 1)):
             logits, queries = decoder.watch(_step(request, tokens, positions, wants_last=True), layers)
             steps.append(queries)
             tokens.append(int(logits[0, : decoder.vocabulary].argmax()))
@@ -104,7 +104,7 @@ class Blender:
 
         end = len(tokens) - 1
         exact, sealed = request.tables(end)
-        weights = torch.tensor([repair.PROMPT_WEIGHT] * (length - 1 - asking) + [1.0] * repair.REPLY_QUERIES)
+        weights = torch.tensor([repair.PROMPT_WEIGHT] * (length - 1 - asking) + [1.0] * len(steps))
         interest = torch.zeros(end, device=decoder.kv.device)
         for layer, *parts in zip(layers, *steps, strict=True):
             joined = parts[0]._replace(rotated=torch.cat([part.rotated for part in parts]))
