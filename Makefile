@@ -10,13 +10,16 @@ PYTEST := $(BIN)/pytest -q -n auto --dist loadgroup
 GPU_TESTS := tests/test_gpu.py tests/test_triton_backend.py tests/kernels/test_triton_ops.py tests/test_compile_backend.py \
 	tests/runtime/streaming/test_streaming.py tests/runtime/parallel/test_spread.py
 
-.PHONY: demo test test-avx512 test-qemu test-qemu-full test-clang build-avx512 build-arm test-sanitized test-package gpu-check gpu-wheels bench bench-compile bench-cache bench-chunks bench-speculation bench-quantization bench-streaming bench-parallel kv-quality parity models lint format install clean
+.PHONY: demo test test-slow test-avx512 test-qemu test-qemu-full test-clang build-avx512 build-arm test-sanitized test-package gpu-check gpu-wheels bench bench-compile bench-cache bench-chunks bench-speculation bench-quantization bench-streaming bench-parallel kv-quality parity models lint format install clean
 
 demo: install
 	$(BIN)/python examples/demo.py
 
 test: install
-	$(PYTEST)
+	$(PYTEST) -m "not slow"
+
+test-slow: install
+	$(PYTEST) -m slow
 
 # Builds the kernels into build/$(1), with the CMake arguments $(2).
 define build_kernels

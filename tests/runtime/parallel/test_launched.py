@@ -26,6 +26,7 @@ def test_tensor_parallel():
     assert_all_pass(launching.torchrun(2, *PYTEST, ON_RANKS / "tensor.py"), 2)
 
 
+@pytest.mark.slow
 def test_tensor_parallel_on_three_ranks():
     assert_all_pass(
         launching.torchrun(3, *PYTEST, ON_RANKS / "tensor.py", "-k", "llama or (clock and int8)"), 3
