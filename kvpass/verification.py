@@ -23,7 +23,7 @@ from kvpass.weights.packed_tensor import format_of
 
 NEAR_TIE = 1e-4
 # The mean KL divergence that a lossy `kv` may add: four times what it is held to on long prose.
-MOST_DIVERGENCE = {"int8": 0.004, "int4": 0.02, "int3": 0.08, "int2": 0.4}
+MOST_DIVERGENCE = {"int8": 0.004, "int4": 0.02, "int3": 0.08, "int2": 0.25}
 # The same for weights that kvpass has rounded, and for a quantised checkpoint's 8-bit activations.
 MOST_WEIGHT_DIVERGENCE = {"int8": 0.01, "int4": 0.3}
 MOST_ACTIVATION_DIVERGENCE = 0.01

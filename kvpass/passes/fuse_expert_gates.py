@@ -2,11 +2,11 @@ from typing import Any
 
 from torch.fx import Node
 
-from kvpass.kernels import reference, routing
+from kvpass.kernels import routing
+from kvpass.passes.fuse_gated_mlp import gatings
 from kvpass.passes.graph import (
     Pass,
     aten,
-    both_orders,
     calls,
     insert,
     is_last_dim,
@@ -25,11 +25,7 @@ class FuseExpertGates(Pass):
     """
 
     def rewrite(self, node: Node) -> None:
-        if not calls(node, aten.mul.Tensor):
-            return
-        for activated, up in both_orders(node):
-            if not calls(activated, reference.activate):
-                continue
+        for activated, up in gatings(node):
             both = _halved(activated.kwargs["x"], half=0)
             if both is None or both is not _halved(up, half=1) or len(both.users) != 2:
                 continue

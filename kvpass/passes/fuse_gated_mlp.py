@@ -1,8 +1,16 @@
+from typing import Any
+
 from torch.fx import Node
 
 from kvpass.kernels import reference
 from kvpass.passes.graph import Pass, aten, both_orders, calls, replace, same_shape_and_dtype
 from kvpass.passes.linears import combination_key, combined_arguments, is_plain_linear
+
+
+def gatings(node: Node) -> list[tuple[Any, Any]]:
+    """The ways to read a node as an activation times something."""
+    operands = both_orders(node) if calls(node, aten.mul.Tensor) else ()
+    return [pair for pair in operands if calls(pair[0], reference.activate)]
 
 
 class FuseGatedMLP(Pass):
@@ -12,11 +20,7 @@ class FuseGatedMLP(Pass):
     """
 
     def rewrite(self, node: Node) -> None:
-        if not calls(node, aten.mul.Tensor):
-            return
-        for activated, up in both_orders(node):
-            if not calls(activated, reference.activate):
-                continue
+        for activated, up in gatings(node):
             gate = activated.kwargs["x"]
             if (
                 is_plain_linear(gate)

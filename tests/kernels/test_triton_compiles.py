@@ -13,7 +13,10 @@ pytest.importorskip("triton")
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
 
 
-@pytest.mark.parametrize(("capability", "limit"), SHARED_BYTES.items())
+@pytest.mark.parametrize(
+    ("capability", "limit"),
+    [pytest.param(80, SHARED_BYTES[80], marks=pytest.mark.slow), (90, SHARED_BYTES[90])],
+)
 def test_every_kernel_compiles_within_the_shared_memory_of(capability, limit):
     from kvpass.kernels.triton import linear
 
