@@ -54,19 +54,19 @@ class LlamaCpp:
 class Perplexity:
     """By llama-perplexity, on the file `text` in a folder. KL divergence is from llama.cpp's own BF16 run."""
 
-    def __init__(self, source: str, folder: Path, windows: int, threads: int) -> None:
+    def __init__(self, source: str, folder: Path, windows: int, threads: int, length: int = 512) -> None:
         self._source, self._base = source, folder / "base.kld"
-        self._options = "-f", folder / "text", "-c", 512, "--chunks", windows, "-t", threads, "--no-warmup"
-        self._known: dict[str, dict[str, float]] = {}
+        self._options = "-f", folder / "text", "-c", length, "--chunks", windows, "-t", threads, "--no-warmup"
+        self._known: dict[tuple[str, ...], dict[str, float]] = {}
 
-    def of(self, file_type: str) -> dict[str, float]:
+    def of(self, file_type: str, *options: str) -> dict[str, float]:
         if not self._known:
             self._run("bf16")
-        if file_type not in self._known:
-            lines = self._run(file_type, "--kl-divergence")
+        if (key := (file_type, *options)) not in self._known:
+            lines = self._run(file_type, "--kl-divergence", *options)
             patterns = {"divergence": r"Mean +KLD: +(\S+)", "perplexity": r"Mean PPL\(Q\) +: +(\S+)"}
-            self._known[file_type] = {name: float(re.search(p, lines)[1]) for name, p in patterns.items()}
-        return self._known[file_type]
+            self._known[key] = {name: float(re.search(p, lines)[1]) for name, p in patterns.items()}
+        return self._known[key]
 
     def _run(self, file_type: str, *more: str) -> str:
         model = "-m", gguf_file(self._source, file_type)

@@ -35,7 +35,9 @@ class CacheStats:
     disk_errors: int = 0
     host_bytes: int = 0  # of blocks that a GPU has evicted
     host_limit: int = 0
-    approximate_tokens: int = 0  # how many of the reused ones were borrowed from other texts
+    approximate_tokens: int = 0  # how many of the reused ones were borrowed from other texts, or compact once
+    compact_blocks: int = 0  # in memory, beside `blocks`
+    compact_bytes: int = 0  # their part of `memory_bytes`
 
     def to_dict(self) -> dict[str, int]:
         return dataclasses.asdict(self, dict_factory=without_idle_fields)
@@ -44,11 +46,13 @@ class CacheStats:
         memory = f"{format_size(self.memory_bytes)} of {format_size(self.memory_limit)}"
         disk = f"{format_size(self.disk_bytes)} of {format_size(self.disk_limit)}, {self.disk_errors} errors"
         host = f"{format_size(self.host_bytes)} of {format_size(self.host_limit)}"
+        compact = f"{self.compact_blocks} blocks in {format_size(self.compact_bytes)}"
         reused = f"{self.reused_tokens} of {self.prompt_tokens} prompt tokens"
         approximate = f", {self.approximate_tokens} approximately"
         rows = {
             "memory": f"{memory}, {format_size(self.pinned_bytes)} pinned",
             "holds": f"{self.tokens} tokens in {self.blocks} blocks, after {self.evicted_blocks} evictions",
+            **({"compact": compact} if self.compact_blocks else {}),
             **({"host": host} if self.host_limit else {}),
             "disk": disk if self.disk_limit else "not used",
             "reused": f"{reused}, {self.disk_tokens} from disk" + approximate * bool(self.approximate_tokens),
@@ -119,7 +123,7 @@ class CacheHandle:
             return CacheStats(
                 blocks=len(entries),
                 tokens=sum(count_tokens(entry.tokens) for entry in entries),
-                memory_bytes=cache.budget.pool.used_bytes,
+                memory_bytes=cache.budget.used_bytes,
                 memory_limit=cache.budget.update_limit(),
                 pinned_bytes=cache.pinned_bytes,
                 prompt_tokens=cache.totals["all"],
@@ -130,6 +134,8 @@ class CacheHandle:
                 disk_errors=disk.errors if disk else 0,
                 host_bytes=cache.host.used_bytes if cache.host else 0,
                 host_limit=cache.host.limit_bytes if cache.host else 0,
+                compact_blocks=len(cache.compact or ()),
+                compact_bytes=cache.compact.used_bytes if cache.compact else 0,
                 **on_disk,
             )
 

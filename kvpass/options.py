@@ -22,6 +22,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "backend": ("auto", "avx512", "avx2", "generic", "torch", "triton", "neon"),
     "strict": (False, True),
     "parallel": (None, "tensor"),
+    "cache_codec": (None, "compact"),
 }
 
 
@@ -41,6 +42,7 @@ class Options:
     weight_memory: int | str | None = None
     parallel: str | None = None
     recompute: float | None = None
+    cache_codec: str | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -57,6 +59,9 @@ class Options:
                 )
         if self.recompute is not None:
             self._check_recompute()
+        if self.cache_codec is not None and (self.reuse == "off" or self.parallel):
+            other = 'reuse="off"' if self.reuse == "off" else f'parallel="{self.parallel}"'
+            raise KVPassError(f"cache_codec does not work with {other}. Leave out one of them.")
         if self.cache_dir is not None:
             if self.reuse == "off":
                 raise KVPassError('cache_dir has no use with reuse="off". Leave out one of them.')

@@ -10,7 +10,14 @@ from kvpass.sizes import format_size
 
 _NEXT_LINE = "\n" + " " * 13
 _MOST_LINES = 8
-_ONLY_IF_ANY = ("streamed_bytes", "approximate_tokens", "recomputed_tokens")
+_ONLY_IF_ANY = (
+    "streamed_bytes",
+    "approximate_tokens",
+    "recomputed_tokens",
+    "restored_tokens",
+    "compact_blocks",
+    "compact_bytes",
+)
 
 
 @dataclass(frozen=True)

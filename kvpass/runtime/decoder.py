@@ -33,6 +33,21 @@ class Queries(NamedTuple):
     scale: float
     window: int
 
+    def grouped(self, kv_heads: int) -> Tensor:
+        """[tokens, kv_heads, group, size], scaled."""
+        return self.rotated.unflatten(1, (kv_heads, -1)) * self.scale
+
+    def shares_of(
+        self, keys: Tensor
+    ) -> Tensor:  # [kv_heads, length, size] -> [kv_heads, group, tokens, length]
+        """Their attention, if they are those of the last positions."""
+        scores = torch.einsum("thgd,hsd->hgts", self.grouped(len(keys)).to(keys.device), keys.float())
+        places = torch.arange(keys.shape[1], device=keys.device)
+        ages = places[-len(self.rotated) :, None] - places
+        return scores.masked_fill_((ages < 0) | (ages >= (self.window or len(places))), -torch.inf).softmax(
+            -1
+        )
+
 
 class Decoder:
     def __init__(

@@ -263,8 +263,7 @@ class Engine:
                     continue
                 reuse = lookup.reuse(cache, request, self.ranks)
                 if request.reuse is None:
-                    request.reuse = reuse
-                    cache.totals.update(all=len(request.tokens), reused=reuse.tokens, disk=reuse.disk_tokens)
+                    cache.count(request, reuse)
                 if self._blender and request.seeks_chunks:
                     request.seeks_chunks = False
                     self._blender.blend(cache, request)
@@ -283,10 +282,7 @@ class Engine:
                 request.seeks_chunks = False
                 self._cache.fork(other, request)
                 if request.borrowed and (reuse := other.reuse):
-                    request.reuse = reuse
-                    self._cache.totals.update(
-                        all=len(request.tokens), reused=reuse.tokens, approximate=reuse.approximate_tokens
-                    )
+                    self._cache.count(request, dataclasses.replace(reuse, disk_tokens=0))
                 return
 
     def _give_up_chunks(self, requests: Sequence[Request]) -> bool:

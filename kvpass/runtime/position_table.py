@@ -58,6 +58,10 @@ class PositionRows:
     def rows(self, positions: int, is_long: bool) -> Tensor:
         """At least so many, if there is a table."""
         self.reserve(positions, is_long)
+        return self.computed(is_long)
+
+    def computed(self, is_long: bool) -> Tensor:
+        """The rows so far. Any thread may ask."""
         return self._rows[is_long]
 
     def _compute(self, start: int, end: int, is_long: bool = False) -> Tensor:

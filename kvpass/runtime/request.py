@@ -4,7 +4,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from kvpass.kernels.step import BLOCK_SIZE, blocks_for
-from kvpass.runtime.cache.index import Entry
+from kvpass.runtime.cache.index import Entry, Place
 from kvpass.runtime.cache.pool import Block
 from kvpass.runtime.cache.prefix import Salt, refined
 from kvpass.runtime.cache.reuse import Reuse
@@ -44,6 +44,15 @@ class Request:
     # The positions whose KV comes from other texts. From the first of them on, all its KV is approximate.
     borrowed: list[range] = field(default_factory=list)
     mark: bytes = b""  # what keeps its first approximate block from being found as an exact one
+    is_restored: bool = (
+        False  # some of its prefix was compact once, so all its KV from there on is approximate
+    )
+
+    def place_of(self, index: int) -> Place | None:
+        """Of one of its blocks, unless that has borrowed KV in it or before it."""
+        if self.exact_blocks is not None and index >= self.exact_blocks:
+            return None
+        return Place(index * BLOCK_SIZE, is_long=self.switch is not None and self.switch.position == 0)
 
     @property
     def exact_blocks(self) -> int | None:

@@ -13,6 +13,7 @@ import numpy as np
 
 from kvpass.errors import KVPassError
 from kvpass.runtime.cache import block_file
+from kvpass.runtime.cache.compact.codec import Codec
 from kvpass.runtime.cache.fingerprint import Fingerprint
 from kvpass.runtime.cache.folder import Folder
 from kvpass.runtime.cache.index import Entry
@@ -35,12 +36,17 @@ def _writer(process: int) -> ThreadPoolExecutor:
 
 
 class DiskTier:
-    def __init__(self, folder: Folder, fingerprint: Fingerprint, storage: KVStorage) -> None:
+    """With a codec it keeps full blocks only, compact."""
+
+    def __init__(
+        self, folder: Folder, fingerprint: Fingerprint, storage: KVStorage, codec: Codec | None = None
+    ) -> None:
         self.folder = folder
         self.fingerprint = fingerprint
         self.errors = 0
         self._model = fingerprint.digest[:4].hex()
         self._storage = storage
+        self._codec = codec
         self._warned: set[object] = set()
         self._writes: dict[Block, tuple[int, Future[None]]] = {}  # the latest to read each, and its process
         self._is_ours = False
@@ -56,6 +62,14 @@ class DiskTier:
         )
         with self._forgiving(path):
             return block_file.read(path, parent, tokens, size) if self._is_ours else None
+        return None
+
+    def read_compact(self, parent: Prefix, tokens: Tokens) -> bytes | None:
+        path = self._path(parent, tokens, sealed=False)
+        with self._forgiving(path):
+            if self._is_ours and self._codec:
+                size = block_file.peek_size(path, tokens, self._codec.most_bytes)
+                return block_file.read(path, parent, tokens, size).tobytes()
         return None
 
     def nearest(self, parent: Prefix, tokens: Tokens, more_than: int) -> Tokens | None:
@@ -78,7 +92,7 @@ class DiskTier:
 
     def store(self, chain: Sequence[Entry]) -> None:
         """Writes a text's blocks in the background. Before one is freed, `wait_for` must be called."""
-        if not chain:
+        if not (chain := [entry for entry in chain if entry.place or not self._codec]):
             return
         try:
             job = _writer(os.getpid()).submit(self._store, list(chain))
@@ -134,7 +148,7 @@ class DiskTier:
         now, has_siblings = time.time_ns(), True
         for depth, (path, entry) in enumerate(chain.items()):
             if not path.exists():
-                if may_write and has_siblings and not entry.block.sealed:
+                if may_write and has_siblings and not (entry.block.sealed or self._codec):
                     self._remove_beginnings(entry)
                 has_siblings = False  # what follows a new block is new too
                 if not (may_write and self._write(path, entry, chain)):
@@ -143,7 +157,10 @@ class DiskTier:
             os.utime(path, ns=(now - 1000 * depth,) * 2)
 
     def _write(self, path: Path, entry: Entry, spare: Collection[Path]) -> bool:
-        payload = self._storage.pack(entry.block, count_tokens(entry.tokens))
+        if self._codec is None:
+            payload = self._storage.pack(entry.block, count_tokens(entry.tokens))
+        elif not len(payload := np.frombuffer(self._codec.encode(entry) or b"", np.uint8)):
+            return False
         size = block_file.size_of(entry.tokens, len(payload))
         if not self.folder.could_hold(size):
             self._warn("cap", f"cache_disk is too small for a block of {format_size(size)}. Raise it")
@@ -170,7 +187,8 @@ class DiskTier:
 
     def _path(self, parent: Prefix, tokens: Tokens, sealed: bool) -> Path:
         bucket, start = self._family(parent)
-        return bucket / f"{start}{'' if sealed else _sketch(tokens)}-{parent.then(tokens).address.hex()}.kv"
+        sketch = "" if sealed or self._codec else _sketch(tokens)
+        return bucket / f"{start}{sketch}-{parent.then(tokens).address.hex()}.kv"
 
     @contextlib.contextmanager
     def _forgiving(self, reading: Path | None = None) -> Iterator[None]:

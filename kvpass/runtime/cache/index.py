@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from sortedcontainers import SortedDict
 
@@ -15,6 +16,13 @@ MOST_GHOSTS = 4096
 _EXACT, _SEALED, _GHOST = b"e", b"s", b"g"
 
 
+class Place(NamedTuple):
+    """Where a block lies in its text."""
+
+    start: int
+    is_long: bool  # its text takes the second position table
+
+
 @dataclass(eq=False, slots=True)
 class Entry:
     """A block that no one writes to any more. Only a text's last may have fewer than BLOCK_SIZE tokens."""
@@ -23,6 +31,8 @@ class Entry:
     tokens: Tokens
     prefix: Prefix  # the parent's, then the tokens
     block: Block
+    place: Place | None = None  # only if it is full, and a look-up can find it
+    is_restored: bool = False  # it was compact once, or follows a block that was
     uses: int = 0
     warmed: bool = False  # the end of a text that many prompts are expected to begin with
     holders: int = 0  # requests and pins; whoever holds an entry holds all those before it
@@ -78,9 +88,16 @@ class PrefixIndex:
         ghosts = self._beside(family, tokens)
         return max((common_tokens(key[len(family) :], tokens) for key in ghosts), default=0)
 
-    def add(self, parent: Prefix, tokens: Tokens, block: Block) -> Entry | None:
+    def add(
+        self,
+        parent: Prefix,
+        tokens: Tokens,
+        block: Block,
+        place: Place | None = None,
+        is_restored: bool = False,
+    ) -> Entry | None:
         """Lists an idle entry, unless another text has its address."""
-        entry = Entry(parent, tokens, parent.then(tokens), block, holders=1)
+        entry = Entry(parent, tokens, parent.then(tokens), block, place, is_restored, holders=1)
         if self._by_address.setdefault(entry.prefix.address, entry) is not entry:
             return None
         self._siblings[_sibling_key(entry)] = entry

@@ -1,6 +1,10 @@
 """Starts a request from the longest prefix that memory, a lower tier or another request has."""
 
+from itertools import takewhile
 from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
 
 from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.runtime.cache.disk import DiskTier
@@ -45,6 +49,7 @@ def reuse(cache: PrefixCache, request: Request, ranks: Ranks = ALONE) -> Reuse:
     usable = len(request.tokens) - 1  # the last token is always computed, for its logits
     while request.computed + BLOCK_SIZE <= usable and (tier := _load_full_block(cache, request, ranks)):
         from_disk += BLOCK_SIZE * (tier is cache.disk)
+    from_disk += _restore_compact_blocks(cache, request, usable)
     start = request.computed
     if (parent := cache.parent_of(request, start // BLOCK_SIZE)) is None:
         return Reuse(start, from_disk, "new" if cache.reuses else "off", start)
@@ -67,7 +72,9 @@ def reuse(cache: PrefixCache, request: Request, ranks: Ranks = ALONE) -> Reuse:
         stop = "evicted"
     else:
         stop = "whole" if known > usable else "new" if best.ends_there else "parted"
-    return Reuse(request.computed, from_disk, stop, known)
+    exact_blocks = sum(1 for _ in takewhile(lambda entry: not entry.is_restored, request.entries))
+    restored = request.computed - exact_blocks * BLOCK_SIZE if request.is_restored else 0
+    return Reuse(request.computed, from_disk, stop, known, restored, restored_tokens=restored)
 
 
 def _nearest_listed(cache: PrefixCache, parent: Prefix, tokens: Tokens, sealed: bool) -> _Sibling:
@@ -94,17 +101,44 @@ def _nearest_exact(cache: PrefixCache, parent: Prefix, request: Request, start: 
 
 def _load_full_block(cache: PrefixCache, request: Request, ranks: Ranks) -> _Tier | None:
     """Returns where it came from."""
-    index, end = request.computed // BLOCK_SIZE, request.computed + BLOCK_SIZE
+    index = request.computed // BLOCK_SIZE
     if (parent := cache.parent_of(request, index)) is None:
         return None
     for tier in cache.lower_tiers:
         payload = tier.read(parent, block_tokens(request.tokens, index), cache.is_sealed(index))
         if ranks.agree("reading a block", payload is None) and payload is not None:
-            cache.reserve(request, end)
-            cache.storage.unpack(request.blocks[index], BLOCK_SIZE, payload)
-            cache.advance(request, end)
+            _fill(cache, request, index, payload)
             return tier
     return None
+
+
+def _restore_compact_blocks(cache: PrefixCache, request: Request, end: int) -> int:
+    """The full blocks that come next, before the position `end`. Returns how many tokens the disk gave."""
+    first = request.computed // BLOCK_SIZE
+    parent, place = cache.parent_of(request, first), request.place_of(first)
+    if cache.compact is None or parent is None or place is None:
+        return 0
+    # All are fetched first, as making room for one may drop the next.
+    payloads, on_disk = [], []
+    for index in range(first, end // BLOCK_SIZE):
+        tokens = block_tokens(request.tokens, index)
+        in_memory = cache.compact.read_compact(parent, tokens)
+        if not (payload := in_memory or (cache.disk and cache.disk.read_compact(parent, tokens))):
+            break
+        payloads.append(payload)
+        on_disk.append(in_memory is None)
+        parent = parent.then(tokens)
+    for index, packed in enumerate(cache.compact.codec.decode(payloads, place), first):
+        request.is_restored = True
+        _fill(cache, request, index, packed)
+    return BLOCK_SIZE * sum(on_disk[: request.computed // BLOCK_SIZE - first])
+
+
+def _fill(cache: PrefixCache, request: Request, index: int, packed: np.ndarray | Tensor) -> None:
+    end = (index + 1) * BLOCK_SIZE
+    cache.reserve(request, end)
+    cache.storage.unpack(request.blocks[index], BLOCK_SIZE, packed)
+    cache.advance(request, end)
 
 
 def _load_part(

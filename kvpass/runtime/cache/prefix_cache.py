@@ -9,11 +9,14 @@ import xxhash
 
 from kvpass.kernels.step import BLOCK_SIZE, blocks_for
 from kvpass.runtime.cache.budget import Budget, Shortage
+from kvpass.runtime.cache.compact.codec import Codec
+from kvpass.runtime.cache.compact.tier import CompactTier
 from kvpass.runtime.cache.disk import DiskTier
 from kvpass.runtime.cache.host import HostTier
 from kvpass.runtime.cache.index import Entry, PrefixIndex
 from kvpass.runtime.cache.pool import Block
-from kvpass.runtime.cache.prefix import Prefix, Salt, block_tokens, common_tokens
+from kvpass.runtime.cache.prefix import Prefix, Salt, block_tokens, common_tokens, count_tokens
+from kvpass.runtime.cache.reuse import Reuse
 from kvpass.runtime.cache.sources import Sources
 from kvpass.runtime.cache.storage import KVStorage
 from kvpass.runtime.request import Request
@@ -28,6 +31,7 @@ class PrefixCache:
         disk: DiskTier | None = None,
         host: HostTier | None = None,
         lends_chunks: bool = False,
+        codec: Codec | None = None,  # that the disk has too
     ) -> None:
         self.storage = storage
         self._quantised = storage.block_bytes[True] > 0
@@ -36,14 +40,16 @@ class PrefixCache:
         self.requests: dict[Request, None] = {}  # those that are attached
         self.totals: Counter[str] = Counter()  # of prompt tokens: all, those reused, and those from disk
         self.disk, self.host = disk, host
-        self.lower_tiers = [tier for tier in (host, disk) if tier]
+        self.compact = CompactTier(codec) if codec else None
+        self.lower_tiers = [
+            tier for tier in (host, disk) if tier and not codec
+        ]  # that give a block's own bits
         self.index = PrefixIndex(storage.block_bytes)
         self.sources = Sources(self.index) if lends_chunks else None
         self._marks = itertools.count()
         before_free = disk.wait_for if disk else lambda block: None
-        self.budget = Budget(
-            storage, self.index, limit, before_free, host.keep if host else lambda entry: None
-        )
+        on_eviction = host.keep if host else lambda entry: None
+        self.budget = Budget(storage, self.index, limit, before_free, on_eviction, self.compact)
 
     @property
     def reuses(self) -> bool:
@@ -83,13 +89,26 @@ class PrefixCache:
         # The mark has a length that no tokens have.
         request.borrowed, request.mark = borrowed, next(self._marks).to_bytes(9, "little")
 
+    def count(self, request: Request, reuse: Reuse) -> None:
+        """Once for each prompt."""
+        request.reuse = reuse
+        self.totals.update(
+            all=len(request.tokens),
+            reused=reuse.tokens,
+            disk=reuse.disk_tokens,
+            approximate=reuse.approximate_tokens,
+        )
+
     def count_approximate(self, request: Request, recomputed: int) -> None:
         """Brings the counts in line with what the request has borrowed."""
         if reuse := request.reuse:
             tokens = sum(map(len, request.borrowed))
-            more = tokens - reuse.approximate_tokens
+            more = tokens + reuse.restored_tokens - reuse.approximate_tokens
             request.reuse = dataclasses.replace(
-                reuse, tokens=reuse.tokens + more, approximate_tokens=tokens, recomputed_tokens=recomputed
+                reuse,
+                tokens=reuse.tokens + more,
+                approximate_tokens=reuse.approximate_tokens + more,
+                recomputed_tokens=recomputed,
             )
             self.totals.update(reused=more, approximate=more)
 
@@ -136,6 +155,7 @@ class PrefixCache:
         shared = len(parent.entries)
         child.entries, child.blocks = parent.entries.copy(), parent.blocks[:shared]
         child.borrowed, child.mark = parent.borrowed.copy(), parent.mark
+        child.is_restored = parent.is_restored
         try:
             self.reserve(child, parent.computed)
         except Shortage:
@@ -158,6 +178,7 @@ class PrefixCache:
             self.reserve(request, end)
             block = source.block if isinstance(source, Entry) else source.unfinished_block
             self.storage.copy(block, request.unfinished_block)
+            request.is_restored |= source.is_restored
             request.computed = end
         except Shortage:
             pass
@@ -278,13 +299,15 @@ class PrefixCache:
         self.index.reset(entries)
         if self.host:
             self.host.clear()
+        if self.compact is not None:
+            self.compact.clear()
         self.budget.reset()
         for pin in self._pins.values():
             self.index.hold(pin)
 
     def _detach(self, request: Request) -> None:
         request.blocks, request.open_blocks, request.entries, request.computed = [], [], [], 0
-        request.verified, request.borrowed = None, []
+        request.verified, request.borrowed, request.is_restored = None, [], False
         del self.requests[request]
 
     def trim(self, request: Request) -> None:
@@ -310,6 +333,7 @@ class PrefixCache:
     def _extend(self, request: Request, entry: Entry) -> None:
         self._use(request, entry)
         request.entries.append(entry)
+        request.is_restored |= entry.is_restored
 
     def _list(self, request: Request, index: int, block: Block) -> Entry | None:
         """The entry for one of the request's blocks: an earlier one that holds as much, or else a new one."""
@@ -319,7 +343,8 @@ class PrefixCache:
         earlier = self.index.nearest(parent, tokens, block.sealed)
         if earlier and earlier.tokens.startswith(tokens):
             return earlier
-        if entry := self.index.add(parent, tokens, block):
+        place = request.place_of(index) if count_tokens(tokens) == BLOCK_SIZE else None
+        if entry := self.index.add(parent, tokens, block, place, request.is_restored):
             for beginning in self.index.beginnings(parent, tokens):
                 # A sealed block cannot stand in for a part of itself.
                 if not (beginning.holders or (block.sealed and beginning.warmed)):

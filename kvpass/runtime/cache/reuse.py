@@ -15,13 +15,20 @@ class Reuse:
 
     tokens: int
     disk_tokens: int  # how many of them came from the disk
-    stop: str  # why exact reuse did, as a key of _STOPS
+    stop: str  # why reuse of the prefix did, as a key of _STOPS
     stop_token: int  # the first, counting from 0, that the cache did not know
     approximate_tokens: int = 0  # how many of them have KV that a cold run would not give
     recomputed_tokens: int = 0  # how many of those were computed again, to repair the rest
+    restored_tokens: int = 0  # how many of the approximate ones lie in the prefix, which was compact once
 
     def __str__(self) -> str:
-        origin = f" ({self.disk_tokens} from disk)" if self.disk_tokens else ""
-        approximate, stop = self.approximate_tokens, _STOPS[self.stop].format(self.stop_token)
-        then = f"; then {approximate} approximately, {self.recomputed_tokens} of them recomputed"
-        return f"{self.tokens - approximate} tokens{origin}: {stop}{then * bool(approximate)}"
+        borrowed, stop = (
+            self.approximate_tokens - self.restored_tokens,
+            _STOPS[self.stop].format(self.stop_token),
+        )
+        kinds = {"from disk": self.disk_tokens, "approximately": self.restored_tokens}
+        origin = ", ".join(f"{count} {kind}" for kind, count in kinds.items() if count)
+        then = f"; then {borrowed} approximately, {self.recomputed_tokens} of them recomputed"
+        return (
+            f"{self.tokens - borrowed} tokens{f' ({origin})' * bool(origin)}: {stop}{then * bool(borrowed)}"
+        )

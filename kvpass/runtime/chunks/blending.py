@@ -11,9 +11,9 @@ from kvpass.runtime.cache.budget import Shortage
 from kvpass.runtime.cache.prefix_cache import PrefixCache
 from kvpass.runtime.cache.sources import Match
 from kvpass.runtime.chunks import repair
-from kvpass.runtime.chunks.rotation import rotations_of
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.request import Request
+from kvpass.runtime.rotation import rotations_of
 
 # Finding what to repair costs about as much as computing this many tokens exactly.
 LEAST_BORROWED = 128

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from kvpass.runtime.decoder import Queries
@@ -36,10 +35,4 @@ def interest_of(
 
     Shares of attention are squared, so that a head which picks out a few tokens outweighs many that skim all.
     """
-    rows, length = len(queries.rotated), keys.shape[1]
-    grouped = queries.rotated.to(keys.device).unflatten(1, (len(keys), -1)) * queries.scale
-    scores = torch.einsum("thgd,hsd->hgts", grouped, keys.float())
-    places = torch.arange(length, device=keys.device)
-    ages = places[-rows:, None] - places
-    shares = scores.masked_fill_((ages < 0) | (ages >= (queries.window or length)), -torch.inf).softmax(-1)
-    return weights.to(keys.device) @ shares.square_().sum((0, 1))
+    return weights.to(keys.device) @ queries.shares_of(keys).square_().sum((0, 1))

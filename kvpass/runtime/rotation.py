@@ -1,7 +1,8 @@
 """Turns keys that were rotated for some positions into those for others."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,11 +43,8 @@ class Rotation(NamedTuple):
         return moved
 
     def partners(self) -> list[int]:
-        inputs = [frozenset(pair) for pair in zip(self.first, self.second, strict=True)]
-        alike = [[j for j, theirs in enumerate(inputs) if theirs == own] for own in inputs]
-        if any(len(columns) != len(own) for columns, own in zip(alike, inputs, strict=True)):
-            raise Unsupported(_CAUSE)
-        return [sum(columns) - j if len(columns) == 2 else j for j, columns in enumerate(alike)]
+        """For each column, the other one that comes from the same inputs, or else itself."""
+        return _partners(self.first, self.second)
 
     def _factors(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Of each column's earlier input, and of its later one."""
@@ -57,30 +55,58 @@ class Rotation(NamedTuple):
         return cos.where(in_order, sin), sin.where(in_order, cos)
 
 
+def key_rotations(plan: Plan) -> list[Rotation | None]:
+    """Each layer's, if it has one that can be undone."""
+    starts = _table_columns(plan)
+    return [_rotation_of(i.kwargs, starts) for i in plan.instructions() if i.op == "store_kv"]
+
+
 def rotations_of(plan: Plan) -> Sequence[Rotation | None]:
-    """Each layer's. Raises Unsupported if positions reach a token in any other way."""
-    starts: dict[Slot, int] = {}  # of values that are columns of the table's rows
-    rotations: list[Rotation | None] = []
+    """The same. Raises Unsupported if positions reach a token in any other way."""
+    starts = _table_columns(plan)
     for instruction in plan.instructions():
         given = instruction.kwargs
-        if (
-            instruction.op == "embedding"
-            and plan.position_table
-            and given["table"] == plan.position_table.slot
+        if instruction.out not in starts and not {plan.positions, *starts}.isdisjoint(
+            _beside_rotation(instruction)
         ):
+            raise Unsupported(_CAUSE)
+        if instruction.op == "store_kv" and "cos" in given and not _rotation_of(given, starts):
+            raise Unsupported(_CAUSE)
+    return key_rotations(plan)
+
+
+def _table_columns(plan: Plan) -> dict[Slot, int]:
+    """The values that are columns of the position table's rows, and where those begin."""
+    starts: dict[Slot, int] = {}
+    table = plan.position_table and plan.position_table.slot
+    for instruction in plan.instructions():
+        given = instruction.kwargs
+        if instruction.op == "embedding" and given["table"] == table:
             starts[instruction.out] = 0
         elif instruction.op == "narrow" and given["x"] in starts:
             starts[instruction.out] = starts[given["x"]] + given["start"]
-        elif not {plan.positions, *starts}.isdisjoint(_beside_rotation(instruction)):
-            raise Unsupported(_CAUSE)
-        elif instruction.op == "store_kv" and "cos" not in given:
-            rotations.append(None)
-        elif instruction.op == "store_kv":
-            columns = tuple(given["first"]), tuple(given["second"])
-            rotations.append(Rotation(starts[given["cos"]], starts[given["sin"]], *columns))
-    for rotation in set(filter(None, rotations)):
-        rotation.partners()
-    return rotations
+    return starts
+
+
+def _rotation_of(given: dict[str, Any], starts: dict[Slot, int]) -> Rotation | None:
+    if given.get("cos") not in starts or given.get("sin") not in starts:
+        return None
+    first, second = tuple(given["first"]), tuple(given["second"])
+    return (
+        Rotation(starts[given["cos"]], starts[given["sin"]], first, second)
+        if _partners(first, second)
+        else None
+    )
+
+
+@functools.cache
+def _partners(first: tuple[int, ...], second: tuple[int, ...]) -> list[int]:
+    """Empty unless the columns come in pairs, or alone."""
+    inputs = [frozenset(pair) for pair in zip(first, second, strict=True)]
+    alike = [[j for j, theirs in enumerate(inputs) if theirs == own] for own in inputs]
+    if any(len(columns) != len(own) for columns, own in zip(alike, inputs, strict=True)):
+        return []
+    return [sum(columns) - j if len(columns) == 2 else j for j, columns in enumerate(alike)]
 
 
 def _beside_rotation(instruction: Instruction) -> list[Slot]:

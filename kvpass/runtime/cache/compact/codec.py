@@ -1,0 +1,63 @@
+"""A full block to a payload about a twelfth of its 16-bit size, and nearly back."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvpass.kernels.step import BLOCK_SIZE
+from kvpass.runtime.cache.compact import entropy
+from kvpass.runtime.cache.compact.basis import Basis
+from kvpass.runtime.cache.compact.channels import Channels
+from kvpass.runtime.cache.index import Entry, Place
+from kvpass.runtime.cache.sources import SINK_TOKENS
+from kvpass.runtime.cache.storage import KVStorage
+
+# Enough to pay for reading the basis, and few enough that their vectors take little memory.
+_BLOCKS_TOGETHER = 4
+
+
+class Codec:
+    def __init__(self, storage: KVStorage, channels: Channels, basis: Basis) -> None:
+        self.basis = basis
+        self._storage = storage
+        self._channels = channels
+        self._sink_bytes = SINK_TOKENS * channels.count * torch.bfloat16.itemsize
+        self.most_bytes = self._sink_bytes + entropy.most_bytes(len(basis.order) * BLOCK_SIZE)
+
+    @torch.inference_mode()
+    def encode(self, entry: Entry) -> bytes | None:
+        """None if the block's KV has overflowed. Any thread may call it."""
+        assert entry.place is not None
+        packed = torch.from_numpy(self._storage.pack(entry.block, BLOCK_SIZE))
+        vectors, sink = self._channels.of(packed, entry.block.sealed, entry.place), b""
+        if entry.place.start == 0:
+            # Most heads give these most of their attention, and they are unlike all other tokens.
+            sink = vectors[:, :SINK_TOKENS].bfloat16().contiguous().view(torch.int16).numpy().tobytes()
+            vectors[:, :SINK_TOKENS] = self.basis.means[:, None]
+        codes = self.basis.codes_of(vectors).numpy()
+        return sink + entropy.encode(codes) if (np.abs(codes) <= entropy.LARGEST_CODE).all() else None
+
+    def decode(self, payloads: Sequence[bytes], place: Place) -> Iterator[np.ndarray]:
+        """The packed blocks that follow one another from this place, up to any that is damaged."""
+        with suppress(entropy.Damaged):
+            for first in range(0, len(payloads), _BLOCKS_TOGETHER):
+                start = place._replace(start=place.start + first * BLOCK_SIZE)
+                vectors = self._vectors(list(payloads[first : first + _BLOCKS_TOGETHER]), start.start == 0)
+                sealed = self._storage.block_bytes[True] > 0
+                if sealed and start.start == 0:  # a text's first block never is
+                    yield from self._channels.packed(vectors[:, :BLOCK_SIZE], False, start).numpy()
+                    vectors, start = vectors[:, BLOCK_SIZE:], start._replace(start=BLOCK_SIZE)
+                if vectors.numel():
+                    yield from self._channels.packed(vectors, sealed, start).numpy()
+
+    def _vectors(self, payloads: list[bytes], has_sink: bool) -> Tensor:
+        if has_sink:
+            sink, payloads[0] = bytearray(payloads[0][: self._sink_bytes]), payloads[0][self._sink_bytes :]
+        codes = [entropy.decode(payload, len(self.basis.order), BLOCK_SIZE) for payload in payloads]
+        vectors = self.basis.vectors_of(torch.from_numpy(np.concatenate(codes, 1)))
+        if has_sink:
+            vectors[:, :SINK_TOKENS] = torch.frombuffer(sink, dtype=torch.bfloat16).view(-1, SINK_TOKENS)
+        return vectors
