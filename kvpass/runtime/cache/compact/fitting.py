@@ -10,7 +10,7 @@ from kvpass.runtime.cache.compact import entropy
 from kvpass.runtime.cache.compact.basis import Basis
 from kvpass.runtime.cache.compact.sampling import Sample
 
-RATIO = 12.0  # against 16 bits, on texts of the sample that the components were not fitted to
+RATIO = 13.0  # against 16 bits, on texts of the sample that the components were not fitted to
 # Larger groups compress better, but take longer to fit and to apply.
 LARGEST_GROUP = 2048
 _HELD_OUT_TEXTS = 2
