@@ -5,10 +5,13 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+#include <cmath>
 #include <unordered_map>
 
 #include "executor.h"
 #include "require.h"
+#include "sampling.h"
 #include "team.h"
 
 namespace nb = nanobind;
@@ -86,6 +89,32 @@ class GuardedExecutor {
   std::unordered_map<Index, Tensor> owners_;
   std::atomic<bool> busy_{false};
 };
+
+// A token for each row, and then how many of the twister's words are used. `state` has those in 8 bytes each.
+std::vector<Index> draw_rows(const Tensor& scores, double temperature, Index top_k, double top_p, double min_p,
+                             const Tensor& state, Index used) {
+  const Slot rows = slot_of(scores), bytes = slot_of(state);
+  require(rows.dtype == DType::f32 && rows.columns > 0, "scores must be fp32, and not empty");
+  require(float(temperature) > 0 && std::isfinite(float(temperature)), "a temperature must be positive");
+  require(top_k >= 0 && top_p >= 0 && min_p >= 0 && min_p <= 1, "a truncation is out of range");
+  std::uint64_t wide[Twister::kWords];
+  require(bytes.dtype == DType::u8 && bytes.rows == 1 && bytes.columns == sizeof wide && used >= 0 &&
+              used <= Twister::kWords,
+          "that is not the state of a Mersenne Twister");
+
+  Twister twister{{}, int(used)};
+  std::memcpy(wide, bytes.data, sizeof wide);
+  std::copy_n(wide, Twister::kWords, twister.words);
+  std::vector<Index> drawn;
+  for (Index i = 0; i < rows.rows; ++i) {
+    const float* row = static_cast<const float*>(rows.data) + i * rows.stride;
+    drawn.push_back(draw(row, rows.columns, {temperature, top_k, top_p, min_p}, twister));
+  }
+  std::copy_n(twister.words, Twister::kWords, wide);
+  std::memcpy(bytes.data, wide, sizeof wide);
+  drawn.push_back(twister.used);
+  return drawn;
+}
 
 void define_instructions(nb::module_& m) {
   using Indices = std::vector<Index>;
@@ -165,6 +194,8 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);
   m.attr("BLOCK_SIZE") = kBlockSize;
   m.def("supported_variants", &supported_variants);
+  m.def("draw", &draw_rows, "scores"_a.noconvert(), "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a,
+        "state"_a.noconvert(), "used"_a);
   define_instructions(m);
   nb::class_<Step>(m, "Step").def(nb::init<Indices, Indices, Indices, Tables, Indices, Tables, Indices>(),
                                   "token_ids"_a, "positions"_a, "lengths"_a, "blocks"_a, "wanted"_a,

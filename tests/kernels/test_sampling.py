@@ -1,0 +1,67 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import (
+    LogitsProcessorList,
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from kvpass.kernels import sampling
+from kvpass.kernels.sampling import Truncation
+
+truncations = st.builds(
+    Truncation,
+    st.sampled_from([0.05, 0.7, 1.0, 3.0]),
+    st.sampled_from([0, 0, 1, 7, 50, 5000]),
+    st.sampled_from([1.0, 1.0, 0.0, 0.3, 0.95]),
+    st.sampled_from([0.0, 0.0, 0.05, 1.0]),
+)
+
+
+def as_transformers(scores, cut, generator):
+    warpers = [TemperatureLogitsWarper(cut.temperature), *[TopKLogitsWarper(cut.top_k or 1)] * bool(cut.top_k)]
+    warpers += [TopPLogitsWarper(cut.top_p)] * (cut.top_p < 1) + [MinPLogitsWarper(cut.min_p)]
+    chances = LogitsProcessorList(warpers)(None, scores).softmax(-1)
+    return torch.multinomial(chances, 1, generator=generator)[:, 0].tolist()
+
+
+@pytest.mark.parametrize("draw", [sampling.draw_natively, sampling.draw_on_torch])
+@given(truncations, st.sampled_from([1, 3, 64, 131, 312, 4099]), st.integers(0, 700))
+def test_a_seed_draws_what_transformers_draws_and_leaves_the_same_state(draw, cut, size, seed):
+    ours, theirs = (torch.Generator().manual_seed(seed) for _ in range(2))
+    for generator in (ours, theirs):
+        scores = 3 * torch.randn(12, size, generator=generator)
+        torch.rand(seed, generator=generator)  # so that a draw may start at any word
+    scores[::2, 1::3] = -torch.inf
+    assert draw(scores, cut, ours) == as_transformers(scores, cut, theirs)
+    assert torch.equal(ours.get_state(), theirs.get_state())
+
+
+def test_the_native_draw_is_the_one_in_use(monkeypatch):
+    sampling.draw(torch.zeros(1, 9), Truncation())
+    monkeypatch.delattr(sampling, "draw_on_torch")
+    assert sampling.draw(torch.eye(9) * 99, Truncation()) == list(range(9))
+
+
+@pytest.mark.parametrize("spoilt", [torch.nan, torch.inf])
+def test_scores_that_are_no_numbers_raise_as_in_torch(spoilt):
+    scores = torch.zeros(2, 70)
+    scores[1, 69] = spoilt
+    with pytest.raises(RuntimeError, match="probability tensor"):
+        sampling.draw(scores, Truncation())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"used": 625}, {"used": -1}, {"state": torch.zeros(1, 99).byte()}, {"top_k": -1}, {"min_p": 2.0}]
+    + [{"scores": torch.zeros(1, 0)}, {"scores": torch.zeros(1, 9).half()}, {"temperature": 1e-60}],
+    ids=str,
+)
+def test_native_code_refuses_bad_arguments(change):
+    given = {"scores": torch.zeros(1, 9), "state": torch.zeros(1, 4992).byte(), "used": 0}
+    with pytest.raises(ValueError, match=r"must|range|state"):
+        sampling.native.draw(**given | Truncation()._asdict() | change)
