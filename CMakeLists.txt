@@ -1,6 +1,9 @@
 cmake_minimum_required(VERSION 3.18)
 project(kvpass LANGUAGES NONE)
 
+# optimum-cli looks for commands in this namespace.
+install(FILES kvpass/cli/optimum_command.py DESTINATION optimum/commands/register RENAME kvpass.py)
+
 include(CheckLanguage)
 check_language(CXX)
 if(CMAKE_CXX_COMPILER)
@@ -41,8 +44,9 @@ check_cxx_symbol_exists(__AARCH64EL__ "" TARGETS_ARM)
 set(SOURCES ${CMAKE_CURRENT_SOURCE_DIR}/kvpass/kernels/cpu/csrc)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN kvpass
   ${SOURCES}/module.cpp ${SOURCES}/executor.cpp ${SOURCES}/openmp.cpp ${SOURCES}/packing.cpp ${SOURCES}/resolve.cpp
-  ${SOURCES}/sealed_format.cpp ${SOURCES}/step.cpp ${SOURCES}/team.cpp ${SOURCES}/dispatch.cpp)
+  ${SOURCES}/sampling.cpp ${SOURCES}/sealed_format.cpp ${SOURCES}/step.cpp ${SOURCES}/team.cpp ${SOURCES}/dispatch.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
+set_source_files_properties(${SOURCES}/sampling.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 function(add_variant name)

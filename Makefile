@@ -148,7 +148,7 @@ $(VENV)/.tools: requirements-dev.txt | $(VENV)/.build-tools
 
 # The build folder is kept, so a changed kernel recompiles alone.
 $(VENV)/.kvpass: $(VENV)/.tools pyproject.toml CMakeLists.txt $(NATIVE)
-	$(BIN)/pip install -q --no-build-isolation -Cbuild-dir=build/editable -e .
+	$(BIN)/pip install -q --no-build-isolation -Cbuild-dir=build/editable -e ".[plot,serve]"
 	touch $@
 
 clean:

@@ -3,20 +3,33 @@
 Imports point one way: this level -> capture, runtime -> passes -> weights -> kernels.
 """
 
-from importlib.metadata import version
+import importlib.util
+from typing import TYPE_CHECKING, Any
 
-from kvpass.api import cache, optimize, report, restore
-from kvpass.cache_handle import CacheHandle, CacheStats
-from kvpass.data_parallel import map_prompts, split_prompts
 from kvpass.errors import FallbackWarning, KVPassError
-from kvpass.loading import load
 from kvpass.options import Options
-from kvpass.quantizing import quantize
-from kvpass.reporting import Report
-from kvpass.standalone import KVCache
-from kvpass.verification import Verdict, verify
 
-__version__ = version("kvpass")
+if TYPE_CHECKING:
+    from kvpass.api import cache, optimize, report, restore
+    from kvpass.cache_handle import CacheHandle, CacheStats
+    from kvpass.data_parallel import map_prompts, split_prompts
+    from kvpass.loading import load
+    from kvpass.quantizing import quantize
+    from kvpass.reporting import Report
+    from kvpass.standalone import KVCache
+    from kvpass.verification import Verdict, verify
+
+# These import torch and transformers, which takes seconds that `kvpass --help` should not wait.
+_MODULES = (
+    "api",
+    "cache_handle",
+    "data_parallel",
+    "loading",
+    "quantizing",
+    "reporting",
+    "standalone",
+    "verification",
+)
 __all__ = [
     "CacheHandle",
     "CacheStats",
@@ -36,3 +49,20 @@ __all__ = [
     "split_prompts",
     "verify",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("kvpass")
+    if name in __all__:
+        # All at once, so that no later call stops to import.
+        for module in [importlib.import_module(f"kvpass.{module}") for module in _MODULES]:
+            globals().update({public: getattr(module, public) for public in vars(module).keys() & __all__})
+        return globals()[name]
+    if name.isidentifier() and name[0] != "_" and importlib.util.find_spec(f"kvpass.{name}"):
+        return importlib.import_module(f"kvpass.{name}")
+    raise AttributeError(f"module 'kvpass' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -6,7 +6,7 @@ from transformers import PreTrainedModel
 
 from kvpass.errors import KVPassError
 from kvpass.kernels.interpreter import NARROW_DTYPES
-from kvpass.loading import load_unoptimized
+from kvpass.loading import checkpoint_at, unoptimized
 from kvpass.transformers_private import revision_of
 from kvpass.weights.model_tensors import sharing_tensors
 from kvpass.weights.packed_tensor import format_of
@@ -26,7 +26,7 @@ def before_rounding(model: PreTrainedModel) -> PreTrainedModel:
     if not model.name_or_path:
         raise KVPassError(f"{problem} this model came from no checkpoint. {remedy}")
     try:
-        original = load_unoptimized(model.name_or_path, revision_of(model.config))
+        original = unoptimized(checkpoint_at(model.name_or_path, revision=revision_of(model.config)))
     except KVPassError as error:
         raise KVPassError(f"{problem} they cannot be loaded. {error} {remedy}") from error
     ours, theirs = ({name: p.shape for name, p in m.named_parameters()} for m in (model, original))

@@ -1,4 +1,4 @@
-"""Where kvpass keeps what it can make again: plans and packed weights. Every layer may import this."""
+"""Where kvpass keeps what it can make again: plans, packed weights and bases. Every layer may import this."""
 
 import contextlib
 import math
@@ -10,8 +10,10 @@ from pathlib import Path
 
 import platformdirs
 
+STORES = {"plans": ".plan", "weights": ".packed", "bases": ".safetensors"}  # and their files' suffixes
 
-def folder(name: str) -> Path:
+
+def folder(name: str = "") -> Path:
     return Path(os.environ.get("KVPASS_HOME") or platformdirs.user_cache_dir("kvpass")).expanduser() / name
 
 
@@ -39,13 +41,19 @@ def store(
         Path(temporary).replace(path)
     finally:
         Path(temporary).unlink(missing_ok=True)
-    own = re.compile(rf"[0-9a-f]{{32}}{re.escape(path.suffix)}(\.\w+\.tmp)?")
-    files: dict[Path, os.stat_result] = {}
-    for other in path.parent.iterdir():
-        with contextlib.suppress(FileNotFoundError):  # other processes store here too
-            files |= {other: other.stat()} if own.fullmatch(other.name) else {}
+    files = own_files(path.parent, path.suffix)
     total = 0
     for count, other in enumerate(sorted(files, key=lambda other: -files[other].st_mtime), 1):
         total += files[other].st_size
         if count > most_files or total > most_bytes:
             other.unlink(missing_ok=True)
+
+
+def own_files(parent: Path, suffix: str) -> dict[Path, os.stat_result]:
+    """Those that `store` has written there, or was writing."""
+    own = re.compile(rf"[0-9a-f]{{32}}{re.escape(suffix)}(\.\w+\.tmp)?")
+    files: dict[Path, os.stat_result] = {}
+    for path in parent.iterdir() if parent.is_dir() else ():
+        with contextlib.suppress(FileNotFoundError):  # other processes store here too
+            files |= {path: path.stat()} if own.fullmatch(path.name) else {}
+    return files

@@ -11,6 +11,7 @@ from kvpass.errors import KVPassError
 from kvpass.options import Options
 from kvpass.parallel_setup import keeps_weights_in_files, ranks_for, share_cores
 from kvpass.weights.checkpoints.assembly import assemble, origin_of
+from kvpass.weights.checkpoints.checkpoint import Checkpoint
 from kvpass.weights.checkpoints.opening import open_checkpoint
 from kvpass.weights.checkpoints.skeleton import DTYPES
 from kvpass.weights.checkpoints.source import locate
@@ -36,7 +37,7 @@ def load(
     together = ranks_for(chosen).together("loading a model")
     # Whatever mode the caller is in, these are the parameters of an ordinary model.
     with together, torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
-        checkpoint = open_checkpoint(locate(source, gguf_file, revision, trust_remote_code), _dtype(dtype))
+        checkpoint = checkpoint_at(source, gguf_file, revision, dtype, trust_remote_code)
         tokenizer = checkpoint.read_tokenizer()
         origin = origin_of(checkpoint, keep_packed)
         model = assemble(checkpoint, origin, chosen.weights is not None, keeps_weights_in_files(chosen))
@@ -44,8 +45,17 @@ def load(
     return model, tokenizer
 
 
-def load_unoptimized(source: str, revision: str | None) -> PreTrainedModel:
-    checkpoint = open_checkpoint(locate(source, None, revision, trust_remote_code=False), None)
+def checkpoint_at(
+    source: str | os.PathLike[str],
+    gguf_file: str | None = None,
+    revision: str | None = None,
+    dtype: torch.dtype | str | None = None,
+    trust_remote_code: bool = False,
+) -> Checkpoint:
+    return open_checkpoint(locate(source, gguf_file, revision, trust_remote_code), _dtype(dtype))
+
+
+def unoptimized(checkpoint: Checkpoint) -> PreTrainedModel:
     return assemble(checkpoint, origin_of(checkpoint, keep_packed=False), will_pack=False)
 
 

@@ -18,6 +18,9 @@ from kvpass.options import Options
 from kvpass.parallel_setup import check_shardable, keeps_weights_in_files, ranks_for
 from kvpass.reporting import Call, Report
 from kvpass.runtime import calls
+from kvpass.runtime.batching.batcher import Batcher
+from kvpass.runtime.batching.continuous import ContinuousBatcher
+from kvpass.runtime.batching.original import OriginalBatcher
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.generate import EngineLoop
 from kvpass.runtime.progress import Progress
@@ -123,6 +126,14 @@ class OptimizedGenerate:
     def engine_for_scoring(self) -> Engine | None:
         """A hook is no reason to warn here, and a rank may score alone."""
         return None if self._ranks.count > 1 or self._is_obstructed() else self.current_engine()
+
+    def batcher(self, most_running: int) -> Batcher:
+        """For a model that will not change while it is served."""
+        if (engine := self.current_engine()) is None:
+            return OriginalBatcher(self.model, self)
+        note = functools.partial(self._fallbacks.add, self._fallbacks.of_calls)
+        speculator = self.speculation.for_call(engine, {}, note, in_lockstep=False)
+        return ContinuousBatcher(self.model, engine, speculator, most_running)
 
     def let_go(self) -> None:
         """Frees the engine, which this object's own cycles would keep until a garbage collection."""

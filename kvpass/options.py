@@ -1,53 +1,77 @@
-"""The options shared by `optimize`, `load` and the `torch.compile` backend."""
+"""The options shared by `optimize`, `load`, the `torch.compile` backend and the command line."""
+
+from __future__ import annotations
 
 import numbers
 import os
 import re
+import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any
-
-from torch import nn
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any
 
 from kvpass.errors import KVPassError
-from kvpass.kernels.sealed import BITS
 from kvpass.sizes import parse_size
-from kvpass.weights.rounding import FORMATS
+
+if TYPE_CHECKING:
+    from torch import nn
 
 SPECULATION_MODES = ("auto", "off", "self")
-_CHOICES: dict[str, tuple[object, ...]] = {
-    "weights": (None, *FORMATS),
-    "kv": (None, *BITS),
-    "reuse": ("prefix", "off", "chunks"),
-    "backend": ("auto", "avx512", "avx2", "generic", "torch", "triton", "neon"),
-    "strict": (False, True),
-    "parallel": (None, "tensor"),
-    "cache_codec": (None, "compact"),
-}
+_BACKENDS = ("auto", "avx512", "avx2", "generic", "torch", "triton", "neon")
+
+
+def _flag(takes: str | tuple[object, ...], does: str) -> dict[str, Any]:
+    """`takes` is all valid values, or a word for them. The command line shows both."""
+    return {"help": does, "choices" if isinstance(takes, tuple) else "kind": takes}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """How a model is run. docs/usage.md describes each option."""
 
-    weights: str | None = None
-    kv: str | None = None
-    reuse: str = "prefix"
-    speculate: str | os.PathLike[str] | nn.Module = "auto"
-    cache_memory: int | str | None = None
-    cache_dir: str | os.PathLike[str] | None = None
-    cache_disk: int | str | None = None
-    backend: str = "auto"
-    strict: bool = False
-    weight_memory: int | str | None = None
-    parallel: str | None = None
-    recompute: float | None = None
-    cache_codec: str | None = None
+    weights: str | None = field(
+        default=None, metadata=_flag((None, "int8", "int4"), "Round the weights. Lossy.")
+    )
+    kv: str | None = field(
+        default=None, metadata=_flag((None, "int8", "int4", "int3", "int2"), "Quantise the KV cache. Lossy.")
+    )
+    reuse: str = field(
+        default="prefix",
+        metadata=_flag(("prefix", "off", "chunks"), "What KV is reused. Chunks are approximate."),
+    )
+    speculate: str | os.PathLike[str] | nn.Module = field(
+        default="auto", metadata=_flag("auto|off|self|model", "What drafts tokens. Replies stay the same.")
+    )
+    cache_memory: int | str | None = field(
+        default=None, metadata=_flag("size", "For KV, such as 2GiB. By default half of what is free.")
+    )
+    cache_dir: str | os.PathLike[str] | None = field(
+        default=None, metadata=_flag("folder", "Keep KV, and so prompts, on disk there.")
+    )
+    cache_disk: int | str | None = field(
+        default=None, metadata=_flag("size", "That folder's cap. By default 10GiB.")
+    )
+    backend: str = field(default="auto", metadata=_flag(_BACKENDS, "The kernels to run."))
+    strict: bool = field(
+        default=False, metadata=_flag((False, True), "Fail instead of falling back to the original code.")
+    )
+    weight_memory: int | str | None = field(
+        default=None, metadata=_flag("size", "Stream the weights that do not fit in this.")
+    )
+    parallel: str | None = field(
+        default=None, metadata=_flag((None, "tensor"), "Run one model on all the ranks of a job.")
+    )
+    recompute: float | None = field(
+        default=None, metadata=_flag("share", "How much of reused chunks is repaired. By default 0.15.")
+    )
+    cache_codec: str | None = field(
+        default=None, metadata=_flag((None, "compact"), "Compress idle KV about 12 times. Lossy.")
+    )
 
     def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
-            value = getattr(self, name)
-            if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
+        for option in fields(self):
+            name, value, choices = option.name, getattr(self, option.name), option.metadata.get("choices")
+            if choices and not any(isinstance(value, type(choice)) and value == choice for choice in choices):
                 valid = ", ".join(map(repr, choices))
                 raise KVPassError(f"{name}={value!r} is not supported. Valid values: {valid}.")
         object.__setattr__(self, "speculate", _mode_or_draft(self.speculate))
@@ -79,7 +103,7 @@ class Options:
             )
         object.__setattr__(self, "recompute", float(share))
 
-    def __new__(cls, **options: Any) -> "Options":
+    def __new__(cls, **options: Any) -> Options:
         # The generated __init__ would refuse an unknown name without listing the valid ones.
         _check_names(options)
         return super().__new__(cls)
@@ -87,7 +111,8 @@ class Options:
 
 def _mode_or_draft(value: Any) -> str | nn.Module:
     name = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if isinstance(value, nn.Module) or (isinstance(value, str) and value in SPECULATION_MODES):
+    is_model = "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
+    if is_model or (isinstance(value, str) and value in SPECULATION_MODES):
         return value
     if isinstance(name, str) and name:
         if os.path.isdir(folder := os.path.expanduser(name)):  # noqa: PTH111, PTH112 (pathlib's own can raise)
@@ -115,7 +140,7 @@ def _absolute_folder(folder: Any) -> str:
 
 
 def _check_names(options: Mapping[str, Any]) -> None:
-    names = [field.name for field in fields(Options)]
+    names = [option.name for option in fields(Options)]
     for name in options:
         if name not in names:
             raise KVPassError(f"There is no option named {name!r}. Valid options: {', '.join(names)}.")

@@ -1,10 +1,15 @@
 """Sizes in bytes: as people write them, as people read them, and how much the machine has left."""
 
+from __future__ import annotations
+
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
-import torch
+
+if TYPE_CHECKING:
+    import torch  # the command line parses sizes before it has waited for that
 
 _UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base ** (power + 1)
@@ -32,11 +37,15 @@ def format_size(size: float) -> str:
 
 
 def total_memory(device: torch.device) -> int:
+    import torch
+
     return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
 
 
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
+        import torch
+
         # The driver counts as used what torch keeps for later.
         stats = torch.cuda.memory_stats_as_nested_dict(device)
         kept = stats["reserved_bytes"]["all"]["current"] - stats["active_bytes"]["all"]["current"]

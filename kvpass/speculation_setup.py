@@ -47,7 +47,7 @@ class Speculation:
             self._draft.engine()
 
     def for_call(
-        self, engine: Engine, arguments: dict[str, Any], note: Callable[..., None]
+        self, engine: Engine, arguments: dict[str, Any], note: Callable[..., None], in_lockstep: bool = True
     ) -> Speculator | None:
         if (assistant := arguments.get("assistant_model")) is None:
             draft = self._own_draft()
@@ -61,7 +61,8 @@ class Speculation:
             note(draft.obstacle, "the call goes on without it")
         if draft_engine is None and not self._experience.drafters:
             return None
-        return Speculator(engine, self._experience, [DraftModel(draft_engine)] if draft_engine else [])
+        more_drafters = [DraftModel(draft_engine)] if draft_engine else []
+        return Speculator(engine, self._experience, more_drafters, in_lockstep)
 
     def _own_draft(self) -> CompiledDraft | None:
         with self._lock:

@@ -126,7 +126,7 @@ def verify(
     or with `weights=` its checkpoint, unless another model is given.
     """
     generate = optimized_generate(model)
-    losses = _losses(generate.model, generate.options.kv)
+    losses = lossy_parts(generate.model, generate.options.kv)
     if prompts is None:
         prompts = [*_PROMPTS, *[_PROSE] * bool(losses), *[_LONG_PROMPT] * bool(generate.options.kv)]
     prompts = [prompts] if isinstance(prompts, str) else prompts
@@ -175,7 +175,7 @@ def verify(
     return dataclasses.replace(_judge(comparisons, losses), **tally.figures() if tally.tokens else {})  # type: ignore[arg-type]
 
 
-def _losses(model: PreTrainedModel, kv: str | None) -> dict[str, float]:
+def lossy_parts(model: PreTrainedModel, kv: str | None) -> dict[str, float]:
     """What is lossy, and the divergence that each may add."""
     losses = {f"{kv=}": MOST_DIVERGENCE[kv]} if kv else {}
     if bits := rounded_by_kvpass(model):

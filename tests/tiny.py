@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -66,6 +66,33 @@ def tokenizer():
     characters = Tokenizer(models.WordLevel({chr(i): i for i in range(VOCABULARY)}, unk_token="?"))
     characters.pre_tokenizer, characters.decoder = pre_tokenizers.Split("", "isolated"), decoders.Fuse()
     return PreTrainedTokenizerFast(tokenizer_object=characters, chat_template="{{ messages[0].content }}:")
+
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+START, END, CALL, BYTE_VOCABULARY = 256, 257, 258, 259
+
+
+def byte_tokenizer(chat_template=CHAT_TEMPLATE):
+    """A token for each byte, so that most characters take several. A plain text gets a BOS."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    bytewise = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
+    bytewise.pre_tokenizer, bytewise.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    bytewise.add_special_tokens(["<|start|>", "<|end|>", "<|call|>"])
+    bytewise.post_processor = processors.TemplateProcessing(
+        "<|start|> $A", special_tokens=[("<|start|>", START)]
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=bytewise, chat_template=chat_template, eos_token="<|end|>"
+    )
+
+
+def saved_for_chat(folder, kind="llama", **overrides):
+    model(kind, vocab_size=BYTE_VOCABULARY, eos_token_id=END, **overrides).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
 
 
 def saved(made, folder, **settings):

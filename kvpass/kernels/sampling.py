@@ -1,4 +1,4 @@
-"""Draws tokens as transformers' warpers and `torch.multinomial` do, and leaves the generator as they would."""
+"""Draws tokens as transformers' warpers and `torch.multinomial` do, and leaves the generator alike."""
 
 import functools
 import struct

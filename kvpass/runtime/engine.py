@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kvpass.debug import OpTimes
-from kvpass.errors import KVPassError
+from kvpass.errors import KVPassError, OutOfRoom
 from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.runtime.cache import lookup
 from kvpass.runtime.cache.budget import Shortage
@@ -77,32 +77,51 @@ class Engine:
         A draft is verified in the same step if its request has one pending token, as far as memory has room.
         """
         for request in requests:
-            self._check(request)
+            self.check(request)
         if self.ranks.count > 1:
             drafts = leaders_drafts(self.ranks, requests, drafts or {})
         steps = 0
-        while True:
-            with self.exclusive() as cache:
-                for request in () if steps else requests:
-                    cache.settle(request)
-                    _pass_switch(cache, request)
-                # Another thread's step may have done the work.
-                if not any(request.pending for request in requests):
-                    return steps
+        # Another thread's step may have done the work.
+        while self._advance(requests, times, None if steps else drafts, is_first=not steps):
+            steps += 1
+            if not any(request.pending for request in requests):
+                break
+        return steps
+
+    def step(self, requests: Sequence[Request], most_tokens: int) -> None:
+        """One step of `run`, for requests that are checked. Those with nothing pending then have logits."""
+        self._advance(requests, None, None, is_first=True, most_tokens=most_tokens)
+
+    def _advance(
+        self,
+        requests: Sequence[Request],
+        times: OpTimes | None,
+        drafts: Mapping[Request, Draft] | None,
+        is_first: bool,
+        most_tokens: int | None = None,  # if given, the requests need not fit together
+    ) -> bool:
+        """Runs a step, unless nothing is pending."""
+        with self.exclusive() as cache:
+            for request in requests if is_first else ():
+                cache.settle(request)
+                _pass_switch(cache, request)
+            while any(request.pending for request in requests):
                 try:
-                    self._admit(requests, is_first=not steps)
+                    if is_first and not most_tokens and not any(request.computed for request in requests):
+                        cache.check_room(requests)
+                    self._admit(requests)
                 except Shortage as shortage:
                     # Drafts give way. Their requests compute again what they lose.
                     if drafting := [request for request in cache.requests if request.verified]:
                         for request in drafting:
                             cache.settle(request)
-                        continue
-                    if self._give_up_chunks(requests):
-                        continue
-                    self._torn = False
-                    raise KVPassError(explain_shortage(cache, requests, shortage)) from None
-                self._step(times, self._with_room(drafts) if drafts and not steps else {})
-                steps += 1
+                    elif not self._give_up_chunks(requests):
+                        self._torn = False
+                        raise OutOfRoom(explain_shortage(cache, requests, shortage)) from None
+                else:
+                    self._step(times, self._with_room(drafts) if drafts else {}, most_tokens)
+                    return True
+            return False
 
     @staticmethod
     def follow(requests: Sequence[Request]) -> bool:
@@ -145,6 +164,13 @@ class Engine:
             request.make_long() if plan.last_position and len(tokens) > (plan.stable_length or 0) else request
         )
 
+    def longest_text(self) -> int:
+        """The most tokens that a request can have, if it has the cache to itself."""
+        plan, end = self.decoder.plan, self.decoder.positions.end
+        with self.exclusive() as cache:
+            fitting = cache.most_tokens()
+        return min(end, fitting, end if plan.serves(end) else plan.stable_length or end)
+
     def warm(self, request: Request, pin: bool) -> None:
         with self.serving([request]):
             self.run([request])
@@ -161,12 +187,12 @@ class Engine:
     def all_logits(self, requests: Sequence[Request], count: int, dtype: torch.dtype) -> Tensor:
         """[requests, count, vocabulary], after the last tokens of private requests of one length."""
         for request in requests:
-            self._check(request)
+            self.check(request)
         length, most, logits = len(requests[0].tokens), self._scheduler.step_tokens, None
         together, first = max(1, most // length), length - count
         for row, start in product(range(0, len(requests), together), range(0, length, most)):
             group, end = requests[row : row + together], min(start + most, length)
-            part = self._logits_at(group, wanted := range(min(max(start, first), end), end))
+            part = self.logits_at(group, wanted := range(min(max(start, first), end), end))
             if wanted:
                 part = part.view(len(group), len(wanted), -1)
                 # Outside `exclusive`, as the caller may write to them.
@@ -176,7 +202,7 @@ class Engine:
         assert logits is not None
         return logits
 
-    def _logits_at(self, requests: Sequence[Request], wanted: range) -> Tensor:
+    def logits_at(self, requests: Sequence[Request], wanted: range) -> Tensor:
         """One step, which takes each request from where it is to the end of these positions."""
         with self.exclusive() as cache:
             try:
@@ -187,7 +213,7 @@ class Engine:
                     cache.open_up_to(request, wanted.stop)
             except Shortage as shortage:
                 self._torn = False
-                raise KVPassError(explain_shortage(cache, requests, shortage)) from None
+                raise OutOfRoom(explain_shortage(cache, requests, shortage)) from None
             # From the start again, if the cache was cleared under it.
             step = Batch([(request, wanted.stop) for request in requests], {}).step()
             rows = [row for end in accumulate(step.lengths) for row in range(end - len(wanted), end)]
@@ -219,8 +245,8 @@ class Engine:
                 self._scheduler.clear()
                 cache.clear()
 
-    def _step(self, times: OpTimes | None, drafts: Mapping[Request, Draft]) -> None:
-        batch = self._scheduler.next_batch(self._cache.budget.spare_blocks, drafts)
+    def _step(self, times: OpTimes | None, drafts: Mapping[Request, Draft], most_tokens: int | None) -> None:
+        batch = self._scheduler.next_batch(self._cache.budget.spare_blocks, drafts, most_tokens)
         for request, end in batch.ends:
             self._cache.open_up_to(request, end)
         # A step that is interrupted counts for nothing, and leaves nothing to repair.
@@ -247,11 +273,9 @@ class Engine:
             if request in self._scheduler and request.pending == 1
         }
 
-    def _admit(self, requests: Sequence[Request], is_first: bool) -> None:
+    def _admit(self, requests: Sequence[Request]) -> None:
         """A new request is looked up as late as possible, to find what those before it have computed."""
         cache, scheduler = self._cache, self._scheduler
-        if is_first and not any(request.computed for request in requests):
-            cache.check_room(requests)
         queued = scheduler.pending
         for request in requests:
             if not request.pending or request in scheduler:
@@ -301,7 +325,7 @@ class Engine:
             return False
         return self._scheduler.will_compute_more_of(request, lookup.tokens_in_memory(self._cache, request))
 
-    def _check(self, request: Request) -> None:
+    def check(self, request: Request) -> None:
         if not request.tokens:
             raise KVPassError("A prompt is empty. Give it at least one token, such as the tokenizer's BOS.")
         vocabulary, end = self.decoder.vocabulary, self.decoder.positions.end

@@ -83,13 +83,18 @@ class Scheduler:
             for other in self._requests
         )
 
-    def next_batch(self, spare_blocks: int = 0, drafts: Mapping[Request, Draft] | None = None) -> Batch:
+    def next_batch(
+        self,
+        spare_blocks: int = 0,
+        drafts: Mapping[Request, Draft] | None = None,
+        most_tokens: int | None = None,
+    ) -> Batch:
         """Changes nothing, so an interrupted step is simply scheduled again.
 
         With quantised KV, each further block that a request enters takes one of the spare ones.
         """
         ends: list[tuple[Request, int]] = []
-        room = self.step_tokens
+        room = min(self.step_tokens, most_tokens or self.step_tokens)
         # Decoding requests first: a long prompt must not stall them.
         for request in sorted(self._requests, key=lambda request: request.pending > 1):
             if ends and request.is_long != ends[0][0].is_long:

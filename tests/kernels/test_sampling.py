@@ -23,7 +23,10 @@ truncations = st.builds(
 
 
 def as_transformers(scores, cut, generator):
-    warpers = [TemperatureLogitsWarper(cut.temperature), *[TopKLogitsWarper(cut.top_k or 1)] * bool(cut.top_k)]
+    warpers = [
+        TemperatureLogitsWarper(cut.temperature),
+        *[TopKLogitsWarper(cut.top_k or 1)] * bool(cut.top_k),
+    ]
     warpers += [TopPLogitsWarper(cut.top_p)] * (cut.top_p < 1) + [MinPLogitsWarper(cut.min_p)]
     chances = LogitsProcessorList(warpers)(None, scores).softmax(-1)
     return torch.multinomial(chances, 1, generator=generator)[:, 0].tolist()
@@ -57,8 +60,16 @@ def test_scores_that_are_no_numbers_raise_as_in_torch(spoilt):
 
 @pytest.mark.parametrize(
     "change",
-    [{"used": 625}, {"used": -1}, {"state": torch.zeros(1, 99).byte()}, {"top_k": -1}, {"min_p": 2.0}]
-    + [{"scores": torch.zeros(1, 0)}, {"scores": torch.zeros(1, 9).half()}, {"temperature": 1e-60}],
+    [
+        {"used": 625},
+        {"used": -1},
+        {"state": torch.zeros(1, 99).byte()},
+        {"top_k": -1},
+        {"min_p": 2.0},
+        {"scores": torch.zeros(1, 0)},
+        {"scores": torch.zeros(1, 9).half()},
+        {"temperature": 1e-60},
+    ],
     ids=str,
 )
 def test_native_code_refuses_bad_arguments(change):

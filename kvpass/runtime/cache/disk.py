@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 
-from kvpass.errors import KVPassError
 from kvpass.runtime.cache import block_file
 from kvpass.runtime.cache.compact.codec import Codec
 from kvpass.runtime.cache.fingerprint import Fingerprint
@@ -112,17 +111,9 @@ class DiskTier:
             _writer(os.getpid()).submit(lambda: None).result()
 
     def clear(self) -> None:
-        """Removes this model's files. Unlike all else here it raises, as the prompts would stay behind."""
+        """Removes this model's files. Unlike all else here, it raises."""
         self.flush()
-        try:
-            with self.folder.locked():
-                for file in list(self.folder.files()):
-                    if file.path.name.startswith(self._model):
-                        self.folder.remove(file.path)
-        except OSError as error:
-            raise KVPassError(
-                f"The cache in {self.folder.path} could not be cleared: {error}. Delete that folder yourself."
-            ) from error
+        self.folder.clear(self._model)
 
     def used_bytes(self) -> int:
         with self._forgiving():

@@ -11,6 +11,8 @@ from typing import BinaryIO, NamedTuple
 
 from filelock import FileLock
 
+from kvpass.errors import KVPassError
+
 _BUCKET = re.compile(r"[0-9a-f]{2}")
 _OWN_FILE = re.compile(r"[0-9a-f]{8}-[0-9a-f]{16}-[0-9a-v]{0,64}-[0-9a-f]{32}\.kv")
 _PAGE = 4096
@@ -109,6 +111,18 @@ class Folder:
             self._used -= size
         with contextlib.suppress(OSError):
             path.parent.rmdir()  # if it is empty
+
+    def clear(self, start: str = "") -> None:
+        """Removes the files whose names begin so. It raises if it cannot, as prompts would stay behind."""
+        try:
+            with self.locked():
+                for file in list(self.files()):
+                    if file.path.name.startswith(start):
+                        self.remove(file.path)
+        except OSError as error:
+            raise KVPassError(
+                f"The cache in {self.path} could not be cleared: {error}. Delete that folder yourself."
+            ) from error
 
     def _evict(self, target: int, spare: Collection[Path]) -> None:
         files = sorted(self.files())

@@ -132,6 +132,14 @@ class PrefixCache:
                 blocks.add((request, False))
         return sum(self.storage.block_bytes[sealed] for _, sealed in blocks)
 
+    def most_tokens(self) -> int:
+        """Of one request that holds all blocks."""
+        limit, sizes = self.budget.update_limit(), self.storage.block_bytes
+        if not self._quantised or limit < 2 * sizes[False]:
+            return limit // sizes[False] * BLOCK_SIZE
+        # The first block is exact, and so is the open one, which needs a sealed one for its last token.
+        return (2 + (limit - 2 * sizes[False]) // sizes[True]) * BLOCK_SIZE - 1
+
     def check_room(self, requests: Sequence[Request]) -> None:
         """Raises Shortage, before any work is done, for new requests that could never run together."""
         limit = self.budget.update_limit()

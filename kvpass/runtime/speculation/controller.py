@@ -2,8 +2,10 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
+from statistics import fmean
 
 from kvpass.runtime.speculation.acceptance import Acceptance
 from kvpass.runtime.speculation.drafter import Drafter
@@ -30,9 +32,11 @@ class _Record:
 
 
 class Controller:
-    """Serves one call. Its rows take a token each in turn, so a step is saved only where all guess right."""
+    """Rows in lockstep take a token each in turn, so a step is saved only where all guess right."""
 
-    def __init__(self, drafters: Sequence[Drafter], acceptance: Acceptance) -> None:
+    def __init__(self, drafters: Sequence[Drafter], acceptance: Acceptance, in_lockstep: bool = True) -> None:
+        # From each row's chance of a token, the tokens that a row can expect.
+        self._joint: Callable[[Iterable[float]], float] = math.prod if in_lockstep else fmean
         self._cheap = [drafter for drafter in drafters if not drafter.is_dear]
         self._dear = {drafter: _Record() for drafter in drafters if drafter.is_dear}
         self._acceptance = acceptance
@@ -58,7 +62,7 @@ class Controller:
             self._expand([tree for tree in grown if tree.can_deepen], rate * node_cost, rate / costs.pace)
             if not (grown := [tree for tree in trees if tree.grow()]):
                 break
-            total = sum(map(math.prod, zip(*(tree.reach for tree in trees), strict=False)))
+            total = sum(map(self._joint, zip_longest(*(tree.reach for tree in trees), fillvalue=0.0)))
             gain, expected = total - expected, total
             if (profit := expected - rate * factors[nodes]) > best_profit:
                 best, best_profit = (nodes, expected), profit
@@ -76,9 +80,9 @@ class Controller:
         for drafter, record in self._dear.items():
             # It follows one path, and only from the root.
             if trees and all(tree.paths[-1][:-1] == (tree.dear_path or ()) for tree in trees):
-                reach = math.prod(tree.chances[-1] for tree in trees)
-                known = math.prod(max(children.values(), default=0) for children in chances)
-                gain = reach * record.chance ** len(trees) - max(reach * known, tokens_a_node)
+                reach = self._joint(tree.chances[-1] for tree in trees)
+                known = self._joint(max(children.values(), default=0) for children in chances)
+                gain = reach * self._joint([record.chance] * len(trees)) - max(reach * known, tokens_a_node)
                 if gain > tokens_a_second * record.seconds:
                     chances = self._ask_dear(drafter, record, trees)
                 elif not trees[0].paths[-1]:

@@ -14,7 +14,7 @@ _OFFERED = 3
 
 
 class DraftModel(Drafter):
-    """A smaller model on an engine of its own, for one call. It follows one path for each request."""
+    """A smaller model on an engine of its own. It follows one path for each request."""
 
     is_dear = True
 
@@ -24,10 +24,17 @@ class DraftModel(Drafter):
         self._agreed: dict[Request, int] = {}  # how many of a twin's tokens are known to be its request's
         self._given_up: set[Request] = set()  # it has run out of positions or memory for these
 
-    def finish(self) -> None:
-        with self._engine.serving(list(self._twins.values())):
-            for request in self._twins:
-                self._follow(request, ())  # so that no wrong guess stays in its cache
+    def finish(self, requests: Sequence[Request]) -> None:
+        known = [request for request in requests if request in self._twins]
+        try:
+            with self._engine.serving([self._twins[request] for request in known]):
+                for request in known:
+                    self._follow(request, ())  # so that no wrong guess stays in its cache
+        finally:
+            for request in known:
+                del self._twins[request]
+                self._agreed.pop(request, None)
+                self._given_up.discard(request)
 
     def clues(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Clue]]:
         asked = {r: path for r, path in zip(requests, paths, strict=True) if r not in self._given_up}

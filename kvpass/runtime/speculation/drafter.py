@@ -40,8 +40,8 @@ class Drafter(ABC):
     def study(self, request: Request, verified: Verified, expected: list[Expected]) -> None:  # noqa: B027
         """A step has said what the model expects after each node."""
 
-    def finish(self) -> None:  # noqa: B027
-        """A call has ended."""
+    def finish(self, requests: Sequence[Request]) -> None:  # noqa: B027
+        """These have ended, or are paused."""
 
 
 def context_of(request: Request, path: Path, length: int) -> Path:

@@ -44,20 +44,30 @@ class Experience:
 
 
 class Speculator:
-    """Serves one call. `run` does what the engine's does, often without a step."""
+    """Serves one call, or one batcher. `run` does what the engine's does, often without a step."""
 
-    def __init__(self, engine: Engine, experience: Experience, more_drafters: Sequence[Drafter] = ()) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        experience: Experience,
+        more_drafters: Sequence[Drafter] = (),
+        in_lockstep: bool = True,
+    ) -> None:
         self._engine = engine
         self._experience = experience
         self._drafters = [*experience.drafters, *more_drafters]
-        self._controller = Controller(self._drafters, experience.acceptance)
+        self._controller = Controller(self._drafters, experience.acceptance, in_lockstep)
         self._trees: dict[Request, GrowingTree] = {}  # each request's latest
         self._read: dict[Request, int] = {}  # how many of its tokens the drafters have seen
         self._steps_in_vain = 0
 
-    def run(self, requests: Sequence[Request], times: OpTimes | None = None) -> int:
-        if self._engine.follow(requests):
+    def follow(self, requests: Sequence[Request]) -> bool:
+        if has_followed := self._engine.follow(requests):
             self._steps_in_vain = 0
+        return has_followed
+
+    def run(self, requests: Sequence[Request], times: OpTimes | None = None) -> int:
+        if self.follow(requests):
             return 0
         self._steps_in_vain += 1
         if len(requests) > MOST_ROWS or (self._steps_in_vain > _PATIENCE and self._steps_in_vain % _REST):
@@ -81,18 +91,25 @@ class Speculator:
                 costs.record(nodes, time.perf_counter() - start - self._controller.dear_seconds * is_timed)
         return steps
 
+    def finish(self, requests: Sequence[Request]) -> None:
+        """Lets go of requests that have ended, or are paused."""
+        try:
+            # So that later calls can draw on the ends of these texts too.
+            with self._experience.lock:
+                for request in filter(self._read.__contains__, requests):
+                    self._catch_up(request)
+        finally:
+            for request in requests:
+                self._trees.pop(request, None)
+                self._read.pop(request, None)
+            for drafter in self._drafters:
+                drafter.finish(requests)
+
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *_: object) -> None:
-        try:
-            # So that later calls can draw on the ends of these texts too.
-            with self._experience.lock:
-                for request in self._read:
-                    self._catch_up(request)
-        finally:
-            for drafter in self._drafters:
-                drafter.finish()
+        self.finish(list(self._read))
 
     def _new_tree(self, request: Request) -> GrowingTree:
         if request not in self._trees and request.logits is not None:

@@ -91,8 +91,8 @@ class GuardedExecutor {
 };
 
 // A token for each row, and then how many of the twister's words are used. `state` has those in 8 bytes each.
-std::vector<Index> draw_rows(const Tensor& scores, double temperature, Index top_k, double top_p, double min_p,
-                             const Tensor& state, Index used) {
+std::vector<Index> draw_rows(const Tensor& scores, double temperature, Index top_k, double top_p,
+                             double min_p, const Tensor& state, Index used) {
   const Slot rows = slot_of(scores), bytes = slot_of(state);
   require(rows.dtype == DType::f32 && rows.columns > 0, "scores must be fp32, and not empty");
   require(float(temperature) > 0 && std::isfinite(float(temperature)), "a temperature must be positive");

@@ -112,7 +112,9 @@ std::vector<Candidate> survivors(const Row& row, const Truncation& cut) {
     ranked = kept;
     std::sort(ranked.begin(), ranked.end(), [](auto& a, auto& b) { return a.score > b.score; });
   };
-  const auto drop = [&](auto is_out) { kept.erase(std::remove_if(kept.begin(), kept.end(), is_out), kept.end()); };
+  const auto drop = [&](auto is_out) {
+    kept.erase(std::remove_if(kept.begin(), kept.end(), is_out), kept.end());
+  };
 
   double wanted = 0;
   if (cut.top_k) {

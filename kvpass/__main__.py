@@ -1,0 +1,3 @@
+from kvpass.cli import main
+
+main()

@@ -1,0 +1,199 @@
+"""What `kvpass doctor` looks at."""
+
+import contextlib
+import math
+import os
+import platform
+import re
+import tempfile
+import warnings
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+
+import kvpass
+from kvpass import home
+from kvpass.api import optimized_generate
+from kvpass.cli.flags import Loading
+from kvpass.cli.serve import missing_for_server
+from kvpass.errors import FallbackWarning, KVPassError
+from kvpass.kernels.cpu.variants import native_backends
+from kvpass.kernels.selection import choose_backend, why_no_kernels
+from kvpass.options import Options
+from kvpass.sizes import format_size, free_memory, parse_size, total_memory
+from kvpass.weights.checkpoints.checkpoint import Checkpoint, Quantised
+from kvpass.weights.rounding import FORMATS
+
+# Those that the kernels use, as Linux names them.
+_FEATURES = (
+    "avx2",
+    "fma",
+    "f16c",
+    "avx512f",
+    "avx512bw",
+    "avx512_vnni",
+    "avx512_bf16",
+    "asimd",
+    "asimddp",
+    "bf16",
+)
+_SHORT_CONTEXT = 2048
+
+
+class Finding(NamedTuple):
+    name: str
+    status: str  # "ok", "warning" or "failed"
+    detail: str
+    remedy: str | None = None
+
+    def __str__(self) -> str:
+        line = f"{self.status:<9}{self.name:<11}{self.detail}"
+        return f"{line}\n{'':<20}{self.remedy}" if self.remedy else line
+
+
+def of_machine(options: Options, loading: Loading) -> Iterator[Finding]:
+    versions = [f"{name} {version(name)}" for name in ("kvpass", "torch", "transformers")]
+    yield Finding("versions", "ok", ", ".join([*versions, f"Python {platform.python_version()}"]))
+    yield Finding("cpu", "ok", _describe_cpu())
+    yield _backend(options.backend, device := torch.device(loading.device))
+    yield _threads()
+    yield Finding(
+        "memory", "ok", f"{format_size(free_memory(device))} free of {format_size(total_memory(device))}"
+    )
+    yield _writable(
+        "home", home.folder(), "warning", "Set KVPASS_HOME, or each process compiles and packs anew."
+    )
+    if options.cache_dir:
+        yield _writable("cache_dir", Path(options.cache_dir), "failed", "Give another --cache-dir.")
+    missing = missing_for_server()
+    remedy = "If you want kvpass serve: pip install 'kvpass[serve]'"
+    yield (
+        Finding("server", "warning", f"lacks {', '.join(missing)}", remedy)
+        if missing
+        else Finding("server", "ok", "installed")
+    )
+
+
+def of_model(source: str, options: Options, loading: Loading) -> Iterator[Finding]:
+    try:
+        yield (fits := _fits(loading.checkpoint(source), options, torch.device(loading.device)))
+        if fits.status != "failed":
+            yield from _running(source, options, loading)
+    except KVPassError as error:
+        yield Finding("model", "failed", " ".join(str(error).split()))
+
+
+def _describe_cpu() -> str:
+    fields: dict[str, str] = {}
+    with contextlib.suppress(OSError):
+        fields = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    flags = fields.get("flags", fields.get("Features", "")).split()
+    features = [name for name in _FEATURES if name in flags] or list(native_backends().values())
+    return f"{fields.get('model name') or platform.processor() or platform.machine()}: {' '.join(features)}"
+
+
+def _backend(wanted: str, device: torch.device) -> Finding:
+    try:
+        chosen = choose_backend(wanted, device)
+    except KVPassError as error:
+        return Finding("backend", "failed", str(error))
+    if chosen == "torch":
+        remedy = why_no_kernels(device) if wanted == "auto" else "Leave out --backend"
+        return Finding("backend", "warning", "torch, which is a reference and no speed-up", f"{remedy}.")
+    detail = f"{chosen} (variant {native_backends()[chosen]})" if chosen in native_backends() else chosen
+    if chosen != (best := choose_backend("auto", device)):
+        return Finding("backend", "warning", detail, f"Leave out --backend: {best} is faster here.")
+    if chosen == "generic":
+        return Finding(
+            "backend",
+            "warning",
+            detail,
+            "It is slow. In a virtual machine, pass the host's CPU type through.",
+        )
+    if device.type == "cpu" and torch.cuda.is_available():
+        return Finding(
+            "backend", "warning", detail, f"--device cuda would use the {torch.cuda.get_device_name()}."
+        )
+    return Finding("backend", "ok", detail)
+
+
+def _threads() -> Finding:
+    threads, cores = torch.get_num_threads(), psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # a container's quota
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        allowed = min(allowed, max(1, quota // period))
+    best, detail = min(cores, allowed), f"{threads}, on {cores} cores and {allowed} usable CPUs"
+    if threads > allowed or threads < best:
+        cause = "Threads that share a CPU wait for each other" if threads > allowed else "Cores lie idle"
+        return Finding(
+            "threads", "warning", detail, f"{cause}. Pass --threads {best}, or set OMP_NUM_THREADS={best}."
+        )
+    return Finding("threads", "ok", detail)
+
+
+def _writable(name: str, folder: Path, status: str, remedy: str) -> Finding:
+    try:
+        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        return Finding(name, status, f"{folder} cannot be written: {error.strerror}", remedy)
+    return Finding(name, "ok", f"{folder}, with {format_size(psutil.disk_usage(str(existing)).free)} free")
+
+
+def _fits(checkpoint: Checkpoint, options: Options, device: torch.device) -> Finding:
+    """An estimate, as loading a model that is too large could end the process."""
+    size = 0
+    for tensor in checkpoint.tensors.values():
+        if isinstance(tensor, Quantised):
+            own = tensor.format.nbytes(*tensor.shape)
+        else:
+            own = tensor.numel() * checkpoint.skeleton.dtype.itemsize
+        if options.weights and len(shape := tensor.shape) > 1:
+            own = min(own, FORMATS[options.weights][0].nbytes(math.prod(shape[:-1]), shape[-1]))
+        size += own
+    size, free = min(size, parse_size(options.weight_memory) or size), free_memory(device)
+    detail = f"about {format_size(size)} of weights, in {format_size(free)} of free memory"
+    if size <= free:
+        return Finding("fits", "ok", detail)
+    remedy = f"--weight-memory {max(1, free >> 21)}MiB to stream them"
+    return Finding(
+        "fits", "failed", detail, f"Pass {'--weights int4, or ' * (options.weights != 'int4')}{remedy}."
+    )
+
+
+def _running(source: str, options: Options, loading: Loading) -> Iterator[Finding]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FallbackWarning)  # the findings name them
+        model, tokenizer = loading.optimized(source, options)
+        ids = torch.ones(1, 4, dtype=torch.long, device=model.device)
+        model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=4, pad_token_id=0)
+    report = kvpass.report(model)
+    for fallback in report.fallbacks:
+        yield Finding(
+            "compiles", "warning", fallback, "It works, but slower. docs/models.md lists what is native."
+        )
+    if not report.fallbacks:
+        yield Finding("compiles", "ok", f"{type(model).__name__} runs wholly on {report.backend}")
+    if engine := optimized_generate(model).current_engine():
+        with engine.exclusive() as cache:
+            tokens = cache.most_tokens()
+        detail = f"{format_size(report.kv_bytes_per_token)} a token, with room for {tokens} tokens"
+        is_short = tokens < min(_SHORT_CONTEXT, engine.decoder.positions.end)
+        remedy = "Raise --cache-memory, or pass --kv int8."
+        yield (
+            Finding("KV cache", "warning", detail, remedy) if is_short else Finding("KV cache", "ok", detail)
+        )
+    if tokenizer.chat_template:
+        yield Finding("chat", "ok", "it has a chat template")
+    else:
+        yield Finding(
+            "chat",
+            "warning",
+            "it has no chat template",
+            "It continues texts. To chat, take an instruction-tuned model.",
+        )

@@ -1,0 +1,161 @@
+"""One contestant of `kvpass bench`. A job comes on standard input, and its figures go to standard output."""
+
+import contextlib
+import functools
+import json
+import math
+import pydoc_data.topics
+import secrets
+import sys
+import time
+from statistics import median
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+import kvpass
+from kvpass.cli.bench import Figures, Trial
+from kvpass.cli.flags import Loading
+from kvpass.cli.output import warnings_as_lines
+from kvpass.errors import KVPassError
+from kvpass.options import Options
+from kvpass.prompts import encode
+from kvpass.verification import lossy_parts
+
+# Open questions, as drafts would make an edit or a repeat several times faster.
+_TOPICS = (
+    "how tides work",
+    "why bread rises",
+    "what a compiler does",
+    "how birds find their way",
+    "why the sky is blue",
+)
+_WINDOW = 1024
+_NEW_IN_A_WARM_PROMPT = 1 / 16
+
+
+def main() -> None:
+    job = json.load(sys.stdin)
+    with contextlib.suppress(KeyboardInterrupt), warnings_as_lines():
+        try:
+            figures = measure(**job)
+        except Exception as error:
+            figures = {
+                "error": str(error) if isinstance(error, KVPassError) else f"{type(error).__name__}: {error}"
+            }
+        print(f"\n{json.dumps(figures)}")
+
+
+def measure(
+    source: str, text: str | None, wants_perplexity: bool, trial: Any, loading: Any, options: Any
+) -> Figures:
+    """Without options, of unoptimized transformers."""
+    trial, loading, imports = Trial(**trial), Loading(**loading), psutil.Process().memory_info().rss
+    model, tokenizer = loading.optimized(source, Options(**options)) if options else loading.original(source)
+    text = text or "\n".join(pydoc_data.topics.topics.values())
+    ids = encode(tokenizer, text[: 20 * max(trial.prompt_tokens, trial.perplexity_tokens)])[0].to(
+        model.device
+    )
+    longest = getattr(model.config.get_text_config(), "max_position_embeddings", None) or _WINDOW
+    if len(ids) < 2:
+        raise KVPassError("The text has fewer than two tokens. Give a longer one.")
+    if trial.prompt_tokens >= longest:
+        raise KVPassError(f"This model's texts have up to {longest} tokens. Lower --prompt-tokens.")
+
+    _seconds_of_tokens(model, ids[:8], 2, {})  # what is done once is not timed
+    rounds = [_round(model, tokenizer, ids, trial, number, bool(options)) for number in range(trial.rounds)]
+    figures: Figures = {key: median(own[key] for own in rounds) for key in rounds[0]}
+    figures |= {"memory_bytes": _peak_memory(model.device, imports), "threads": torch.get_num_threads()}
+    if options:
+        figures |= {"backend": (report := kvpass.report(model)).backend, "fallbacks": report.fallbacks}
+    if wants_perplexity or (options and lossy_parts(model, options["kv"])):
+        figures["perplexity"] = _perplexity(
+            model, ids[: trial.perplexity_tokens].split(min(_WINDOW, longest))
+        )
+    return figures
+
+
+def _round(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    ids: Tensor,
+    trial: Trial,
+    number: int,
+    is_optimized: bool,
+) -> dict[str, float]:
+    # With a salt of its own, a round finds nothing of earlier ones, in memory or on disk.
+    salt: dict[str, Any] = {"cache_salt": secrets.token_hex()} if is_optimized else {}
+    timed = functools.partial(_seconds_of_tokens, model, more=salt)
+    prompt = ids.repeat(math.ceil(trial.prompt_tokens / len(ids)))[: trial.prompt_tokens]
+    kept = len(prompt) - math.ceil(_NEW_IN_A_WARM_PROMPT * len(prompt))
+    [cold], [warm] = (
+        timed(prompt, 1),
+        timed(torch.cat([prompt[:kept], prompt[kept:].roll(1) - 1]).clamp(min=0), 1),
+    )
+    question = f"Explain {_TOPICS[number % len(_TOPICS)]}, at length."
+    asked = encode(
+        tokenizer, [{"role": "user", "content": question}] if tokenizer.chat_template else question
+    )
+    seconds = timed(asked[0].to(ids.device), trial.new_tokens)
+    return {
+        "ttft_cold_s": cold,
+        "ttft_warm_s": warm,
+        "tokens_per_s": (len(seconds) - 1) / (seconds[-1] - seconds[0]),
+    }
+
+
+def _seconds_of_tokens(
+    model: PreTrainedModel, prompt: Tensor, count: int, more: dict[str, Any]
+) -> list[float]:
+    """From the call's start to each new token."""
+    seconds: list[float] = []
+
+    def note(ids: Tensor, *_: Any, **__: Any) -> Tensor:
+        ids[0, -1].item()  # waits for a GPU
+        seconds.append(time.perf_counter() - start)
+        return ids.new_zeros(1, dtype=torch.bool)
+
+    plain = {
+        "do_sample": False,
+        "num_beams": 1,
+        "num_return_sequences": 1,
+        "eos_token_id": None,
+        "pad_token_id": 0,
+    }
+    start = time.perf_counter()
+    model.generate(
+        prompt[None],
+        attention_mask=torch.ones_like(prompt[None]),
+        max_new_tokens=count,
+        stopping_criteria=[note],
+        **plain,
+        **more,
+    )
+    return seconds
+
+
+def _peak_memory(device: torch.device, imports: int) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset - imports
+    import resource
+
+    return max(
+        1,
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        - imports,
+    )
+
+
+@torch.no_grad()
+def _perplexity(model: PreTrainedModel, windows: tuple[Tensor, ...]) -> float:
+    losses = [
+        (len(w) - 1) * float(model(w[None], labels=w[None], use_cache=False).loss)
+        for w in windows
+        if len(w) > 1
+    ]
+    return math.exp(min(sum(losses) / sum(len(window) - 1 for window in windows), 700))

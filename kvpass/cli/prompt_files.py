@@ -1,0 +1,113 @@
+"""Reads prompts as people save them: in any Unicode encoding, with any line ends and blank lines."""
+
+import json
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from kvpass.errors import KVPassError
+
+if TYPE_CHECKING:
+    from kvpass.prompts import Prompt
+
+STANDARD_INPUT = Path("-")
+LARGEST_FILE = 256 << 20
+_FORMS = 'a text in quotes, or an object with "prompt", "text", "turns" or "messages"'
+
+
+class Entry(NamedTuple):
+    prompt: "Prompt"
+    place: str = "The prompt"  # for errors
+    line: int | None = None
+    id: Any = None
+
+
+def name_of(path: Path) -> str:
+    return "Standard input" if path == STANDARD_INPUT else str(path)
+
+
+def read_text(path: Path) -> str:
+    try:
+        with (
+            open(sys.stdin.fileno(), "rb", closefd=False)
+            if path == STANDARD_INPUT
+            else path.expanduser().open("rb") as file
+        ):
+            data = file.read(LARGEST_FILE + 1)
+    except OSError as error:
+        raise KVPassError(f"{name_of(path)} cannot be read: {error.strerror}. Check the path.") from None
+    if len(data) > LARGEST_FILE:
+        raise KVPassError(f"{name_of(path)} is larger than {LARGEST_FILE >> 20} MiB. Split it.")
+    text = re.sub(r"\r\n?", "\n", data.decode(encoding := json.detect_encoding(data), "replace"))
+    if "\0" in text or ("\ufffd" in text and not _decodes(data, encoding)):
+        line = text.count("\n", 0, re.search("[\0\ufffd]", text).start()) + 1  # type: ignore[union-attr]
+        raise KVPassError(
+            f"{name_of(path)}, line {line}: this is not UTF-8 or UTF-16 text. Save the file as UTF-8."
+        )
+    # Files that were joined with cat have a BOM at the start of each.
+    text = re.sub("(?m)^\ufeff", "", text)
+    if not text.strip():
+        raise KVPassError(f"{name_of(path)} is empty. Give it some text.")
+    return text
+
+
+def _decodes(data: bytes, encoding: str) -> bool:
+    try:
+        data.decode(encoding)
+    except UnicodeError:
+        return False
+    return True
+
+
+def read_prompt(path: Path) -> str:
+    """All of the file, but for blank lines at its ends and its last line end."""
+    lines = read_text(path).split("\n")
+    filled = [number for number, line in enumerate(lines) if line.strip()]
+    return "\n".join(lines[filled[0] : filled[-1] + 1])
+
+
+def read_corpus(path: Path) -> list[Entry]:
+    """JSON Lines, or one text without its blank lines."""
+    if is_json_lines(path):
+        return read_json_lines(path)
+    return [Entry("\n".join(line for line in read_text(path).split("\n") if line.strip()), name_of(path))]
+
+
+def is_json_lines(path: Path) -> bool:
+    return path.suffix.lower() in (".jsonl", ".ndjson")
+
+
+def read_json_lines(path: Path) -> list[Entry]:
+    entries = []
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if line.strip():
+            place = f"{name_of(path)}, line {number}"
+            try:
+                value = json.loads(line)
+                json.dumps(value, ensure_ascii=False).encode()  # raises for half a surrogate pair
+            except (ValueError, RecursionError) as error:
+                cause = getattr(error, "msg", "it cannot be read as text")
+                raise KVPassError(
+                    f"{place}: this is not JSON ({cause}). Each line must be {_FORMS}."
+                ) from None
+            id_ = value.get("id", value.get("question_id")) if isinstance(value, dict) else None
+            entries.append(Entry(_prompt_in(value, place), place, number, id_))
+    return entries
+
+
+def _prompt_in(value: Any, place: str) -> "Prompt":
+    if isinstance(value, dict):
+        turns = value.get("turns")
+        first_turn = turns[0] if isinstance(turns, list) and turns else None
+        value = value.get("messages") or value.get("prompt") or value.get("text") or first_turn
+    if isinstance(value, str) and value.strip():
+        return value
+    if not isinstance(value, list) or not value:
+        raise KVPassError(f"{place}: there is no prompt. Each line must be {_FORMS}.")
+    if not all(
+        isinstance(m, dict) and isinstance(m.get("role"), str) and isinstance(m.get("content"), str)
+        for m in value
+    ):
+        raise KVPassError(f'{place}: each message must be like {{"role": "user", "content": "Hello"}}.')
+    return value

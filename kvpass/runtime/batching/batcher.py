@@ -1,0 +1,79 @@
+"""What a server and the engine know of each other."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from kvpass.errors import KVPassError
+from kvpass.runtime.cache.budget import Budget
+
+
+@dataclass(eq=False)
+class Job(ABC):
+    """One text to continue. Its methods are called on the batcher's thread."""
+
+    prompt: list[int]
+    most_tokens: int  # new ones
+    salt: str | None = None
+    scores_prompt: bool = False  # it wants the logits after each of the prompt's tokens, and so reuses no KV
+    is_cancelled: bool = field(default=False, init=False)  # any thread may set it
+    reused_tokens: int = field(default=0, init=False)
+
+    @abstractmethod
+    def score(self, start: int, logits: Tensor) -> None:
+        """[positions, vocabulary], from `start` on. The prompt's last position goes to `choose` instead."""
+
+    @abstractmethod
+    def choose(self, logits: Tensor) -> int | None:
+        """The token to go on with, or None if the text is complete."""
+
+    @abstractmethod
+    def end(self, error: Exception | None) -> None:
+        """Called once, when its KV has been let go of. It must not raise."""
+
+
+class Load(NamedTuple):
+    running: int
+    waiting: int  # paused ones included
+
+
+class Batcher(ABC):
+    """One thread calls `advance`. Any may add to `waiting`, and read the rest."""
+
+    budget: Budget | None = None
+
+    def __init__(self, most_running: int, longest_text: int, vocabulary: int) -> None:
+        self.most_running = most_running
+        self.longest_text = longest_text
+        self.vocabulary = vocabulary
+        self.waiting: deque[Job] = deque()
+        self.running: list[Job] = []  # the oldest first
+        self.pauses = 0
+
+    @property
+    def load(self) -> Load:
+        return Load(len(self.running), len(self.waiting))
+
+    def check(self, tokens: list[int]) -> None:
+        """A job's prompt must have passed."""
+        if not tokens:
+            raise KVPassError("The prompt is empty. Give it at least one token.")
+        if min(tokens) < 0 or max(tokens) >= self.vocabulary:
+            raise KVPassError(
+                f"A token id is outside the model's vocabulary. Use ids from 0 to {self.vocabulary - 1}."
+            )
+
+    @abstractmethod
+    def advance(self) -> None:
+        """Does some work on the jobs, if there are any. What goes wrong ends the jobs that it concerns."""
+
+    def _drop_cancelled(self) -> list[Job]:
+        """Of those that wait. Returns them."""
+        cancelled = [job for job in self.waiting.copy() if job.is_cancelled]
+        for job in cancelled:
+            self.waiting.remove(job)
+            job.end(None)
+        return cancelled

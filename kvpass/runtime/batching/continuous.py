@@ -1,0 +1,137 @@
+"""Continuous batching: jobs join and leave at every step, and the youngest give way when KV runs out."""
+
+from contextlib import suppress
+
+import torch
+from transformers import GenerationConfig, PreTrainedModel
+
+from kvpass.errors import OutOfRoom
+from kvpass.runtime.batching.batcher import Batcher, Job
+from kvpass.runtime.engine import Engine
+from kvpass.runtime.prompts import requests_for
+from kvpass.runtime.request import Request
+from kvpass.runtime.speculation.speculator import Speculator
+
+# Of prompts, in a CPU's step that streams wait for. With fewer, prefill would be bound by memory.
+PROMPT_TOKENS_AMONG_STREAMS = 128
+_SCORED_TOGETHER = 128
+_PLAIN_CALL = {"generation_config": GenerationConfig(use_cache=True)}
+
+
+class ContinuousBatcher(Batcher):
+    def __init__(
+        self, model: PreTrainedModel, engine: Engine, speculator: Speculator | None, most_running: int
+    ) -> None:
+        super().__init__(most_running, engine.longest_text(), engine.decoder.vocabulary)
+        self._model, self._engine, self._speculator = model, engine, speculator
+        self._requests: dict[Job, Request] = {}  # a paused job keeps its own, with no KV
+        self._seats = most_running  # fewer from a shortage until a job ends
+        with engine.exclusive() as cache:
+            self.budget = cache.budget
+
+    def advance(self) -> None:
+        for job in self._drop_cancelled():
+            self._requests.pop(job, None)
+            self._seats = self.most_running
+        for job in [job for job in self.running if job.is_cancelled]:
+            self._end(job)
+        while self.waiting and len(self.running) < self._seats:
+            self._seat(self.waiting.popleft())
+        try:
+            stepped = self._step()
+        except OutOfRoom as error:
+            self._make_room(error)
+        except Exception as error:
+            for job in self.running.copy():
+                self._end(job, error)
+        else:
+            for job in stepped:
+                self._hand_out(job)
+
+    def _seat(self, job: Job) -> None:
+        if job not in self._requests:
+            ids, growth = torch.tensor([job.prompt], device="cpu"), max(0, job.most_tokens - 1)
+            try:
+                [request] = requests_for(
+                    self._model, self._engine.decoder, ids, growth, job.salt, _PLAIN_CALL
+                )
+            except Exception as error:
+                job.end(error)
+                return
+            if job.scores_prompt:
+                request.is_private, request.seeks_chunks = True, False
+            self._requests[job] = request
+        self.running.append(job)
+
+    def _step(self) -> list[Job]:
+        """Returns the jobs that took part."""
+        jobs = [job for job in self.running if not self._is_scoring(job)]
+        if scoring := next(filter(self._is_scoring, self.running), None):
+            self._score(scoring)
+        requests = [self._requests[job] for job in jobs]
+        decoding = sum(bool(r.computed and (r.verified or r.pending == 1)) for r in requests)
+        if self._speculator and 0 < decoding == len(requests):
+            self._speculator.run(requests)
+        elif requests:
+            decoder = self._engine.decoder
+            # Streamed weights take as long to read for few tokens as for many.
+            is_short = decoding and decoder.kv.device.type == "cpu" and not decoder.streamed.bytes_a_step
+            self._engine.step(
+                requests, decoding + PROMPT_TOKENS_AMONG_STREAMS if is_short else decoder.step_tokens
+            )
+        return jobs
+
+    def _is_scoring(self, job: Job) -> bool:
+        request = self._requests[job]
+        return job.scores_prompt and request.logits is None and request.pending > 1
+
+    def _score(self, job: Job) -> None:
+        request = self._requests[job]
+        count = min(_SCORED_TOGETHER, self._engine.decoder.step_tokens, request.pending - 1)
+        wanted = range(request.computed, request.computed + count)
+        job.score(wanted.start, self._engine.logits_at([request], wanted))
+
+    def _hand_out(self, job: Job) -> None:
+        """Gives the job every token that the step has settled: more than one, where a draft was right."""
+        request = self._requests[job]
+        if request.pending:
+            return
+        job.reused_tokens = request.reuse.tokens if request.reuse else 0
+        try:
+            while (
+                request.logits is not None
+                and (token := job.choose(request.logits[: self.vocabulary])) is not None
+            ):
+                request.tokens.append(token)
+                if not (self._speculator and self._speculator.follow([request])):
+                    return
+        except Exception as error:
+            self._end(job, error)
+        else:
+            self._end(job)
+
+    def _make_room(self, error: OutOfRoom) -> None:
+        """A paused job's KV stays in the cache until its room is needed. What is lost is computed again."""
+        job = self.running[-1]
+        if len(self.running) == 1:
+            self._end(job, error)
+            return
+        self.pauses += self._requests[job].logits is not None
+        self._let_go(job)
+        self.waiting.appendleft(job)
+        self._seats = len(self.running)
+
+    def _end(self, job: Job, error: Exception | None = None) -> None:
+        self._let_go(job)
+        del self._requests[job]
+        self._seats = self.most_running
+        job.end(error)
+
+    def _let_go(self, job: Job) -> None:
+        self.running.remove(job)
+        # If the bookkeeping is interrupted, as when the machine has no memory left, the engine rebuilds it.
+        with suppress(Exception):
+            self._engine.release([self._requests[job]])
+        with suppress(Exception):
+            if self._speculator:
+                self._speculator.finish([self._requests[job]])

@@ -1,0 +1,107 @@
+"""From OpenAI's messages and tools to what a chat template takes."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from kvpass.prompts import encode
+from kvpass.serve.bodies import Message, Tool
+from kvpass.serve.call_syntax import PROMPTED, Call, Messages, syntax_of
+
+_INSTRUCTIONS = """You can call these functions:
+<tools>
+{tools}
+</tools>
+To call one, reply with nothing but:
+{example}
+Its result comes back in <tool_response> tags. If no function is needed, answer as usual."""
+
+
+class ChatFormat:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, end_tokens: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        own = syntax_of(self._render, list(filter(None, (tokenizer.decode([end]) for end in end_tokens))))
+        self.syntax, self._knows_tools = own or PROMPTED, own is not None
+        probe = [{"role": "system", "content": "Ω"}, {"role": "user", "content": "Hello"}]
+        self._knows_system = "Ω" in (self._render(probe, None) or "")
+
+    def encode(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
+        described = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in tools]
+        chat = (
+            list(map(_for_template, messages))
+            if self._knows_tools
+            else _with_tools_as_text(messages, described)
+        )
+        chat = chat if self._knows_system else _without_system(chat)
+        return encode(self._tokenizer, chat, tools=described if described and self._knows_tools else None)[
+            0
+        ].tolist()
+
+    def _render(self, messages: Messages, tools: list[dict[str, Any]] | None) -> str | None:
+        try:
+            return self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+        except Exception:  # a template may raise anything at what it does not expect
+            return None
+
+
+def _for_template(message: Message) -> dict[str, Any]:
+    fields: dict[str, Any] = message.model_dump(exclude_defaults=True) | {
+        "role": _role(message),
+        "content": message.content or "",
+    }
+    if message.tool_calls:
+        fields["tool_calls"] = [call.model_dump() for call in message.tool_calls]
+        for call in fields["tool_calls"]:
+            call["function"]["arguments"] = _parsed(call["function"]["arguments"])
+    return fields
+
+
+def _parsed(arguments: str) -> Any:
+    try:
+        return json.loads(arguments or "{}")
+    except (ValueError, RecursionError):
+        return arguments  # as of a call that was cut short
+
+
+def _role(message: Message) -> str:
+    return "system" if message.role == "developer" else message.role
+
+
+def _with_tools_as_text(messages: Sequence[Message], tools: list[dict[str, Any]]) -> Messages:
+    chat: Messages = []
+    for before, message in zip([None, *messages], messages, strict=False):
+        text = message.content or ""
+        if message.tool_calls:
+            text += PROMPTED.write([Call(c.function.name, c.function.arguments) for c in message.tool_calls])
+        if message.role != "tool":
+            chat.append({"role": _role(message), "content": text})
+        elif before and before.role == "tool":  # some templates want the roles to take turns
+            chat[-1]["content"] += f"\n<tool_response>\n{text}\n</tool_response>"
+        else:
+            chat.append({"role": "user", "content": f"<tool_response>\n{text}\n</tool_response>"})
+    if tools:
+        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        example = PROMPTED.write([Call("the function's name", '{"an argument": "its value"}')])
+        own = [chat.pop(0)["content"]] if chat[0]["role"] == "system" else []
+        chat.insert(
+            0,
+            {
+                "role": "system",
+                "content": "\n\n".join([*own, _INSTRUCTIONS.format(tools=listed, example=example)]),
+            },
+        )
+    return chat
+
+
+def _without_system(messages: Messages) -> Messages:
+    """What the system says becomes a part of the user's turn."""
+    chat: Messages = []
+    for before, message in zip([None, *messages], messages, strict=False):
+        roles = {message["role"], before and before["role"]}
+        if "system" in roles and roles <= {"system", "user"}:
+            chat[-1]["content"] += "\n\n" + message["content"]
+        else:
+            chat.append(message | {"role": "user"} if message["role"] == "system" else message.copy())
+    return chat

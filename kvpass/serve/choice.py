@@ -1,0 +1,133 @@
+"""One reply while it is written: its tokens, its text and its tool calls."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from kvpass.errors import OutOfRoom
+from kvpass.runtime.batching.batcher import Job
+from kvpass.serve.call_syntax import Call, CallSyntax
+from kvpass.serve.logprobs import Chance, chances_of
+from kvpass.serve.sampler import Sampler
+from kvpass.text_stream import Holdback, Spelling, TextStream
+
+
+@dataclass
+class Piece:
+    """What a choice has to say since its last one."""
+
+    index: int
+    text: str = ""
+    chances: list[Chance] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    finish_reason: str | None = None
+    error: Exception | None = None
+
+
+@dataclass(frozen=True)
+class Manner:
+    """What all choices of a request have in common."""
+
+    spelling: Spelling
+    stops: Collection[str]
+    end_tokens: Collection[int]
+    streams: bool
+    rivals: int | None  # for each token's logprob; None without logprobs
+    continues_prompt: bool = False
+    echoes: bool = False
+    syntax: CallSyntax | None = None  # if it may call tools
+    trigger: str = ""
+
+
+class Choice(Job):
+    def __init__(
+        self,
+        index: int,
+        prompt: list[int],
+        most_tokens: int,
+        salt: str | None,
+        sampler: Sampler,
+        manner: Manner,
+    ) -> None:
+        super().__init__(prompt, most_tokens, salt, scores_prompt=manner.echoes and manner.rivals is not None)
+        self.deliver: Callable[[Piece], None] = lambda piece: None
+        self.new_tokens = 0
+        self.first_token_at: float | None = None
+        self._sampler, self._manner = sampler, manner
+        self._text = TextStream(manner.spelling, manner.stops, prompt if manner.continues_prompt else ())
+        self._calling = Holdback([manner.trigger] if manner.syntax else ())
+        self._piece = Piece(index)
+        self._said = 0  # characters of the reply
+        self._echoed = 0
+        self._unsaid: deque[Chance] = deque()  # their text is held back
+        self._of_prompt = [Chance(prompt[0], None, {})]
+        self._reason = "length"
+
+    def score(self, start: int, logits: Tensor) -> None:
+        tokens = self.prompt[start + 1 : start + 1 + len(logits)]
+        self._of_prompt[start + 1 :] = chances_of(logits, tokens, self._manner.rivals or 0)
+
+    def choose(self, logits: Tensor) -> int | None:
+        manner, logits = self._manner, logits.detach().float().cpu()
+        if self.first_token_at is None:
+            self.first_token_at = time.perf_counter()
+            self._echo()
+        if self.new_tokens == self.most_tokens:
+            return None
+        token = self._sampler.choose(logits)
+        self.new_tokens += 1
+        if token not in manner.end_tokens:
+            if manner.rivals is not None:
+                [chance] = chances_of(logits[None], [token], manner.rivals)
+                self._unsaid.append(chance._replace(offset=self._echoed + self._text.length))
+            self._say(self._calling.add(self._text.add(token)))
+        if token in manner.end_tokens or self._text.has_stopped or self._sampler.is_complete:
+            self._reason = "stop"
+            return None
+        if manner.streams and self._piece.text:
+            self._send()
+        return token if self.new_tokens < self.most_tokens else None
+
+    def end(self, error: Exception | None) -> None:
+        # A reply that outgrows all of the cache ends as one that has reached the context's end.
+        self._piece.error = None if isinstance(error, OutOfRoom) and self.new_tokens else error
+        try:
+            self._finish()
+        except Exception as failure:
+            self._piece.error = failure
+        self._send()
+
+    def _finish(self) -> None:
+        self._say(self._calling.add(self._text.flush()) + self._calling.flush())
+        piece, syntax = self._piece, self._manner.syntax
+        piece.calls = syntax.read(self._calling.held) if syntax else []
+        # A call that was cut short before its arguments is no call, and no text either.
+        if not piece.calls and self._reason == "stop":
+            self._say(self._calling.held)
+        if not (self._text.has_stopped or self._calling.has_found):
+            piece.chances += self._unsaid
+        is_whole = self._reason == "stop" and not self._text.has_stopped
+        piece.finish_reason = "tool_calls" if piece.calls and is_whole else self._reason
+
+    def _echo(self) -> None:
+        if self._manner.echoes:
+            self._piece.text = self._manner.spelling.of(self.prompt)
+            self._echoed = len(self._piece.text)
+        if self.scores_prompt:
+            text = TextStream(self._manner.spelling.with_specials())
+            for chance in self._of_prompt:
+                self._piece.chances.append(chance._replace(offset=text.length))
+                text.add(chance.token)
+
+    def _say(self, text: str) -> None:
+        self._piece.text += text
+        self._said += len(text)
+        while self._unsaid and self._unsaid[0].offset < self._echoed + self._said:
+            self._piece.chances.append(self._unsaid.popleft())
+
+    def _send(self) -> None:
+        piece, self._piece = self._piece, Piece(self._piece.index)
+        self.deliver(piece)

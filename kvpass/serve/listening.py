@@ -1,0 +1,65 @@
+"""A server's life: its socket, its two threads, and its end."""
+
+import signal
+import socket
+import threading
+from collections.abc import Callable
+
+import uvicorn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from kvpass.api import optimized_generate
+from kvpass.errors import KVPassError
+from kvpass.serve.app import make_app
+from kvpass.serve.limits import Limits
+from kvpass.serve.service import Service
+from kvpass.serve.worker import Worker
+
+_BACKLOG = 2048
+# Longer than clients keep an idle connection, or they would now and then send into one that is closing.
+_KEEP_ALIVE_SECONDS = 75
+
+
+def serve(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    name: str,
+    bound: socket.socket,
+    limits: Limits,
+    api_key: str | None,
+    on_ready: Callable[[int], None],  # is told the context's length
+) -> None:
+    """Returns after SIGTERM or Ctrl-C, once all requests are answered. A second one does not wait."""
+    batcher = optimized_generate(model).batcher(limits.running)
+    service, worker = Service(name, model, tokenizer, batcher, limits.context), Worker(batcher, limits.queue)
+    app = make_app(service, worker, limits, api_key)
+    config = uvicorn.Config(
+        app,
+        log_level="error",
+        lifespan="off",
+        ws="none",
+        backlog=_BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+    )
+    server = uvicorn.Server(config)
+
+    def stop(*_: object) -> None:
+        if server.should_exit:
+            raise KeyboardInterrupt
+        server.should_exit = True
+
+    try:
+        bound.listen(_BACKLOG)
+    except OSError as error:
+        raise KVPassError(
+            f"The port was taken while the model loaded ({error.strerror}). Try another."
+        ) from None
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+    # The model stays on this thread. On another, OpenMP would start a second pool, and both would spin less.
+    web = threading.Thread(target=server.run, args=([bound],), name="kvpass web", daemon=True)
+    web.start()
+    on_ready(service.context)
+    worker.work_while(web.is_alive)
+    if not server.should_exit:
+        raise KVPassError("The web server has failed, for the reason above.")

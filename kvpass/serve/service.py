@@ -1,0 +1,166 @@
+"""From a request's body to its choices, or to a refusal."""
+
+import threading
+from collections.abc import Sequence
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from kvpass.errors import KVPassError
+from kvpass.prompts import encode, end_tokens
+from kvpass.runtime.batching.batcher import Batcher
+from kvpass.runtime.calls import check_salt
+from kvpass.serve.bodies import MOST_CHOICES, Body, ChatBody, CompletionBody, Tool
+from kvpass.serve.chat_format import ChatFormat
+from kvpass.serve.choice import Choice, Manner
+from kvpass.serve.grammars import Grammars, Offer
+from kvpass.serve.refusal import Refusal
+from kvpass.serve.sampler import Sampler, Sampling, generator_for
+from kvpass.text_stream import Spelling
+
+_COMPLETION_TOKENS = 16  # OpenAI's default on that route
+
+
+class Service:
+    """Any thread may ask for choices."""
+
+    def __init__(
+        self,
+        name: str,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        batcher: Batcher,
+        context: int | None,
+    ) -> None:
+        self.name = name
+        self.context = _context(model, batcher.longest_text, context)
+        self._tokenizer, self._batcher, self._config = tokenizer, batcher, model.generation_config
+        self._end_tokens = [
+            token for token in end_tokens(model, tokenizer) if 0 <= token < batcher.vocabulary
+        ]
+        self._chat = ChatFormat(tokenizer, self._end_tokens)
+        self.grammars = Grammars(tokenizer, batcher.vocabulary, self._end_tokens, self._chat.syntax)
+        self._plain = Spelling(tokenizer)
+        self._with_calls = Spelling(tokenizer, shown="".join(filter(None, self._chat.syntax)))
+        self._most_characters = self.context * max(map(len, tokenizer.get_vocab()))
+        self._encoding = threading.Lock()  # a tokenizer changes its own settings as it works
+
+    def chat(self, body: ChatBody) -> list[Choice]:
+        self.check_model(body.model)
+        if not self._tokenizer.chat_template:
+            raise Refusal("This model has no chat template. Use /v1/completions.", "messages")
+        if body.top_logprobs and not body.logprobs:
+            raise Refusal("top_logprobs needs logprobs to be true.", "top_logprobs")
+        offer = _offer(body)
+        self._check_characters([message.content or "" for message in body.messages], "messages")
+        with self._encoding:
+            prompt = self._chat.encode(body.messages, body.tools if offer else ())
+        manner = self._manner(body, body.top_logprobs if body.logprobs else None, offer)
+        most_tokens = self._most_tokens(prompt, body.max_completion_tokens or body.max_tokens, "messages")
+        return self._choices(body, [(prompt, most_tokens)], manner, offer)
+
+    def completion(self, body: CompletionBody) -> list[Choice]:
+        self.check_model(body.model)
+        if body.best_of not in (1, body.n):
+            raise Refusal("This server does not support best_of. Ask for n choices with logprobs.", "best_of")
+        if len(body.prompt) * body.n > MOST_CHOICES:
+            raise Refusal(f"A request may ask for {MOST_CHOICES} choices. Send fewer prompts.", "prompt")
+        prompts = []
+        for given in body.prompt:
+            prompt = self._encode(given) if isinstance(given, str) else given
+            most_tokens = self._most_tokens(prompt, body.max_tokens, "prompt")
+            prompts.append(
+                (prompt, min(most_tokens, _COMPLETION_TOKENS) if body.max_tokens is None else most_tokens)
+            )
+        manner = self._manner(body, body.logprobs, None, continues_prompt=True, echoes=body.echo)
+        return self._choices(body, prompts, manner, None)
+
+    def check_model(self, name: str | None) -> None:
+        if name and name != self.name:
+            message = f"The model {name[:200]!r} is not served here. Ask for {self.name!r}."
+            raise Refusal(message, "model", "model_not_found", 404)
+
+    def _encode(self, text: str) -> list[int]:
+        self._check_characters([text], "prompt")
+        with self._encoding:
+            return encode(self._tokenizer, text)[0].tolist()
+
+    def _check_characters(self, texts: Sequence[str], param: str) -> None:
+        """Spares the tokenizer a text that cannot fit."""
+        if (count := sum(map(len, texts))) > self._most_characters:
+            raise self._too_long(f"The prompt has {count} characters", param)
+
+    def _most_tokens(self, prompt: list[int], wanted: int | None, param: str) -> int:
+        try:
+            self._batcher.check(prompt)
+        except KVPassError as error:
+            raise Refusal(str(error), param) from None
+        if len(prompt) + (1 if wanted is None else wanted) > self.context:
+            more = f" and asks for {wanted} more" if wanted else ""
+            raise self._too_long(f"The prompt has {len(prompt)} tokens{more}", param)
+        return self.context - len(prompt) if wanted is None else wanted
+
+    def _too_long(self, need: str, param: str) -> Refusal:
+        limit = f"this model's maximum context length is {self.context} tokens here"
+        return Refusal(
+            f"{need}, but {limit}. Shorten it, or lower max_tokens.", param, "context_length_exceeded"
+        )
+
+    def _manner(
+        self,
+        body: Body,
+        rivals: int | None,
+        offer: Offer | None,
+        continues_prompt: bool = False,
+        echoes: bool = False,
+    ) -> Manner:
+        # A grammar may leave no way on but an end token.
+        is_free = offer is None and body.response_format.definition is None
+        return Manner(
+            self._with_calls if offer else self._plain,
+            list(filter(None, body.stop)),
+            () if body.ignore_eos and is_free else self._end_tokens,
+            body.stream,
+            rivals,
+            continues_prompt,
+            echoes,
+            self._chat.syntax if offer else None,
+            self.grammars.trigger,
+        )
+
+    def _choices(
+        self, body: Body, prompts: list[tuple[list[int], int]], manner: Manner, offer: Offer | None
+    ) -> list[Choice]:
+        check_salt(body.cache_salt)
+        sampling = Sampling.of(body, self._config, self._batcher.vocabulary)
+        constraint = self.grammars.constraint(body.response_format.definition, offer)
+        choices: list[Choice] = []
+        for prompt, most_tokens in prompts:
+            for number in range(body.n):
+                sampler = Sampler(
+                    sampling, prompt, generator_for(body.seed, number), constraint and constraint.twin()
+                )
+                choices.append(Choice(len(choices), prompt, most_tokens, body.cache_salt, sampler, manner))
+        return choices
+
+
+def _offer(body: ChatBody) -> Offer | None:
+    functions, choice = [tool.function for tool in body.tools], body.tool_choice
+    if len({function.name for function in functions}) < len(functions):
+        raise Refusal("Two tools have the same name. Rename one.", "tools")
+    if isinstance(choice, Tool):
+        functions = [function for function in functions if function.name == choice.function.name]
+    if not functions and choice not in ("none", "auto"):
+        raise Refusal("tool_choice asks for a call, but tools has no such function. Add it.", "tool_choice")
+    if choice == "none" or not functions:
+        return None
+    return Offer(functions, choice != "auto", body.parallel_tool_calls and not isinstance(choice, Tool))
+
+
+def _context(model: PreTrainedModel, longest: int, wanted: int | None) -> int:
+    if longest < (wanted or 2):
+        raise KVPassError(
+            f"The model and its KV cache have room for a context of {longest} tokens. "
+            "Raise --cache-memory, pass --kv int8, or lower --max-context."
+        )
+    trained = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return wanted or min(longest, trained if isinstance(trained, int) and trained > 0 else longest)

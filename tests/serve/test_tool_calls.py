@@ -1,0 +1,115 @@
+"""A script stands in for the model, and says what a model that knows its template would."""
+
+import functools
+import json
+
+import pytest
+import torch
+
+import kvpass
+from kvpass.serve.bodies import ChatBody
+from kvpass.serve.call_syntax import PROMPTED, Call
+from kvpass.serve.service import Service
+
+import tiny
+
+CALLS = {
+    "tagged": "{% for c in calls %}\n\n<use>{{ c.function | tojson }}</use>{% endfor %}",
+    "listed": "<|call|>{{ calls | map(attribute='function') | list | tojson }}",
+    "bare and single": "{% if calls[1:] %}{{ raise_exception('one') }}{% endif %}"
+    '{"name": "{{ calls[0].function.name }}", "parameters": {{ calls[0].function.arguments | tojson }}}',
+    "not JSON": "{% for c in calls %}{{ c.function.name }}({{ c.function.arguments | join }}){% endfor %}",
+}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "parameters": {"properties": {"q": {"type": "string"}}}}}
+    for name in ("find", "find_all")
+]
+ASKED = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Look"}]
+
+
+@functools.cache
+def served(template):
+    tokenizer = tiny.byte_tokenizer(template)
+    model = kvpass.optimize(tiny.model(vocab_size=tiny.BYTE_VOCABULARY, eos_token_id=tiny.END))
+    return Service("tiny", model, tokenizer, model.generate.batcher(1), None), tokenizer
+
+
+def template_with(style):
+    if style is None:
+        return tiny.CHAT_TEMPLATE
+    calls = "{% if m.tool_calls %}{% set calls = m.tool_calls %}" + CALLS[style] + "{% endif %}"
+    return "{{ tools | tojson }}" + tiny.CHAT_TEMPLATE.replace("<|end|>", calls + "<|end|>")
+
+
+def pieces_for(style, script, **fields):
+    service, tokenizer = served(template_with(style))
+    [choice] = service.chat(
+        ChatBody.model_validate(
+            {"messages": ASKED, "tools": TOOLS, "temperature": 0, "stream": True} | fields
+        )
+    )
+    choice.deliver = (pieces := []).append
+    for token in [*tokenizer.encode(script, add_special_tokens=False), tiny.END]:
+        if choice.choose(torch.eye(tiny.BYTE_VOCABULARY)[token]) is None:
+            break
+    choice.end(None)
+    return "".join(piece.text for piece in pieces), pieces[-1].calls, pieces[-1].finish_reason
+
+
+FIRST, SECOND = Call("find", '{"q": "é <use> }"}'), Call("find_all", "{}")
+AS_JSON = [f'{{"name": "{name}", "arguments": {arguments}}}' for name, arguments in (FIRST, SECOND)]
+
+
+@pytest.mark.parametrize(
+    ("style", "spelt", "calls"),
+    [
+        ("tagged", f"<use>{AS_JSON[0]}</use>\n<use>{AS_JSON[1]}</use>", [FIRST, SECOND]),
+        ("listed", f"<|call|>[{AS_JSON[0]}, {AS_JSON[1]}]", [FIRST, SECOND]),
+        ("bare and single", AS_JSON[0].replace("arguments", "parameters"), [FIRST]),
+        ("not JSON", PROMPTED.write([FIRST, SECOND]), [FIRST, SECOND]),
+        (None, PROMPTED.write([SECOND]), [SECOND]),
+    ],
+)
+def test_calls_are_read_as_the_models_own_template_spells_them(style, spelt, calls):
+    assert pieces_for(style, f"A < b {{. {spelt}") == ("A < b {. ", calls, "tool_calls")
+    assert pieces_for(style, spelt, tool_choice="required") == ("", calls, "tool_calls")
+    assert pieces_for(style, "No call <") == ("No call <", [], "stop")
+
+
+def test_a_call_that_has_begun_is_held_to_the_tools():
+    text, calls, _ = pieces_for("tagged", '<use>{"name": "other' + "}" * 60)
+    assert (text, calls[0].name in ("find", "find_all")) == ("", True)
+
+
+def test_a_call_that_is_cut_short_says_so():
+    assert pieces_for("listed", f"<|call|>[{AS_JSON[0]}]", max_tokens=35) == (
+        "",
+        [Call("find", '{"q"')],
+        "length",
+    )
+    assert pieces_for("listed", f"<|call|>[{AS_JSON[0]}]", max_tokens=5) == ("", [], "length")
+
+
+def test_with_a_schema_too_a_reply_is_either():
+    schema = {"response_format": {"type": "json_object"}}
+    assert pieces_for("tagged", '{"a": "<use>"}', **schema) == ('{"a": "<use>"}', [], "stop")
+    assert pieces_for("tagged", f"<use>{AS_JSON[1]}</use>", **schema) == ("", [SECOND], "tool_calls")
+
+
+@pytest.mark.parametrize("style", ["listed", None])
+def test_tools_calls_and_results_reach_the_prompt(style):
+    service, tokenizer = served(template_with(style))
+    called = {"role": "assistant", "tool_calls": [{"id": "1", "function": FIRST._asdict()}]}
+    messages = [*ASKED, called, {"role": "tool", "content": "Found", "tool_call_id": "1"}]
+    [choice] = service.chat(ChatBody.model_validate({"messages": messages, "tools": TOOLS}))
+    prompt = tokenizer.decode(choice.prompt)
+    assert all(
+        part in prompt for part in ("Be brief.", json.dumps(TOOLS[1]["function"]), AS_JSON[0], "Found")
+    )
+
+
+def test_a_template_that_refuses_the_system_role_gets_its_text_from_the_user():
+    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+    service, tokenizer = served(refusal + tiny.CHAT_TEMPLATE)
+    [choice] = service.chat(ChatBody.model_validate({"messages": ASKED}))
+    assert tokenizer.decode(choice.prompt) == "<|start|>user\nBe brief.\n\nLook<|end|><|start|>assistant\n"
