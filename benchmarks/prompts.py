@@ -4,6 +4,9 @@ import json
 from collections.abc import Container
 from pathlib import Path
 
+from kvpass import KVPassError
+from kvpass.cli import prompt_files
+
 BUILT_IN = [
     "The history of the printing press begins",
     "Write a short story about a lighthouse keeper who is afraid of the dark.",
@@ -31,12 +34,10 @@ BUILT_IN = [
 
 
 def read_text(path: Path) -> str:
-    """In any Unicode encoding, with any line ends."""
     try:
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
-    except (OSError, UnicodeError) as error:
-        raise SystemExit(f"Cannot read {path}: {error}. Give a text file in UTF-8 or UTF-16.") from error
+        return prompt_files.read_text(path)
+    except KVPassError as error:
+        raise SystemExit(str(error)) from error
 
 
 def read_prompts(path: Path, categories: Container[str] | None = None) -> list[str]:

@@ -39,9 +39,13 @@ def read_text(path: Path) -> str:
         raise KVPassError(f"{name_of(path)} cannot be read: {error.strerror}. Check the path.") from None
     if len(data) > LARGEST_FILE:
         raise KVPassError(f"{name_of(path)} is larger than {LARGEST_FILE >> 20} MiB. Split it.")
-    text = re.sub(r"\r\n?", "\n", data.decode(encoding := json.detect_encoding(data), "replace"))
-    if "\0" in text or ("\ufffd" in text and not _decodes(data, encoding)):
-        line = text.count("\n", 0, re.search("[\0\ufffd]", text).start()) + 1  # type: ignore[union-attr]
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        text = error.object[: error.start].decode(error.encoding) + "\0"  # which no text has either
+    text = re.sub(r"\r\n?", "\n", text)
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
         raise KVPassError(
             f"{name_of(path)}, line {line}: this is not UTF-8 or UTF-16 text. Save the file as UTF-8."
         )
@@ -50,14 +54,6 @@ def read_text(path: Path) -> str:
     if not text.strip():
         raise KVPassError(f"{name_of(path)} is empty. Give it some text.")
     return text
-
-
-def _decodes(data: bytes, encoding: str) -> bool:
-    try:
-        data.decode(encoding)
-    except UnicodeError:
-        return False
-    return True
 
 
 def read_prompt(path: Path) -> str:

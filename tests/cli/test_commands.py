@@ -131,7 +131,8 @@ def test_generate_samples_by_its_seed_and_stops_before_a_stop_string(run, folder
 
 
 def test_a_batch_is_answered_in_its_order(run, folder):
-    lines = b'"A long prompt"\n\n{"id": "b", "prompt": "Short"}\n{"messages": [{"role": "user", "content": "Third"}]}'
+    chat = {"messages": [{"role": "user", "content": "Third"}]}
+    lines = b'"A long prompt"\n\n{"id": "b", "prompt": "Short"}\n' + json.dumps(chat).encode()
     results = run(
         "generate", folder, "--batch=-", "--batch-size=2", "--max-new-tokens=12", stdin=lines
     ).results
@@ -243,7 +244,7 @@ def test_bench_measures_both_sides_and_draws_them(run, folder, tmp_path, monkeyp
         ("generate", "Missing argument"),
         ("generate MODEL Hi --kvv int8", "No such option"),
         ("generate MODEL Hi --kv int5", "Valid values"),
-        ("generate MODEL Hi --temperature nan", "finite"),
+        ("generate MODEL Hi --temperature inf", "finite"),
         ("generate MODEL Hi --device nowhere", "--device"),
         ("generate MODEL Hi --cache-memory 1", "Raise cache_memory"),
         ("generate MODEL Hi --batch x.jsonl", "Leave out PROMPT"),

@@ -84,7 +84,7 @@ def test_a_call_that_has_begun_is_held_to_the_tools():
 def test_a_call_that_is_cut_short_says_so():
     assert pieces_for("listed", f"<|call|>[{AS_JSON[0]}]", max_tokens=35) == (
         "",
-        [Call("find", '{"q"')],
+        [Call("find", '{"q')],
         "length",
     )
     assert pieces_for("listed", f"<|call|>[{AS_JSON[0]}]", max_tokens=5) == ("", [], "length")
