@@ -76,7 +76,7 @@ class Perplexity:
 
 
 class LlamaServer:
-    """One slot with its prompt cache, on a loopback port. It ends with this process."""
+    """With its prompt cache and by default one slot, on a loopback port. It ends with this process."""
 
     def __init__(
         self,
@@ -90,11 +90,11 @@ class LlamaServer:
     ) -> None:
         self.name = f"llama.cpp {file_type.upper()}, {kv} cache, -fa {'on' if flash_attention else 'off'}"
         with socket.create_server(("127.0.0.1", 0)) as free:
-            self._port = free.getsockname()[1]
+            self.port = free.getsockname()[1]
         options = f"-t {threads} -c 8192 -np 1 -ctk {kv} -ctv {kv} -fa {'on' if flash_attention else 'off'}"
         command = [_build("llama-server"), "-m", gguf_file(source, file_type), *options.split()]
         command += ["-md", gguf_file(draft, file_type)] if draft else []
-        command += [*more_options.split(), "--host", "127.0.0.1", "--port", str(self._port)]
+        command += [*more_options.split(), "--host", "127.0.0.1", "--port", str(self.port)]
         self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         atexit.register(self.close)
         while self._process.poll() is None:
@@ -124,7 +124,7 @@ class LlamaServer:
 
     def _complete(self, prompt: list[int], tokens: int, ignore_eos: bool = True) -> dict[str, Any]:
         body = {"prompt": prompt, "n_predict": tokens, "cache_prompt": True, "ignore_eos": ignore_eos}
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
             connection.request("POST", "/completion", json.dumps(body | {"samplers": ["top_k"], "top_k": 1}))
             return json.load(connection.getresponse())
 

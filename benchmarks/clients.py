@@ -1,0 +1,77 @@
+"""A light client for OpenAI's API, as it shares the cores with the server, and a server to use it on."""
+
+import atexit
+import http.client
+import json
+import re
+import subprocess
+import sys
+import time
+from contextlib import closing
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+
+class Streamed(NamedTuple):
+    status: int
+    text: str = ""
+    tokens: int = 0
+    first_token_s: float = 0.0
+
+
+def post(port: int, body: bytes, most_events: int | None = None) -> Streamed:
+    """A streamed chat completion. It hangs up after `most_events`."""
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=600)) as connection:
+        start, first, text, tokens, events = time.perf_counter(), 0.0, "", 0, 0
+        connection.request("POST", "/v1/chat/completions", body, {"Content-Type": "application/json"})
+        if most_events == 0:
+            return Streamed(0)
+        response = connection.getresponse()
+        for line in response:
+            if line.startswith(b"data: {"):
+                if "error" in (chunk := json.loads(line[6:])):
+                    return Streamed(500)
+                text += "".join(choice["delta"].get("content") or "" for choice in chunk["choices"])
+                first = first or (time.perf_counter() - start if text else 0.0)
+                tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
+                if (events := events + 1) == most_events:
+                    break
+        return Streamed(response.status, text, tokens, first or time.perf_counter() - start)
+
+
+def body_for(messages: list[dict[str, str]], tokens: int, **fields: Any) -> bytes:
+    streaming = {"stream": True, "stream_options": {"include_usage": True}}
+    return json.dumps(
+        {"messages": messages, "max_tokens": tokens, "temperature": 0} | streaming | fields
+    ).encode()
+
+
+class KvpassServer:
+    """On a loopback port. It ends with this process."""
+
+    def __init__(self, name: str, source: str, threads: int, *flags: str) -> None:
+        self.name = name
+        command = [
+            sys.executable,
+            "-m",
+            "kvpass",
+            "serve",
+            source,
+            f"--threads={threads}",
+            "--port=0",
+            "--json",
+        ]
+        self._process = subprocess.Popen([*command, "--strict", *flags], stdout=subprocess.PIPE)
+        atexit.register(self.close)
+        self.port = urlsplit(json.loads(self._process.stdout.readline())["url"]).port
+
+    def metric(self, name: str) -> float:
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            connection.request("GET", "/metrics")
+            return float(
+                re.search(rf"^{name} (.+)$", connection.getresponse().read().decode(), re.MULTILINE)[1]
+            )
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
