@@ -29,7 +29,8 @@ class Truncation(NamedTuple):
 
 def draw(scores: Tensor, truncation: Truncation, generator: torch.Generator | None = None) -> list[int]:
     """A token for each row of [rows, vocabulary]."""
-    is_native = scores.is_cpu and scores.dtype == torch.float32 and _native_draws_alike()
+    is_usual = scores.is_cpu and scores.dtype == torch.float32 and 1e-30 < truncation.temperature < 1e30
+    is_native = is_usual and _native_draws_alike()
     tokens = is_native and draw_natively(scores, truncation, generator or torch.default_generator)
     return tokens or draw_on_torch(scores, truncation, generator)
 

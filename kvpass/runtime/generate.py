@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel, StoppingCriteriaList
 from transformers.generation.utils import GenerateDecoderOnlyOutput
@@ -14,6 +13,7 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 from kvpass import debug
 from kvpass.errors import Unsupported
 from kvpass.runtime.beams import Beams
+from kvpass.runtime.choosing import Chooser, Columns, Stopper
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.progress import Progress
 from kvpass.runtime.prompts import requests_for
@@ -78,14 +78,14 @@ class EngineLoop(DecodingLoop):
     ) -> Any:
         """Processors, criteria, the streamer and the generator see the calls that transformers would make."""
         config, streamer = call["generation_config"], call.get("streamer")
-        processors, criteria = call["logits_processor"], call["stopping_criteria"]
         times = (debug.OpTimes(), debug.OpTimes()) if debug.enabled("ops") else (None, None)
         returns_details = config.return_dict_in_generate
         scores: tuple[Tensor, ...] | None = () if returns_details and config.output_scores else None
         raw_logits: tuple[Tensor, ...] | None = () if returns_details and config.output_logits else None
+        chooser = Chooser(call["logits_processor"], config.do_sample, shows_scores=scores is not None)
+        columns, stopper = Columns(input_ids), Stopper(call["stopping_criteria"])
         # With no end id, finished rows go on generating until all have stopped.
-        pad = pad_token(config) if any(hasattr(criterion, "eos_token_id") for criterion in criteria) else None
-        finished = torch.zeros(len(requests), dtype=torch.bool, device=input_ids.device)
+        pad = pad_token(config) if stopper.knows_an_end else None
         running, stopped, ranks = requests, [False] * len(requests), self._engine.ranks
 
         self._engine.run(running, times[0])
@@ -93,25 +93,22 @@ class EngineLoop(DecodingLoop):
         while True:
             # A row that has stopped keeps its last logits: what is drawn from them is thrown away.
             logits = torch.stack([request.logits for request in requests]).to(input_ids.device)  # type: ignore[misc]
-            processed = processors(input_ids, logits)
+            processed = chooser.scores(columns, logits)
             scores = None if scores is None else (*scores, processed)
             raw_logits = None if raw_logits is None else (*raw_logits, logits)
-            tokens = ranks.leaders_tensor("choosing tokens", _choose(processed, config.do_sample))
-            if pad is not None:
-                tokens = torch.where(finished, pad.to(tokens.device), tokens)
-            drawn = len(requests) - (0 if pad is None else sum(stopped))
-            input_ids = torch.cat([input_ids, tokens[:, None]], dim=1)
-            finished = finished | self._stopped(criteria, input_ids, scores)
-
-            # The one wait for a GPU. Until here, all is queued behind the step.
-            chosen, stopped = torch.stack([tokens, finished]).tolist()
-            progress.add_tokens(drawn)
+            tokens = ranks.leaders("choosing tokens", chooser.choose(processed))
+            if pad is not None and any(stopped):
+                tokens = [int(pad) if done else token for token, done in zip(tokens, stopped, strict=True)]
+            progress.add_tokens(len(requests) - (0 if pad is None else sum(stopped)))
+            columns.append(tokens)
+            stops = ranks.leaders("deciding to stop", stopper.stops(columns, tokens, scores))
+            stopped = [bool(before or now) for before, now in zip(stopped, stops, strict=True)]
             if streamer is not None:
-                streamer.put(torch.tensor(chosen, device="cpu"))
+                streamer.put(torch.tensor(tokens, device="cpu"))
             if all(stopped):
                 break
 
-            for request, token in zip(requests, chosen, strict=True):
+            for request, token in zip(requests, tokens, strict=True):
                 if request in running:
                     request.tokens.append(token)
             # Returned scores and caches are real for finished rows too, computed on their pads.
@@ -129,15 +126,6 @@ class EngineLoop(DecodingLoop):
             if table is not None:
                 debug.show(f"{phase} ops", str(table))
         if not returns_details:
-            return input_ids
+            return columns.tensor
         cache = {CACHE_ARGUMENT: call.get(CACHE_ARGUMENT)}
-        return GenerateDecoderOnlyOutput(sequences=input_ids, scores=scores, logits=raw_logits, **cache)
-
-
-def _choose(scores: Tensor, sample: bool) -> Tensor:
-    if sample:
-        return torch.multinomial(F.softmax(scores, dim=-1), num_samples=1).squeeze(1)
-    if scores.is_cpu and scores.dtype == torch.float32:
-        # The same choice, ties and NaN included, in a tenth of the time.
-        return torch.from_numpy(scores.detach().numpy().argmax(axis=-1))
-    return scores.argmax(dim=-1)
+        return GenerateDecoderOnlyOutput(sequences=columns.tensor, scores=scores, logits=raw_logits, **cache)
