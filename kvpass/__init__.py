@@ -20,16 +20,16 @@ if TYPE_CHECKING:
     from kvpass.verification import Verdict, verify
 
 # These import torch and transformers, which takes seconds that `kvpass --help` should not wait.
-_MODULES = (
-    "api",
-    "cache_handle",
-    "data_parallel",
-    "loading",
-    "quantizing",
-    "reporting",
-    "standalone",
-    "verification",
-)
+_HOMES = {
+    "api": ("cache", "optimize", "report", "restore"),
+    "cache_handle": ("CacheHandle", "CacheStats"),
+    "data_parallel": ("map_prompts", "split_prompts"),
+    "loading": ("load",),
+    "quantizing": ("quantize",),
+    "reporting": ("Report",),
+    "standalone": ("KVCache",),
+    "verification": ("Verdict", "verify"),
+}
 __all__ = [
     "CacheHandle",
     "CacheStats",
@@ -56,8 +56,9 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("importlib.metadata").version("kvpass")
     if name in __all__:
         # All at once, so that no later call stops to import.
-        for module in [importlib.import_module(f"kvpass.{module}") for module in _MODULES]:
-            globals().update({public: getattr(module, public) for public in vars(module).keys() & __all__})
+        for home, names in _HOMES.items():
+            module = importlib.import_module(f"kvpass.{home}")
+            globals().update({public: globals().get(public) or getattr(module, public) for public in names})
         return globals()[name]
     if name.isidentifier() and name[0] != "_" and importlib.util.find_spec(f"kvpass.{name}"):
         return importlib.import_module(f"kvpass.{name}")

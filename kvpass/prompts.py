@@ -16,6 +16,7 @@ def encode(
     prompt: Prompt,
     awaits_reply: bool = True,
     tools: list[dict[str, Any]] | None = None,
+    variables: dict[str, Any] | None = None,  # for the chat template
 ) -> Tensor:
     """[1, tokens]. In a chat's messages, what spells a control token stays text."""
     if isinstance(prompt, str):
@@ -33,7 +34,7 @@ def encode(
             add_generation_prompt=awaits_reply,
             sanitize_control_tokens=True,
             tools=tools,
-            **settings,
+            **settings | (variables or {}),
         )
     except (TemplateError, TypeError, ValueError, LookupError) as error:
         raise KVPassError(

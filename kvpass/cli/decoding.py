@@ -43,5 +43,7 @@ class Decoding:
             for name in ("temperature", "top_k", "top_p")
             if (value := getattr(self, name)) is not None
         }
-        sampling = {"do_sample": False} if self.temperature == 0 else given and given | {"do_sample": True}
-        return {"max_new_tokens": self.max_new_tokens, "num_beams": 1, "num_return_sequences": 1} | sampling
+        plain = {"max_new_tokens": self.max_new_tokens, "num_beams": 1, "num_return_sequences": 1}
+        if self.temperature == 0:
+            return plain | {"do_sample": False}
+        return plain | given | ({"do_sample": True} if given else {})

@@ -27,7 +27,10 @@ def generate(
     from kvpass.parallel_setup import ranks_for
 
     prompts = [prompting.tokens_of(entry, tokenizer) for entry in entries]
-    replier, speaks = Replier(loaded, tokenizer, decoding), ranks_for(options).rank == 0
+    replier = Replier(
+        loaded, tokenizer, decoding, continues_prompts=prompting.raw or not tokenizer.chat_template
+    )
+    speaks = ranks_for(options).rank == 0
     if not prompting.is_batch:
         [reply] = replier.replies(prompts, write if speaks and not as_json else lambda text: None)
         if speaks:
@@ -38,11 +41,9 @@ def generate(
         try:
             replies = replier.replies(prompts[start : start + batch_size])
         except KVPassError as error:
-            last = f" to {together[-1].line} (--batch-size {batch_size})" * (len(together) > 1)
-            raise KVPassError(f"{together[0].place}{last}: {error}") from None
-        for entry, reply in zip(together, replies if speaks else (), strict=speaks):
-            show(
-                {"line": entry.line} | ({} if entry.id is None else {"id": entry.id}) | vars(reply),
-                "",
-                as_json=True,
-            )
+            others = f" to {together[-1].line} (--batch-size {batch_size})" if together[1:] else ""
+            raise KVPassError(f"{together[0].place}{others}: {error}") from None
+        for entry, reply in zip(together, replies, strict=True):
+            place = {"line": entry.line} | ({} if entry.id is None else {"id": entry.id})
+            if speaks:
+                show(place | vars(reply), "", as_json=True)

@@ -66,7 +66,7 @@ def read_prompt(path: Path) -> str:
 def read_corpus(path: Path) -> list[Entry]:
     """JSON Lines, or one text without its blank lines."""
     if is_json_lines(path):
-        return read_json_lines(path)
+        return read_json_lines(path, skips_blank_texts=True)
     return [Entry("\n".join(line for line in read_text(path).split("\n") if line.strip()), name_of(path))]
 
 
@@ -74,7 +74,7 @@ def is_json_lines(path: Path) -> bool:
     return path.suffix.lower() in (".jsonl", ".ndjson")
 
 
-def read_json_lines(path: Path) -> list[Entry]:
+def read_json_lines(path: Path, skips_blank_texts: bool = False) -> list[Entry]:
     entries = []
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if line.strip():
@@ -88,7 +88,10 @@ def read_json_lines(path: Path) -> list[Entry]:
                     f"{place}: this is not JSON ({cause}). Each line must be {_FORMS}."
                 ) from None
             id_ = value.get("id", value.get("question_id")) if isinstance(value, dict) else None
-            entries.append(Entry(_prompt_in(value, place), place, number, id_))
+            if prompt := _prompt_in(value, place):
+                entries.append(Entry(prompt, place, number, id_))
+            elif not skips_blank_texts:
+                raise KVPassError(f"{place}: the prompt is empty. Give it some text, or leave the line out.")
     return entries
 
 
@@ -96,14 +99,22 @@ def _prompt_in(value: Any, place: str) -> "Prompt":
     if isinstance(value, dict):
         turns = value.get("turns")
         first_turn = turns[0] if isinstance(turns, list) and turns else None
-        value = value.get("messages") or value.get("prompt") or value.get("text") or first_turn
-    if isinstance(value, str) and value.strip():
-        return value
+        given = [*(value.get(name) for name in ("messages", "prompt", "text")), first_turn]
+        value = next(filter(None, given), "" if "" in given else None)
+    if isinstance(value, str):
+        return value if value.strip() else ""
     if not isinstance(value, list) or not value:
         raise KVPassError(f"{place}: there is no prompt. Each line must be {_FORMS}.")
-    if not all(
-        isinstance(m, dict) and isinstance(m.get("role"), str) and isinstance(m.get("content"), str)
-        for m in value
-    ):
-        raise KVPassError(f'{place}: each message must be like {{"role": "user", "content": "Hello"}}.')
-    return value
+    return [_message_in(message, place) for message in value]
+
+
+def _message_in(message: Any, place: str) -> dict[str, Any]:
+    if isinstance(message, dict) and isinstance(message.get("role"), str):
+        content = message.get("content") or ("" if message.get("tool_calls") else message.get("content"))
+        if isinstance(content, list) and all(
+            isinstance(p, dict) and isinstance(p.get("text"), str) for p in content
+        ):
+            content = "\n".join(part["text"] for part in content)
+        if isinstance(content, str):
+            return message | {"content": content}
+    raise KVPassError(f'{place}: each message must be like {{"role": "user", "content": "Hello"}}.')

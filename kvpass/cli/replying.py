@@ -25,8 +25,13 @@ class Reply:
 
 class Replier:
     def __init__(
-        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, decoding: Decoding
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        decoding: Decoding,
+        continues_prompts: bool = False,
     ) -> None:
+        self._continues_prompts = continues_prompts
         self._model, self._decoding = model, decoding
         self._spelling, self._ends = Spelling(tokenizer), end_tokens(model, tokenizer)
         self._pad = next(iter(self._ends), 0)
@@ -37,7 +42,9 @@ class Replier:
     ) -> list[Reply]:
         replies = [Reply(len(prompt)) for prompt in prompts]
         stops = list(filter(None, self._decoding.stop or ()))
-        texts = [TextStream(self._spelling, stops, prompt) for prompt in prompts]
+        texts = [
+            TextStream(self._spelling, stops, prompt if self._continues_prompts else ()) for prompt in prompts
+        ]
 
         def say(reply: Reply, text: str) -> None:
             reply.text += text

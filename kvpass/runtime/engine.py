@@ -1,6 +1,7 @@
 """The one loop under every caller: admit requests, build a flat step, run it, hand out the logits."""
 
 import dataclasses
+import math
 import secrets
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -88,9 +89,9 @@ class Engine:
                 break
         return steps
 
-    def step(self, requests: Sequence[Request], most_tokens: int) -> None:
-        """One step of `run`, for requests that are checked. Those with nothing pending then have logits."""
-        self._advance(requests, None, None, is_first=True, most_tokens=most_tokens)
+    def step(self, requests: Sequence[Request], room: int) -> None:
+        """One step of so many tokens, for checked requests of different users. Some may then have logits."""
+        self._advance(requests, None, None, is_first=True, open_room=room)
 
     def _advance(
         self,
@@ -98,7 +99,7 @@ class Engine:
         times: OpTimes | None,
         drafts: Mapping[Request, Draft] | None,
         is_first: bool,
-        most_tokens: int | None = None,  # if given, the requests need not fit together
+        open_room: int | None = None,  # as for the scheduler; without it, the requests stand or fall together
     ) -> bool:
         """Runs a step, unless nothing is pending."""
         with self.exclusive() as cache:
@@ -107,9 +108,9 @@ class Engine:
                 _pass_switch(cache, request)
             while any(request.pending for request in requests):
                 try:
-                    if is_first and not most_tokens and not any(request.computed for request in requests):
+                    if is_first and not open_room and not any(request.computed for request in requests):
                         cache.check_room(requests)
-                    self._admit(requests)
+                    self._admit(requests, math.inf if open_room else self._scheduler.step_tokens)
                 except Shortage as shortage:
                     # Drafts give way. Their requests compute again what they lose.
                     if drafting := [request for request in cache.requests if request.verified]:
@@ -119,7 +120,7 @@ class Engine:
                         self._torn = False
                         raise OutOfRoom(explain_shortage(cache, requests, shortage)) from None
                 else:
-                    self._step(times, self._with_room(drafts) if drafts else {}, most_tokens)
+                    self._step(times, self._with_room(drafts) if drafts else {}, open_room)
                     return True
             return False
 
@@ -245,13 +246,14 @@ class Engine:
                 self._scheduler.clear()
                 cache.clear()
 
-    def _step(self, times: OpTimes | None, drafts: Mapping[Request, Draft], most_tokens: int | None) -> None:
-        batch = self._scheduler.next_batch(self._cache.budget.spare_blocks, drafts, most_tokens)
+    def _step(self, times: OpTimes | None, drafts: Mapping[Request, Draft], open_room: int | None) -> None:
+        batch = self._scheduler.next_batch(self._cache.budget.spare_blocks, drafts, open_room)
         for request, end in batch.ends:
             self._cache.open_up_to(request, end)
         # A step that is interrupted counts for nothing, and leaves nothing to repair.
         self._torn = False
-        logits = self.decoder(batch.step(), times)
+        logits = self.decoder(step := batch.step(), times)
+        self._scheduler.was_long = step.is_long
         self._torn = True
         finishing = batch.finishing
         # A draft token whose KV overflows can spoil its neighbours' sums, so the next step goes without.
@@ -273,7 +275,7 @@ class Engine:
             if request in self._scheduler and request.pending == 1
         }
 
-    def _admit(self, requests: Sequence[Request]) -> None:
+    def _admit(self, requests: Sequence[Request], most_queued: float) -> None:
         """A new request is looked up as late as possible, to find what those before it have computed."""
         cache, scheduler = self._cache, self._scheduler
         queued = scheduler.pending
@@ -283,7 +285,7 @@ class Engine:
             if request.seeks_chunks:
                 self._share_a_blend(request)
             if request not in cache.requests:
-                if queued >= scheduler.step_tokens or (queued and self._had_better_wait(request)):
+                if queued >= most_queued or (queued and self._had_better_wait(request)):
                     continue
                 reuse = lookup.reuse(cache, request, self.ranks)
                 if request.reuse is None:

@@ -54,6 +54,7 @@ class Scheduler:
     def __init__(self, step_tokens: int = STEP_TOKENS) -> None:
         self.step_tokens = step_tokens
         self._requests: dict[Request, None] = {}
+        self.was_long = False  # the latest step's position table
 
     def __contains__(self, request: Request) -> bool:
         return request in self._requests
@@ -87,18 +88,20 @@ class Scheduler:
         self,
         spare_blocks: int = 0,
         drafts: Mapping[Request, Draft] | None = None,
-        most_tokens: int | None = None,
+        open_room: int | None = None,
     ) -> Batch:
         """Changes nothing, so an interrupted step is simply scheduled again.
 
         With quantised KV, each further block that a request enters takes one of the spare ones.
+        `open_room` is the step's size where the requests are different users', who each wait for their own.
         """
         ends: list[tuple[Request, int]] = []
-        room = min(self.step_tokens, most_tokens or self.step_tokens)
-        # Decoding requests first: a long prompt must not stall them.
-        for request in sorted(self._requests, key=lambda request: request.pending > 1):
-            if ends and request.is_long != ends[0][0].is_long:
-                continue  # a step has one position table
+        room = min(self.step_tokens, open_room or self.step_tokens)
+        # A step has one position table, so the two take turns.
+        requests = [r for r in self._requests if r.is_long != self.was_long] or list(self._requests)
+        # Decoding requests first: a long prompt must not stall them. Nor a short prompt, but one at a time.
+        short = next((r for r in requests if 1 < r.pending <= room // 2), None) if open_room else None
+        for request in sorted(requests, key=lambda request: (request.pending > 1, request is not short)):
             end = request.computed + min(request.pending, request.chunk or room, room)
             if request.switch and not request.is_long:
                 end = min(end, request.switch.position)

@@ -170,10 +170,12 @@ class ChatBody(Body):
     parallel_tool_calls: bool = True
     modalities: list[Literal["text"]] = ["text"]
     store: Literal[False] = False
+    chat_template_kwargs: dict[str, bool | int | float | str] = {}  # beyond OpenAI's
     # These ask nothing of the reply.
     metadata: dict[str, Any] = {}
     prediction: dict[str, Any] = {}
     prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
     safety_identifier: str | None = None
     service_tier: str | None = None
 
@@ -192,9 +194,11 @@ def parse(kind: type[Kind], data: bytes) -> Kind:
     try:
         return kind.model_validate(given)
     except ValidationError as error:
-        first = error.errors(include_input=False)[0]
+        errors = error.errors(include_input=False)
+    # Of a union's members, the one that the value came closest to.
+    first = max((e for e in errors if e["loc"][:1] == errors[0]["loc"][:1]), key=lambda e: len(e["loc"]))
     # A union's members are named in the path, and mean nothing to a client.
-    param = ".".join(str(part)[:80] for part in first["loc"] if "[" not in str(part))
+    param = ".".join(str(part)[:80] for part in first["loc"] if "[" not in str(part) and part != "Tool")
     if first["type"] in ("extra_forbidden", "none_required"):
         raise Refusal(f"This server does not support {param}. Leave it out.", param, "unsupported_parameter")
     raise Refusal(f"{param}: {first['msg'].removeprefix('Value error, ')}.", param, "invalid_value")

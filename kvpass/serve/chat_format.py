@@ -1,5 +1,6 @@
 """From OpenAI's messages and tools to what a chat template takes."""
 
+import inspect
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from kvpass.prompts import encode
 from kvpass.serve.bodies import Message, Tool
 from kvpass.serve.call_syntax import PROMPTED, Call, Messages, syntax_of
+from kvpass.serve.refusal import Refusal
 
 _INSTRUCTIONS = """You can call these functions:
 <tools>
@@ -27,7 +29,18 @@ class ChatFormat:
         probe = [{"role": "system", "content": "Ω"}, {"role": "user", "content": "Hello"}]
         self._knows_system = "Ω" in (self._render(probe, None) or "")
 
-    def encode(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
+    def encode(
+        self, messages: Sequence[Message], tools: Sequence[Tool], variables: dict[str, Any]
+    ) -> list[int]:
+        """`variables` are the template's own."""
+        if taken := variables.keys() & {
+            "messages",
+            "self",
+            *inspect.signature(self._tokenizer.apply_chat_template).parameters,
+        }:
+            raise Refusal(
+                f"chat_template_kwargs may not set {min(taken)}. Leave it out.", "chat_template_kwargs"
+            )
         described = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in tools]
         chat = (
             list(map(_for_template, messages))
@@ -35,9 +48,8 @@ class ChatFormat:
             else _with_tools_as_text(messages, described)
         )
         chat = chat if self._knows_system else _without_system(chat)
-        return encode(self._tokenizer, chat, tools=described if described and self._knows_tools else None)[
-            0
-        ].tolist()
+        shown = described if described and self._knows_tools else None
+        return encode(self._tokenizer, chat, tools=shown, variables=variables)[0].tolist()
 
     def _render(self, messages: Messages, tools: list[dict[str, Any]] | None) -> str | None:
         try:

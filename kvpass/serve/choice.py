@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -27,7 +28,7 @@ class Piece:
     error: Exception | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Manner:
     """What all choices of a request have in common."""
 
@@ -37,31 +38,32 @@ class Manner:
     streams: bool
     rivals: int | None  # for each token's logprob; None without logprobs
     continues_prompt: bool = False
-    echoes: bool = False
     syntax: CallSyntax | None = None  # if it may call tools
-    trigger: str = ""
+    triggers: Collection[str] = ()  # one of which begins its calls
+    is_json: bool = False  # then it calls at its start or not at all
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    most_tokens: int  # new ones
+    echo: str | None = None
 
 
 class Choice(Job):
-    def __init__(
-        self,
-        index: int,
-        prompt: list[int],
-        most_tokens: int,
-        salt: str | None,
-        sampler: Sampler,
-        manner: Manner,
-    ) -> None:
-        super().__init__(prompt, most_tokens, salt, scores_prompt=manner.echoes and manner.rivals is not None)
+    def __init__(self, index: int, given: Prompt, salt: str | None, sampler: Sampler, manner: Manner) -> None:
+        prompt, most_tokens, self._echo_text = given
+        super().__init__(
+            prompt, most_tokens, salt, scores_prompt=given.echo is not None and manner.rivals is not None
+        )
         self.deliver: Callable[[Piece], None] = lambda piece: None
         self.new_tokens = 0
         self.first_token_at: float | None = None
         self._sampler, self._manner = sampler, manner
         self._text = TextStream(manner.spelling, manner.stops, prompt if manner.continues_prompt else ())
-        self._calling = Holdback([manner.trigger] if manner.syntax else ())
+        self._calling = Holdback(manner.triggers)
         self._piece = Piece(index)
         self._said = 0  # characters of the reply
-        self._echoed = 0
+        self._echoed = len(given.echo or "")
         self._unsaid: deque[Chance] = deque()  # their text is held back
         self._of_prompt = [Chance(prompt[0], None, {})]
         self._reason = "length"
@@ -79,10 +81,11 @@ class Choice(Job):
             return None
         token = self._sampler.choose(logits)
         self.new_tokens += 1
+        # Harnesses that score a prompt take the last entry for the new token's, whichever that is.
+        if manner.rivals is not None and (manner.continues_prompt or token not in manner.end_tokens):
+            [chance] = chances_of(logits[None], [token], manner.rivals)
+            self._unsaid.append(chance._replace(offset=self._echoed + self._text.length))
         if token not in manner.end_tokens:
-            if manner.rivals is not None:
-                [chance] = chances_of(logits[None], [token], manner.rivals)
-                self._unsaid.append(chance._replace(offset=self._echoed + self._text.length))
             self._say(self._calling.add(self._text.add(token)))
         if token in manner.end_tokens or self._text.has_stopped or self._sampler.is_complete:
             self._reason = "stop"
@@ -113,18 +116,24 @@ class Choice(Job):
         piece.finish_reason = "tool_calls" if piece.calls and is_whole else self._reason
 
     def _echo(self) -> None:
-        if self._manner.echoes:
-            self._piece.text = self._manner.spelling.of(self.prompt)
-            self._echoed = len(self._piece.text)
+        self._piece.text = self._echo_text or ""
         if self.scores_prompt:
-            text = TextStream(self._manner.spelling.with_specials())
+            spelling = self._manner.spelling
+            text, added = (
+                TextStream(spelling.with_specials()),
+                max(0, len(spelling.of(self.prompt)) - self._echoed),
+            )
             for chance in self._of_prompt:
-                self._piece.chances.append(chance._replace(offset=text.length))
+                self._piece.chances.append(
+                    chance._replace(offset=max(0, text.length - added))
+                )  # as a BOS was
                 text.add(chance.token)
 
     def _say(self, text: str) -> None:
         self._piece.text += text
         self._said += len(text)
+        if text and self._manner.is_json:
+            self._calling.marks = ()
         while self._unsaid and self._unsaid[0].offset < self._echoed + self._said:
             self._piece.chances.append(self._unsaid.popleft())
 

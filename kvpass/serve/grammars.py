@@ -16,6 +16,7 @@ from kvpass.serve.refusal import Refusal
 
 # Small models that may write any white space can go on doing so for good.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_ANY = r"/(.|\n)*/"
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 
 
@@ -28,30 +29,32 @@ class Offer(NamedTuple):
 
 
 class Constraint:
-    """Of one choice."""
+    """Of one choice, which may follow any of the matchers. In one grammar their beginnings could clash."""
 
-    def __init__(self, matcher: LLMatcher, param: str) -> None:
-        self._matcher, self._param = matcher, param
+    def __init__(self, matchers: list[LLMatcher], param: str) -> None:
+        self._matchers, self._param = matchers, param
 
     def twin(self) -> "Constraint":
-        return Constraint(self._matcher.deep_copy(), self._param)
+        return Constraint([matcher.deep_copy() for matcher in self._matchers], self._param)
 
     @property
     def is_complete(self) -> bool:
-        return self._matcher.is_stopped()
+        return all(matcher.is_stopped() for matcher in self._matchers)
 
     def forbidden(self, vocabulary: int) -> np.ndarray:
-        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
+        allowed = [np.frombuffer(matcher.compute_logit_bias(), np.uint8) for matcher in self._matchers]
         self._check()
-        return allowed[:vocabulary] == 0
+        return np.maximum.reduce(allowed)[:vocabulary] == 0
 
     def take(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        self._matchers = [
+            matcher for matcher in self._matchers if matcher.consume_token(token)
+        ] or self._matchers
         self._check()
 
     def _check(self) -> None:
-        if self._matcher.is_error():
-            cause = " ".join(self._matcher.get_error().split("\n<state>")[0].split())[:300]
+        for matcher in filter(LLMatcher.is_error, self._matchers):
+            cause = re.sub(r"^at \S+ ", "", matcher.get_error().partition("\n")[0])[:300].rstrip(".")
             raise Refusal(
                 f"The schema cannot be followed: {cause}. Simplify it.", self._param, "invalid_schema"
             )
@@ -66,6 +69,7 @@ class Grammars:
         self._tokenizer, self._syntax = tokenizer, syntax
         self._own: LLTokenizer | None = None
         self._specials: dict[str, int] = {}  # those in the syntax, which no string of a grammar matches
+        self._others: list[int] = []  # such as <think>, which free text may have
         try:
             self._own = llguidance.hf.from_tokenizer(
                 tokenizer, max(vocabulary, len(tokenizer)), end_tokens or None
@@ -73,13 +77,22 @@ class Grammars:
         except ValueError as error:
             self._obstacle = str(error)
         else:
+            added = tokenizer.get_added_vocab().items()
+            specials = {text: token for text, token in added if self._own.is_special_token(token)}
             self._specials = {
-                text: token
-                for text, token in tokenizer.get_added_vocab().items()
-                if any(text in part for part in syntax if part) and self._own.is_special_token(token)
+                t: token for t, token in specials.items() if any(t in part for part in syntax if part)
             }
-        # Once a reply has this in it, it is calling.
-        self.trigger = self._pieces(syntax.opening)[0]
+            self._others = sorted(set(specials.values()) - {*self._specials.values(), *self._own.eos_tokens})
+        # What comes before a call's JSON, if anything does.
+        first, *rest = self._pieces(syntax.opening)
+        self._tag = first if rest or first in self._specials else re.split(r"[\[{]", first)[0].rstrip()
+
+    def triggers(self, offer: Offer) -> list[str]:
+        """Once a reply has one of these in it, it is calling. Bare JSON is a call only if it names a tool."""
+        syntax = self._syntax
+        return (
+            [self._tag] if self._tag else [syntax.opening + f.name + syntax.middle for f in offer.functions]
+        )
 
     def bytes_of(self, token: int) -> bytes:
         if self._own is None or self._own.is_special_token(token):
@@ -92,29 +105,41 @@ class Grammars:
         param = "response_format" if offer is None else "tools"
         if self._own is None:
             raise Refusal(f"This model's tokenizer cannot be held to a grammar ({self._obstacle}).", param)
-        rules = [f"start: {_json(schema or {})}"] if offer is None else self._rules_for(offer, schema)
-        constraint = Constraint(LLMatcher(self._own, "\n".join(rules), log_level=0), param)
+        grammars = (
+            [self._rules_for(offer, has_text=schema is None and not offer.is_required)] if offer else []
+        )
+        if schema is not None and not (offer and offer.is_required):
+            grammars.append([f"start: {_json(schema)}"])
+        constraint = Constraint(
+            [LLMatcher(self._own, "\n".join(rules), log_level=0) for rules in grammars], param
+        )
         constraint.twin().forbidden(0)  # so that a bad schema is refused before any reply has begun
         return constraint
 
-    def _rules_for(self, offer: Offer, schema: dict[str, Any] | None) -> list[str]:
-        syntax, literal = self._syntax, self._literal
-        calls = (f"{literal(f.name + syntax.middle)} {_json(_parameters_of(f))}" for f in offer.functions)
-        opening = literal(syntax.opening.removeprefix(self.trigger))
+    def _rules_for(self, offer: Offer, has_text: bool) -> list[str]:
+        syntax, literal, functions = self._syntax, self._literal, list(enumerate(offer.functions))
         more = f"({literal(syntax.between)} call)*" if offer.allows_several and syntax.between else ""
+        end = f"{more} {literal(syntax.closing)}"
         rules = [
-            f"calls: {opening} call {more} {literal(syntax.closing)}",
-            f"call: {' | '.join(calls)}",
-            r"TEXT: /(.|\n)*/",
+            *(f"arguments{i}: {_json(_parameters_of(f), is_lenient=not f.strict)}" for i, f in functions),
+            f"call: {' | '.join(f'{literal(f.name + syntax.middle)} arguments{i}' for i, f in functions)}",
         ]
-        trigger = literal(self.trigger)
-        if offer.is_required:
-            return [f"start: {trigger} calls", *rules]
-        if schema is not None:
-            return [f"start: {_json(schema)} | {trigger} calls", *rules]
-        if self.trigger in self._specials:
-            return [f"start: TEXT ({trigger} calls)?", *rules]
-        return ["start: TEXT | lead calls", f"lead[lazy]: TEXT {trigger}", *rules]
+        if not has_text:
+            return [f"start: {literal(syntax.opening)} call {end}", *rules]
+
+        after_tag = f"{literal(syntax.opening.removeprefix(self._tag))} call {end}"
+        if self._tag in self._specials:
+            # In pieces it would look like a call, and be held to nothing.
+            rules.append(f"TEXT: {_ANY} & ~({_ANY} {json.dumps(self._tag, ensure_ascii=False)} {_ANY})")
+            calls = [f"TEXT {literal(self._tag)} {after_tag}"]
+        else:
+            triggers = list(enumerate(self.triggers(offer)))
+            rules += [f"TEXT: {_ANY}", *(f"lead{i}[lazy]: TEXT {literal(text)}" for i, text in triggers)]
+            calls = (
+                [f"lead0 {after_tag}"] if self._tag else [f"lead{i} arguments{i} {end}" for i, _ in triggers]
+            )
+        before = f"(TEXT <[{','.join(map(str, self._others))}]>)*" if self._others else ""
+        return [f"start: {before} (TEXT | {' | '.join(calls)})", *rules]
 
     def _pieces(self, text: str) -> list[str]:
         specials = "|".join(map(re.escape, sorted(self._specials, key=len, reverse=True)))
@@ -138,5 +163,7 @@ def _parameters_of(function: Function) -> dict[str, Any]:
     )
 
 
-def _json(schema: dict[str, Any]) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': _JSON_STYLE})}"
+def _json(schema: dict[str, Any], is_lenient: bool = False) -> str:
+    """If lenient, keywords that no grammar can follow are passed over."""
+    style = _JSON_STYLE | {"lenient": is_lenient, "coerce_one_of": is_lenient}
+    return f"%json {json.dumps(schema | {'x-guidance': style})}"

@@ -8,10 +8,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from kvpass.errors import KVPassError
 from kvpass.prompts import encode, end_tokens
 from kvpass.runtime.batching.batcher import Batcher
-from kvpass.runtime.calls import check_salt
 from kvpass.serve.bodies import MOST_CHOICES, Body, ChatBody, CompletionBody, Tool
 from kvpass.serve.chat_format import ChatFormat
-from kvpass.serve.choice import Choice, Manner
+from kvpass.serve.choice import Choice, Manner, Prompt
 from kvpass.serve.grammars import Grammars, Offer
 from kvpass.serve.refusal import Refusal
 from kvpass.serve.sampler import Sampler, Sampling, generator_for
@@ -53,10 +52,10 @@ class Service:
         offer = _offer(body)
         self._check_characters([message.content or "" for message in body.messages], "messages")
         with self._encoding:
-            prompt = self._chat.encode(body.messages, body.tools if offer else ())
+            prompt = self._chat.encode(body.messages, body.tools if offer else (), body.chat_template_kwargs)
         manner = self._manner(body, body.top_logprobs if body.logprobs else None, offer)
         most_tokens = self._most_tokens(prompt, body.max_completion_tokens or body.max_tokens, "messages")
-        return self._choices(body, [(prompt, most_tokens)], manner, offer)
+        return self._choices(body, [Prompt(prompt, most_tokens)], manner, offer)
 
     def completion(self, body: CompletionBody) -> list[Choice]:
         self.check_model(body.model)
@@ -64,25 +63,25 @@ class Service:
             raise Refusal("This server does not support best_of. Ask for n choices with logprobs.", "best_of")
         if len(body.prompt) * body.n > MOST_CHOICES:
             raise Refusal(f"A request may ask for {MOST_CHOICES} choices. Send fewer prompts.", "prompt")
-        prompts = []
-        for given in body.prompt:
-            prompt = self._encode(given) if isinstance(given, str) else given
-            most_tokens = self._most_tokens(prompt, body.max_tokens, "prompt")
-            prompts.append(
-                (prompt, min(most_tokens, _COMPLETION_TOKENS) if body.max_tokens is None else most_tokens)
-            )
-        manner = self._manner(body, body.logprobs, None, continues_prompt=True, echoes=body.echo)
-        return self._choices(body, prompts, manner, None)
+        prompts = [self._prompt(given, body) for given in body.prompt]
+        return self._choices(body, prompts, self._manner(body, body.logprobs, None), None)
 
     def check_model(self, name: str | None) -> None:
         if name and name != self.name:
             message = f"The model {name[:200]!r} is not served here. Ask for {self.name!r}."
             raise Refusal(message, "model", "model_not_found", 404)
 
-    def _encode(self, text: str) -> list[int]:
-        self._check_characters([text], "prompt")
-        with self._encoding:
-            return encode(self._tokenizer, text)[0].tolist()
+    def _prompt(self, given: str | list[int], body: CompletionBody) -> Prompt:
+        if isinstance(tokens := given, str):
+            self._check_characters([tokens], "prompt")
+            with self._encoding:
+                tokens = encode(self._tokenizer, tokens)[0].tolist()
+        most_tokens = self._most_tokens(tokens, body.max_tokens, "prompt")
+        if body.max_tokens is None:
+            most_tokens = min(most_tokens, _COMPLETION_TOKENS)
+        if not body.echo:
+            return Prompt(tokens, most_tokens)
+        return Prompt(tokens, most_tokens, given if isinstance(given, str) else self._plain.of(tokens))
 
     def _check_characters(self, texts: Sequence[str], param: str) -> None:
         """Spares the tokenizer a text that cannot fit."""
@@ -105,41 +104,36 @@ class Service:
             f"{need}, but {limit}. Shorten it, or lower max_tokens.", param, "context_length_exceeded"
         )
 
-    def _manner(
-        self,
-        body: Body,
-        rivals: int | None,
-        offer: Offer | None,
-        continues_prompt: bool = False,
-        echoes: bool = False,
-    ) -> Manner:
-        # A grammar may leave no way on but an end token.
-        is_free = offer is None and body.response_format.definition is None
+    def _manner(self, body: Body, rivals: int | None, offer: Offer | None) -> Manner:
+        is_json = body.response_format.definition is not None
         return Manner(
-            self._with_calls if offer else self._plain,
-            list(filter(None, body.stop)),
-            () if body.ignore_eos and is_free else self._end_tokens,
-            body.stream,
-            rivals,
-            continues_prompt,
-            echoes,
-            self._chat.syntax if offer else None,
-            self.grammars.trigger,
+            spelling=self._with_calls if offer else self._plain,
+            stops=list(filter(None, body.stop)),
+            # A grammar may leave no way on but an end token.
+            end_tokens=() if body.ignore_eos and not (offer or is_json) else self._end_tokens,
+            streams=body.stream,
+            rivals=rivals,
+            continues_prompt=isinstance(body, CompletionBody),
+            syntax=self._chat.syntax if offer else None,
+            triggers=self.grammars.triggers(offer) if offer else (),
+            is_json=is_json,
         )
 
     def _choices(
-        self, body: Body, prompts: list[tuple[list[int], int]], manner: Manner, offer: Offer | None
+        self, body: Body, prompts: list[Prompt], manner: Manner, offer: Offer | None
     ) -> list[Choice]:
-        check_salt(body.cache_salt)
         sampling = Sampling.of(body, self._config, self._batcher.vocabulary)
         constraint = self.grammars.constraint(body.response_format.definition, offer)
         choices: list[Choice] = []
-        for prompt, most_tokens in prompts:
+        for prompt in prompts:
             for number in range(body.n):
                 sampler = Sampler(
-                    sampling, prompt, generator_for(body.seed, number), constraint and constraint.twin()
+                    sampling,
+                    prompt.tokens,
+                    generator_for(body.seed, number),
+                    constraint and constraint.twin(),
                 )
-                choices.append(Choice(len(choices), prompt, most_tokens, body.cache_salt, sampler, manner))
+                choices.append(Choice(len(choices), prompt, body.cache_salt, sampler, manner))
         return choices
 
 

@@ -63,3 +63,11 @@ def test_a_file_that_is_missing_empty_or_too_large_is_refused(tmp_path, monkeypa
     }.items():
         with pytest.raises(kvpass.KVPassError, match=cause):
             read_prompt(tmp_path / name)
+
+
+def test_a_corpus_may_have_blank_rows_and_a_message_may_have_parts(tmp_path):
+    parts = '[{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}]'
+    (path := tmp_path / "a.jsonl").write_text(f'{{"text": ""}}\n{{"text": " "}}\n{parts}')
+    assert [entry.prompt for entry in read_corpus(path)] == [[{"role": "user", "content": "a\nb"}]]
+    with pytest.raises(kvpass.KVPassError, match="line 1: the prompt is empty"):
+        read_json_lines(path)

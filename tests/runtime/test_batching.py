@@ -95,8 +95,9 @@ def test_the_longest_text_just_fits(kv):
         Greedy(tiny.text(length), 1) for length in (batcher.longest_text, batcher.longest_text + 1)
     )
     growing = Greedy(tiny.text(9, 1), batcher.longest_text - 8)
-    run(batcher, fitting, beyond, growing)
-    assert fitting.endings == growing.endings == [None]
+    scored = Greedy(fitting.prompt, 1, scores_prompt=True)
+    run(batcher, fitting, beyond, growing, scored)
+    assert scored.endings == fitting.endings == growing.endings == [None]
     assert "Raise cache_memory" in str(*beyond.endings)
 
 
@@ -108,6 +109,18 @@ def test_a_stream_gets_a_token_in_every_step_of_anothers_long_prompt():
     while not long.endings:
         batcher.advance()
     assert len(stream.logits) == 1 + 6
+
+
+@pytest.mark.parametrize("lengths", [(1500, 5), (5, 150)])
+@pytest.mark.parametrize("settings", [{}, {"rope_parameters": LONGROPE}], ids=["plain", "longrope"])
+def test_neither_a_long_prompt_nor_a_stream_keeps_a_newcomer_waiting(settings, lengths):
+    batcher = kvpass.optimize(tiny.model(**settings), speculate="off").generate.batcher(2)
+    batcher.waiting.append(Greedy(tiny.text(lengths[0]), 50))
+    batcher.advance()
+    batcher.waiting.append(newcomer := Greedy(tiny.text(lengths[1], 1), 1))
+    for _ in range(3):
+        batcher.advance()
+    assert newcomer.endings == [None]
 
 
 @pytest.mark.usefixtures("cheap_nodes")

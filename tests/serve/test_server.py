@@ -172,6 +172,14 @@ def test_an_echo_has_the_prompts_logprobs_on_a_hit_too(server, baseline, most_to
     assert choice.logprobs.text_offset[:3] == [0, len("<|start|>"), len("<|start|>T")]
 
 
+def test_an_echo_is_the_text_as_given_and_counts_an_end_token(server):
+    [choice] = complete(
+        server, "Once", echo=True, logprobs=0, max_tokens=1, logit_bias={tiny.END: 100}
+    ).choices
+    assert (choice.text, choice.logprobs.tokens) == ("Once", ["<|start|>", *"Once", "<|end|>"])
+    assert choice.logprobs.text_offset == [0, 0, 1, 2, 3, 4]
+
+
 def test_several_prompts_get_n_choices_each(server, baseline):
     reply = complete(server, ["One", "Other"], n=2, temperature=0)
     texts = [text_of(new_tokens(baseline, prompt)) for prompt in ("One", "One", "Other", "Other")]
@@ -245,6 +253,7 @@ def test_a_tool_is_called_whole_or_streamed_and_its_result_goes_back(server):
         ({"logit_bias": {"259": 1}}, 400, "logit_bias"),
         ({"top_logprobs": 2}, 400, "top_logprobs"),
         ({"tool_choice": "required"}, 400, "tool_choice"),
+        ({"tool_choice": {"type": "function"}}, 400, "tool_choice.function"),
         ({"response_format": {"type": "json_schema"}}, 400, "response_format"),
         (
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}},

@@ -41,7 +41,7 @@ def template_with(style):
     return "{{ tools | tojson }}" + tiny.CHAT_TEMPLATE.replace("<|end|>", calls + "<|end|>")
 
 
-def pieces_for(style, script, **fields):
+def pieces_for(style, script, in_pieces=False, **fields):
     service, tokenizer = served(template_with(style))
     [choice] = service.chat(
         ChatBody.model_validate(
@@ -49,7 +49,10 @@ def pieces_for(style, script, **fields):
         )
     )
     choice.deliver = (pieces := []).append
-    for token in [*tokenizer.encode(script, add_special_tokens=False), tiny.END]:
+    for token in [
+        *tokenizer.encode(script, add_special_tokens=False, split_special_tokens=in_pieces),
+        tiny.END,
+    ]:
         if choice.choose(torch.eye(tiny.BYTE_VOCABULARY)[token]) is None:
             break
     choice.end(None)
@@ -113,3 +116,46 @@ def test_a_template_that_refuses_the_system_role_gets_its_text_from_the_user():
     service, tokenizer = served(refusal + tiny.CHAT_TEMPLATE)
     [choice] = service.chat(ChatBody.model_validate({"messages": ASKED}))
     assert tokenizer.decode(choice.prompt) == "<|start|>user\nBe brief.\n\nLook<|end|><|start|>assistant\n"
+
+
+@pytest.mark.parametrize("style", ["tagged", "listed", "bare and single"])
+def test_free_text_may_have_other_special_tokens(style):
+    assert pieces_for(style, "<|start|>a<|start|>b") == ("ab", [], "stop")
+
+
+def test_only_a_real_call_counts_as_one():
+    person = '{"name": "Bob"}'
+    assert pieces_for("bare and single", f"Like {person}.") == (f"Like {person}.", [], "stop")
+    assert pieces_for("bare and single", person, response_format={"type": "json_object"}) == (
+        person,
+        [],
+        "stop",
+    )
+    text, calls, _ = pieces_for("listed", f"<|call|>[{AS_JSON[1]}]", in_pieces=True)
+    assert (text.startswith("<|call|"), calls) == (True, [])
+
+
+def test_a_keyword_that_no_grammar_follows_is_refused_only_in_a_strict_tool():
+    def tools(strict):
+        parameters = {"properties": {"q": {"type": "array", "uniqueItems": True}}}
+        return [
+            {"type": "function", "function": {"name": "find_all", "parameters": parameters, "strict": strict}}
+        ]
+
+    assert pieces_for(None, PROMPTED.write([SECOND]), tools=tools(False))[1] == [SECOND]
+    with pytest.raises(kvpass.KVPassError, match=r"followed: [^%]*uniqueItems[^%]*Simplify"):
+        pieces_for(None, "", tools=tools(True))
+
+
+def test_a_request_may_set_the_templates_variables_but_not_the_template():
+    service, tokenizer = served("{{ mood }}" + tiny.CHAT_TEMPLATE)
+
+    def prompt(**variables):
+        [choice] = service.chat(
+            ChatBody.model_validate({"messages": ASKED, "chat_template_kwargs": variables})
+        )
+        return tokenizer.decode(choice.prompt)
+
+    assert prompt(mood="calm").startswith("calm<|start|>")
+    with pytest.raises(kvpass.KVPassError, match="may not set chat_template"):
+        prompt(chat_template="x")

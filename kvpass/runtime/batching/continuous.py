@@ -6,6 +6,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedModel
 
 from kvpass.errors import OutOfRoom
+from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.runtime.batching.batcher import Batcher, Job
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.prompts import requests_for
@@ -87,8 +88,10 @@ class ContinuousBatcher(Batcher):
 
     def _score(self, job: Job) -> None:
         request = self._requests[job]
-        count = min(_SCORED_TOGETHER, self._engine.decoder.step_tokens, request.pending - 1)
-        wanted = range(request.computed, request.computed + count)
+        decoder, start = self._engine.decoder, request.computed
+        # With quantised KV there may be room for only one open block.
+        most = BLOCK_SIZE - start % BLOCK_SIZE if decoder.kv.block_bytes[True] else _SCORED_TOGETHER
+        wanted = range(start, start + min(most, decoder.step_tokens, request.pending - 1))
         job.score(wanted.start, self._engine.logits_at([request], wanted))
 
     def _hand_out(self, job: Job) -> None:
