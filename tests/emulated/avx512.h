@@ -71,6 +71,14 @@ using Shorts = std::int16_t __attribute__((vector_size(64)));
   return __m128i(lanes<Bytes>([&](int i) { return Words(x)[i]; }));
 }
 
+[[gnu::noinline]] static __m512i unpack_shorts(__m512i a, __m512i b, int from) {
+  return __m512i(lanes<Pairs>([&](int i) { return Pairs(i % 2 ? b : a)[i / 8 * 8 + from + i % 8 / 2]; }));
+}
+
+[[gnu::noinline]] static Floats pick_of_two(Floats a, __m512i picks, Floats b) {
+  return lanes<Floats>([&](int i) { return (Words(picks)[i] & 16 ? b : a)[Words(picks)[i] & 15]; });
+}
+
 // Each quarter has its own table.
 [[gnu::noinline]] static __m512i shuffle_bytes(__m512i table, __m512i picks) {
   return __m512i(lanes<AllBytes>([&](int i) {
@@ -136,6 +144,9 @@ static inline int product(__m512i a, __m512i b, int i) { return AllBytes(a)[i] *
 #define _mm512_dpbf16_ps emulated::dot_pairs
 #define _mm512_cvtepi32_epi8 emulated::low_bytes
 #define _mm512_shuffle_epi8 emulated::shuffle_bytes
+#define _mm512_unpacklo_epi16(a, b) emulated::unpack_shorts(a, b, 0)
+#define _mm512_unpackhi_epi16(a, b) emulated::unpack_shorts(a, b, 4)
+#define _mm512_permutex2var_ps emulated::pick_of_two
 #define _mm512_dpbusd_epi32 emulated::dot_bytes
 #define _mm512_maddubs_epi16 emulated::add_byte_pairs
 #define _mm512_madd_epi16 emulated::add_short_pairs

@@ -274,6 +274,22 @@ def test_a_querys_attention_is_the_same_bits_however_it_is_chunked_or_threaded(v
         assert torch.equal(part, whole[start:end])
 
 
+@pytest.mark.parametrize(
+    ("sizes", "window", "bits"), [((64, 96), 0, 0), ((32, 32), 100, 0), ((128, 64), 0, 8)]
+)
+def test_attention_that_may_round_is_near_and_the_same_bits_in_any_step(variant, sizes, window, bits):
+    sequences = Sequences([330], 1, 2, *sizes, torch.bfloat16, rotary=False)
+    scoring = {"scale": sizes[0] ** -0.5, "window": window, "round_inputs": True}
+    whole = sequences.natively(variant, [range(330)], pool := sequences.empty_pool(bits), **scoring)
+    step, q, _, _ = sequences.part([range(330)])
+    expected = reference.attend(q, **pool, step=step, **scoring)
+    assert (whole - expected).norm() < 2**-8 * expected.norm()
+    pool = sequences.empty_pool(bits)
+    for threads, (start, end) in enumerate(pairwise([0, 1, 40, 255, 257, 329, 330])):
+        part = sequences.natively(variant, [range(start, end)], pool, 1 + threads % 3, **scoring)
+        assert torch.equal(part, whole[start:end])
+
+
 def test_a_bias_masks_keys_and_a_query_with_none_left_yields_zeros(variant):
     sequences = Sequences([300], 1, 2, 8, 8, torch.float32, rotary=False)
     bias = torch.randn(300, 300).masked_fill(torch.rand(300, 300) < 0.3, -math.inf)

@@ -168,6 +168,7 @@ def _attend(
     bias: Columns | None = None,
     sealed: Pool | None = None,
     bits: int = 0,
+    round_inputs: bool = False,
     **rotation: Any,
 ) -> Any:
     operands = (
@@ -177,7 +178,7 @@ def _attend(
         _layer(keys, values, sealed, bits),
         _operand(bias),
     )
-    return native.Attend(*operands, q.width // keys.block_shape[1], window, scale, softcap)
+    return native.Attend(*operands, q.width // keys.block_shape[1], window, scale, softcap, round_inputs)
 
 
 _BUILDERS: dict[str, Any] = {

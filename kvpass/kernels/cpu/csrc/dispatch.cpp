@@ -6,6 +6,8 @@
 #include <sys/sysctl.h>
 #elif defined(KVPASS_ARM) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(KVPASS_X86)
+#include <cpuid.h>
 #endif
 
 namespace kvpass {
@@ -76,7 +78,19 @@ std::vector<std::pair<std::string, const Variant*>> runnable() {
   return found;
 }
 
+bool is_zen5_or_later() {
+#ifdef KVPASS_X86
+  unsigned version, b, c, d;
+  if (!__get_cpuid(0, &version, &b, &c, &d) || b != signature_AMD_ebx) return false;
+  return __get_cpuid(1, &version, &b, &c, &d) && (version >> 8 & 15) + (version >> 20 & 255) >= 0x1a;
+#else
+  return false;
+#endif
+}
+
 }  // namespace
+
+const bool streams_into_l1 = is_zen5_or_later();
 
 std::vector<std::string> supported_variants() {
   std::vector<std::string> names;

@@ -46,6 +46,10 @@ std::vector<double> Executor::run(Index first, Index last, const Step& step, int
     return entry.on_wanted ? step.wanted.size() : step.token_ids.size();
   };
 
+  const auto is_linear = [&](const Entry& entry) {
+    return rows_of(entry) && std::holds_alternative<Linear>(entry.instruction);
+  };
+
   Scratch most;
   for (Index i = first; i < last; ++i) {
     Entry& entry = program_[i];
@@ -61,12 +65,19 @@ std::vector<double> Executor::run(Index first, Index last, const Step& step, int
   Team::run(threads, [&](Team& team, int thread) {
     Worker worker{team, thread, scratch, scratch + most.shared + thread * most.own};
     const bool keeps_time = timed && thread == 0;
+    Index next = first;  // the linear that the worker reads ahead for
     for (Index i = first; i < last; ++i) {
       const Entry& entry = program_[i];
       if (rows_of(entry) == 0) continue;
       const auto start = keeps_time ? Clock::now() : Clock::time_point();
       variant_.run(entry.instruction, step, rows_of(entry), worker);
-      team.barrier();
+      if (next <= i) {
+        for (next = i + 1; next < last && !is_linear(program_[next]);) ++next;
+        worker.ahead = {};
+        if (next < last)
+          variant_.aim(std::get<Linear>(program_[next].instruction), rows_of(program_[next]), worker);
+      }
+      team.barrier(worker.ahead);
       if (keeps_time) seconds[i - first] = std::chrono::duration<double>(Clock::now() - start).count();
     }
   });

@@ -124,6 +124,7 @@ struct SelectRows {
 struct Rotary {
   Operand cos, sin;
   std::vector<Index> first, second;
+  bool is_in_runs = false;  // each 16 columns have their inputs side by side
 };
 
 // One layer of the pool, a block a row: keys as [kv_heads, key_size, kBlockSize] and values as
@@ -157,6 +158,7 @@ struct Attend {
   Operand bias;  // [tokens, positions], added to the scores
   Index heads, window;
   float scale, softcap;
+  bool round_inputs;  // queries and weights may be rounded to the KV's type
 };
 
 using Instruction =

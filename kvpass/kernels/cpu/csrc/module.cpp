@@ -178,8 +178,8 @@ void define_instructions(nb::module_& m) {
   nb::class_<StoreKV>(m, "StoreKV").def(nb::init<O, O, Rotary, LayerKV>(), "k"_a, "v"_a, "rotary"_a, "kv"_a);
   nb::class_<SealKV>(m, "SealKV").def(nb::init<LayerKV>(), "kv"_a);
   nb::class_<Attend>(m, "Attend")
-      .def(nb::init<O, O, Rotary, LayerKV, O, Index, Index, float, float>(), "out"_a, "q"_a, "rotary"_a,
-           "kv"_a, "bias"_a, "heads"_a, "window"_a, "scale"_a, "softcap"_a);
+      .def(nb::init<O, O, Rotary, LayerKV, O, Index, Index, float, float, bool>(), "out"_a, "q"_a, "rotary"_a,
+           "kv"_a, "bias"_a, "heads"_a, "window"_a, "scale"_a, "softcap"_a, "round_inputs"_a = false);
 }
 
 }  // namespace

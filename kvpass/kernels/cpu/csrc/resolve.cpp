@@ -174,6 +174,13 @@ class Resolver {
     for (Index index : indices) require(index >= 0 && index < end, "a column index is out of range");
   }
 
+  static bool is_in_runs(const std::vector<Index>& columns) {
+    for (std::size_t j = 0; j < columns.size(); ++j) {
+      if (j % 16 && columns[j] != columns[j - 1] + 1) return false;
+    }
+    return columns.size() % 16 == 0;
+  }
+
   void require_every_token() const {
     require(rows_ == Index(step_.token_ids.size()), "this instruction acts on every token of a step");
   }
@@ -234,8 +241,11 @@ class Resolver {
     activations(rotary.sin, size);
     require(Index(rotary.first.size()) == size && Index(rotary.second.size()) == size,
             "a rotation does not match the head size");
+    // They never change, and this is a large part of a small model's checks.
+    if (rotary.is_in_runs) return;
     require_below(rotary.first, size);
     require_below(rotary.second, size);
+    rotary.is_in_runs = is_in_runs(rotary.first) && is_in_runs(rotary.second);
   }
 
   void layer(LayerKV& kv) const {

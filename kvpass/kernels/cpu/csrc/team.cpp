@@ -119,7 +119,7 @@ void Team::run(int threads, const std::function<void(Team&, int)>& body) {
 
 Index Team::next_task() { return size + claimed_.fetch_add(1, std::memory_order_relaxed); }
 
-void Team::barrier() {
+void Team::barrier(ReadAhead& ahead) {
   const unsigned generation = generation_.load(std::memory_order_relaxed);
   if (arrived_.fetch_add(1, std::memory_order_acq_rel) == size - 1) {
     arrived_.store(0, std::memory_order_relaxed);
@@ -127,7 +127,12 @@ void Team::barrier() {
     generation_.store(generation + 1, std::memory_order_release);
     return;
   }
-  spin_until([&] { return generation_.load(std::memory_order_acquire) != generation; });
+  const auto has_passed = [&] { return generation_.load(std::memory_order_acquire) != generation; };
+  for (; ahead.fetched < ahead.bytes && !has_passed(); ahead.fetched += 64) {
+    for (auto stream : ahead.streams)
+      __builtin_prefetch(reinterpret_cast<void*>(stream + ahead.fetched), 0, 2);
+  }
+  spin_until(has_passed);
 }
 
 void Latch::open() {

@@ -6,7 +6,7 @@
 #include <functional>
 #include <mutex>
 
-#include "instructions.h"
+#include "read_ahead.h"
 
 namespace kvpass {
 
@@ -18,7 +18,7 @@ class Team {
 
   // Thread i starts on task i, and then asks here. Numbering starts afresh after each barrier.
   Index next_task();
-  void barrier();
+  void barrier(ReadAhead& ahead);
 
   int size = 1;
 

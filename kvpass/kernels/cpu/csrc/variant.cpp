@@ -26,6 +26,6 @@ void run_any(const Instruction& instruction, const Step& step, Index rows, Worke
 
 }  // namespace
 
-extern const Variant variant = {scratch_of_any, run_any};
+extern const Variant variant = {scratch_of_any, run_any, aim};
 
 }  // namespace kvpass::KVPASS_VARIANT

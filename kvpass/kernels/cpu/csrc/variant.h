@@ -18,12 +18,15 @@ struct Worker {
   int thread;
   char* shared;
   char* own;
+  ReadAhead ahead{};
 };
 
 // `rows` is the number of tokens that the instruction acts on.
 struct Variant {
   Scratch (*scratch)(const Instruction&, const Step&, Index rows, int threads);
   void (*run)(const Instruction&, const Step&, Index rows, Worker&);
+  // Points the worker's ReadAhead at its first task.
+  void (*aim)(const Linear&, Index rows, Worker&);
 };
 
 // The variants that this CPU can run, fastest first.

@@ -34,6 +34,15 @@ KVPASS_INLINE Vec exp(Vec x) {
   return x < -87 ? Vec{} : madd(power, rest, power);
 }
 
+// For x up to 0, to 4 parts in a million: a thousandth of what rounding to bf16 loses. 0 below -88.
+KVPASS_INLINE Vec rough_exp(Vec x) {
+  const Vec y = larger(splat(-127), x * 1.44269504f), shifter = splat(0x1.8p23f + 127), shifted = y + shifter;
+  const Vec r = y - (shifted - shifter);
+  Vec series = madd(splat(0.0096004092f), r, splat(0.055916977f));
+  series = madd(madd(madd(series, r, splat(0.24023719f)), r, splat(0.69312198f)), r, splat(1));
+  return series * Vec(Bits(shifted) << 23);
+}
+
 KVPASS_INLINE Vec tanh(Vec x) {
   const auto [power, rest] = split_exp(2 * larger(splat(-10), smaller(splat(10), x)));
   const Vec exp_minus_one = madd(power, rest, power - 1);

@@ -42,13 +42,16 @@ class AttentionKernel {
 
   void run(Worker& worker) const {
     if (split_) {
-      for_each_task(worker, units_ * spans_, [&](Index task) {
+      // In runs of spans, as the end of one fetches the start of the next.
+      Index loaded = -1;
+      for_each_row(worker, units_ * spans_, [&](Index task) {
         const Unit unit = unit_at(task / spans_);
         if (!reads(unit, task % spans_)) return;
-        load_queries(unit);
+        if (loaded != task / spans_) load_queries(unit);
+        loaded = task / spans_;
         attend(unit, task % spans_, span_states(task / spans_, task % spans_));
       });
-      worker.team.barrier();
+      worker.team.barrier(worker.ahead);
     }
     for_each_task(worker, units_, [&](Index task) {
       const Unit unit = unit_at(task);
@@ -123,7 +126,7 @@ class AttentionKernel {
     const Index* sealed = op_.kv.bits ? step_.sealed_blocks[tile.sequence].data() : nullptr;
     const BlockProducts blocks{op_.kv, format_,      step_.blocks[tile.sequence].data(),
                                sealed, unit.kv_head, tile.last_position / kBlockSize,
-                               work_,  spread_};
+                               work_,  spread_,      BlockProducts::can_pair(op_)};
     for (Index first = 0; first < unit.queries; first += kOuterRows) {
       with_count<kOuterRows>(unit.queries - first, [&](auto rows) {
         attend_rows<rows>(blocks, unit, span, first, {states + first * state_size_, state_size_});
@@ -144,7 +147,7 @@ class AttentionKernel {
     }
     if (any.begin >= any.end) return;
     const Index span_block = span * (kSpan / kBlockSize), first_block = span_block + any.begin / kBlockSize;
-    const Index grain = blocks.is_sealed(first_block) ? kBlockSize : kLanes;
+    const Index grain = blocks.is_read_whole(first_block) ? kBlockSize : kLanes;
     const Range computed{any.begin / grain * grain, round_up(any.end, kLanes)};
     const PerQuery queries{queries_ + first * op_.kv.key_size, op_.kv.key_size};
 
@@ -160,7 +163,7 @@ class AttentionKernel {
       float* scores = scores_ + r * kSpan;
       const Index moved = displaced_in_sight(token, span, ranges[r]);
       move_to_positions(scores, token, moved);
-      weigh(scores, computed, ranges[r], bias, states[r]);
+      weigh(scores, computed, ranges[r], bias, blocks.in_pairs, states[r]);
       move_to_slots(scores, token, moved);
     }
     // Not in whole vectors: a slot past the last position may hold anything, and 0 * NaN is NaN.
@@ -206,29 +209,46 @@ class AttentionKernel {
   }
 
   // Turns a query's scores into softmax weights, which are zero outside `visible`.
-  void weigh(float* scores, Range computed, Range visible, const float* bias, float* state) const {
-    const float scale = op_.scale, softcap = op_.softcap;
-    Vec top = splat(kMasked);
-    for (Index j = computed.begin; j < computed.end; j += kLanes) {
-      Vec score = load(scores + j) * scale;
-      if (softcap > 0) score = tanh(score / softcap) * softcap;
-      if (bias) score += load(bias + j, visible.end - j);
-      if (j < visible.begin || j + kLanes > visible.end) {
-        const Vec at = lane_numbers() + float(j);
-        score = ((at >= float(visible.begin)) & (at < float(visible.end))) ? score : splat(kMasked);
+  void weigh(float* scores, Range computed, Range visible, const float* bias, bool is_rough,
+             float* state) const {
+    const float softcap = op_.softcap;
+    // Most spans are wholly visible, and their scores need only be scaled, which keeps their order.
+    const bool is_plain =
+        !bias && softcap <= 0 && op_.scale > 0 && visible.begin == 0 && visible.end == kSpan;
+    Vec top = splat(kMasked), scale = splat(op_.scale);
+    if (is_plain) {
+      Vec tops[4] = {top, top, top, top};
+      KVPASS_UNROLL for (Index j = 0; j < kSpan; j += kLanes) {
+        tops[j / kLanes % 4] = larger(load(scores + j), tops[j / kLanes % 4]);
       }
-      top = larger(score, top);
-      store(scores + j, score);
+      top = larger(larger(tops[0], tops[1]), larger(tops[2], tops[3])) * scale;
+    } else {
+      for (Index j = computed.begin; j < computed.end; j += kLanes) {
+        Vec score = load(scores + j) * scale;
+        if (softcap > 0) score = tanh(score / softcap) * softcap;
+        if (bias) score += load(bias + j, visible.end - j);
+        if (j < visible.begin || j + kLanes > visible.end) {
+          const Vec at = lane_numbers() + float(j);
+          score = ((at >= float(visible.begin)) & (at < float(visible.end))) ? score : splat(kMasked);
+        }
+        top = larger(score, top);
+        store(scores + j, score);
+      }
+      scale = splat(1);
     }
     largest(state) = largest_lane(top);
     const float shift = largest(state) == kMasked ? 0 : largest(state);
-    Vec sum{};
-    for (Index j = computed.begin; j < computed.end; j += kLanes) {
-      const Vec weight = exp(load(scores + j) - shift);
-      sum += weight;
-      store(scores + j, weight);
-    }
-    total(state) = sum_lanes(sum);
+    const auto exponentiate = [&](auto exponential) {
+      Vec sum{};
+#pragma GCC unroll 4
+      for (Index j = computed.begin; j < computed.end; j += kLanes) {
+        const Vec weight = exponential(load(scores + j) * scale - shift);
+        sum += weight;
+        store(scores + j, weight);
+      }
+      total(state) = sum_lanes(sum);
+    };
+    is_rough ? exponentiate([](Vec x) { return rough_exp(x); }) : exponentiate([](Vec x) { return exp(x); });
   }
 
   void merge(float* into, float* from) const {

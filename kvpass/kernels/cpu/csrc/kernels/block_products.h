@@ -3,6 +3,7 @@
 #pragma once
 
 #include "outer_product.h"
+#include "pair_product.h"
 #include "sealed_record.h"
 #include "store_kv.h"
 
@@ -24,7 +25,7 @@ struct PerQuery {
 class BlockProducts {
  public:
   static Index work_width(const LayerKV& kv, const SealedFormat& format) {
-    return round_up(greater(format.key_rows, kv.value_size), kLanes);
+    return round_up(greater(greater(format.key_rows, kv.value_size), kBlockSize), kLanes);
   }
 
   const LayerKV& kv;
@@ -33,8 +34,17 @@ class BlockProducts {
   Index kv_head, own;
   PerQuery work;
   std::uint8_t* spread;  // room for kBlockSize * work_width codes
+  bool in_pairs;         // exact blocks are multiplied as bf16
+
+  static bool can_pair(const Attend& op) {
+    return kMultipliesPairs<RoundedDot> && op.round_inputs && op.kv.keys.dtype == DType::bf16 &&
+           op.kv.key_size % RoundedDot::kStep == 0 && op.kv.value_size % RoundedDot::kStep == 0;
+  }
 
   bool is_sealed(Index block) const { return kv.bits && block > 0 && block < own; }
+
+  // Whether all its values are read. Not in pairs in the query's own block, where a draft would shift them.
+  bool is_read_whole(Index block) const { return is_sealed(block) || (in_pairs && block < own); }
 
   // Where a block's keys or values begin. Only for fetching ahead.
   const void* address(Index block, int part) const {
@@ -51,6 +61,12 @@ class BlockProducts {
       return with_code(kv.bits,
                        [&](auto code) { score_sealed<decltype(code), Rows>(queries, block, scores, next); });
     }
+    if (in_pairs) {
+      const Index begin = slots.begin / RoundedDot::kStep * RoundedDot::kStep;
+      const BF16* keys = block_keys<BF16>(kv, exact_blocks[block], kv_head) + begin;
+      return pair_product<Rows>(queries, keys, kBlockSize, {scores.data + begin, scores.stride}, kv.key_size,
+                                round_up(slots.end, RoundedDot::kStep) - begin, false, next);
+    }
     with_type(kv.keys.dtype, [&](auto type) {
       using T = decltype(type);
       const T* keys = block_keys<T>(kv, exact_blocks[block], kv_head) + slots.begin;
@@ -60,13 +76,17 @@ class BlockProducts {
     });
   }
 
-  // sums[query] += weights[query][slot] * value, over these slots, or over all if it is sealed.
+  // sums[query] += weights[query][slot] * value, over these slots, or over all if it is read whole.
   // The weights are spoilt.
   template <int Rows>
   void add_values(PerQuery weights, Index block, Range slots, PerQuery sums, const void* next) const {
     if (is_sealed(block)) {
       return with_code(kv.bits,
                        [&](auto code) { add_sealed<decltype(code), Rows>(weights, block, sums, next); });
+    }
+    if (is_read_whole(block)) {
+      const BF16* values = block_values<BF16>(kv, exact_blocks[block], kv_head);
+      return pair_product<Rows>(weights, values, kv.value_size, sums, kBlockSize, kv.value_size, true, next);
     }
     with_type(kv.keys.dtype, [&](auto type) {
       using T = decltype(type);
@@ -79,6 +99,16 @@ class BlockProducts {
   }
 
  private:
+  template <int Rows, class Dot = RoundedDot>
+  void pair_product(PerQuery a, const BF16* b, Index b_stride, PerQuery out, Index depth, Index columns,
+                    bool add_to_out, const void* next) const {
+    if constexpr (kMultipliesPairs<Dot>) {
+      auto* rounded = reinterpret_cast<typename Dot::Register*>(work.data);
+      PairProduct<Dot>{a.data, a.stride, b, b_stride, out.data, out.stride, depth, add_to_out, next, rounded}
+          .template run<Rows>(columns);
+    }
+  }
+
   Record record(Index block) const { return {kv, format, sealed_blocks[block], kv_head}; }
 
   template <class Code>

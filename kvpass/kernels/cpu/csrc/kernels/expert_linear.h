@@ -97,7 +97,7 @@ inline void run(const ExpertLinear& op, const Step& step, Index rows, Worker& wo
       const Products products = kernel(i).products;
       for (Index piece = 0; piece < products.pieces; ++piece) products.prepare(piece, groups[i]);
     });
-    worker.team.barrier();
+    worker.team.barrier(worker.ahead);
     share_out<Products>(
         worker, count, groups.outputs, [&](Index i) { return kernel(i).products.most_rows; },
         [&](Index i, Index first, Index outputs) {

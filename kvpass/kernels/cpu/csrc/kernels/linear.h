@@ -10,8 +10,6 @@ namespace kvpass::KVPASS_VARIANT {
 
 // Outputs in a task. For few tokens, long tasks are what streams at the memory's full speed.
 constexpr Index kStreamedRows = 1024;
-// So few tokens that their rounded inputs and their sums stay in the L2 cache.
-constexpr Index kBatchTokens = 135;
 
 // What one task computes: some outputs for a batch of the step's tokens.
 struct Task {
@@ -51,7 +49,7 @@ class DenseProducts {
   Register* panel_ = nullptr;
 
  public:
-  static constexpr Index kFewestRows = 48, kRowUnit = kTileRows, kPercentAtOnce = 50;
+  static constexpr Index kFewestRows = 48, kRowUnit = kTileRows;
   const Index batch = matmul_.tokens, pieces = matmul_.tiles;
   const Index most_rows = few_ ? kStreamedRows : Matmul<Dot>::kPanelRows, stride = most_rows;
 
@@ -72,6 +70,11 @@ class DenseProducts {
   void prepare(Index piece, const Group& group) const {
     matmul_.pack_inputs(piece * matmul_.tile_size,
                         [&](Index token) { return group.in(op_.x, matmul_.width, token); });
+  }
+
+  ReadAhead streams_of(Index weight, const Task& task) const {
+    return few_ ? Matmul<Dot>::template streams_of<W>(op_.weights[weight], task.first, task.count)
+                : ReadAhead{};
   }
 
   // Returns the sums for some rows of one weight, as [token][stride] within `sums`.
@@ -100,7 +103,7 @@ class PackedProducts {
   }
 
  public:
-  static constexpr Index kFewestRows = kBand, kRowUnit = kBand, kPercentAtOnce = 80;
+  static constexpr Index kFewestRows = kBand, kRowUnit = kBand;
   const Index batch =
       lesser(tokens_, round_up(ceil_div(tokens_, ceil_div(tokens_, kBatchTokens)), kPackedTokens));
   const Index pieces = tokens_ * op_.weights.size();
@@ -121,20 +124,31 @@ class PackedProducts {
         .round_inputs(group.in(op_.x, op_.weights[0].width, token), token % batch);
   }
 
+  ReadAhead streams_of(Index weight, const Task& task) const {
+    return PackedMatmul{op_.weights[weight], lesser(batch, tokens_), nullptr}.streams_of(task.first, task.count);
+  }
+
   const float* multiply(Index weight, const Task& task, float* sums) const {
     return matmul(weight, task.first_token).multiply(task.first, task.count, sums, stride, *room_);
   }
 };
 
-// Some thread calls body(batch, first, count) for each run of each batch's outputs. A run is a part of a
-// thread's share of what is left, so threads of unequal speed finish together.
+// The outputs in a task: a part of a thread's share of what is left, so threads of unequal speed finish
+// together.
+template <class Products>
+Index share_of(Index left, Index most, int threads) {
+  constexpr Index kPercentAtOnce = 85;
+  const Index part = left * kPercentAtOnce / (100 * threads);
+  return lesser(most, round_up(greater(Products::kFewestRows, part), Products::kRowUnit));
+}
+
+// Some thread calls body(batch, first, count) for each run of each batch's outputs.
 template <class Products, class MostRows, class Body>
 void share_out(Worker& worker, Index batches, Index outputs, MostRows most_rows, Body body) {
   const Index total = batches * outputs;
   const auto share_from = [&](Index begin) {
-    const Index part = (total - begin) * Products::kPercentAtOnce / (100 * worker.team.size);
-    const Index share = round_up(greater(Products::kFewestRows, part), Products::kRowUnit);
-    return lesser(outputs - begin % outputs, lesser(most_rows(begin / outputs), share));
+    const Index most = lesser(outputs - begin % outputs, most_rows(begin / outputs));
+    return share_of<Products>(total - begin, most, worker.team.size);
   };
   for (Index task = worker.thread, passed = 0, begin = 0;; task = worker.team.next_task()) {
     for (; passed < task && begin < total; ++passed) begin += share_from(begin);
@@ -225,12 +239,35 @@ void with_products(const Linear& op, Body body) {
   with_type(dtype, [&](auto type) { body(TypeOf<DenseProducts<FloatDot, decltype(type)>>{}); });
 }
 
+// One token's inputs take each thread less time to prepare than to wait for.
+constexpr bool prepares_own_inputs(Index rows) { return rows == 1; }
+
 inline Scratch scratch(const Linear& op, const Step&, Index rows, int) {
   Carver shared, own;
   with_products(op, [&](auto type) {
     LinearKernel<typename decltype(type)::Type>(op, {rows, op.out.width}, shared, own);
   });
-  return {shared.used, own.used};
+  return {shared.used, own.used + (prepares_own_inputs(rows) ? shared.used : 0)};
+}
+
+inline void aim(const Linear& op, Index rows, Worker& worker) {
+  with_products(op, [&](auto type) {
+    using Products = typename decltype(type)::Type;
+    Carver none;
+    const Products products(op, rows, none, none);
+    if (products.most_rows < kStreamedRows) return;
+    Task task{0, rows, 0, 0};
+    for (int thread = 0; thread <= worker.thread; ++thread) {
+      const Index left = op.out.width - (task.first += task.count);
+      task.count = share_of<Products>(left, lesser(left, kStreamedRows), worker.team.size);
+    }
+    if (task.count == 0) return;
+    Index weight = 0;
+    for (; task.first >= op.weights[weight].rows; ++weight) task.first -= op.weights[weight].rows;
+    task.count = lesser(task.count, op.weights[weight].rows - task.first);
+    worker.ahead = products.streams_of(weight, task);
+    worker.ahead.bytes = lesser(worker.ahead.bytes, ReadAhead::kMostBytes);
+  });
 }
 
 inline void run(const Linear& op, const Step&, Index rows, Worker& worker) {
@@ -238,10 +275,15 @@ inline void run(const Linear& op, const Step&, Index rows, Worker& worker) {
     using Products = typename decltype(type)::Type;
     Carver shared{worker.shared}, own{worker.own};
     const Group all{rows, op.out.width};
-    const LinearKernel<Products> kernel(op, all, shared, own);
+    const bool is_own = prepares_own_inputs(rows);
+    const LinearKernel<Products> kernel(op, all, is_own ? own : shared, own);
     const Products& products = kernel.products;
-    for_each_row(worker, products.pieces, [&](Index piece) { products.prepare(piece, all); });
-    worker.team.barrier();
+    if (is_own) {
+      for (Index piece = 0; piece < products.pieces; ++piece) products.prepare(piece, all);
+    } else {
+      for_each_row(worker, products.pieces, [&](Index piece) { products.prepare(piece, all); });
+      worker.team.barrier(worker.ahead);
+    }
     share_out<Products>(
         worker, ceil_div(rows, products.batch), all.outputs, [&](Index) { return products.most_rows; },
         [&](Index batch, Index first, Index count) {

@@ -1,8 +1,8 @@
 // Dot products of weight rows with tokens' inputs, summed in one order for any number of tokens.
 //
 // A row is cut into slabs by its length alone. Within a slab each lane sums every kStep-th product
-// from first to last, sum_each() or sum_four() adds the lanes, and the slabs are added from first to
-// last. The two routes below differ only in how they feed the same register tile.
+// from first to last, sum_groups() and add_groups() or sum_four() add the lanes, and the slabs are added from
+// first to last. The two routes below differ only in how they feed the same register tile.
 #pragma once
 
 #include "tasks.h"
@@ -93,10 +93,24 @@ struct Matmul {
     }
   }
 
+  // Those that few_tokens() reads.
+  template <class W>
+  static ReadAhead streams_of(const Operand& weight, Index first, Index count) {
+    const Index run = ceil_div(count, kTileRows);
+    ReadAhead ahead{{}, 0, run * weight.stride * Index(sizeof(W))};
+    for (Index s = 0; s < ReadAhead::kStreams; ++s) {
+      ahead.streams[s] = std::uintptr_t(row<W>(weight, first + lesser(s % kTileRows * run, count - 1)));
+    }
+    return ahead;
+  }
+
   template <class W>
   KVPASS_INLINE void slab_in_place(const W* const* rows, Index first_step, Quad* totals) const {
     const Index count = lesser(slab_steps, steps - first_step), available = width - first_step * kStep;
+    constexpr bool kWholeLines = kStep * sizeof(W) == kCacheLine;
+    const bool is_straight = kWholeLines && streams_into_l1 && tiles == 1;
     const Index lead = tokens > 2 ? kLongLeadBytes : kLeadBytes;
+    const Index l1_lead = is_straight ? kStraightLeadBytes : kL1LeadBytes;
     for (Index token = 0; token < tokens; token += tile_size) {
       with_count<kTileTokens>(tile_tokens(token), [&](auto n) {
         const Register* x = inputs + token * steps + first_step * n;
@@ -105,8 +119,8 @@ struct Matmul {
         };
         if (count * kStep <= available) {
           const auto weight_at = [&](int r, Index step) {
-            prefetch_to_l2(rows[r] + step * kStep, lead);
-            if constexpr (kStep * sizeof(W) == kCacheLine) prefetch(rows[r] + step * kStep, kL1LeadBytes);
+            if (!is_straight) prefetch_to_l2(rows[r] + step * kStep, lead);
+            if constexpr (kWholeLines) prefetch(rows[r] + step * kStep, l1_lead);
             return Dot::read(rows[r] + step * kStep);
           };
           tile<n>(x, count, weight_at, add);
@@ -123,7 +137,10 @@ struct Matmul {
   template <class W>
   void many_tokens(const Operand& weight, Index first, Index count, float* sums, Index stride,
                    Register* panel) const {
-    Vec lanes[kTileTokens][kPanelRows] = {};
+    // A tile of four rows takes the first steps of adding the lanes itself, and has a quarter as much to
+    // store.
+    constexpr int kFolded = kTileRows == 4 ? 4 : 1;
+    Vec lanes[kTileTokens][kPanelRows / kFolded] = {};
     for (Index first_step = 0; first_step < steps; first_step += slab_steps) {
       const Index length = lesser(slab_steps, steps - first_step);
       pack_panel<W>(weight, first, count, first_step, length, panel);
@@ -140,14 +157,20 @@ struct Matmul {
               return w[step * kTileRows + r];
             };
             tile<n>(x, length, weight_at, [&](int t, const Vec* of_rows) {
-              KVPASS_UNROLL for (int r = 0; r < kTileRows; ++r) lanes[t][i + r] = of_rows[r];
+              KVPASS_UNROLL for (int r = 0; r < kTileRows; r += kFolded) {
+                lanes[t][(i + r) / kFolded] = kFolded == 4 ? sum_groups(of_rows) : of_rows[r];
+              }
             });
           }
         });
         for (Index t = 0; t < tile_tokens(token); ++t) {
           for (Index i = 0; i < count; i += kLanes) {
             float* sum = sums + (token + t) * stride + i;
-            const Vec part = sum_each(lanes[t] + i);
+            Vec groups[kLanes / 4];
+            KVPASS_UNROLL for (int g = 0; g < kLanes / 4; ++g) {
+              groups[g] = kFolded == 4 ? lanes[t][i / 4 + g] : sum_groups(lanes[t] + i + 4 * g);
+            }
+            const Vec part = add_groups(groups);
             store(sum, first_step ? load(sum) + part : part);
           }
         }

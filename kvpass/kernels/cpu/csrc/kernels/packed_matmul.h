@@ -11,17 +11,21 @@ namespace kvpass::KVPASS_VARIANT {
 // The panels that are multiplied together. Each is a stream from memory.
 constexpr Index kBandPanels = 4, kBand = kBandPanels * kPanel, kBandVectors = kBand / kLanes;
 
+// So few tokens that their rounded inputs and their sums stay in the L2 cache.
+constexpr Index kBatchTokens = 135;
+
 // One slab of a band.
 struct BandSlab {
   Factors factors[kBandVectors];
   Ints levels;
   const char* codes[kBandPanels];
-  float* sums[kBandPanels];  // each [token][stride]
-  Index stride, chunks, span_chunks;
+  Vec (*sums)[kBandVectors];  // by token
+  Index chunks, span_chunks;
   int group_shift;  // from a span to its group
   // As many bytes as the slab has are fetched from here on, spread evenly over all the work on it.
   const char* ahead[kBandPanels];
   Index bytes, bytes_a_chunk;
+  bool is_straight;  // into the L1 cache
 };
 
 // Adds one slab to the sums of kPackedVectors vectors of rows, for the tokens from `token` on.
@@ -32,7 +36,8 @@ template <class Codes, class Dot, bool Halves, int Tokens>
   constexpr int kVectors = kPackedVectors, kPanels = kVectors / kPanelVectors;
   constexpr int kSteps = Halves ? kChunkSteps / 2 : kChunkSteps;
   constexpr Index kChunkBytes = Codes::kBits * kWordsBytes, kL1LeadBytes = 1024;
-  const Index panel = vector / kPanelVectors, stride = slab.stride;
+  const Index panel = vector / kPanelVectors;
+  Vec* totals = slab.sums[token] + vector;
   const Ints levels = slab.levels;
   Ints sums[Tokens][kVectors];
   x += token;
@@ -60,18 +65,27 @@ template <class Codes, class Dot, bool Halves, int Tokens>
   };
   const auto add_up = [&](Index span) __attribute__((always_inline)) {
     const Index group = span >> slab.group_shift;
+    // Hidden, or the compiler would keep these from span to span, in registers that it lacks.
+    if constexpr (2 * Tokens * kVectors > kAccumulators) asm volatile("" : "+r"(totals));
     KVPASS_UNROLL for (int r = 0; r < kVectors; ++r) {
       const Vec scales = slab.factors[vector + r].scales[group];
-      float* totals = slab.sums[panel + r / kPanelVectors] + r % kPanelVectors * kLanes + token * stride;
       KVPASS_UNROLL for (int t = 0; t < Tokens; ++t) {
         const Vec sum = __builtin_convertvector(Dot::total(sums[t][r], x[t].spans[span].first), Vec);
-        store(totals + t * stride, madd(sum, scales * x[t].spans[span].scale, load(totals + t * stride)));
+        Vec& total = totals[t * kBandVectors + r];
+        total = madd(sum, scales * x[t].spans[span].scale, total);
       }
     }
   };
   const auto fetch_ahead = [&](Index chunk) __attribute__((always_inline)) {
     const Index begin = fetched + chunk * slab.bytes_a_chunk;
-    for (Index at = begin, end = lesser(slab.bytes, begin + slab.bytes_a_chunk); at < end; at += kCacheLine) {
+    const Index end = lesser(slab.bytes, begin + slab.bytes_a_chunk);
+    if (slab.is_straight) {
+      for (Index at = begin; at < end; at += kCacheLine) {
+        KVPASS_UNROLL for (int p = 0; p < kPanels; ++p) prefetch(slab.ahead[panel + p], at);
+      }
+      return;
+    }
+    for (Index at = begin; at < end; at += kCacheLine) {
       KVPASS_UNROLL for (int p = 0; p < kPanels; ++p) prefetch_to_l2(slab.ahead[panel + p], at);
     }
     if (token == 0) {
@@ -108,6 +122,7 @@ class PackedMatmul {
   struct Room {
     BandSlab slab;
     Ints bytes[kBandPanels][kSlab / 4][kPanelVectors];
+    Vec sums[kBatchTokens + kPackedTokens][kBandVectors];
   };
 
   static Index slabs_of(Index columns) { return ceil_div(columns, kSlab); }
@@ -125,27 +140,43 @@ class PackedMatmul {
     }
   }
 
+  // Those that multiply() reads.
+  ReadAhead streams_of(Index first, Index count) const {
+    static_assert(ReadAhead::kStreams == kBandPanels);
+    first += packing_.first_row;
+    const Index first_panel = first / kPanel, panels = ceil_div(first + count, kPanel) - first_panel;
+    const Index run = ceil_div(panels, kBandPanels);
+    ReadAhead ahead{{}, 0, run * packing_.panel_bytes};
+    for (Index p = 0; p < kBandPanels; ++p) {
+      ahead.streams[p] = std::uintptr_t(slab_of(weight_, first_panel + lesser(p * run, panels - 1), 0));
+    }
+    return ahead;
+  }
+
   // Returns the sums of `count` rows, which lie within `sums`. Its rows need kBand columns to spare.
   const float* multiply(Index first, Index count, float* sums, Index stride, Room& room) const {
     first += packing_.first_row;
     const Index first_panel = first / kPanel, panels = ceil_div(first + count, kPanel) - first_panel;
     // A band's panels come from far-apart runs: a few long streams are what a prefetcher follows best.
-    const Index run = ceil_div(panels, kBandPanels), lead = tokens_ > 2 ? kLongLeadBytes : kLeadBytes;
+    const Index run = ceil_div(panels, kBandPanels);
+    const bool is_straight = streams_into_l1 && tokens_ <= kPackedTokens;
+    const Index lead = is_straight ? kStraightLeadBytes : tokens_ > 2 ? kLongLeadBytes : kLeadBytes;
     const auto start_of = [&](Index p, Index i, Index slab) {
       return slab_of(weight_, first_panel + lesser(p * run + i, panels - 1), slab);
     };
     for (Index at = 0; at < lead; at += kCacheLine) {
       for (Index p = 0; p < kBandPanels; ++p) prefetch_to_l2(start_of(p, 0, 0), at);
     }
-    for (Index token = 0; token < tokens_; ++token) {
-      for (Index i = 0; i < run * kBand; i += kLanes) store(sums + token * stride + i, Vec{});
-    }
 
     BandSlab& band = room.slab;
     band.levels = levels_of(packing_);
-    band.stride = stride;
+    band.sums = room.sums;
+    band.is_straight = is_straight;
     band.span_chunks = packing_.span / kChunk;
     band.group_shift = __builtin_ctzll(packing_.group / packing_.span);
+    for (Index token = 0; token < tokens_; ++token) {
+      KVPASS_UNROLL for (int v = 0; v < kBandVectors; ++v) room.sums[token][v] = Vec{};
+    }
     for (Index i = 0; i < run; ++i) {
       for (Index slab = 0; slab < slabs_of(packing_.columns); ++slab) {
         band.chunks = inputs_in(packing_, slab) / kChunk;
@@ -156,12 +187,18 @@ class PackedMatmul {
           }
           band.codes[p] = start + packing_.codes_at;
           band.ahead[p] = start + lead;
-          band.sums[p] = sums + (p * run + i) * kPanel;
         }
         const RoundedSlab* x = inputs_ + slab * tokens_;
         with_codes(packing_,
                    [&](auto codes, auto halves) { add_products<decltype(codes), halves>(room, x); });
         if (packing_.offsets != Offsets::none) add_offsets(band, x);
+      }
+      for (Index token = 0; token < tokens_; ++token) {
+        KVPASS_UNROLL for (int v = 0; v < kBandVectors; ++v) {
+          const Index panel = v / kPanelVectors * run + i;
+          store(sums + token * stride + panel * kPanel + v % kPanelVectors * kLanes, room.sums[token][v]);
+          room.sums[token][v] = Vec{};
+        }
       }
     }
     return sums + first % kPanel;
@@ -214,18 +251,15 @@ class PackedMatmul {
   void add_offsets(const BandSlab& band, const RoundedSlab* x) const {
     const Index spans = band.chunks * kChunk / packing_.span;
     for (Index token = 0; token < tokens_; ++token) {
-      const auto place = [&](int v) {
-        return band.sums[v / kPanelVectors] + v % kPanelVectors * kLanes + token * band.stride;
-      };
       Vec totals[kBandVectors];
-      KVPASS_UNROLL for (int v = 0; v < kBandVectors; ++v) totals[v] = load(place(v));
+      KVPASS_UNROLL for (int v = 0; v < kBandVectors; ++v) totals[v] = band.sums[token][v];
       for (Index span = 0; span < spans; ++span) {
         const Vec sum = splat(x[token].spans[span].sum);
         KVPASS_UNROLL for (int v = 0; v < kBandVectors; ++v) {
           totals[v] = madd(band.factors[v].offsets[span >> band.group_shift], sum, totals[v]);
         }
       }
-      KVPASS_UNROLL for (int v = 0; v < kBandVectors; ++v) store(place(v), totals[v]);
+      KVPASS_UNROLL for (int v = 0; v < kBandVectors; ++v) band.sums[token][v] = totals[v];
     }
   }
 

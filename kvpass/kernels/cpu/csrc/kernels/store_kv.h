@@ -10,7 +10,13 @@ inline void rotate(const Rotary& rotary, Index token, const float* x, float* out
   if (!rotary.cos.data) return convert_row(x, out, size);
   const float *cos = row(rotary.cos, token), *sin = row(rotary.sin, token);
   const Index *first = rotary.first.data(), *second = rotary.second.data();
-  for (Index j = 0; j < size; ++j) out[j] = x[first[j]] * cos[j] + x[second[j]] * sin[j];
+  if (rotary.is_in_runs) {
+    for (Index j = 0; j < size; j += kLanes) {
+      store(out + j, load(x + first[j]) * load(cos + j) + load(x + second[j]) * load(sin + j));
+    }
+  } else {
+    for (Index j = 0; j < size; ++j) out[j] = x[first[j]] * cos[j] + x[second[j]] * sin[j];
+  }
 }
 
 template <class T>

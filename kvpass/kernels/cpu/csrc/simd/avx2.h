@@ -82,9 +82,9 @@ KVPASS_INLINE Vec sum_groups(const Vec* v) {
   return _mm256_shuffle_ps(a, b, 0x44) + _mm256_shuffle_ps(a, b, 0xee);
 }
 
-// Lane i of the result is the sum of v[i]'s lanes, each summed in the same order.
-KVPASS_INLINE Vec sum_each(const Vec* v) {
-  const Vec a = sum_groups(v), b = sum_groups(v + 4);
+// From sum_groups() of v[0] to v[3], v[4] to v[7] and so on: in lane i, the sum of v[i]'s lanes.
+KVPASS_INLINE Vec add_groups(const Vec* groups) {
+  const Vec a = groups[0], b = groups[1];
   return _mm256_permute2f128_ps(a, b, 0x20) + _mm256_permute2f128_ps(a, b, 0x31);
 }
 

@@ -64,13 +64,12 @@ KVPASS_INLINE Vec sum_groups(const Vec* v) {
   return _mm512_shuffle_ps(a, b, 0x44) + _mm512_shuffle_ps(a, b, 0xee);
 }
 
-// Lane i of the result is the sum of v[i]'s lanes, each summed in the same order.
-KVPASS_INLINE Vec sum_each(const Vec* v) {
+// From sum_groups() of v[0] to v[3], v[4] to v[7] and so on: in lane i, the sum of v[i]'s lanes.
+KVPASS_INLINE Vec add_groups(const Vec* groups) {
   const auto fold_quarters = [](Vec a, Vec b) -> Vec {
     return _mm512_shuffle_f32x4(a, b, 0x88) + _mm512_shuffle_f32x4(a, b, 0xdd);
   };
-  return fold_quarters(fold_quarters(sum_groups(v), sum_groups(v + 4)),
-                       fold_quarters(sum_groups(v + 8), sum_groups(v + 12)));
+  return fold_quarters(fold_quarters(groups[0], groups[1]), fold_quarters(groups[2], groups[3]));
 }
 
 }  // namespace kvpass::KVPASS_VARIANT

@@ -67,8 +67,8 @@ KVPASS_INLINE Vec sum_groups(const Vec* v) {
   return vpaddq_f32(vpaddq_f32(v[0], v[1]), vpaddq_f32(v[2], v[3]));
 }
 
-// Lane i of the result is the sum of v[i]'s lanes, each summed in the same order.
-KVPASS_INLINE Vec sum_each(const Vec* v) { return sum_groups(v); }
+// From sum_groups() of v[0] to v[3], v[4] to v[7] and so on: in lane i, the sum of v[i]'s lanes.
+KVPASS_INLINE Vec add_groups(const Vec* groups) { return groups[0]; }
 
 }  // namespace kvpass::KVPASS_VARIANT
 

@@ -97,7 +97,7 @@ KVPASS_INLINE float sum_lanes(Vec x) {
 
 using Quad = float __attribute__((vector_size(16)));
 
-// What sum_each() gives for four vectors, to the bit.
+// What sum_groups() and add_groups() give for four vectors, to the bit.
 KVPASS_INLINE Quad sum_four(const Vec* v) {
   const Vec groups = sum_groups(v);
   const auto group = [&](int i) {
@@ -125,6 +125,10 @@ struct FloatDot {
   }
   static KVPASS_INLINE Vec accumulate(Register a, Register b, Vec sum) { return madd(a, b, sum); }
 };
+
+// Whether it also has what a PairProduct needs.
+template <class Dot>
+constexpr bool kMultipliesPairs = false;
 
 // Each instruction set also names a ByteDot<Largest>. Its accumulate() adds to each lane the products of
 // four unsigned levels, less kBias, with four signed inputs. Most keep their sums as they are:
