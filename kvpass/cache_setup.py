@@ -23,7 +23,8 @@ from kvpass.runtime.cache.spread_storage import SpreadStorage
 from kvpass.runtime.chunks.blending import Blender
 from kvpass.runtime.chunks.repair import DEFAULT_SHARE
 from kvpass.runtime.decoder import Decoder
-from kvpass.runtime.engine import Engine, reporting_memory
+from kvpass.runtime.engine import Engine
+from kvpass.runtime.out_of_memory import reporting_memory
 from kvpass.sizes import free_memory, parse_size
 
 _HOST_SHARE_OF_FREE_MEMORY, _HOST_TIMES_BUDGET = 0.25, 4

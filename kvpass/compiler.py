@@ -23,7 +23,7 @@ from kvpass.passes.pipeline import DECODER_PASSES, run_passes
 from kvpass.runtime.cache.budget import SHARE_OF_FREE_MEMORY
 from kvpass.runtime.cache.sealed_plan import with_sealed_blocks
 from kvpass.runtime.decoder import Decoder
-from kvpass.runtime.engine import reporting_memory
+from kvpass.runtime.out_of_memory import reporting_memory
 from kvpass.runtime.streaming.rewrite import ONLY_THE_RING
 from kvpass.self_check import self_check
 from kvpass.sizes import parse_size, total_memory
@@ -66,12 +66,16 @@ def _compiled(model: PreTrainedModel, checked_decoder: Callable[[Plan], Decoder]
 def _make_plan(model: PreTrainedModel) -> Plan:
     layout = "kvpass: compiling, {desc} ({n}/{total}, {elapsed})"
     with tqdm(total=len(DECODER_PASSES), desc="capture", bar_format=layout, leave=False) as progress:
+        stages = ["capture"]
 
         def on_pass(name: str) -> None:
+            stages.append(name)
             progress.update()
             progress.set_description_str(name)
 
-        return lower(run_passes(capture(model), DECODER_PASSES, on_pass).graph)
+        with _any_failure_falls_back(lambda: f" (in {stages[-1]})"):
+            graph = run_passes(capture(model), DECODER_PASSES, on_pass).graph
+        return lower(graph)
 
 
 def _checked_decoder(
@@ -100,7 +104,7 @@ def _free_what_was_left(model: PreTrainedModel, has_cycles: bool) -> None:
 
 
 @contextmanager
-def _any_failure_falls_back() -> Iterator[None]:
+def _any_failure_falls_back(place: Callable[[], str] = str) -> Iterator[None]:
     # Capture runs code that kvpass has never seen, and whatever that raises, the original may still work.
     try:
         with reporting_memory():
@@ -109,4 +113,4 @@ def _any_failure_falls_back() -> Iterator[None]:
         raise
     except Exception as error:
         cause = next(iter(str(error).splitlines()), "")
-        raise Unsupported(f"compiling it failed with {type(error).__name__}: {cause}") from error
+        raise Unsupported(f"compiling it failed with {type(error).__name__}: {cause}{place()}") from error

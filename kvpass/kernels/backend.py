@@ -12,7 +12,7 @@ from kvpass.kernels.step import Step
 
 # Raise this with any change to the bits that a backend computes, or to how weights are rounded, so that
 # KV and packed weights on disk are not mixed with it.
-NUMERICS_VERSION = 1
+NUMERICS_VERSION = 2
 
 
 class Bounds(NamedTuple):

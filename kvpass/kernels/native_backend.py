@@ -136,7 +136,8 @@ class NativeBackend(Backend):
     def _rows(self, value: Slot, step: Step) -> Tensor:
         slot, offset, width = self._layout.places[value]
         rows = step.wanted if self._layout.buffers[slot].on_wanted else step.token_ids
-        return self._bound[Slot(slot)][: len(rows), offset : offset + width]
+        whole = self._bound[Slot(slot)][: len(rows)]
+        return whole if width == self._layout.buffers[slot].width else whole[:, offset : offset + width]
 
     def _run_on_torch(self, instruction: Instruction, step: Step) -> float:
         """Returns the seconds that it took."""

@@ -141,6 +141,7 @@ def attend(
     second: Sequence[int] = (),
     sealed: Tensor | None = None,
     bits: int = 0,
+    round_inputs: bool = False,  # the model computed both products in 16 bits, so a backend may too
 ) -> Tensor:
     """Rotates the queries. Each then reads its sequence's stored positions up to its own.
 

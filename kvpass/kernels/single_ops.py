@@ -4,12 +4,16 @@ import math
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from kvpass.errors import KVPassError
 from kvpass.kernels import reference
+from kvpass.kernels.cpu.extension import OBSTACLE
+from kvpass.kernels.cpu.variants import native_backends
 from kvpass.kernels.packed import Format, PackedMatrix, Rounded
 from kvpass.kernels.program import WIDEST_HEAD, Columns, Pool, Program
 from kvpass.kernels.selection import make_program
@@ -149,6 +153,24 @@ class SingleOps:
             call.run("attend", out, arguments | pools, step(last_read))
         return out.to(q.dtype).unflatten(2, (heads, value_size)).transpose(1, 2)
 
+    def linear(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
+        """Writes x @ weight.T, with x perhaps rounded to bf16. Each may be some columns of a larger matrix."""
+        with self._call() as call:
+            operands = {"x": call.matrix(x), "weights": [call.matrix(weight)], "round_inputs": True}
+            call.program.add("linear", call.matrix(out), operands)
+            call.program.run(0, 1, _step_of([0] * len(x)))
+
+    def store_kv(
+        self, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, step: Step, **rotation: Any
+    ) -> None:
+        """As the reference does."""
+        with self._call() as call:
+            given = {"k": k, "v": v, **rotation}
+            operands = {name: call.matrix(x) if isinstance(x, Tensor) else x for name, x in given.items()}
+            for name, pool in (("keys", keys), ("values", values)):
+                operands[name] = Pool(call.matrix(pool).slot, pool.shape[1:])
+            call.run("store_kv", None, operands, step)
+
     def unpack(self, matrix: PackedMatrix, indices: list[int], out: Tensor) -> None:
         """Writes what `matrix.unpack` gives."""
         with self._call() as call:
@@ -174,3 +196,10 @@ class SingleOps:
             yield _Call(self._local.program)
         finally:
             self._local.program.clear()
+
+
+@cache
+def native_ops() -> SingleOps:
+    if not native_backends():
+        raise KVPassError(f"Weights cannot be rounded, as {OBSTACLE}.")
+    return SingleOps(next(iter(native_backends())))

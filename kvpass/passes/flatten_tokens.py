@@ -72,6 +72,8 @@ class FlattenTokens(Pass):
     proof that the model can be run a few tokens at a time: an op that mixes tokens has no flat form.
     """
 
+    preserves_computation = False
+
     def rewrite_graph(self, graph: Graph) -> None:
         inputs = [find_input(graph, role) for role in ("token_ids", "positions")]
         self._tokens = val(inputs[0]).numel()

@@ -32,7 +32,7 @@ class Depends(IntEnum):
 class Pass(Transformation):
     """Offers every node to `rewrite`, in order, and then drops the nodes that nothing uses."""
 
-    preserves_computation = True
+    preserves_computation = True  # for optimum: the graph keeps its inputs and its results
 
     def transform(self, graph_module: GraphModule) -> GraphModule:
         graph = graph_module.graph

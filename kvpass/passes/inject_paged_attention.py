@@ -1,3 +1,4 @@
+import torch
 from torch.fx import Graph
 
 from kvpass.kernels import reference
@@ -14,6 +15,8 @@ class InjectPagedAttention(Pass):
     sequences. Each layer's pool and the step become inputs.
     """
 
+    preserves_computation = False
+
     def rewrite_graph(self, graph: Graph) -> None:
         step = insert_input(graph, "step")
         for layer, node in enumerate(graph.find_nodes(op="call_function", target=causal_attention)):
@@ -28,4 +31,6 @@ class InjectPagedAttention(Pass):
             paged = {"keys": keys, "values": values, "step": step}
             insert(node, None, reference.store_kv, k=given["k"], v=given["v"], **paged)
             scoring = {name: given[name] for name in ("scale", "window", "softcap")}
-            replace(node, reference.attend, q=given["q"], **paged, **scoring)
+            replace(
+                node, reference.attend, q=given["q"], **paged, **scoring, round_inputs=dtype != torch.float32
+            )

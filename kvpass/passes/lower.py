@@ -63,7 +63,7 @@ def lower(graph: Graph) -> Plan:
         logits=slots[logits],
         stable_length=graph.output_node().meta.get("stable_length"),
         last_position=slots.get(_last_position(graph, step)),
-        embeddings=slots.get(_embeddings(graph, step)),
+        embeddings=slots.get(_embeddings(step)),
     )
 
 
@@ -74,7 +74,7 @@ def _last_position(graph: Graph, step: list[Node]) -> Any:
     return None if frozen[0] in ancestors(step) else frozen[0]
 
 
-def _embeddings(graph: Graph, step: list[Node]) -> Any:
+def _embeddings(step: list[Node]) -> Any:
     marked = [node for node in step if node.meta.get("is_embeddings")]
     if len(marked) != 1:
         return None

@@ -21,7 +21,7 @@ from kvpass.kernels.sampling import Truncation, draw
 _WARPERS = (TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, MinPLogitsWarper)
 
 
-class Columns:
+class PaddedIds:
     """The padded [batch, length] ids. They become a tensor only when someone asks."""
 
     def __init__(self, prompt: Tensor) -> None:
@@ -45,19 +45,21 @@ class Chooser:
     def __init__(self, processors: LogitsProcessorList, samples: bool, shows_scores: bool) -> None:
         self._samples = samples
         self._processors = processors
-        self._warpers: dict[str, Any] = {}  # the last processors, if the draw can do their work
+        warped: dict[str, Any] = {}  # by the last processors, if the draw can do their work
         if samples and not shows_scores and type(processors) is LogitsProcessorList:
             self._processors = LogitsProcessorList(processors)
             for name, kind in reversed(list(zip(Truncation._fields, _WARPERS, strict=True))):
                 if self._processors and _is_plain(self._processors[-1], kind):
-                    self._warpers[name] = self._processors.pop()
+                    warped[name] = getattr(self._processors.pop(), name)
+        self._truncation = Truncation(**warped)
+        self.calls_processors = bool(self._processors)
 
-    def scores(self, columns: Columns, logits: Tensor) -> Tensor:
-        return self._processors(columns.tensor, logits) if self._processors else logits
+    def scores(self, ids: PaddedIds, logits: Tensor) -> Tensor:
+        return self._processors(ids.tensor, logits) if self._processors else logits
 
     def choose(self, scores: Tensor) -> list[int]:
         if self._samples:
-            return draw(scores, Truncation(**{name: getattr(w, name) for name, w in self._warpers.items()}))
+            return draw(scores, self._truncation)
         if scores.is_cpu and scores.dtype == torch.float32:
             # The same choice, ties and NaN included, in a tenth of the time.
             return scores.numpy(force=True).argmax(axis=-1).tolist()
@@ -78,10 +80,10 @@ class Stopper:
         known = set(map(id, self._lengths + ends))
         self._others = StoppingCriteriaList(criterion for criterion in criteria if id(criterion) not in known)
 
-    def stops(self, columns: Columns, tokens: list[int], scores: tuple[Tensor, ...] | None) -> list[bool]:
+    def stops(self, ids: PaddedIds, tokens: list[int], scores: tuple[Tensor, ...] | None) -> list[bool]:
         """For each row, after these latest tokens."""
-        is_full = any(columns.length >= criterion.max_length for criterion in self._lengths)
-        others = self._others(columns.tensor, scores).tolist() if self._others else [False] * len(tokens)
+        is_full = any(ids.length >= criterion.max_length for criterion in self._lengths)
+        others = self._others(ids.tensor, scores).tolist() if self._others else [False] * len(tokens)
         return [is_full or token in self._ends or other for token, other in zip(tokens, others, strict=True)]
 
 

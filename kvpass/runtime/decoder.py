@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,32 +21,10 @@ from kvpass.runtime.parallel.ranks import ALONE, Ranks
 from kvpass.runtime.parallel.sharding import shard
 from kvpass.runtime.parallel.spread import SpreadBackend, devices_of
 from kvpass.runtime.position_table import PositionRows
+from kvpass.runtime.queries import Queries
 from kvpass.runtime.streaming.rewrite import look_up_in_files, stream
 from kvpass.weights.binding import bind_weights, constants_of
 from kvpass.weights.packed_tensor import contents_of
-
-
-class Queries(NamedTuple):
-    """Of one layer, and how it scores keys with them."""
-
-    rotated: Tensor  # [tokens, heads, size]
-    scale: float
-    window: int
-
-    def grouped(self, kv_heads: int) -> Tensor:
-        """[tokens, kv_heads, group, size], scaled."""
-        return self.rotated.unflatten(1, (kv_heads, -1)) * self.scale
-
-    def shares_of(
-        self, keys: Tensor
-    ) -> Tensor:  # [kv_heads, length, size] -> [kv_heads, group, tokens, length]
-        """Their attention, if they are those of the last positions."""
-        scores = torch.einsum("thgd,hsd->hgts", self.grouped(len(keys)).to(keys.device), keys.float())
-        places = torch.arange(keys.shape[1], device=keys.device)
-        ages = places[-len(self.rotated) :, None] - places
-        return scores.masked_fill_((ages < 0) | (ages >= (self.window or len(places))), -torch.inf).softmax(
-            -1
-        )
 
 
 class Decoder:

@@ -1,4 +1,7 @@
-"""The one loop under every caller: admit requests, build a flat step, run it, hand out the logits."""
+"""The loop under every caller: admit requests, build a flat step, run it, hand out the logits.
+
+Only scoring chooses its own steps, as it wants logits that no token is chosen from.
+"""
 
 import dataclasses
 import math
@@ -21,11 +24,11 @@ from kvpass.runtime.cache.shortage import explain_shortage
 from kvpass.runtime.chunks.blending import Blender
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.draft import Draft, Verified
+from kvpass.runtime.out_of_memory import reporting_memory
 from kvpass.runtime.parallel.drafts import leaders_drafts
 from kvpass.runtime.position_table import MOST_POSITIONS
 from kvpass.runtime.request import Request
 from kvpass.runtime.scheduler import Batch, Scheduler
-from kvpass.torch_private import is_out_of_memory
 
 
 class Engine:
@@ -120,7 +123,7 @@ class Engine:
                         self._torn = False
                         raise OutOfRoom(explain_shortage(cache, requests, shortage)) from None
                 else:
-                    self._step(times, self._with_room(drafts) if drafts else {}, open_room)
+                    self._run_batch(times, self._with_room(drafts) if drafts else {}, open_room)
                     return True
             return False
 
@@ -246,7 +249,9 @@ class Engine:
                 self._scheduler.clear()
                 cache.clear()
 
-    def _step(self, times: OpTimes | None, drafts: Mapping[Request, Draft], open_room: int | None) -> None:
+    def _run_batch(
+        self, times: OpTimes | None, drafts: Mapping[Request, Draft], open_room: int | None
+    ) -> None:
         batch = self._scheduler.next_batch(self._cache.budget.spare_blocks, drafts, open_room)
         for request, end in batch.ends:
             self._cache.open_up_to(request, end)
@@ -257,13 +262,14 @@ class Engine:
         self._torn = True
         finishing = batch.finishing
         # A draft token whose KV overflows can spoil its neighbours' sums, so the next step goes without.
-        if len(logits) > len(finishing) and logits[:, 0].isnan().any():
+        if len(step.wanted) > len(finishing) and logits[:, 0].isnan().any():
             return
-        pieces = logits.split(list(finishing.values())) if finishing else ()
-        for request, rows in zip(finishing, pieces, strict=True):
-            request.logits = rows[0]
+        for (request, nodes), row in zip(
+            finishing.items(), accumulate(finishing.values(), initial=0), strict=False
+        ):
+            request.logits = logits[row]
             if draft := batch.drafts.get(request):
-                request.verified = Verified(draft, len(request.tokens) - 1, rows)
+                request.verified = Verified(draft, len(request.tokens) - 1, logits[row : row + nodes])
             self._scheduler.remove(request)
         for request, end in batch.ends:
             self._cache.advance(request, end)
@@ -352,15 +358,3 @@ def _pass_switch(cache: PrefixCache, request: Request) -> None:
             request.make_long()
         else:
             request.is_private = True  # no prompt would ever have KV from both tables
-
-
-@contextmanager
-def reporting_memory() -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise KVPassError(
-            "The machine ran out of memory. Free some, use fewer or shorter prompts, or lower cache_memory."
-        ) from error

@@ -13,7 +13,7 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 from kvpass import debug
 from kvpass.errors import Unsupported
 from kvpass.runtime.beams import Beams
-from kvpass.runtime.choosing import Chooser, Columns, Stopper
+from kvpass.runtime.choosing import Chooser, PaddedIds, Stopper
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.progress import Progress
 from kvpass.runtime.prompts import requests_for
@@ -83,25 +83,29 @@ class EngineLoop(DecodingLoop):
         scores: tuple[Tensor, ...] | None = () if returns_details and config.output_scores else None
         raw_logits: tuple[Tensor, ...] | None = () if returns_details and config.output_logits else None
         chooser = Chooser(call["logits_processor"], config.do_sample, shows_scores=scores is not None)
-        columns, stopper = Columns(input_ids), Stopper(call["stopping_criteria"])
+        ids, stopper = PaddedIds(input_ids), Stopper(call["stopping_criteria"])
         # With no end id, finished rows go on generating until all have stopped.
         pad = pad_token(config) if stopper.knows_an_end else None
         running, stopped, ranks = requests, [False] * len(requests), self._engine.ranks
+        # Logits that a processor or the caller gets must be a copy.
+        is_unseen, device = not (chooser.calls_processors or returns_details), input_ids.device
 
         self._engine.run(running, times[0])
         progress.reuse = [request.reuse for request in requests if request.reuse]
         while True:
             # A row that has stopped keeps its last logits: what is drawn from them is thrown away.
-            logits = torch.stack([request.logits for request in requests]).to(input_ids.device)  # type: ignore[misc]
-            processed = chooser.scores(columns, logits)
+            rows: list[Any] = [request.logits for request in requests]
+            logits = rows[0][None] if is_unseen and len(rows) == 1 else torch.stack(rows)
+            logits = logits.to(device)
+            processed = chooser.scores(ids, logits)
             scores = None if scores is None else (*scores, processed)
             raw_logits = None if raw_logits is None else (*raw_logits, logits)
             tokens = ranks.leaders("choosing tokens", chooser.choose(processed))
             if pad is not None and any(stopped):
                 tokens = [int(pad) if done else token for token, done in zip(tokens, stopped, strict=True)]
             progress.add_tokens(len(requests) - (0 if pad is None else sum(stopped)))
-            columns.append(tokens)
-            stops = ranks.leaders("deciding to stop", stopper.stops(columns, tokens, scores))
+            ids.append(tokens)
+            stops = ranks.leaders("deciding to stop", stopper.stops(ids, tokens, scores))
             stopped = [bool(before or now) for before, now in zip(stopped, stops, strict=True)]
             if streamer is not None:
                 streamer.put(torch.tensor(tokens, device="cpu"))
@@ -126,6 +130,6 @@ class EngineLoop(DecodingLoop):
             if table is not None:
                 debug.show(f"{phase} ops", str(table))
         if not returns_details:
-            return columns.tensor
+            return ids.tensor
         cache = {CACHE_ARGUMENT: call.get(CACHE_ARGUMENT)}
-        return GenerateDecoderOnlyOutput(sequences=columns.tensor, scores=scores, logits=raw_logits, **cache)
+        return GenerateDecoderOnlyOutput(sequences=ids.tensor, scores=scores, logits=raw_logits, **cache)

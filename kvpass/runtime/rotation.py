@@ -13,6 +13,15 @@ from kvpass.kernels.plan import Instruction, Plan, Slot
 _CAUSE = "the model's positions are not just a rotation of its keys and queries"
 
 
+class Move(NamedTuple):
+    """Of keys to other positions, as the arguments of `store_kv` that make it."""
+
+    cos: Tensor
+    sin: Tensor
+    first: Sequence[int]
+    second: Sequence[int]
+
+
 class Rotation(NamedTuple):
     """As `store_kv` applies it. `cos` and `sin` are where those begin in a row of the position table."""
 
@@ -21,8 +30,8 @@ class Rotation(NamedTuple):
     first: tuple[int, ...]
     second: tuple[int, ...]
 
-    def between(self, old: Tensor, new: Tensor) -> Callable[[Tensor], Tensor]:
-        """For keys as [heads, tokens, size], from the table's rows for where they were and where they go.
+    def move(self, old: Tensor, new: Tensor) -> Move:
+        """From the table's rows for where keys were, and for where they go.
 
         Two columns of a key come from the same two inputs, so each pair's 2 x 2 matrix is undone and redone.
         """
@@ -33,8 +42,14 @@ class Rotation(NamedTuple):
         own = (new_a * b[:, partners] - new_b * a[:, partners]) / determinant
         own = own.where(~is_alone, (new_a + new_b) / (a + b))
         other = ((new_b * a - new_a * b) / determinant).masked_fill(is_alone, 0)
+        return Move(own, other, range(len(partners)), self.partners())
+
+    def between(self, old: Tensor, new: Tensor) -> Callable[[Tensor], Tensor]:
+        """The same move, for keys as [heads, tokens, size]."""
+        move = self.move(old, new)
+        partners = torch.tensor(move.second, device=old.device)
         # Keys lie in a block with their tokens side by side.
-        own, other = own.T.contiguous(), other.T.contiguous()
+        own, other = move.cos.T.contiguous(), move.sin.T.contiguous()
 
         def moved(keys: Tensor) -> Tensor:
             columns = keys.mT.float()

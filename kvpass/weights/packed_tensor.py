@@ -6,7 +6,6 @@ torch's ops see its values, unpacked on demand.
 import dataclasses
 import threading
 from collections.abc import Callable, Iterator
-from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -15,10 +14,9 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from kvpass.errors import KVPassError
-from kvpass.kernels.cpu.extension import OBSTACLE
 from kvpass.kernels.cpu.variants import native_backends
 from kvpass.kernels.packed import Format, PackedMatrix, row_runs
-from kvpass.kernels.single_ops import SingleOps
+from kvpass.kernels.single_ops import native_ops
 from kvpass.torch_private import OpOverload, WrapperTensor, mutates
 from kvpass.weights.file_matrix import FileMatrix
 
@@ -193,13 +191,6 @@ def place_of(tensor: Tensor) -> object:
     if (matrix := file_matrix_of(tensor)) is not None:
         return matrix.file, matrix.start
     return contents_of(tensor).untyped_storage().data_ptr()
-
-
-@cache
-def native_ops() -> SingleOps:
-    if not native_backends():
-        raise KVPassError(f"Weights cannot be rounded, as {OBSTACLE}.")
-    return SingleOps(next(iter(native_backends())))
 
 
 def _scratch(size: int, device: torch.device) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from kvpass.errors import KVPassError
 from kvpass.kernels.packed import ROTATION, Format, PackedMatrix, row_runs
-from kvpass.weights.packed_tensor import native_ops
+from kvpass.kernels.single_ops import native_ops
 
 # Rotated weights are close to normally distributed, so these lie closer together in the middle.
 _LEVELS = (1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241)

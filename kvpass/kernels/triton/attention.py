@@ -276,6 +276,7 @@ def attend(
     bias: Tensor | None = None,
     sealed: Tensor | None = None,
     bits: int = 0,
+    round_inputs: bool = False,  # it multiplies in the KV's dtype either way
     **rotation: Any,
 ) -> list[Launch]:
     pools, heads = pools_of(keys, values, sealed, bits)

@@ -12,6 +12,7 @@ _CAN_GIVE_BACK = hasattr(mmap, "MADV_DONTNEED")
 _HAS_USUAL_FLAGS = platform.system() == "Linux" and platform.machine() in ("x86_64", "aarch64")
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if _HAS_USUAL_FLAGS else 0)
 _LEAST_BYTES = 64 << 20
+_LEAST_ROW_IN_HUGE_PAGES = 256 << 10  # smaller ones would take far more memory than they count for
 
 
 class Arena:
@@ -34,6 +35,10 @@ class Arena:
                 mapping = mmap.mmap(
                     -1, max(count, self._most_rows) * row_bytes, mmap.MAP_PRIVATE | _NO_RESERVE
                 )
+        if mapping is not None and row_bytes >= _LEAST_ROW_IN_HUGE_PAGES:
+            # Attention reads a little of every block, so in small pages it keeps missing the TLB.
+            with contextlib.suppress(AttributeError, OSError):
+                mapping.madvise(mmap.MADV_HUGEPAGE)
         if mapping is None:
             most = self._most_rows if limit_bytes is None else limit_bytes // row_bytes
             # Each move costs a GPU its graphs, so the first ones are skipped.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from torch import Tensor
 
-from kvpass.runtime.decoder import Queries
+from kvpass.runtime.queries import Queries
 
 DEFAULT_SHARE = 0.15
 # The first tokens after a seam read most of what now stands before them.

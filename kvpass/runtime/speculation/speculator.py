@@ -106,7 +106,7 @@ class Speculator:
                 drafter.finish(requests)
 
     def __enter__(self) -> None:
-        pass
+        """However the block ends, the requests that it ran are finished."""
 
     def __exit__(self, *_: object) -> None:
         self.finish(list(self._read))

@@ -82,7 +82,8 @@ def assert_same(ours, plain, inputs, texts=None, **settings):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("kv", tiny.KV_FORMATS)
 def test_logits_are_bit_identical_on_any_path_through_a_tree(foretold, backend, dtype, kv):
-    models = twins(dtype=dtype, options={"backend": backend, "kv": kv})
+    # With heads of 32, bf16 attention multiplies in pairs where the CPU can.
+    models = twins(dtype=dtype, options={"backend": backend, "kv": kv}, head_dim=32)
     for inputs in (ALONE, BATCH):
         for settings in ({}, SAMPLED):
             foretold.clear()

@@ -7,6 +7,9 @@ import torch
 import xxhash
 from torch import Tensor
 
+from kvpass.kernels.cpu.variants import native_backends
+from kvpass.kernels.single_ops import native_ops
+
 
 @dataclass(frozen=True, eq=False)
 class Basis:
@@ -14,7 +17,7 @@ class Basis:
 
     means: Tensor  # [channels]
     steps: Tensor  # [channels]
-    components: list[Tensor]  # for each group [its channels, its codes] in fp16, with orthonormal columns
+    components: list[Tensor]  # for each group [its channels, its codes] in bf16, with orthonormal columns
     order: Tensor  # [codes], from the one that varies most
 
     @cached_property
@@ -27,8 +30,12 @@ class Basis:
         state = xxhash.xxh3_128()
         for tensor in self.tensors.values():
             state.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-            state.update(tensor.numpy().tobytes())
+            state.update(tensor.flatten().view(torch.uint8).numpy())
         return state.digest()
+
+    @cached_property
+    def _places(self) -> Tensor:
+        return self.order.argsort()
 
     @property
     def nbytes(self) -> int:
@@ -37,21 +44,21 @@ class Basis:
     def codes_of(self, vectors: Tensor) -> Tensor:  # [channels, tokens] -> [codes, tokens]
         scaled = (vectors - self.means[:, None]).div_(self.steps[:, None])
         codes = vectors.new_empty(len(self.order), vectors.shape[1])
-        for component, channels, own in self._groups(scaled, codes):
-            torch.mm(component.T, channels, out=own)
+        for component, channels, own in self._groups(scaled, codes, dim=0):
+            torch.mm(component.float().T, channels, out=own)
         # To the nearest. A dead zone saves bits, but its errors all point one way, and cost more than those.
         return codes[self.order].round_()
 
-    def vectors_of(self, codes: Tensor) -> Tensor:
-        vectors = codes.new_empty(len(self.means), codes.shape[1])
-        for component, channels, own in self._groups(
-            vectors, torch.empty_like(codes).index_copy_(0, self.order, codes)
-        ):
-            torch.mm(component, own, out=channels)
-        return torch.addcmul(self.means[:, None], vectors, self.steps[:, None], out=vectors)
+    def vectors_of(self, codes: Tensor) -> Tensor:  # [codes, tokens] -> [tokens, channels]
+        vectors = codes.new_empty(codes.shape[1], len(self.means))
+        by_group = codes.T.contiguous().gather(1, self._places.expand(codes.shape[1], -1))
+        for component, channels, own in self._groups(vectors, by_group, dim=1):
+            if native_backends() and component.numel():
+                native_ops().linear(own, component, out=channels)
+            else:
+                channels.copy_(own @ component.float().T)
+        return torch.addcmul(self.means, vectors, self.steps, out=vectors)
 
-    def _groups(self, vectors: Tensor, codes: Tensor) -> "zip[tuple[Tensor, Tensor, Tensor]]":
+    def _groups(self, vectors: Tensor, codes: Tensor, dim: int) -> "zip[tuple[Tensor, Tensor, Tensor]]":
         channels, counts = zip(*(component.shape for component in self.components), strict=True)
-        return zip(
-            map(Tensor.float, self.components), vectors.split(channels), codes.split(counts), strict=True
-        )
+        return zip(self.components, vectors.split(channels, dim), codes.split(counts, dim), strict=True)

@@ -1,20 +1,25 @@
 """A block's KV as one vector a token: each layer's keys with their rotation undone, and then its values."""
 
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from kvpass.kernels import reference
+from kvpass.kernels.cpu.variants import native_backends
 from kvpass.kernels.plan import LayerKV
 from kvpass.kernels.sealed import SealedFormat
-from kvpass.kernels.step import BLOCK_SIZE
+from kvpass.kernels.single_ops import native_ops
+from kvpass.kernels.step import BLOCK_SIZE, Step
 from kvpass.runtime.cache.index import Place
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.rotation import Rotation, key_rotations
 
 
 class Channels:
-    """Works on packed blocks, on the CPU. Vectors are the columns of a [channels, tokens] tensor."""
+    """Works on packed blocks, on the CPU."""
 
     def __init__(self, decoder: Decoder) -> None:
         self.layers = decoder.backend.plan.layers
@@ -25,40 +30,46 @@ class Channels:
             layer.kv_heads * size for layer in self.layers for size in (layer.key_size, layer.value_size)
         ]
         self.count = sum(self._sizes)
+        self.in_widest_layer = max(map(operator.add, self._sizes[::2], self._sizes[1::2]))
 
     def of(self, packed: Tensor, sealed: bool, place: Place) -> Tensor:
-        """Of one block. Any thread may call it."""
+        """One block as [channels, tokens]. Any thread may call it."""
         vectors = torch.empty(self.count, BLOCK_SIZE, dtype=torch.float32, device="cpu")
-        turn = self._turning(place, BLOCK_SIZE, undo=True)
-        for layer, rotation, stored, (keys, values) in zip(
-            self.layers, self.rotations, self._stored(packed[None], sealed), self.parts(vectors), strict=True
-        ):
+        own, first = self._rows(place, BLOCK_SIZE)
+        turns = {rotation: rotation.between(own, first) for rotation in set(self.rotations) if rotation}
+        for layer, rotation, stored, keys, values in self._by_layer(packed[None], sealed, vectors.T):
             k, v = _format(layer).unseal(*stored) if sealed else (stored[0].mT, stored[1])
-            keys.copy_(turn(rotation, k[0]))
-            values.copy_(v[0])
+            for target, source in ((keys, turns[rotation](k[0]) if rotation else k[0]), (values, v[0])):
+                target.unflatten(1, (layer.kv_heads, -1)).copy_(source.transpose(0, 1))
         return vectors
 
     def packed(self, vectors: Tensor, sealed: bool, place: Place) -> Tensor:
-        """[blocks, bytes], of blocks that follow one another. For the holder of the engine's lock."""
-        tokens = vectors.shape[1]
+        """[tokens, channels] -> [blocks, bytes], for the holder of the engine's lock."""
+        tokens, blocks = len(vectors), len(vectors) // BLOCK_SIZE
         self._positions.reserve(place.start + tokens, place.is_long)
-        packed = vectors.new_empty(tokens // BLOCK_SIZE, self._block_bytes[sealed], dtype=torch.uint8)
-        turn = self._turning(place, tokens, undo=False)
-        for layer, rotation, stored, (keys, values) in zip(
-            self.layers, self.rotations, self._stored(packed, sealed), self.parts(vectors), strict=True
-        ):
-            k, v = (x.unflatten(1, (-1, BLOCK_SIZE)).transpose(0, 1) for x in (turn(rotation, keys), values))
-            for target, source in zip(
-                stored, [_format(layer).seal(k, v)] if sealed else [k.mT, v], strict=True
-            ):
-                target.copy_(source)
+        own, first = self._rows(place, tokens)
+        moves = {
+            rotation: rotation.move(first, own)._asdict() for rotation in set(self.rotations) if rotation
+        }
+        step = Step([0] * tokens, list(range(tokens)), [tokens], [list(range(blocks))], [])
+        store_kv: Any = native_ops().store_kv if native_backends() else reference.store_kv
+        packed = vectors.new_empty(blocks, self._block_bytes[sealed], dtype=torch.uint8)
+        for layer, rotation, stored, k, v in self._by_layer(packed, sealed, vectors):
+            pools = (
+                [vectors.new_empty(blocks, *part.shape) for part in layer.exact_parts] if sealed else stored
+            )
+            store_kv(k, v, *pools, step, **moves[rotation] if rotation else {})
+            if sealed:
+                stored[0].copy_(_format(layer).seal(pools[0].mT, pools[1]))
         return packed
 
-    def parts(self, vectors: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Views of each layer's keys and values, as [kv_heads, tokens, size]."""
-        pieces = vectors.split(self._sizes)
-        for layer, keys, values in zip(self.layers, pieces[::2], pieces[1::2], strict=True):
-            yield keys.unflatten(0, (layer.kv_heads, -1)).mT, values.unflatten(0, (layer.kv_heads, -1)).mT
+    def _by_layer(
+        self, packed: Tensor, sealed: bool, vectors: Tensor
+    ) -> Iterator[tuple[LayerKV, Rotation | None, list[Tensor], Tensor, Tensor]]:
+        """With views of the blocks' parts, and of the keys and values in [tokens, channels]."""
+        pieces = vectors.split(self._sizes, 1)
+        stored = self._stored(packed, sealed)
+        return zip(self.layers, self.rotations, stored, pieces[::2], pieces[1::2], strict=True)
 
     def _stored(self, packed: Tensor, sealed: bool) -> Iterator[list[Tensor]]:
         """Views of each layer's parts, with a row for each block."""
@@ -70,13 +81,10 @@ class Channels:
                 start += part.nbytes
             yield views
 
-    def _turning(self, place: Place, tokens: int, undo: bool) -> Callable[[Rotation | None, Tensor], Tensor]:
-        """To position 0, or back from there."""
+    def _rows(self, place: Place, tokens: int) -> tuple[Tensor, Tensor]:
+        """Of the position table: the tokens' own, and that of position 0."""
         table = self._positions.computed(place.is_long)
-        own, first = table[place.start : place.start + tokens].cpu(), table[:1].cpu()
-        rows = (own, first) if undo else (first, own)
-        turns = {rotation: rotation.between(*rows) for rotation in set(self.rotations) if rotation}
-        return lambda rotation, keys: turns[rotation](keys) if rotation else keys
+        return table[place.start : place.start + tokens].cpu(), table[:1].cpu()
 
 
 def _format(layer: LayerKV) -> SealedFormat:

@@ -48,8 +48,8 @@ class Codec:
                 vectors = self._vectors(list(payloads[first : first + _BLOCKS_TOGETHER]), start.start == 0)
                 sealed = self._storage.block_bytes[True] > 0
                 if sealed and start.start == 0:  # a text's first block never is
-                    yield from self._channels.packed(vectors[:, :BLOCK_SIZE], False, start).numpy()
-                    vectors, start = vectors[:, BLOCK_SIZE:], start._replace(start=BLOCK_SIZE)
+                    yield from self._channels.packed(vectors[:BLOCK_SIZE], False, start).numpy()
+                    vectors, start = vectors[BLOCK_SIZE:], start._replace(start=BLOCK_SIZE)
                 if vectors.numel():
                     yield from self._channels.packed(vectors, sealed, start).numpy()
 
@@ -59,5 +59,5 @@ class Codec:
         codes = [entropy.decode(payload, len(self.basis.order), BLOCK_SIZE) for payload in payloads]
         vectors = self.basis.vectors_of(torch.from_numpy(np.concatenate(codes, 1)))
         if has_sink:
-            vectors[:, :SINK_TOKENS] = torch.frombuffer(sink, dtype=torch.bfloat16).view(-1, SINK_TOKENS)
+            vectors[:SINK_TOKENS] = torch.frombuffer(sink, dtype=torch.bfloat16).view(-1, SINK_TOKENS).T
         return vectors

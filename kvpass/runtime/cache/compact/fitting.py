@@ -12,6 +12,7 @@ from kvpass.runtime.cache.compact.sampling import Sample
 
 RATIO = 13.0  # against 16 bits, on texts of the sample that the components were not fitted to
 # Larger groups compress better, but take longer to fit and to apply.
+# A layer's keys and values follow from the same input, so a group grows up to twice this to hold them both.
 LARGEST_GROUP = 2048
 _HELD_OUT_TEXTS = 2
 # A component that varies less than this, in steps, would nearly always round to 0, and is left out.
@@ -34,8 +35,9 @@ class Fit:
     ) -> None:
         self._scales = sample.harm.clamp(min=_LEAST_HARM * (float(sample.harm.max()) or 1)).sqrt()
         count = len(self._scales)
+        size = min(max(LARGEST_GROUP, sample.layer_channels), 2 * LARGEST_GROUP)
         means, spreads, held_out, self._components = [], [], [], []
-        for group in torch.arange(count, device="cpu").tensor_split(math.ceil(count / LARGEST_GROUP)):
+        for group in torch.arange(count, device="cpu").tensor_split(math.ceil(count / size)):
             vectors = torch.cat([text[group] for text in sample.texts], 1).float()
             means.append(vectors.mean(1))
             vectors.sub_(means[-1][:, None]).mul_(self._scales[group, None])
@@ -43,7 +45,7 @@ class Fit:
             variances, components = transform(vectors[:, tokens:])
             spreads.append(variances.clamp(min=0).sqrt())
             held_out.append(components.T @ vectors[:, :tokens])
-            self._components.append(components.half())
+            self._components.append(components.bfloat16())
         self._means, self._spreads = torch.cat(means), torch.cat(spreads)
         self._held_out = torch.cat(held_out)[self._spreads.argsort(descending=True, stable=True)]
 

@@ -13,7 +13,8 @@ from kvpass.runtime.cache.compact.channels import Channels
 from kvpass.runtime.cache.index import Place
 from kvpass.runtime.cache.prefix_cache import PrefixCache
 from kvpass.runtime.cache.sources import SINK_TOKENS
-from kvpass.runtime.decoder import Decoder, Queries
+from kvpass.runtime.decoder import Decoder
+from kvpass.runtime.queries import Queries
 from kvpass.runtime.request import Request
 from kvpass.runtime.rotation import Rotation
 from kvpass.runtime.scheduler import Batch
@@ -28,6 +29,7 @@ _IDLE_SHARE = 0.1
 class Sample(NamedTuple):
     texts: list[Tensor]  # each [channels, tokens] in bf16, without its sink
     harm: Tensor  # [channels]: of an error, per square of its size
+    layer_channels: int  # in the widest
 
 
 @torch.inference_mode()
@@ -51,7 +53,7 @@ def sample_kv(decoder: Decoder, channels: Channels) -> Sample:
         raise MemoryError from None
     finally:
         cache.clear()
-    return Sample(texts, torch.stack(harms).nan_to_num(0, 0, 0).mean(0))
+    return Sample(texts, torch.stack(harms).nan_to_num(0, 0, 0).mean(0), channels.in_widest_layer)
 
 
 def _write(decoder: Decoder, cache: PrefixCache, draws: Tensor) -> tuple[list[Request], list[list[Queries]]]:
