@@ -6,7 +6,6 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -16,7 +15,7 @@ import transformers
 
 import kvpass
 from benchmarks.bookkeeping import microseconds_a_block
-from benchmarks.contestants import Generate, HandedBack
+from benchmarks.contestants import Generate, HandedBack, in_turns
 from benchmarks.llama_cpp import LlamaServer
 from benchmarks.machine import WORK, describe_cpu, output_of
 from benchmarks.openvino_peer import OpenVino
@@ -58,7 +57,7 @@ def chat(args: argparse.Namespace) -> None:
     history = ours.new_prompt(HISTORY)
     # With nothing cached, a call is what unoptimized transformers makes on every turn.
     cold = {c.name: c.first_token(history + ours.new_prompt(NEW)) for c in caching + outside}
-    times = _alternate(
+    times = in_turns(
         caching + outside, args.rounds, lambda c: 1e3 * c.first_token(history + ours.new_prompt(NEW))
     )
     _print_table(times, "times kvpass's")
@@ -98,7 +97,7 @@ def misses(args: argparse.Namespace) -> None:
             handle.flush()
             return 1e3 * (time.perf_counter() - start)
 
-        _print_table(_alternate(contestants, 10 * args.rounds, call), "times the first")
+        _print_table(in_turns(contestants, 10 * args.rounds, call), "times the first")
 
 
 def context(args: argparse.Namespace) -> None:
@@ -108,9 +107,7 @@ def context(args: argparse.Namespace) -> None:
     prompt = ours[0].new_prompt(CONTEXT)
     for contestant in ours + peers:
         contestant.first_token(prompt)
-    _print_table(
-        _alternate(ours + peers, args.rounds, lambda c: c.decode_after(prompt, 32)), "times the first"
-    )
+    _print_table(in_turns(ours + peers, args.rounds, lambda c: c.decode_after(prompt, 32)), "times the first")
     for peer in peers:
         peer.close()
 
@@ -132,16 +129,6 @@ def _llamas(args: argparse.Namespace, kv: str) -> list[LlamaServer]:
         LlamaServer(args.model, "f16", args.threads, kv, on)
         for on in ([True, False] if kv == "f16" else [True])
     ]
-
-
-def _alternate(
-    contestants: Sequence[Any], rounds: int, measure: Callable[[Any], float]
-) -> dict[str, list[float]]:
-    results: dict[str, list[float]] = {contestant.name: [] for contestant in contestants}
-    for number in range(rounds):
-        for contestant in contestants[:: -1 if number % 2 else 1]:
-            results[contestant.name].append(measure(contestant))
-    return results
 
 
 def _print_table(results: dict[str, list[float]], ratio_heading: str) -> None:

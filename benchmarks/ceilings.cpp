@@ -94,3 +94,15 @@ extern "C" double peak_gflop_s(int threads) {
   return arithmetic_rate(threads, 2, [](Vec sum, Vec x) { return sum * x + x; });
 #endif
 }
+
+// With dot products of bytes where the CPU has VNNI, and otherwise twice the above.
+extern "C" double peak_byte_gop_s(int threads) {
+#ifdef __AVX512VNNI__
+  return arithmetic_rate(threads, 8, [](Vec sum, Vec x) {
+    asm("vpdpbusd %1, %1, %0" : "+v"(sum) : "v"(x));  // with the intrinsic, GCC copies the sums
+    return sum;
+  });
+#else
+  return 2 * peak_gflop_s(threads);
+#endif
+}

@@ -44,6 +44,9 @@ class LlamaCpp:
     def prefill(self, tokens: int) -> float:
         return self._best("-p", tokens, "-n", 0)
 
+    def first_token(self, prompt: list[int]) -> float:
+        return len(prompt) / self.prefill(len(prompt))
+
     def decode(self, tokens: int) -> float:
         return self._best("-p", 0, "-n", tokens)
 
@@ -89,6 +92,7 @@ class LlamaServer:
         more_options: str = "",
     ) -> None:
         self.name = f"llama.cpp {file_type.upper()}, {kv} cache, -fa {'on' if flash_attention else 'off'}"
+        self.flash_attention = flash_attention
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
         options = f"-t {threads} -c 8192 -np 1 -ctk {kv} -ctv {kv} -fa {'on' if flash_attention else 'off'}"

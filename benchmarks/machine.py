@@ -22,13 +22,17 @@ class Ceilings:
         self._threads = threads
         self._reads: dict[int, list[float]] = {0: [], 1: [], 2: []}  # by the way of reading
         self._peaks: list[float] = []
+        self._byte_peaks: list[float] = []
 
     def sample_reads(self) -> None:
         for way, rates in self._reads.items():
             rates.append(_library().read_gb_s(self._threads, way))
 
-    def sample_arithmetic(self) -> None:
-        self._peaks += [_library().peak_gflop_s(self._threads) for _ in range(3)]
+    def sample_all(self) -> None:
+        self.sample_reads()
+        for _ in range(3):
+            self._peaks.append(_library().peak_gflop_s(self._threads))
+            self._byte_peaks.append(_library().peak_byte_gop_s(self._threads))
 
     @property
     def read_gb_s(self) -> float:
@@ -38,6 +42,10 @@ class Ceilings:
     @property
     def gflop_s(self) -> float:
         return harmonic_mean(self._peaks)
+
+    @property
+    def byte_gop_s(self) -> float:
+        return harmonic_mean(self._byte_peaks)
 
 
 def describe_cpu() -> str:
@@ -64,5 +72,6 @@ def _library() -> ctypes.CDLL:
     flags = "-O3", "-std=c++17", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"
     output_of(os.environ.get("CXX", "c++"), *flags, source, "-o", target)
     library = ctypes.CDLL(str(target))
-    library.read_gb_s.restype = library.peak_gflop_s.restype = ctypes.c_double
+    for function in (library.read_gb_s, library.peak_gflop_s, library.peak_byte_gop_s):
+        function.restype = ctypes.c_double
     return library

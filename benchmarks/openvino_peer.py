@@ -3,6 +3,7 @@
 import atexit
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -33,11 +34,26 @@ class OpenVino:
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=os.environ | _NO_TELEMETRY
         )
         atexit.register(self.close)
-        self.first_token([1])
+        self.decode(2)
 
     def first_token(self, prompt: list[int]) -> float:
-        print(json.dumps(prompt), file=self._process.stdin, flush=True)
-        return float(self._process.stdout.readline())
+        return self._call(prompt, 1, True)[1]
+
+    def decode(self, tokens: int) -> float:
+        return self.decode_after(random.choices(range(1000), k=8), tokens)
+
+    def decode_after(self, prompt: list[int], tokens: int) -> float:
+        count, seconds = self.reply(prompt, tokens + 1, ignore_eos=True)
+        return count / seconds
+
+    def reply(self, prompt: list[int], most_tokens: int, ignore_eos: bool = False) -> tuple[int, float]:
+        tokens, seconds, first_token = self._call(prompt, most_tokens, ignore_eos)
+        return tokens - 1, seconds - first_token
+
+    def _call(self, *arguments: object) -> tuple[int, float, float]:
+        """The new tokens, the call's seconds, and by its own clock those to the first token."""
+        print(json.dumps(arguments), file=self._process.stdin, flush=True)
+        return json.loads(self._process.stdout.readline())
 
     def close(self) -> None:
         self._process.kill()
@@ -47,15 +63,8 @@ class OpenVino:
 def _export(source: str, weights: str) -> Path:
     target = WORK / f"{source.strip('/').replace('/', '--')}.{weights}.openvino"
     if not target.exists():
-        print(f"Installing OpenVINO in {WORK} and exporting the model, once.", file=sys.stderr)
-        output_of(sys.executable, "-m", "venv", _ENVIRONMENT)
-        packages = (
-            f"torch=={torch.__version__.partition('+')[0]}",
-            "openvino-genai",
-            "optimum-intel[openvino]",
-        )
-        output_of(_PYTHON, "-m", "pip", "install", *packages)
-        output_of(_PYTHON, "-m", "pip", "uninstall", "-y", "torchvision")  # it may not match that torch
+        print(f"Exporting the model to {target}, once.", file=sys.stderr)
+        _install()
         folder, partial = Path(cached_file(source, "config.json")).parent, target.with_suffix(".partial")
         export = (
             _ENVIRONMENT / "bin" / "optimum-cli",
@@ -64,6 +73,21 @@ def _export(source: str, weights: str) -> Path:
             "--task",
             "text-generation-with-past",
         )
-        output_of(*export, "-m", folder, "--weight-format", weights, partial, env=_NO_TELEMETRY)
+        # Its default groups of 128 do not divide every model's rows.
+        groups = ("--group-size", 64, "--ratio", 1.0) if weights == "int4" else ()
+        output_of(*export, "-m", folder, "--weight-format", weights, *groups, partial, env=_NO_TELEMETRY)
         shutil.move(partial, target)
     return target
+
+
+def _install() -> None:
+    if not (done := _ENVIRONMENT / "installed").exists():
+        output_of(sys.executable, "-m", "venv", _ENVIRONMENT)
+        packages = (
+            f"torch=={torch.__version__.partition('+')[0]}",
+            "openvino-genai",
+            "optimum-intel[openvino]",
+        )
+        output_of(_PYTHON, "-m", "pip", "install", *packages)
+        output_of(_PYTHON, "-m", "pip", "uninstall", "-y", "torchvision")  # it may not match that torch
+        done.touch()

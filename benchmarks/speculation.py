@@ -25,8 +25,6 @@ from benchmarks.prompts import read_prompts
 
 _HOT = {"do_sample": True, "temperature": 1.5, "top_k": 0, "top_p": 1.0}
 _BATCH, _BATCHES = 16, 3
-# A reply loops if more than this share of its runs of 8 tokens have come up in it before.
-_RUN, _MOST_REPEATED = 8, 0.25
 
 
 class Reply(NamedTuple):
@@ -132,7 +130,7 @@ def _compare(kind: str, contestants: Contestants, prompts: Iterator[BatchEncodin
             names = ["auto", "off", *names[:1:-1]]
         replies = {name: contestants[name](inputs) for name in names[:2]}
         texts = replies["off"].texts or []
-        is_loop = len(texts) == 1 and _loops(texts[0])
+        is_loop = len(texts) == 1 and tasks.loops(texts[0])
         replies |= {name: contestants[name](inputs) for name in ([] if is_loop else names[2:])}
         if any(reply.texts not in (None, texts) for reply in replies.values()):
             raise SystemExit(f"{kind}, prompt {len(rounds) + loops + 1}: speculation changed the tokens.")
@@ -143,11 +141,6 @@ def _compare(kind: str, contestants: Contestants, prompts: Iterator[BatchEncodin
             break
     for name in contestants if rounds else ():
         print(f"| {kind} | {len(rounds)} ({loops}) | {name} | {_figures(rounds, name)} |", flush=True)
-
-
-def _loops(text: list[int]) -> bool:
-    runs = [tuple(text[start : start + _RUN]) for start in range(len(text) - _RUN)]
-    return len(runs) - len(set(runs)) > _MOST_REPEATED * len(runs)
 
 
 def _figures(rounds: list[dict[str, Reply]], name: str) -> str:

@@ -1,129 +1,228 @@
-"""kvpass against its peers at 16 bits a weight. Run it with nothing else running: `make bench`."""
+"""kvpass against its peers, at equal bits and threads. Run it with nothing else running: `make bench`."""
 
 import argparse
 import json
+import random
 import sys
 import tempfile
 from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
 import transformers
 
 import kvpass
-from benchmarks.contestants import Contestant, Generate
-from benchmarks.llama_cpp import LlamaCpp
+from benchmarks import tasks
+from benchmarks.contestants import Compiled, Generate, in_turns
+from benchmarks.kvboost_peer import KvBoost
+from benchmarks.llama_cpp import LlamaCpp, LlamaServer
 from benchmarks.machine import Ceilings, describe_cpu, output_of
-from kvpass.weights.matrices import matrices_of
+from benchmarks.openvino_peer import OpenVino
+from benchmarks.overhead import share_outside_kernels
+from benchmarks.plot import draw
+from benchmarks.prompts import read_prompts
+from benchmarks.roofline import Roofline
 
-Rates = dict[str, list[float]]  # a contestant's tokens a second in each round
+TESTS = ("decode", "prefill", "long", "replies", "overhead", "startup")
+PEERS = ("llama.cpp", "openvino", "transformers", "compiled", "kvboost")
+# By bits a weight: kvpass's `weights`, llama.cpp's file types and OpenVINO's format.
+_FORMATS = {
+    16: (None, ("bf16", "f16"), "fp16"),
+    8: ("int8", ("q8_0",), "int8"),
+    4: ("int4", ("q4_0",), "int4"),
+}
+_TOP_P = {"do_sample": True, "temperature": 0.8, "top_k": 0, "top_p": 0.95}
+
+Rates = dict[str, list[float]]  # a contestant's tokens a second in each round; kvpass comes first
+
+
+class Contest:
+    """At one width of the weights. Each contestant is started when a test first needs it."""
+
+    def __init__(self, args: argparse.Namespace, bits: int) -> None:
+        self.args, self.bits = args, bits
+        self.results: dict[str, Rates] = {}
+        self._weights, self._file_types, self._openvino_format = _FORMATS[bits]
+
+    def decode(self) -> None:
+        tokens, shares = self.args.decode, []
+
+        def measure(contestant: Any) -> float:
+            if contestant is not self._ours:
+                return contestant.decode(tokens)
+            contestant.interlude = (machine := Ceilings(self.args.threads)).sample_reads
+            rate, contestant.interlude = contestant.decode(tokens), None
+            shares.append(rate * Roofline(contestant.model).step_bytes(tokens // 2) / 1e9 / machine.read_gb_s)
+            return rate
+
+        compiled = (
+            [Compiled("transformers, compiled", self.args.model, tokens)] if self._has("compiled") else []
+        )
+        contestants = [self._ours, *self._llamas, *self._openvino, *self._on_torch, *compiled]
+        self._show("decode", in_turns(contestants, self.args.rounds, measure))
+        print(f"That is {median(shares):.0%} of the read bandwidth.")
+
+    def prefill(self) -> None:
+        self._prefill(self.args.prefill, self.args.rounds, [*self._llamas, *self._openvino, *self._on_torch])
+
+    def long(self) -> None:
+        """The peers decode after the prompt that they have just computed."""
+        peers = [*self._servers, *self._openvino]
+        prompt = self._prefill(self.args.long, self.args.long_rounds, peers + self._on_torch[:1])
+        (ours := self._optimized('kvpass, kv="int8"', kv="int8", speculate="off")).first_token(prompt)
+        rates = in_turns([ours, *peers], self.args.rounds, lambda c: c.decode_after(prompt, 32))
+        self._show(f"decode after {self.args.long}", rates)
+
+    def replies(self) -> None:
+        """With everyone's defaults. A rate is all tokens after the first, over all their seconds."""
+        args, ours = self.args, self._optimized("kvpass")
+        peers = [*(server for server in self._servers if server.flash_attention), *self._openvino]
+        chat = read_prompts(args.prompts, tasks.OPEN_CATEGORIES) if args.prompts else tasks.OPEN_CHAT
+        edits = [text for pair in zip(tasks.code_edits(), tasks.text_edits(), strict=False) for text in pair]
+        for kind, texts in (("open chat", random.Random(0).sample(chat, len(chat))), ("edits", edits)):
+            replies: dict[str, list[tuple[int, float]]] = defaultdict(list)
+            for text in texts:
+                message = [{"role": "user", "content": text}]
+                prompt = self._tokenizer.apply_chat_template(message, add_generation_prompt=True)["input_ids"]
+                reply = ours.reply(prompt, args.decode)
+                if reply[0] and not tasks.loops(ours.latest_text):
+                    replies[ours.name].append(reply)
+                    for peer in peers:
+                        replies[peer.name].append(peer.reply(prompt, args.decode))
+                if len(replies[ours.name]) == args.replies:
+                    break
+            totals = {name: [sum(part) for part in zip(*own, strict=True)] for name, own in replies.items()}
+            self._show(kind, {name: [tokens / seconds] for name, (tokens, seconds) in totals.items()})
+
+    def overhead(self) -> None:
+        greedy, top_p = (share_outside_kernels(self._ours, settings) for settings in ({}, _TOP_P))
+        print(f"\nOutside the kernels: {greedy:.1%} of a greedy step, and {top_p:.1%} with top-p sampling.")
+
+    def startup(self) -> None:
+        command = sys.executable, "-m", "benchmarks.startup", self.args.model, self.args.threads
+        with tempfile.TemporaryDirectory() as empty:
+            env = {"KVPASS_HOME": empty, "HF_HUB_OFFLINE": "1"}  # the hub's answers are not kvpass's time
+            runs = [output_of(*command, self._weights or "", env=env) for _ in range(4)]
+        first, *later = map(json.loads, runs)
+        print(
+            f"\nFrom load to the first token: {first['seconds']:.2f} s the first time, and then "
+            f"{median(run['seconds'] for run in later):.2f} s. Memory after a reply, beyond imports and KV: "
+            f"{median(run['memory'] for run in later):.2f}x the weights."
+        )
+
+    def close(self) -> None:
+        for peer in (*vars(self).get("_servers", ()), *vars(self).get("_openvino", ())):
+            peer.close()
+
+    def _prefill(self, tokens: int, rounds: int, peers: Sequence[Any]) -> list[int]:
+        """Each round has a new prompt. Returns the last."""
+        prompts, shares = [self._ours.new_prompt(tokens) for _ in range(rounds)], []
+        unseen = {contestant.name: iter(prompts) for contestant in (self._ours, *peers)}
+
+        def measure(contestant: Any) -> float:
+            if contestant is not self._ours:
+                return tokens / contestant.first_token(next(unseen[contestant.name]))
+            (machine := Ceilings(self.args.threads)).sample_all()
+            seconds = contestant.first_token(next(unseen[contestant.name]))
+            machine.sample_all()
+            shares.append(Roofline(contestant.model).prefill_seconds(tokens, machine) / seconds)
+            return tokens / seconds
+
+        self._show(f"prefill {tokens}", in_turns([self._ours, *peers], rounds, measure))
+        print(f"That is {median(shares):.0%} of the roofline.")
+        return prompts[-1]
+
+    def _show(self, test: str, rates: Rates) -> None:
+        self.results[test] = rates
+        ours = next(iter(rates.values()))
+        print(f"\n| {self.bits} bits: {test} | tokens/s (range) | kvpass is |\n|---|---|---|")
+        for name, own in rates.items():
+            ratio = "" if own is ours else f"{median(a / b for a, b in zip(ours, own, strict=True)):.2f}x"
+            print(f"| {name} | {median(own):.1f} ({min(own):.1f} to {max(own):.1f}) | {ratio} |", flush=True)
+
+    def _has(self, peer: str) -> bool:
+        return peer in self.args.peers and (self.bits == 16 or peer in ("llama.cpp", "openvino"))
+
+    def _optimized(self, name: str, **options: Any) -> Generate:
+        options |= {"weights": self._weights, "dtype": torch.bfloat16, "strict": True}
+        return Generate(name, kvpass.load(self.args.model, **options)[0])
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return transformers.AutoTokenizer.from_pretrained(self.args.model)
+
+    @cached_property
+    def _ours(self) -> Generate:
+        # Replies to random prompts loop, and speculation would race through them.
+        return self._optimized("kvpass", speculate="off")
+
+    @cached_property
+    def _llamas(self) -> list[LlamaCpp]:
+        types = self._file_types if self._has("llama.cpp") else ()
+        return [LlamaCpp(self.args.model, file_type, self.args.threads) for file_type in types]
+
+    @cached_property
+    def _servers(self) -> list[LlamaServer]:
+        types = self._file_types if self._has("llama.cpp") else ()
+        return [
+            LlamaServer(self.args.model, t, self.args.threads, "f16", on)
+            for t in types
+            for on in (True, False)
+        ]
+
+    @cached_property
+    def _openvino(self) -> list[OpenVino]:
+        formats = [self._openvino_format] if self._has("openvino") else []
+        return [OpenVino(self.args.model, weights, self.args.threads) for weights in formats]
+
+    @cached_property
+    def _on_torch(self) -> list[Generate]:
+        """In bf16, or on a CPU that has no arithmetic for it in fp32."""
+        variant = self._ours.model.generate.current_engine().decoder.backend.variant
+        dtype = torch.bfloat16 if "bf16" in variant else torch.float32
+        kinds = {"transformers": Generate, "kvboost": KvBoost}
+        return [kind(name, self.args.model, dtype) for name, kind in kinds.items() if self._has(name)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--bits", nargs="+", type=int, choices=list(_FORMATS), default=list(_FORMATS))
+    parser.add_argument("--tests", nargs="+", choices=TESTS, default=TESTS)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="the last three at 16 bits")
+    parser.add_argument("--no-llama-cpp", action="store_true", help="leave out the peer that must be built")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--long-rounds", type=int, default=1, help="of the long prompt's prefill")
+    parser.add_argument("--replies", type=int, default=6, help="of each kind, not counting loops")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--prefill", type=int, default=512, help="tokens in the prompt")
+    parser.add_argument("--long", type=int, default=4096, help="tokens in the long prompt")
     parser.add_argument("--decode", type=int, default=128, help="tokens to generate")
-    parser.add_argument("--no-llama-cpp", action="store_true", help="leave out the peer that must be built")
+    parser.add_argument("--prompts", type=Path, help="Spec-Bench's questions, for open chat")
+    parser.add_argument("--plot", type=Path, help="an image file to draw the results in")
     args = parser.parse_args()
-    if min(args.rounds, args.threads, args.prefill, args.decode) < 1:
-        parser.error("rounds, threads and token counts must be at least 1")
+    if min(value for value in vars(args).values() if type(value) is int) < 1:
+        parser.error("rounds, threads and all counts must be at least 1")
+    args.peers = [peer for peer in args.peers if not (args.no_llama_cpp and peer == "llama.cpp")]
     torch.set_num_threads(args.threads)
     transformers.logging.disable_progress_bar()
+    transformers.AutoTokenizer.from_pretrained(args.model)  # the peers' converters read its files
 
-    transformers.AutoTokenizer.from_pretrained(args.model)  # llama.cpp's converter reads its files
-    ours = Generate("kvpass", args.model, torch.bfloat16, options={})
-    # On a CPU without bf16 arithmetic, fp32 is transformers' better setting.
-    dtypes = {"bf16": torch.bfloat16, "fp32": torch.float32}
-    peers: list[Contestant] = [
-        Generate(f"transformers {name}", args.model, dtype) for name, dtype in dtypes.items()
-    ]
-    if not args.no_llama_cpp:
-        peers += [LlamaCpp(args.model, file_type, args.threads) for file_type in ("bf16", "f16")]
-
-    ceilings: list[Ceilings] = []
-    decode: Rates = defaultdict(list)
-    prefill: Rates = defaultdict(list)
-    for number in range(args.rounds):
-        print(f"round {number + 1} of {args.rounds}", file=sys.stderr)
-        ceilings.append(machine := Ceilings(args.threads))
-        ours.interlude = machine.sample_reads
-        for contestant in [ours, *peers][:: -1 if number % 2 else 1]:
-            decode[contestant.name].append(contestant.decode(args.decode))
-        for contestant in [ours, *peers][:: -1 if number % 2 else 1]:
-            if contestant is ours:
-                machine.sample_arithmetic()
-            prefill[contestant.name].append(contestant.prefill(args.prefill))
-
-    backend = kvpass.report(ours.model).backend
-    print(f"\n{args.model}, {args.threads} threads of {describe_cpu()}, backend {backend}")
-    print(f"Medians of {args.rounds} rounds, in tokens/s. A ratio is the median of the rounds' ratios.\n")
-    _print_rates({"decode": decode, f"prefill {args.prefill}": prefill})
-    _print_shares(ours.model, ceilings, decode["kvpass"], prefill["kvpass"], args)
-    _print_startup(args.model, args.threads)
-
-
-def _print_rates(tests: dict[str, Rates]) -> None:
-    print("| contestant | " + " | ".join(f"{test} (range) | kvpass is" for test in tests) + " |")
-    print("|---" * (1 + 2 * len(tests)) + "|")
-    for name in next(iter(tests.values())):
-        cells = [name]
-        for rates in tests.values():
-            ratio = median(a / b for a, b in zip(rates["kvpass"], rates[name], strict=True))
-            cells.append(f"{median(rates[name]):.1f} ({min(rates[name]):.1f} to {max(rates[name]):.1f})")
-            cells.append("" if name == "kvpass" else f"{ratio:.2f}x")
-        print("| " + " | ".join(cells) + " |")
-
-
-def _print_shares(
-    model: transformers.PreTrainedModel,
-    ceilings: list[Ceilings],
-    decode: list[float],
-    prefill: list[float],
-    args: argparse.Namespace,
-) -> None:
-    config = model.config
-    head = model.get_output_embeddings().weight
-    embeddings = [module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)]
-    layers = sum(
-        p.numel() for p in model.parameters() if not any(p is other for other in (head, *embeddings))
-    )
-    # A token meets only the experts that it chooses.
-    stacks = [matrix for matrix in matrices_of(model).values() if matrix.experts]
-    layers -= sum(m.weight.numel() * (m.experts - config.num_experts_per_tok) // m.experts for m in stacks)
-    # A step reads the layers, the head, and on average half of the final KV.
-    step_bytes = 2 * (layers + head.numel()) + kvpass.report(model).kv_bytes_per_token * args.decode / 2
-    # The last layer is counted only up to its attention: the rest of it runs for one token.
-    last_layer = layers / config.num_hidden_layers
-    qkv = (
-        config.hidden_size**2
-        + config.hidden_size * kvpass.report(model).kv_bytes_per_token / 2 / config.num_hidden_layers
-    )
-    attention = config.num_hidden_layers * config.hidden_size * args.prefill
-    token_flops = 2 * (layers - last_layer + qkv + attention)
-
-    def line(what: str, unit: str, reached: list[float], limits: list[float]) -> str:
-        share = median(a / b for a, b in zip(reached, limits, strict=True))
-        return f"{what} {median(reached):.1f} {unit} of {median(limits):.1f}: {share:.0%} of the machine's"
-
-    reads = [rate * step_bytes / 1e9 for rate in decode]
-    flops = [rate * token_flops / 1e9 for rate in prefill]
-    peaks = [c.gflop_s for c in ceilings]
-    print("\n" + line("Decode reads", "GB/s", reads, [c.read_gb_s for c in ceilings]), "read bandwidth.")
-    print(line("Prefill computes", "GFLOP/s", flops, peaks), "arithmetic peak.")
-
-
-def _print_startup(source: str, threads: int) -> None:
-    with tempfile.TemporaryDirectory() as empty:
-        command = sys.executable, "-m", "benchmarks.startup", source, threads
-        first, later = (json.loads(output_of(*command, env={"KVPASS_HOME": empty})) for _ in range(2))
-    for when, run in (("The first time", first), ("In a later process", later)):
-        print(
-            f"{when}: {run['seconds']:.2f} s from optimize to the first token; "
-            f"memory after a reply, beyond imports and KV, {run['memory']:.3f}x the weights."
-        )
+    print(title := f"{args.model}, {args.threads} threads of {describe_cpu()}")
+    print("Medians of the rounds. A ratio is the median of the rounds' ratios.")
+    results = {}
+    for bits in args.bits:
+        contest = Contest(args, bits)
+        for test in args.tests:
+            getattr(contest, test)()
+        contest.close()
+        results[bits] = contest.results
+    if args.plot:
+        draw(results, title, args.plot)
 
 
 if __name__ == "__main__":

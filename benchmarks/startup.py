@@ -1,4 +1,4 @@
-"""Run as a process of its own: the time from `optimize` to the first token, and the memory after a reply."""
+"""Run as a process of its own: the time from `load` to the first token, and the memory after a reply."""
 
 import json
 import sys
@@ -6,30 +6,32 @@ import time
 
 import psutil
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer  # noqa: F401 (imports are not timed)
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 
 import kvpass
 from kvpass.kernels.step import BLOCK_SIZE, blocks_for
 
 
-def measure(source: str, threads: int) -> dict[str, float]:
+def measure(source: str, threads: int, weights: str | None) -> dict[str, float]:
     torch.set_num_threads(threads)
-    inputs = AutoTokenizer.from_pretrained(source)("A compiler is a program that", return_tensors="pt")
-    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(AutoConfig.from_pretrained(source))]  # the last import
-    before = psutil.Process().memory_info().rss
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
+    # The last imports, which are lazy.
+    load, model_class = kvpass.load, MODEL_FOR_CAUSAL_LM_MAPPING[type(AutoConfig.from_pretrained(source))]
+    before, start = psutil.Process().memory_info().rss, time.perf_counter()
+    model, tokenizer = load(source, weights=weights, dtype=torch.bfloat16, strict=True)
+    inputs = tokenizer("A compiler is a program that", return_tensors="pt")
+    model.generate(**inputs, max_new_tokens=1)
+    seconds = time.perf_counter() - start
     assert isinstance(model, model_class)
 
-    start = time.perf_counter()
-    kvpass.optimize(model, strict=True).generate(**inputs, max_new_tokens=1)
-    seconds = time.perf_counter() - start
-
     length = model.generate(**inputs, min_new_tokens=200, max_new_tokens=200).shape[1]
-    kv = blocks_for(length) * BLOCK_SIZE * kvpass.report(model).kv_bytes_per_token
-    weights = sum(parameter.nbytes for parameter in model.parameters())
-    return {"seconds": seconds, "memory": (psutil.Process().memory_info().rss - before - kv) / weights}
+    report = kvpass.report(model)
+    kv = blocks_for(length) * BLOCK_SIZE * report.kv_bytes_per_token
+    return {
+        "seconds": seconds,
+        "memory": (psutil.Process().memory_info().rss - before - kv) / report.weight_bytes,
+    }
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(sys.argv[1], int(sys.argv[2]))))
+    print(json.dumps(measure(sys.argv[1], int(sys.argv[2]), sys.argv[3] or None)))

@@ -40,6 +40,7 @@ _TEXT_EDITS = (
     "Quote this text word for word.",
     "Rewrite this text with British spelling.",
 )
+_RUN, _MOST_REPEATED = 8, 0.25
 
 
 def code_edits() -> list[str]:
@@ -53,6 +54,12 @@ def text_edits() -> list[str]:
     paragraphs = (" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n"))
     is_prose = re.compile(r"[A-Z][\w ,.;:()'\u2019\"*-]{500,900}").fullmatch
     return _asked(_TEXT_EDITS, sorted(set(filter(is_prose, paragraphs))))
+
+
+def loops(reply: list[int]) -> bool:
+    """Whether too many of its runs of tokens have come up in it before. Speculation races through those."""
+    runs = [tuple(reply[start : start + _RUN]) for start in range(len(reply) - _RUN)]
+    return len(runs) - len(set(runs)) > _MOST_REPEATED * len(runs)
 
 
 def _functions_of(module: str) -> Iterator[str]:

@@ -5,13 +5,12 @@ import os
 import sys
 import tempfile
 import time
-from collections import defaultdict
 from statistics import median
 
 import torch
 import transformers
 
-from benchmarks.contestants import Generate
+from benchmarks.contestants import Generate, in_turns
 from benchmarks.machine import describe_cpu
 
 
@@ -46,11 +45,7 @@ def main() -> None:
                 )
                 compile_seconds[contestant.name] = _compile(contestant, settings, cache, args.decode)
 
-        rates = defaultdict(list)
-        for number in range(args.rounds):
-            print(f"round {number + 1} of {args.rounds}", file=sys.stderr)
-            for contestant in contestants[:: -1 if number % 2 else 1]:
-                rates[contestant.name].append(contestant.decode(args.decode))
+        rates = in_turns(contestants, args.rounds, lambda contestant: contestant.decode(args.decode))
 
     ours = "kvpass, dynamic cache"
     print(f"\n{args.model}, {torch.get_num_threads()} threads of {describe_cpu()}")
