@@ -9,7 +9,7 @@ import tempfile
 import time
 from urllib.parse import urlsplit
 
-import httpx
+import httpx2
 import openai
 
 KEY = "a-key"
@@ -36,7 +36,7 @@ class Server:
         assert line, self.log()
         self.url = json.loads(line)["url"]
         self.client = openai.OpenAI(base_url=self.url, api_key=KEY, max_retries=0, timeout=120)
-        self.http = httpx.Client(
+        self.http = httpx2.Client(
             base_url=self.url.removesuffix("/v1"), headers={"Authorization": f"Bearer {KEY}"}, timeout=120
         )
 

@@ -69,7 +69,6 @@ def output_of(example, capsys, monkeypatch, *arguments):
     return capsys.readouterr().out
 
 
-@pytest.mark.slow
 def test_the_batch_example_runs(capsys, monkeypatch):
     assert "kvpass verify: ok" in output_of("batch.py", capsys, monkeypatch)
 
@@ -93,7 +92,6 @@ def test_the_document_example_answers_alike_from_disk(capsys, monkeypatch, tmp_p
     assert cold[0] == hit[0] and "from disk" in hit[1] and "from disk" not in cold[1]
 
 
-@pytest.mark.slow
 def test_the_quantised_example_passes_verify(capsys, monkeypatch):
     assert "kvpass verify: ok" in output_of("quantised.py", capsys, monkeypatch)
 
@@ -107,7 +105,6 @@ def launched(example, *arguments):
     return launching.run("-m", "accelerate.commands.launch", "--config_file", config, script, *arguments)
 
 
-@pytest.mark.slow
 def test_the_data_parallel_example_gives_each_rank_a_document():
     output = launched("data_parallel")
     reused = dict(re.findall(r"rank (\d): (\d+) of", output))
@@ -118,7 +115,6 @@ def test_the_device_map_example_streams(capsys, monkeypatch):
     assert "each step streams" in output_of("launch/device_map.py", capsys, monkeypatch)
 
 
-@pytest.mark.slow
 def test_the_tensor_parallel_example_gives_the_text_of_transformers():
     tokenizer = AutoTokenizer.from_pretrained(GPT2)
     inputs = tokenizer("The three laws of motion are", return_tensors="pt")

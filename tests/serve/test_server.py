@@ -5,7 +5,7 @@ import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
+import httpx2
 import openai
 import pydantic
 import pytest
@@ -345,7 +345,7 @@ def test_all_but_health_needs_the_key(server):
         server.client.with_options(api_key="another").models.list()
     root = server.url.removesuffix("/v1")
     assert root.startswith("http://127.0.0.1:")
-    assert [httpx.get(f"{root}/{route}").status_code for route in ("health", "metrics")] == [200, 401]
+    assert [httpx2.get(f"{root}/{route}").status_code for route in ("health", "metrics")] == [200, 401]
     assert [(card.id, card.max_model_len) for card in server.client.models.list()] == [("tiny", CONTEXT)]
     assert server.client.models.retrieve("tiny").id == "tiny"
     with pytest.raises(openai.NotFoundError, match="/v1/chat/completions"):
