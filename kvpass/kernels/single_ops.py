@@ -154,7 +154,7 @@ class SingleOps:
         return out.to(q.dtype).unflatten(2, (heads, value_size)).transpose(1, 2)
 
     def linear(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
-        """Writes x @ weight.T, with x perhaps rounded to bf16. Each may be some columns of a larger matrix."""
+        """Writes x @ weight.T, with x perhaps rounded to bf16. Each may be columns of a larger matrix."""
         with self._call() as call:
             operands = {"x": call.matrix(x), "weights": [call.matrix(weight)], "round_inputs": True}
             call.program.add("linear", call.matrix(out), operands)

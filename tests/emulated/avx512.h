@@ -75,7 +75,7 @@ using Shorts = std::int16_t __attribute__((vector_size(64)));
   return __m512i(lanes<Pairs>([&](int i) { return Pairs(i % 2 ? b : a)[i / 8 * 8 + from + i % 8 / 2]; }));
 }
 
-[[gnu::noinline]] static Floats pick_of_two(Floats a, __m512i picks, Floats b) {
+[[gnu::noinline, maybe_unused]] static Floats pick_of_two(Floats a, __m512i picks, Floats b) {
   return lanes<Floats>([&](int i) { return (Words(picks)[i] & 16 ? b : a)[Words(picks)[i] & 15]; });
 }
 
