@@ -71,7 +71,7 @@ using Shorts = std::int16_t __attribute__((vector_size(64)));
   return __m128i(lanes<Bytes>([&](int i) { return Words(x)[i]; }));
 }
 
-[[gnu::noinline]] static __m512i unpack_shorts(__m512i a, __m512i b, int from) {
+[[gnu::noinline, maybe_unused]] static __m512i unpack_shorts(__m512i a, __m512i b, int from) {
   return __m512i(lanes<Pairs>([&](int i) { return Pairs(i % 2 ? b : a)[i / 8 * 8 + from + i % 8 / 2]; }));
 }
 

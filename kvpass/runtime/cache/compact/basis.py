@@ -30,7 +30,7 @@ class Basis:
         state = xxhash.xxh3_128()
         for tensor in self.tensors.values():
             state.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-            state.update(tensor.flatten().view(torch.uint8).numpy())
+            state.update(tensor.flatten().view(torch.uint8).numpy().data)
         return state.digest()
 
     @cached_property

@@ -125,7 +125,8 @@ class PackedProducts {
   }
 
   ReadAhead streams_of(Index weight, const Task& task) const {
-    return PackedMatmul{op_.weights[weight], lesser(batch, tokens_), nullptr}.streams_of(task.first, task.count);
+    return PackedMatmul{op_.weights[weight], lesser(batch, tokens_), nullptr}.streams_of(task.first,
+                                                                                         task.count);
   }
 
   const float* multiply(Index weight, const Task& task, float* sums) const {
