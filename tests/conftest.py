@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import importlib.util
 import os
 
@@ -22,6 +23,11 @@ settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
 
 
+def pytest_collection_finish():
+    """Else each full collection walks through all that torch and transformers have imported."""
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("there is no GPU")
@@ -34,6 +40,7 @@ def private_plan_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KVPASS_HOME", str(tmp_path_factory.mktemp("kvpass")))
         patch.delenv("KVPASS_DEBUG", raising=False)
+        patch.setenv("OMP_NUM_THREADS", "1")  # for the processes that tests start: see `one_thread`
         yield
 
 

@@ -1,6 +1,5 @@
 """Runs the README's snippets, on the smallest model of their family, and the guides' examples."""
 
-import io
 import re
 import shlex
 from pathlib import Path
@@ -47,9 +46,10 @@ def test_the_python_snippets_run_one_after_another(tmp_path, monkeypatch, capsys
 
 
 @pytest.mark.real_model
-def test_the_chat_command_answers(monkeypatch, capsys):
-    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"What is the capital of France?\n")))
-    with pytest.raises(SystemExit) as ending:
+def test_the_chat_command_answers(tmp_path, monkeypatch, capsys):
+    (typed := tmp_path / "typed").write_text("What is the capital of France?\n")
+    with typed.open() as stdin, pytest.raises(SystemExit) as ending:
+        monkeypatch.setattr("sys.stdin", stdin)
         main(["chat", *arguments_of("chat")])
     assert not ending.value.code and "Paris" in capsys.readouterr().out
 

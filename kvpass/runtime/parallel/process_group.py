@@ -1,5 +1,6 @@
 """The ranks of a launched job, over `torch.distributed`."""
 
+import atexit
 import functools
 import os
 import threading
@@ -60,6 +61,7 @@ class GroupRanks(Ranks):
         self._depth = 0  # of `together` blocks
         self._is_parted = False  # the ranks have seen that they differ, and are leaving those blocks
         self._lost: str | None = None  # why the groups are closed
+        atexit.register(self._end_threads)
 
     def exchange(self, topic: str, values: Sequence[int] = ()) -> list[list[int]]:
         with self._lock:
@@ -148,6 +150,13 @@ class GroupRanks(Ranks):
             with suppress(RuntimeError, ValueError):
                 group.abort()
                 dist.destroy_process_group(group)
+
+    def _end_threads(self) -> None:
+        """Gloo's threads take the GIL to drop a tensor, which aborts a process that Python is finalising."""
+        self._lost = self._lost or "Python is exiting"
+        if "cpu" in self._groups:
+            with suppress(RuntimeError, ValueError):  # the program may have destroyed all groups
+                dist.destroy_process_group(self._groups.pop("cpu"))
 
     def _parted(self, message: str) -> OutOfStep:
         self._is_parted = True

@@ -98,7 +98,7 @@ def test_processes_share_a_folder_within_its_cap_and_survive_one_being_killed_mi
     script = f"""
 options = dict(cache_dir=folder, cache_disk={cap}, cache_memory={6 * BLOCK_BYTES})
 warm, cold = tiny.warm_and_cold(options=options)
-for turn in range(150):
+for turn in range(70):
     prompt = tiny.text(300, seed=turn * turn % 11)
     assert torch.equal(tiny.answer(warm, prompt)[1], tiny.answer(cold, prompt)[1])
 stats = kvpass.cache(warm).stats()

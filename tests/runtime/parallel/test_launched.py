@@ -22,8 +22,9 @@ def test_data_parallel(tmp_path):
     assert_all_pass(launching.torchrun(2, *PYTEST, ON_RANKS / "data.py", SHARED_FOLDER=str(tmp_path)), 2)
 
 
-def test_tensor_parallel():
-    assert_all_pass(launching.torchrun(2, *PYTEST, ON_RANKS / "tensor.py"), 2)
+@pytest.mark.parametrize("which", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_tensor_parallel(which):
+    assert_all_pass(launching.torchrun(2, *PYTEST, ON_RANKS / "tensor.py", "-m", which), 2)
 
 
 @pytest.mark.slow

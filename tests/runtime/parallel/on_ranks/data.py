@@ -4,12 +4,14 @@ import os
 from pathlib import Path
 
 import peft
+import psutil
 import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 
 import kvpass
+from kvpass.runtime.parallel.process_group import GroupRanks
 
 import tiny
 
@@ -79,3 +81,11 @@ def test_an_error_on_one_rank_is_raised_on_all():
     with pytest.raises(kvpass.KVPassError, match="different prompts"):
         kvpass.map_prompts(list, ["a", str(RANK)])
     assert kvpass.map_prompts(list, ["b", "a"]) == ["b", "a"]
+
+
+def test_no_thread_of_a_group_outlives_the_exit_handlers(accelerator, monkeypatch):
+    monkeypatch.setattr("atexit.register", (handlers := []).append)
+    before, ranks = psutil.Process().num_threads(), GroupRanks()
+    assert ranks.exchange("testing", [RANK]) == [[0], [1]] and psutil.Process().num_threads() > before
+    handlers.pop()()
+    assert psutil.Process().num_threads() <= before

@@ -37,13 +37,13 @@ def assert_same_on_all(value):
     [
         ("llama", {"attention_bias": True, "mlp_bias": True, "intermediate_size": 101}),
         ("gpt2", {"num_key_value_heads": 2 * RANKS}),
-        ("gpt_neox", {"num_key_value_heads": 2 * RANKS}),
+        pytest.param("gpt_neox", {"num_key_value_heads": 2 * RANKS}, marks=pytest.mark.slow),
         ("phi3", {}),
-        ("phi", {}),
-        ("qwen3", {}),
+        pytest.param("phi", {}, marks=pytest.mark.slow),
+        pytest.param("qwen3", {}, marks=pytest.mark.slow),
         ("olmo2", {}),
         ("mixtral", {}),
-        ("gemma2", {"sliding_window": 16}),
+        pytest.param("gemma2", {"sliding_window": 16}, marks=pytest.mark.slow),
         ("opt", {"num_key_value_heads": 2 * RANKS, "ffn_dim": 200, "word_embed_proj_dim": 24}),
     ],
 )
