@@ -61,11 +61,11 @@ CACHES = {
 @pytest.mark.parametrize(
     ("route", "cache", "kind"),
     [
-        ("compile", "dynamic", "llama"),
+        pytest.param("compile", "dynamic", "llama", marks=pytest.mark.slow),
         ("compile", "static", "llama"),
         ("compile", "int4", "llama"),
         ("forward", "dynamic", "gpt2"),
-        ("forward", "kvpass", "llama"),
+        pytest.param("forward", "kvpass", "llama", marks=pytest.mark.slow),
     ],
 )
 def test_generate_gives_the_baselines_tokens_and_stops_compiling(native_ops, graphs, route, cache, kind):

@@ -23,7 +23,12 @@ def load(name, dtype):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [(SMOL, torch.float32), (SMOL, torch.bfloat16), (GPT2, torch.float32)]
+    ("name", "dtype"),
+    [
+        (SMOL, torch.float32),
+        (SMOL, torch.bfloat16),
+        pytest.param(GPT2, torch.float32, marks=pytest.mark.slow),
+    ],
 )
 def test_a_pretrained_model_passes_verify(name, dtype):
     verdict = kvpass.verify(*load(name, dtype), max_new_tokens=16)
@@ -122,6 +127,7 @@ def test_the_tensor_parallel_example_gives_the_text_of_transformers():
     assert tokenizer.decode(expected[0]) in launched("tensor_parallel", GPT2)
 
 
+@pytest.mark.slow
 def test_gpt2_is_loaded_with_rounded_weights_and_passes_verify():
     model, tokenizer = kvpass.load(GPT2, weights="int8", strict=True)
     verdict = kvpass.verify(model, tokenizer, max_new_tokens=8)

@@ -48,7 +48,7 @@ def error(model, cold, text):
         pytest.param(
             "llama",
             {"options": {"backend": "triton", "speculate": "off"}, "device": tiny.TRITON_DEVICE},
-            marks=pytest.mark.triton,
+            marks=[pytest.mark.triton, pytest.mark.slow],
         ),
     ],
 )

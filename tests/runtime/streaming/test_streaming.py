@@ -204,6 +204,7 @@ def test_a_read_error_is_reported_and_the_next_call_works(from_disk, monkeypatch
 
 
 @pytest.mark.triton
+@pytest.mark.slow
 def test_the_triton_backend_streams():
     sizes = {"num_hidden_layers": 3, "num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 900}
     options = {"backend": "triton"}

@@ -54,6 +54,7 @@ def test_any_layout_gives_the_tokens_of_one_process(kind, overrides):
     assert kvpass.report(optimized).kv_bytes_per_token * RANKS == alone.kv_bytes_per_token
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["generic", "torch"])
 def test_other_backends(backend):
     tiny.assert_parity(*sharded(options={"backend": backend}), tiny.prompts(20))
@@ -63,7 +64,7 @@ def test_a_norm_after_attention_gets_all_heads():
     tiny.assert_parity(*sharded("bitnet"), tiny.prompts(20))
 
 
-@pytest.mark.parametrize("weights", [None, "int8", "int4"])
+@pytest.mark.parametrize("weights", [None, pytest.param("int8", marks=pytest.mark.slow), "int4"])
 def test_a_rank_holds_its_share_and_can_stream_it(weights):
     sizes = {
         "hidden_size": 256,
@@ -90,7 +91,7 @@ def test_a_returned_cache_has_all_heads():
     torch.testing.assert_close(ours.layers[1].values, theirs.layers[1].values, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("kv", [None, "int8"])
+@pytest.mark.parametrize("kv", [pytest.param(None, marks=pytest.mark.slow), "int8"])
 def test_reuse_batches_and_drafts_change_no_bit_whatever_each_ranks_clock_says(kv, monkeypatch):
     cold, _ = sharded(options={"kv": kv, "reuse": "off", "speculate": "off"})
     warm, _ = sharded(options={"kv": kv})
