@@ -116,5 +116,6 @@ def _message_in(message: Any, place: str) -> dict[str, Any]:
         ):
             content = "\n".join(part["text"] for part in content)
         if isinstance(content, str):
-            return message | {"content": content}
+            # A template would take "User" for a role of its own, or drop the message.
+            return message | {"role": message["role"].strip().lower(), "content": content}
     raise KVPassError(f'{place}: each message must be like {{"role": "user", "content": "Hello"}}.')

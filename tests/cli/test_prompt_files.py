@@ -8,7 +8,7 @@ LINES = [
     '"One\u2028é"',
     '{"prompt": "Two", "id": 7}',
     '{"turns": ["Three", "x"]}',
-    '[{"role": "user", "content": "4"}]',
+    '[{"role": " User", "content": "4"}]',
 ]
 
 
