@@ -1,4 +1,4 @@
-"""Memory for weights that comes straight from the system, and goes straight back."""
+"""Memory for weights and large buffers, that comes straight from the system, and goes straight back."""
 
 import contextlib
 import ctypes
@@ -10,7 +10,11 @@ from torch import Tensor
 
 def new_pages(size: int) -> Tensor:
     """Bytes that start on a page, and are zero."""
-    return as_tensor(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), size)
+    try:
+        mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise MemoryError(f"The system refused {size} bytes.") from error
+    return as_tensor(mapping, size)
 
 
 def as_tensor(mapping: mmap.mmap, size: int) -> Tensor:

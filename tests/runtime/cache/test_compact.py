@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 import kvpass
 from kvpass import home
 from kvpass.quality import divergence
-from kvpass.runtime.cache.compact import basis_file, entropy, fitting, sampling
+from kvpass.runtime.cache.compact import basis_file, channels, entropy, fitting, sampling
+from kvpass.weights.pages import new_pages
 
 import tiny
 
@@ -52,6 +53,16 @@ def test_a_restored_prefix_gives_nearly_the_cold_logits(tmp_path, kind, dtype, o
     assert (reuse.tokens, reuse.disk_tokens, reuse.approximate_tokens) == (384, 384, 384)
     assert "384 tokens (384 from disk, 384 approximately)" in str(kvpass.report(model))
     assert 0 < (restored - cold).norm() < 0.08 * cold.norm()
+
+
+def test_a_restore_that_finds_no_memory_says_so_and_loses_nothing(tmp_path, monkeypatch):
+    model = kvpass.optimize(tiny.model(), **COMPACT, cache_dir=tmp_path)
+    restored = through_the_disk(model, prompt := tiny.text(400))[1]
+    kvpass.cache(model).clear(disk=False)
+    with monkeypatch.context() as patch, pytest.raises(kvpass.KVPassError, match="ran out of memory"):
+        patch.setattr(channels, "new_pages", lambda size: new_pages(1 << 60))
+        tiny.answer(model, prompt, new=1)
+    assert torch.equal(tiny.answer(model, prompt, new=1)[1], restored)
 
 
 def test_a_text_past_the_rope_switch_is_restored_with_its_own_table(tmp_path):

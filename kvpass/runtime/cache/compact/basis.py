@@ -49,15 +49,17 @@ class Basis:
         # To the nearest. A dead zone saves bits, but its errors all point one way, and cost more than those.
         return codes[self.order].round_()
 
-    def vectors_of(self, codes: Tensor) -> Tensor:  # [codes, tokens] -> [tokens, channels]
-        vectors = codes.new_empty(codes.shape[1], len(self.means))
-        by_group = codes.T.contiguous().gather(1, self._places.expand(codes.shape[1], -1))
+    def write_by_group(self, codes: Tensor, by_group: Tensor) -> None:
+        """[codes, tokens] -> [tokens, codes], in the components' order."""
+        torch.gather(codes.T, 1, self._places.expand_as(by_group), out=by_group)
+
+    def write_vectors(self, by_group: Tensor, vectors: Tensor) -> None:  # [tokens, channels]
         for component, channels, own in self._groups(vectors, by_group, dim=1):
             if native_backends() and component.numel():
                 native_ops().linear(own, component, out=channels)
             else:
                 channels.copy_(own @ component.float().T)
-        return torch.addcmul(self.means, vectors, self.steps, out=vectors)
+        torch.addcmul(self.means, vectors, self.steps, out=vectors)
 
     def _groups(self, vectors: Tensor, codes: Tensor, dim: int) -> "zip[tuple[Tensor, Tensor, Tensor]]":
         channels, counts = zip(*(component.shape for component in self.components), strict=True)

@@ -16,6 +16,7 @@ from kvpass.kernels.step import BLOCK_SIZE, Step
 from kvpass.runtime.cache.index import Place
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.rotation import Rotation, key_rotations
+from kvpass.weights.pages import new_pages
 
 
 class Channels:
@@ -53,7 +54,7 @@ class Channels:
         }
         step = Step([0] * tokens, list(range(tokens)), [tokens], [list(range(blocks))], [])
         store_kv: Any = native_ops().store_kv if native_backends() else reference.store_kv
-        packed = vectors.new_empty(blocks, self._block_bytes[sealed], dtype=torch.uint8)
+        packed = new_pages(blocks * self._block_bytes[sealed]).view(blocks, -1)
         for layer, rotation, stored, k, v in self._by_layer(packed, sealed, vectors):
             pools = (
                 [vectors.new_empty(blocks, *part.shape) for part in layer.exact_parts] if sealed else stored

@@ -14,6 +14,7 @@ from kvpass.runtime.cache.compact.channels import Channels
 from kvpass.runtime.cache.index import Entry, Place
 from kvpass.runtime.cache.sources import SINK_TOKENS
 from kvpass.runtime.cache.storage import KVStorage
+from kvpass.weights.pages import new_pages
 
 # Enough to pay for reading the basis, and few enough that their vectors take little memory.
 _BLOCKS_TOGETHER = 4
@@ -42,10 +43,17 @@ class Codec:
 
     def decode(self, payloads: Sequence[bytes], place: Place) -> Iterator[np.ndarray]:
         """The packed blocks that follow one another from this place, up to any that is damaged."""
+        if not payloads:
+            return
+        # All runs share this room, as fresh pages are slow to write.
+        tokens = min(len(payloads), _BLOCKS_TOGETHER) * BLOCK_SIZE
+        room = [_floats(tokens, n) for n in (len(self.basis.order), self._channels.count)]
         with suppress(entropy.Damaged):
             for first in range(0, len(payloads), _BLOCKS_TOGETHER):
                 start = place._replace(start=place.start + first * BLOCK_SIZE)
-                vectors = self._vectors(list(payloads[first : first + _BLOCKS_TOGETHER]), start.start == 0)
+                run = list(payloads[first : first + _BLOCKS_TOGETHER])
+                codes, vectors = (part[: len(run) * BLOCK_SIZE] for part in room)
+                self._write_vectors(run, start.start == 0, codes, vectors)
                 sealed = self._storage.block_bytes[True] > 0
                 if sealed and start.start == 0:  # a text's first block never is
                     yield from self._channels.packed(vectors[:BLOCK_SIZE], False, start).numpy()
@@ -53,11 +61,17 @@ class Codec:
                 if vectors.numel():
                     yield from self._channels.packed(vectors, sealed, start).numpy()
 
-    def _vectors(self, payloads: list[bytes], has_sink: bool) -> Tensor:
+    def _write_vectors(self, payloads: list[bytes], has_sink: bool, codes: Tensor, vectors: Tensor) -> None:
         if has_sink:
             sink, payloads[0] = bytearray(payloads[0][: self._sink_bytes]), payloads[0][self._sink_bytes :]
-        codes = [entropy.decode(payload, len(self.basis.order), BLOCK_SIZE) for payload in payloads]
-        vectors = self.basis.vectors_of(torch.from_numpy(np.concatenate(codes, 1)))
+        for payload, own in zip(payloads, codes.split(BLOCK_SIZE), strict=True):
+            decoded = entropy.decode(payload, len(self.basis.order), BLOCK_SIZE)
+            self.basis.write_by_group(torch.from_numpy(decoded), own)
+        self.basis.write_vectors(codes, vectors)
         if has_sink:
             vectors[:SINK_TOKENS] = torch.frombuffer(sink, dtype=torch.bfloat16).view(-1, SINK_TOKENS).T
-        return vectors
+
+
+def _floats(rows: int, columns: int) -> Tensor:
+    count = rows * columns
+    return new_pages(max(1, count) * torch.float32.itemsize).view(torch.float32)[:count].view(rows, columns)
