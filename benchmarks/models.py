@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import kvpass
-from benchmarks.tiny_configs import VOCABULARY, tiny_configs
+from benchmarks.tiny_configs import VOCABULARY, missing_modules, tiny_configs
 
 NATIVE, PARTLY, FALLS_BACK = "Native", "Partly native", "Falls back"
 UNTRIED, WRONG, CRASHES = "Not tried", "Wrong", "Crashes"
@@ -84,6 +84,8 @@ def _tiny_model(model_type: str) -> tuple[PreTrainedModel, list[torch.Tensor]]:
                     raise ValueError("too large")
             torch.manual_seed(0)
             model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+            if missing := missing_modules(model):
+                raise ValueError(f"it lacks {', '.join(sorted(missing))}")
             with torch.no_grad():
                 # At their initial ones and zeros, norm weights and biases hide mistakes.
                 for parameter in (parameter for parameter in model.parameters() if parameter.dim() == 1):
@@ -127,8 +129,9 @@ def _page(verdicts: dict[str, tuple[str, str]]) -> str:
     introduction = f"""# Models
 
 `make models` writes this page. It tries the {len(verdicts)} causal LM types of transformers
-{transformers.__version__} at a tiny size, with random fp32 weights. The logits have to be the unoptimized
-model's: for a left-padded batch, on a cache hit, and past a sliding window.
+{transformers.__version__} at a tiny size, with random fp32 weights. Each has every kind of layer that its
+type has. The logits have to be the unoptimized model's: for a left-padded batch, on a cache hit, and past a
+sliding window.
 
 **{counts[NATIVE] + counts[PARTLY]} are accelerated, {counts[WRONG]} are wrong, and {counts[CRASHES]} crash.**
 A checkpoint with other settings may fare otherwise, as its `report` will say."""

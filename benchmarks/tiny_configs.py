@@ -1,9 +1,12 @@
-"""A tiny config for any model type, from the names of its fields."""
+"""A tiny config for any model type, from the names of its fields, with a layer of each kind that it has."""
 
+import inspect
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from transformers import CONFIG_MAPPING, PreTrainedConfig
+import torch
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 VOCABULARY = 131
 _SIZES = {
@@ -21,9 +24,9 @@ _SIZES = {
     4: """num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads
         encoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts
         linear_num_key_heads linear_num_value_heads index_n_heads""",
-    2: "num_key_value_heads num_experts_per_tok moe_topk moe_k",
-    1: "n_group topk_group first_k_dense_replace bos_token_id",
-    0: "pad_token_id num_kv_shared_layers num_nextn_predict_layers",
+    2: "num_key_value_heads num_experts_per_tok moe_topk moe_k top_k_experts",
+    1: "n_group topk_group first_k_dense_replace num_dense_layers bos_token_id",
+    0: "pad_token_id num_nextn_predict_layers",
     256: "max_position_embeddings n_positions max_seq_len max_target_positions",
 }
 _LAYERS = (
@@ -36,21 +39,32 @@ _LAYERS = (
     "depth",
 )
 # Large, so that a wrong position moves the logits far.
-_OTHERS = {"initializer_range": 0.2, "init_std": 0.2, "is_decoder": True, "use_sliding_window": True}
+_OTHERS = {"initializer_range": 0.2, "init_std": 0.2, "is_decoder": True}
+# Fields that switch on a kind of layer, or list the layers that are of it.
+_SWITCHES = {"use_sliding_window": True, "enable_moe_block": True, "max_window_layers": 1}
+_SWITCHES |= {"attn_layer_indices": [1], "cross_attention_layers": [1], "mlp_only_layers": [0]}
+# A default config may have one kind of layer where checkpoints mix several. Its source then names the others.
+_KINDS = {
+    "layer_types": ("conv", "linear_attention", "sliding_attention", "indexed_attention", "full_attention"),
+    "mlp_layer_types": ("dense", "sparse"),
+}
 _MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 32}
 _ALL_HEADS = {"num_key_value_heads": 4, "head_dim": ...}
 # For types whose defaults do not run, or whose sizes depend on each other.
 _OF_TYPE: dict[str, dict[str, Any]] = {
     "bailing_hybrid": {"num_experts_per_token": 2, "num_expert_group": 1, **_ALL_HEADS},
-    "bamba": {"attn_layer_indices": [1], **_MAMBA},
+    "bamba": _MAMBA,
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8}},
     "dots1": {"n_shared_experts": 1},
     "dots3_note": _ALL_HEADS,
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"], **_MAMBA},
+    "inkling2_loop_text": {"num_hidden_layers": 4, "loop_layer_index_start": 1, "loop_layer_index_end": 3},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kimi_linear": {"num_experts_per_token": 2, **_ALL_HEADS},
-    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "longcat_flash": {"head_dim": 8, "num_key_value_heads": 4, "zero_expert_num": 2},
     "mamba2": {"num_heads": 8, "n_groups": 1},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_blocks": 2},
     "xmod": {"default_language": "en_XX"},
@@ -81,18 +95,25 @@ def tiny_configs(model_type: str) -> Iterator[PreTrainedConfig]:
             continue
 
 
+def missing_modules(tiny: PreTrainedModel) -> set[str]:
+    """The classes of module that its type has at the default size, and it lacks."""
+    try:
+        with torch.device("meta"):
+            full = AutoModelForCausalLM.from_config(type(tiny.config)())
+    except Exception:  # some defaults make no model
+        return set()
+    theirs, ours = ({type(module).__name__ for module in model.modules()} for model in (full, tiny))
+    return theirs - ours - {"Identity"}
+
+
 def _shrunk(default: PreTrainedConfig, changes: dict[str, Any]) -> dict[str, Any]:
     """A field that `changes` gives as `...` keeps its default."""
     fields = vars(default)
-    wanted: dict[str, Any] = {
-        name: size for size, names in _SIZES.items() for name in names.split()
-    } | _OTHERS
-    # One layer of each kind.
-    kinds = list(dict.fromkeys(fields.get("layer_types") or ()))
-    layers = max(2, len(kinds))
-    wanted |= dict.fromkeys(_LAYERS, layers) | changes
-    if len(kinds) > 1 and changes.get("num_hidden_layers") is not ...:
-        wanted["layer_types"] = kinds
+    wanted: dict[str, Any] = {name: size for size, names in _SIZES.items() for name in names.split()}
+    wanted |= _OTHERS | _SWITCHES
+    if (least := changes.get("num_hidden_layers", 2)) is not ...:
+        wanted |= _few_layers(default, least)
+    wanted |= changes
     shrunk = {name: value for name, value in wanted.items() if name in fields and value is not ...}
     for name, value in fields.items():
         if isinstance(value, PreTrainedConfig):
@@ -104,3 +125,28 @@ def _shrunk(default: PreTrainedConfig, changes: dict[str, Any]) -> dict[str, Any
         elif name.endswith(("token_id", "token_index")) and isinstance(value, int) and value >= VOCABULARY:
             shrunk.setdefault(name, 2)
     return shrunk
+
+
+def _kinds_of_layer(config: PreTrainedConfig) -> dict[str, list[Any]]:
+    """The different values of each field that has one for every layer."""
+    depth = getattr(config, "num_hidden_layers", None)
+    return {
+        name: [value for index, value in enumerate(values) if value not in values[:index]]
+        for name, values in vars(config).items()
+        if isinstance(values, list) and len(values) == depth and not name.startswith("_")
+    }
+
+
+def _few_layers(default: PreTrainedConfig, least: int) -> dict[str, Any]:
+    source = Path(inspect.getfile(type(default))).read_text(encoding="utf-8")
+    # A list that counts up names layers, and says nothing of their kinds.
+    kinds = {name: values for name, values in _kinds_of_layer(default).items() if values[:3] != [0, 1, 2]}
+    for name in kinds.keys() & _KINDS:
+        if len(kinds[name]) == 1:
+            kinds[name] = [kind for kind in _KINDS[name] if f'"{kind}"' in source] or kinds[name]
+    mixed = {name: values for name, values in kinds.items() if len(values) > 1}
+    layers = own = max([least, *map(len, mixed.values())])
+    if hasattr(default, "num_kv_shared_layers"):
+        layers *= 2  # a second layer of each kind reads the first one's KV
+    cycles = {name: [values[i % len(values)] for i in range(layers)] for name, values in mixed.items()}
+    return dict.fromkeys(_LAYERS, layers) | cycles | {"num_kv_shared_layers": layers - own}

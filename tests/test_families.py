@@ -7,15 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import kvpass
 
 import tiny
 
-tiny_configs = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "tiny_configs.py"))[
-    "tiny_configs"
-]
+_SCRIPT = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "tiny_configs.py"))
+tiny_configs, missing_modules = _SCRIPT["tiny_configs"], _SCRIPT["missing_modules"]
 WINDOW = {"sliding_window": 24}
 FAMILIES = {
     **{kind: {} for kind in ("llama", "qwen2", "qwen3", "gemma", "phi", "granite", "olmo2", "stablelm")},
@@ -50,6 +49,8 @@ def test_a_text_only_call_to_a_multimodal_model_is_served(kind):
     config = next(tiny_configs(kind))
     if kind == "qwen3_vl":
         config.text_config.rope_parameters["mrope_section"] = [2, 3, 3]
+    if kind == "gemma4":
+        config.text_config.num_kv_shared_layers = 0  # as in its larger checkpoints; the others fall back
     baseline = AutoModelForImageTextToText.from_config(config, dtype=torch.float32).eval()
     with (
         pytest.warns(kvpass.FallbackWarning, match="no kernel")
@@ -58,3 +59,24 @@ def test_a_text_only_call_to_a_multimodal_model_is_served(kind):
     ):
         optimized = kvpass.optimize(copy.deepcopy(baseline))
     tiny.assert_parity(optimized, baseline, tiny.prompts(20, 5), use_cache=False, eos_token_id=None)
+
+
+@pytest.mark.parametrize(
+    ("kind", "field", "values"),
+    [
+        ("lfm2", "layer_types", {"conv", "full_attention"}),
+        ("gemma3_text", "layer_types", {"sliding_attention", "full_attention"}),
+        ("laguna", "layer_types", {"sliding_attention", "full_attention"}),
+        ("cohere2_moe", "mlp_layer_types", {"dense", "sparse"}),
+        ("smollm3", "no_rope_layers", {0, 1}),
+    ],
+)
+def test_a_tiny_config_has_each_kind_of_layer(kind, field, values):
+    assert set(getattr(next(tiny_configs(kind)), field)) == values
+
+
+def test_a_tiny_model_that_lacks_a_kind_of_layer_is_noticed():
+    config = next(tiny_configs("jamba"))
+    assert not missing_modules(AutoModelForCausalLM.from_config(config))
+    config.attn_layer_period, config.attn_layer_offset = 8, 4
+    assert "JambaAttention" in missing_modules(AutoModelForCausalLM.from_config(config))

@@ -51,6 +51,10 @@ def model(kind="llama", dtype=torch.float32, seed=0, device="cpu", **overrides):
     settings = _COMMON | overrides
     if kind == "falcon":
         del settings["head_dim"]  # a read-only property there
+    kinds = list(dict.fromkeys(getattr(AutoConfig.for_model(kind), "layer_types", None) or ()))
+    if len(kinds) > 1 and not overrides.keys() & {"layer_types", "num_hidden_layers"}:
+        # The first two layers of most patterns are of one kind.
+        settings |= {"layer_types": kinds, "num_hidden_layers": len(kinds)}
     torch.manual_seed(seed)
     made = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings), dtype=dtype).eval()
     with torch.no_grad():
