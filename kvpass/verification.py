@@ -144,9 +144,11 @@ def verify(
         # A salt of its own makes the first run cold without clearing the user's cache.
         salted = functools.partial(generate, cache_salt=f"verify {secrets.token_hex()}")
         # To the engine, `use_cache` says only whether to return a copy of the KV.
-        ours, again = (_greedy(salted, ids, max_new_tokens, use_cache=engine is None) for _ in range(2))
-        last = generate.report().last
-        accelerated = last is not None and last.accelerated
+        runs, accelerated = [], True
+        for _ in range(2):
+            runs.append(_greedy(salted, ids, max_new_tokens, use_cache=engine is None))
+            accelerated &= (last := generate.report().last) is not None and last.accelerated
+        ours, again = runs
         unoptimized = functools.partial(type(original).generate, original)
         theirs = _greedy(unoptimized, ids.to(device_of(original)), max_new_tokens, use_cache=True)
         logits = torch.cat(ours.logits)
@@ -172,7 +174,8 @@ def verify(
         comparisons.append(
             Comparison(text, len(logits), accelerated, repeatable, difference, error, baseline_error, lost)
         )
-    return dataclasses.replace(_judge(comparisons, losses), **tally.figures() if tally.tokens else {})  # type: ignore[arg-type]
+    verdict = _judge(comparisons, losses, generate.report().fallbacks)
+    return dataclasses.replace(verdict, **tally.figures() if tally.tokens else {})  # type: ignore[arg-type]
 
 
 def lossy_parts(model: PreTrainedModel, kv: str | None) -> dict[str, float]:
@@ -186,9 +189,10 @@ def lossy_parts(model: PreTrainedModel, kv: str | None) -> dict[str, float]:
     return losses
 
 
-def _judge(comparisons: list[Comparison], losses: dict[str, float]) -> Verdict:
-    if not any(c.accelerated for c in comparisons):
-        return Verdict(all(c.difference is None for c in comparisons), "nothing ran on kvpass", comparisons)
+def _judge(comparisons: list[Comparison], losses: dict[str, float], fallbacks: list[str]) -> Verdict:
+    if not all(served := [c.accelerated for c in comparisons]):
+        share = f"only {sum(served)} of {len(served)} prompts" if any(served) else "nothing"
+        return Verdict(False, "; ".join([f"{share} ran on kvpass", *fallbacks]), comparisons)
     if losses:
         most, verb = sum(losses.values()), "is" if len(losses) == 1 else "are"
         rule = f"a mean KL divergence from fp32 of at most {most:g}, as {' and '.join(losses)} {verb} lossy"

@@ -73,10 +73,20 @@ def test_bad_prompts_are_refused(tokenizer, prompts, complaint):
         kvpass.verify(tiny.pair()[0], tokenizer, prompts)
 
 
-def test_the_verdict_says_when_nothing_ran_on_kvpass(tokenizer):
+def test_the_verdict_fails_when_nothing_ran_on_kvpass(tokenizer):
     with pytest.warns(kvpass.FallbackWarning):
         optimized, _ = tiny.pair("bloom")
-    assert "nothing ran on kvpass" in str(kvpass.verify(optimized, tokenizer, "Hello")).splitlines()[0]
+    verdict = kvpass.verify(optimized, tokenizer, "Hello")
+    assert not verdict.ok and "nothing ran on kvpass" in verdict.rule and "position_ids" in verdict.rule
+
+
+def test_the_verdict_fails_when_one_prompt_fell_back(tokenizer):
+    dynamic = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    optimized, _ = tiny.pair(rope_parameters=dynamic, max_position_embeddings=32)
+    assert kvpass.verify(optimized, tokenizer, "Hello", max_new_tokens=4).ok
+    with pytest.warns(kvpass.FallbackWarning):
+        verdict = kvpass.verify(optimized, tokenizer, ["Hello", "Hello" * 7], max_new_tokens=4)
+    assert not verdict.ok and "only 1 of 2 prompts ran on kvpass" in verdict.rule
 
 
 @pytest.mark.parametrize("backend", ["auto", "torch"])

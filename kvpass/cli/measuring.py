@@ -14,9 +14,11 @@ from typing import Any
 import psutil
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 import kvpass
+from kvpass.api import optimized_generate
 from kvpass.cli.bench import Figures, Trial
 from kvpass.cli.flags import Loading
 from kvpass.cli.output import warnings_as_lines
@@ -65,16 +67,15 @@ def measure(
     if trial.prompt_tokens >= longest:
         raise KVPassError(f"This model's texts have up to {longest} tokens. Lower --prompt-tokens.")
 
-    _seconds_of_tokens(model, ids[:8], 2, {})  # what is done once is not timed
+    _seconds_of_tokens(model, ids[:8], 2, bool(options))  # what is done once is not timed
     rounds = [_round(model, tokenizer, ids, trial, number, bool(options)) for number in range(trial.rounds)]
     figures: Figures = {key: median(own[key] for own in rounds) for key in rounds[0]}
     figures |= {"memory_bytes": _peak_memory(model.device, imports), "threads": torch.get_num_threads()}
     if options:
         figures |= {"backend": (report := kvpass.report(model)).backend, "fallbacks": report.fallbacks}
     if wants_perplexity or (options and lossy_parts(model, options["kv"])):
-        figures["perplexity"] = _perplexity(
-            model, ids[: trial.perplexity_tokens].split(min(_WINDOW, longest))
-        )
+        windows = ids[: trial.perplexity_tokens].split(min(_WINDOW, longest))
+        figures["perplexity"] = _perplexity(model, windows, bool(options))
     return figures
 
 
@@ -88,7 +89,7 @@ def _round(
 ) -> dict[str, float]:
     # With a salt of its own, a round finds nothing of earlier ones, in memory or on disk.
     salt: dict[str, Any] = {"cache_salt": secrets.token_hex()} if is_optimized else {}
-    timed = functools.partial(_seconds_of_tokens, model, more=salt)
+    timed = functools.partial(_seconds_of_tokens, model, is_optimized=is_optimized, **salt)
     prompt = ids.repeat(math.ceil(trial.prompt_tokens / len(ids)))[: trial.prompt_tokens]
     kept = len(prompt) - math.ceil(_NEW_IN_A_WARM_PROMPT * len(prompt))
     [cold], [warm] = (
@@ -108,7 +109,7 @@ def _round(
 
 
 def _seconds_of_tokens(
-    model: PreTrainedModel, prompt: Tensor, count: int, more: dict[str, Any]
+    model: PreTrainedModel, prompt: Tensor, count: int, is_optimized: bool, **more: Any
 ) -> list[float]:
     """From the call's start to each new token."""
     seconds: list[float] = []
@@ -134,6 +135,10 @@ def _seconds_of_tokens(
         **plain,
         **more,
     )
+    if is_optimized and not ((report := kvpass.report(model)).last and report.last.accelerated):
+        raise KVPassError(
+            f"There is nothing to compare, as the calls do not run on kvpass: {'; '.join(report.fallbacks)}."
+        )
     return seconds
 
 
@@ -152,10 +157,13 @@ def _peak_memory(device: torch.device, imports: int) -> int:
 
 
 @torch.no_grad()
-def _perplexity(model: PreTrainedModel, windows: tuple[Tensor, ...]) -> float:
-    losses = [
-        (len(w) - 1) * float(model(w[None], labels=w[None], use_cache=False).loss)
-        for w in windows
-        if len(w) > 1
-    ]
+def _perplexity(model: PreTrainedModel, windows: tuple[Tensor, ...], is_optimized: bool) -> float:
+    # Not through the model, which would pass a window that does not fit to the original code.
+    engine = optimized_generate(model).current_engine() if is_optimized else None
+
+    def loss_of(ids: Tensor) -> float:
+        logits = engine.score(ids.tolist()) if engine else model(ids[None], use_cache=False).logits[0]
+        return float(cross_entropy(logits[:-1].float(), ids[1:], reduction="sum"))
+
+    losses = [loss_of(window) for window in windows if len(window) > 1]
     return math.exp(min(sum(losses) / sum(len(window) - 1 for window in windows), 700))
