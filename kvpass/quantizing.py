@@ -192,17 +192,22 @@ def _new_folder(out: Any) -> Path:
 
 @contextmanager
 def _appearing_whole(target: Path) -> Iterator[Path]:
-    """A folder to write to, which becomes the target only if all goes well."""
+    """A folder to write to, whose files reach the target only if all goes well."""
     try:
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        if (is_there := target.exists()) and (not target.is_dir() or any(target.iterdir())):
             raise KVPassError(f"{target} is there already, and is not an empty folder. Give a new one.")
         target.parent.mkdir(parents=True, exist_ok=True)
-        outer = Path(tempfile.mkdtemp(prefix=".kvpass-", dir=target.parent))
+        outer = Path(tempfile.mkdtemp(prefix=".kvpass-", dir=target if is_there else target.parent))
         try:
             # Made by mkdir, so that it has the user's usual permissions.
             (folder := outer / "partial").mkdir()
             yield folder
-            folder.replace(target)
+            if is_there:
+                # The user's own folder stays, with its permissions. Nothing loads before the config is there.
+                for file in sorted(folder.iterdir(), key=lambda file: file.name == "config.json"):
+                    file.rename(target / file.name)
+            else:
+                folder.replace(target)
         finally:
             shutil.rmtree(outer, ignore_errors=True)
     except OSError as error:

@@ -130,3 +130,11 @@ def test_a_folder_with_files_in_it_is_never_written_to(tmp_path):
         with pytest.raises(kvpass.KVPassError, match=r"there already|cannot be written"):
             kvpass.quantize(tiny.model(), tiny.tokenizer(), TEXTS, out)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_an_empty_folder_stays_as_private_as_it_was(tmp_path):
+    (out := tmp_path / "out").mkdir(mode=0o700)
+    before = out.stat()
+    kvpass.quantize(tiny.model(**SIZES), tiny.tokenizer(), TEXTS[0], out)
+    assert (out.stat().st_mode, out.stat().st_ino) == (before.st_mode, before.st_ino)
+    assert not list(out.glob(".*")) and kvpass.report(kvpass.load(out)[0]).fallbacks == []

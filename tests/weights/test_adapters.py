@@ -1,5 +1,7 @@
 import peft
+import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import kvpass
 
@@ -39,3 +41,12 @@ def test_an_adapter_that_is_loaded_again_under_its_old_name_reuses_no_kv(tmp_pat
     optimized.load_adapter(tmp_path, "default")
     tiny.assert_parity(optimized, baseline, tiny.prompts(70))
     assert kvpass.report(optimized).last.reused_tokens == 0
+
+
+def test_load_does_not_leave_out_an_adapter_that_transformers_would_apply(tmp_path):
+    tiny.saved(base := tiny.model(), tmp_path)
+    settings = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(base, settings).save_pretrained(tmp_path)
+    assert "lora_A" in str(AutoModelForCausalLM.from_pretrained(tmp_path))
+    with pytest.raises(kvpass.KVPassError, match="holds an adapter"):
+        kvpass.load(tmp_path)

@@ -11,12 +11,18 @@ from kvpass.weights.checkpoints.safetensors_files import INDEX, WHOLE
 from kvpass.weights.checkpoints.source import Source
 
 _MOST_LISTED = 30
+_ADAPTER = "adapter_config.json"
 
 
 def open_checkpoint(source: Source, dtype: torch.dtype | None) -> Checkpoint:
     if source.gguf_file:
         return read_gguf(source, source.gguf_file, dtype)
     if source.has_any(WHOLE, INDEX):
+        if source.is_local and source.find(_ADAPTER):
+            raise KVPassError(
+                f"{source.name} holds an adapter beside its weights, which kvpass.load would leave out. "
+                f"Load it with transformers and call kvpass.optimize, or remove {_ADAPTER} if it is merged."
+            )
         return read_pretrained(source, dtype)
     files = source.files()
     models = [name for name in files if _is_gguf_model(name)]
@@ -35,7 +41,7 @@ def _is_gguf_model(name: str) -> bool:
 
 
 def _way_out(files: list[str]) -> str:
-    if "adapter_config.json" in files:
+    if _ADAPTER in files:
         return (
             "It holds an adapter: load its base model, add the adapter with PEFT, and call kvpass.optimize."
         )
