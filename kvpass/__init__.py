@@ -55,6 +55,7 @@ def __getattr__(name: str) -> Any:
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("kvpass")
     if name in __all__:
+        importlib.import_module("kvpass.versions").check_transformers()
         # All at once, so that no later call stops to import.
         for home, names in _HOMES.items():
             module = importlib.import_module(f"kvpass.{home}")

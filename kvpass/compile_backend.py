@@ -9,6 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
+from kvpass.versions import check_transformers
+
+# torch imports this module itself, and those below need the right transformers.
+# ruff: noqa: E402
+check_transformers()
+
 from kvpass.capture.decompositions import DECOMPOSITIONS
 from kvpass.fallbacks import Fallbacks
 from kvpass.kernels import reference

@@ -14,6 +14,7 @@ from kvpass.cli.output import AsJson, show, tell
 from kvpass.cli.prompt_files import read_corpus
 from kvpass.errors import KVPassError
 from kvpass.options import Options
+from kvpass.versions import check_transformers
 
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 Figures = dict[str, Any]
@@ -69,6 +70,7 @@ def bench(
         raise KVPassError("bench measures one process, and cannot use --parallel. Leave it out.")
     if plot:
         _check_plot(plot := plot.expanduser())
+    check_transformers()
     job: dict[str, Any] = {
         "source": model,
         "text": text and _text_in(text),

@@ -14,6 +14,7 @@ import typer
 import kvpass
 from kvpass.errors import KVPassError
 from kvpass.options import Options
+from kvpass.versions import check_transformers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -42,6 +43,7 @@ class Loading:
 
     def start(self) -> None:
         """Imports torch and transformers, and sets them up."""
+        check_transformers()
         import torch
         import transformers
 
