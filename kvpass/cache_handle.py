@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import compress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from kvpass.errors import KVPassError
 from kvpass.optimized import OptimizedGenerate
 from kvpass.reporting import without_idle_fields
+from kvpass.runtime.cache.disk import remove_files
 from kvpass.runtime.cache.prefix import count_tokens
 from kvpass.runtime.calls import check_salt
 from kvpass.runtime.engine import Engine
@@ -105,13 +107,13 @@ class CacheHandle:
     def clear(self, *, disk: bool = True) -> None:
         """Forgets all KV, pinned or not, and the texts that drafts draw on.
 
-        With `disk`, also removes this model's files from `cache_dir`.
+        With `disk`, also removes this model's files from `cache_dir`, those from before a change to it too.
         """
-        self._generate().speculation.forget_texts()
+        (generate := self._generate()).speculation.forget_texts()
         if engine := self._engine():
             engine.clear()
-            if disk and engine.disk:
-                engine.disk.clear()
+        if disk and generate.options.cache_dir and generate.disk_names:
+            remove_files(Path(generate.options.cache_dir), generate.disk_names)
 
     def stats(self) -> CacheStats:
         if (engine := self._engine()) is None:

@@ -48,6 +48,7 @@ class OptimizedGenerate:
         self._tracked = TrackedEngine(model, self._compile, self._ranks)
         self.speculation = Speculation(model, options)
         self._last: Call | None = None
+        self.disk_names: set[str] = set()  # of each state of the model that has used cache_dir
 
     def __getstate__(self) -> tuple[Any, ...]:
         # The copy compiles, from the stored plan, when it is first used.
@@ -192,7 +193,9 @@ class OptimizedGenerate:
             note(f"there is no kernel for {', '.join(ops)}", "that part runs on torch")
         if backend == "torch" and self.options.backend == "auto":
             note(why_no_kernels(device), "the torch backend runs the model")
-        return make_engine(decoder, self.options, note)
+        if (engine := make_engine(decoder, self.options, note)).disk:
+            self.disk_names.add(engine.disk.name)
+        return engine
 
     def _loop_for(self, arguments: dict[str, Any], salt: str | None) -> EngineLoop | None:
         engine = self.current_engine()

@@ -1,11 +1,11 @@
 """From the options and a call's arguments to that call's speculator."""
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
 from transformers import PreTrainedModel
 
+from kvpass import forks
 from kvpass.causal_lm import causal_lm_in
 from kvpass.draft_setup import CompiledDraft
 from kvpass.errors import KVPassError
@@ -22,7 +22,7 @@ class Speculation:
     def __init__(self, model: PreTrainedModel, options: Options) -> None:
         self._model = model
         self._options = options
-        self._lock = threading.Lock()
+        self._lock = forks.new_lock()
         self._draft: CompiledDraft | None = None  # of the option
         self._assistant: CompiledDraft | None = None  # the latest that a call has passed
         self.start_afresh()

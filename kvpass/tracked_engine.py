@@ -1,10 +1,10 @@
 """An engine that keeps up with its model."""
 
-import threading
 from collections.abc import Callable
 
 from transformers import PreTrainedModel
 
+from kvpass import forks
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.parallel.ranks import ALONE, Ranks
 from kvpass.weights.snapshot import Snapshot
@@ -17,7 +17,7 @@ class TrackedEngine:
         self, model: PreTrainedModel, make: Callable[[], Engine | None], ranks: Ranks = ALONE
     ) -> None:
         self.model = model
-        self.lock = threading.RLock()
+        self.lock = forks.new_lock(reentrant=True)
         self.latest: Engine | None = None  # without a look at the model
         self._make = make
         self._ranks = ranks

@@ -8,7 +8,16 @@ import pytest
 import kvpass
 
 PACKAGE = Path(kvpass.__file__).parent
-FOR_ALL = {"errors", "sizes", "home", "debug", "torch_private", "transformers_private", "accelerate_private"}
+FOR_ALL = {
+    "errors",
+    "sizes",
+    "home",
+    "debug",
+    "forks",
+    "torch_private",
+    "transformers_private",
+    "accelerate_private",
+}
 TOP = {path.stem for path in PACKAGE.glob("*.py")}
 ALL_BELOW = TOP | {"capture", "runtime", "standalone", "passes", "weights", "kernels"}
 MAY_IMPORT = {

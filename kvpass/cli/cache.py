@@ -82,7 +82,7 @@ def clear(
         before = {file.path: file.size for file in folder.files()}
         if before and model:
             kvpass.cache(loading.optimized(model, options)[0]).clear()
-        elif before:
+        elif not model and folder.path.exists():
             folder.clear()
         removed["kv"] = [size for path, size in before.items() if not path.exists()]
     for store in home.STORES if clears_home else ():

@@ -2,7 +2,6 @@
 
 import itertools
 import time
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from kvpass.debug import OpTimes
+from kvpass.forks import cached_property
 from kvpass.kernels.backend import WHOLE, Backend, Bounds
 from kvpass.kernels.buffers import Layout, assign_buffers, narrow_activations
 from kvpass.kernels.interpreter import STEP_OPS, interpret

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx.node import map_aggregate
 
+from kvpass.forks import cached_property
 from kvpass.kernels.sealed import SealedFormat
 from kvpass.kernels.step import BLOCK_SIZE
 

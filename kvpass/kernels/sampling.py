@@ -2,12 +2,12 @@
 
 import functools
 import struct
-import threading
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from kvpass import forks
 from kvpass.kernels.cpu.extension import native
 
 # In a CPU generator's state: one more than its words that are left, and the next one's index. Then the words.
@@ -15,7 +15,7 @@ _PLACE, _PLACE_AT = struct.Struct("=iiQ"), 8
 _WORDS = 624
 _WORDS_AT = slice(24, 24 + 8 * _WORDS)
 # A generator's state is read and written in two calls.
-_turn = threading.Lock()
+_turn = forks.new_lock()
 
 
 class Truncation(NamedTuple):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kvpass.debug import OpTimes
+from kvpass.forks import cached_property
 from kvpass.kernels.backend import Backend, Bounds
 from kvpass.kernels.plan import Instruction, Plan, Slot
 from kvpass.kernels.reference import rotate
@@ -120,11 +121,11 @@ class Decoder:
         for row, values in step.embeddings:
             activation[row : row + len(values)] = values
 
-    @functools.cached_property
+    @cached_property
     def _segment_of(self) -> dict[Slot, int]:
         return {i.out: index for index, segment in enumerate(self.backend.plan.segments) for i in segment}
 
-    @functools.cached_property
+    @cached_property
     def _before_attention(self) -> list[tuple[Instruction, Instruction]]:
         return [pair for pair in pairwise(self.backend.plan.instructions()) if pair[1].op == "attend"]
 

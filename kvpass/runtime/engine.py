@@ -6,7 +6,6 @@ Only scoring chooses its own steps, as it wants logits that no token is chosen f
 import dataclasses
 import math
 import secrets
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, product
@@ -14,6 +13,7 @@ from itertools import accumulate, product
 import torch
 from torch import Tensor
 
+from kvpass import forks
 from kvpass.debug import OpTimes
 from kvpass.errors import KVPassError, OutOfRoom
 from kvpass.kernels.step import BLOCK_SIZE
@@ -36,14 +36,19 @@ class Engine:
 
     def __init__(self, decoder: Decoder, cache: PrefixCache, blender: Blender | None = None) -> None:
         self.decoder = decoder
-        self.name = secrets.token_hex(16)  # that no other engine has, in any process
+        self.name = secrets.token_hex(16)  # that no other engine has; a fork's copy is the same one
         self.ranks = decoder.ranks
         self.disk = cache.disk
         self._cache = cache
         self._blender = blender
         self._scheduler = Scheduler(decoder.step_tokens)
-        self._lock = threading.Lock()
+        self._lock = forks.new_lock()
         self._torn = False  # the bookkeeping was interrupted, perhaps half done
+        forks.repair_in_child(self, Engine._forget_other_threads)
+
+    def _forget_other_threads(self) -> None:
+        """Their requests would hold blocks for ever. Those that go on compute again what they lose."""
+        self._torn |= bool(self._cache.requests)
 
     @contextmanager
     def exclusive(self) -> Iterator[PrefixCache]:

@@ -5,7 +5,6 @@ its weight's memory, is shared by all graphs, and lives as long as that memory.
 """
 
 import dataclasses
-import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -13,6 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from kvpass import forks
 from kvpass.kernels.packed import PANEL, Format, PackedMatrix
 from kvpass.torch_private import version_of
 from kvpass.weights.packed_tensor import Stored
@@ -30,7 +30,7 @@ class _Copy(NamedTuple):
 
 
 _copies: WeakKeyDictionary[torch.UntypedStorage, dict[object, _Copy]] = WeakKeyDictionary()
-_lock = threading.Lock()
+_lock = forks.new_lock()
 
 
 def readable(matrices: Sequence[Tensor], weights: str | None) -> list[Stored]:

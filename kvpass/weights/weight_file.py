@@ -5,7 +5,6 @@ It is never mapped: mapped pages count as the process's memory, and a fault in o
 
 import contextlib
 import os
-import threading
 import weakref
 from pathlib import Path
 from typing import BinaryIO
@@ -13,6 +12,7 @@ from typing import BinaryIO
 import numpy as np
 import xxhash
 
+from kvpass import forks
 from kvpass.errors import KVPassError
 
 PAGE = 4096
@@ -30,7 +30,7 @@ class WeightFile:
         # Past the page cache, a read takes next to no CPU time and pushes nothing else out of memory.
         with contextlib.suppress(AttributeError, OSError):
             self._direct = self._own(os.open(f"/proc/self/fd/{self._descriptor}", os.O_RDONLY | os.O_DIRECT))
-        self._lock = threading.Lock()
+        self._lock = forks.new_lock()
         try:
             self._judged = self._status(), True  # the latest status, and whether the bytes were intact then
             self.size = self._judged[0][0] if size is None else size
@@ -66,7 +66,8 @@ class WeightFile:
         direct = None if (start | len(out) | out.ctypes.data) % PAGE else self._direct
         if direct is not None:
             # Some file systems open a file so, and then refuse to read it. A real fault shows again below.
-            with contextlib.suppress(OSError):
+            # A fork during such a read can leave the bytes in pages that this process no longer has.
+            with contextlib.suppress(OSError), forks.delaying_forks():
                 done = os.preadv(direct, [out.data], start)
         while done < wanted:
             if not (count := os.preadv(self._descriptor, [out[done:].data], start + done)):

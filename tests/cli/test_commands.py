@@ -175,12 +175,41 @@ def test_what_cache_warms_a_later_command_finds_until_it_is_cleared(run, folder,
     assert (tmp_path / "stdin").exists()
 
 
+def test_clear_removes_the_tokens_that_a_killed_writer_has_left(run, tmp_path):
+    (left := tmp_path / "kvpass-kv" / "unfinished").parent.mkdir()
+    left.write_bytes(b"KVPASSKV")
+    assert run("cache", "clear", "--cache-dir", tmp_path).status == 0 and not left.exists()
+
+
 def test_verify_exits_with_its_verdict(run, folder, monkeypatch):
     [verdict] = run("verify", folder, "--max-new-tokens=3", "--json").results
     assert verdict["ok"]
     monkeypatch.setitem(kvpass.verification.MOST_WEIGHT_DIVERGENCE, "int8", 0)
     done = run("verify", folder, "--max-new-tokens=3", "--weights=int8", "-f-", stdin=b"A prompt")
     assert (done.status, "FAILED" in done.out, "'A prompt'" in done.out) == (1, True, True)
+
+
+@pytest.mark.filterwarnings("ignore::kvpass.FallbackWarning")
+def test_verify_and_bench_fail_for_a_model_that_falls_back(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("kvpass.cli.bench._measure", lambda _, job: measuring.measure(**job))
+    bloom = tiny.saved_for_chat(tmp_path / "bloom", "bloom")
+    verified, measured = run("verify", bloom, "--max-new-tokens=2"), run("bench", bloom)
+    assert verified.status == 1 and "FAILED (nothing ran on kvpass" in verified.out
+    assert measured.status == 1 and not measured.out and "position_ids" in measured.err
+
+
+def test_bench_takes_no_perplexity_from_the_original_code(run, folder, monkeypatch):
+    monkeypatch.setattr("kvpass.cli.bench._measure", lambda _, job: measuring.measure(**job))
+    trial = "--rounds=1", "--new-tokens=2", "--prompt-tokens=8"
+    done = run("bench", folder, *trial, "--kv=int8", f"--cache-memory={3 * tiny.BLOCK_BYTES}")
+    assert done.status == 1 and "Raise cache_memory" in done.err
+
+
+@pytest.mark.parametrize("command", ["generate MODEL Hi", "bench MODEL", "doctor", "verify MODEL"])
+def test_an_old_transformers_is_named_with_the_version_that_is_needed(run, command, monkeypatch):
+    monkeypatch.setattr("transformers.__version__", "4.57.1")
+    done = run(*command.split())
+    assert done.status == 1 and "needs transformers 5.17 or later, but 4.57.1 is installed" in done.err
 
 
 def test_quantize_writes_the_same_checkpoint_from_a_text_however_it_was_saved(run, folder, tmp_path):

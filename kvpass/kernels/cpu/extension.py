@@ -3,6 +3,8 @@
 import importlib
 from typing import Any
 
+from kvpass import forks
+
 native: Any = None
 OBSTACLE: str | None = None
 try:
@@ -12,3 +14,5 @@ except ImportError as error:
         f"kvpass's CPU kernels are missing ({error}): install a C++17 compiler and Python's headers, "
         "then kvpass again with pip's --no-cache-dir"
     )
+else:
+    forks.around_fork(before=lambda: native.end_idle_threads())

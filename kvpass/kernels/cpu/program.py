@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
+from kvpass import forks
 from kvpass.kernels.cpu.extension import native
 from kvpass.kernels.packed import Format, PackedMatrix
 from kvpass.kernels.program import Columns, Pool, Program, as_matrix
@@ -20,6 +21,7 @@ class CpuProgram(Program):
     def __init__(self, variant: str) -> None:
         self.variant, self.device = variant, torch.device("cpu")
         self._executor = native.Executor(variant)
+        forks.repair_in_child(self, lambda program: program._executor.abandon_run())
 
     def bind(self, slot: int, tensor: Tensor | PackedMatrix) -> None:
         if isinstance(tensor, PackedMatrix):

@@ -6,15 +6,16 @@ They also manage allocations, and these launches make none.
 
 import ctypes
 import sys
-import threading
 import weakref
 from collections.abc import Callable
 from functools import cache
 
 import torch
 
+from kvpass import forks
+
 _NON_BLOCKING, _RELAXED = 1, 2
-_recording = threading.Lock()
+_recording = forks.new_lock()
 
 
 class DriverError(RuntimeError):

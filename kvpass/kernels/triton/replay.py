@@ -3,7 +3,6 @@
 import contextvars
 import logging
 import os
-import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,12 +12,13 @@ import numpy as np
 import torch
 import triton
 
+from kvpass import forks
 from kvpass.kernels.triton.cuda_graph import CudaGraph, DriverError
 from kvpass.kernels.triton.launch import Launch
 from kvpass.kernels.triton.target import Target
 
 # The interpreter patches Triton's modules while it runs.
-_interpreting = threading.Lock()
+_interpreting = forks.new_lock()
 # Another thread can spoil a recording, by waiting for the whole device.
 _ATTEMPTS = 3
 _COMPILERS = 8

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from kvpass import forks
 from kvpass.runtime.cache import block_file
 from kvpass.runtime.cache.compact.codec import Codec
 from kvpass.runtime.cache.fingerprint import Fingerprint
@@ -29,9 +30,23 @@ _log = logging.getLogger(__name__)
 
 
 @functools.cache
-def _writer(process: int) -> ThreadPoolExecutor:
-    """One for each process, as a fork has no threads. Python lets it finish before it exits."""
+def _writer() -> ThreadPoolExecutor:
+    """Python lets it finish before it exits."""
     return ThreadPoolExecutor(1, thread_name_prefix="kvpass-disk")
+
+
+forks.around_fork(after_in_child=_writer.cache_clear)
+
+
+def _wait_for_writer() -> None:
+    with contextlib.suppress(RuntimeError):
+        _writer().submit(lambda: None).result()
+
+
+def remove_files(cache_dir: Path, names: Collection[str]) -> None:
+    """Those of the tiers with these names. Unlike all else here, it raises."""
+    _wait_for_writer()
+    Folder(cache_dir, cap=0).clear(tuple(names))
 
 
 class DiskTier:
@@ -43,11 +58,12 @@ class DiskTier:
         self.folder = folder
         self.fingerprint = fingerprint
         self.errors = 0
-        self._model = fingerprint.digest[:4].hex()
+        self.name = fingerprint.digest[:4].hex()  # that its files' names begin with
         self._storage = storage
         self._codec = codec
         self._warned: set[object] = set()
-        self._writes: dict[Block, tuple[int, Future[None]]] = {}  # the latest to read each, and its process
+        self._writes: dict[Block, Future[None]] = {}  # the latest to read each
+        forks.repair_in_child(self, lambda disk: disk._writes.clear())
         self._is_ours = False
         self.flush()  # an engine that this one replaces may still be writing
         with self._forgiving():
@@ -94,26 +110,19 @@ class DiskTier:
         if not (chain := [entry for entry in chain if entry.place or not self._codec]):
             return
         try:
-            job = _writer(os.getpid()).submit(self._store, list(chain))
+            job = _writer().submit(self._store, list(chain))
         except RuntimeError:  # the interpreter is exiting
             self._store(chain)
         else:
-            self._writes |= dict.fromkeys((entry.block for entry in chain), (os.getpid(), job))
+            self._writes |= dict.fromkeys((entry.block for entry in chain), job)
 
     def wait_for(self, block: Block) -> None:
-        process, job = self._writes.get(block, (None, None))
-        if job and process == os.getpid():
+        if job := self._writes.get(block):
             job.exception()
         self._writes.pop(block, None)
 
     def flush(self) -> None:
-        with contextlib.suppress(RuntimeError):
-            _writer(os.getpid()).submit(lambda: None).result()
-
-    def clear(self) -> None:
-        """Removes this model's files. Unlike all else here, it raises."""
-        self.flush()
-        self.folder.clear(self._model)
+        _wait_for_writer()
 
     def used_bytes(self) -> int:
         with self._forgiving():
@@ -174,7 +183,7 @@ class DiskTier:
         return []
 
     def _family(self, parent: Prefix) -> tuple[Path, str]:
-        return self.folder.path / parent.address[:1].hex(), f"{self._model}-{parent.address[:8].hex()}-"
+        return self.folder.path / parent.address[:1].hex(), f"{self.name}-{parent.address[:8].hex()}-"
 
     def _path(self, parent: Prefix, tokens: Tokens, sealed: bool) -> Path:
         bucket, start = self._family(parent)

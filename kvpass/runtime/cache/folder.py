@@ -43,7 +43,8 @@ class Folder:
         self.path.mkdir(mode=0o700, exist_ok=True)
         if hasattr(os, "geteuid"):
             status = self.path.stat()
-            if status.st_uid != os.geteuid():
+            # Another user's link could lead to any folder of ours.
+            if {status.st_uid, self.path.lstat().st_uid} != {os.geteuid()}:
                 raise PermissionError(errno.EPERM, "It belongs to another user", str(self.path))
             if status.st_mode & 0o077:
                 self.path.chmod(stat.S_IMODE(status.st_mode) & 0o700)
@@ -112,7 +113,7 @@ class Folder:
         with contextlib.suppress(OSError):
             path.parent.rmdir()  # if it is empty
 
-    def clear(self, start: str = "") -> None:
+    def clear(self, start: str | tuple[str, ...] = "") -> None:
         """Removes the files whose names begin so. It raises if it cannot, as prompts would stay behind."""
         try:
             with self.locked():

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvpass.forks import cached_property
 from kvpass.kernels.backend import Backend
 from kvpass.kernels.plan import Slot
 from kvpass.kernels.reference import read_kv

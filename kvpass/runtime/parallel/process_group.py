@@ -3,7 +3,6 @@
 import atexit
 import functools
 import os
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -14,6 +13,7 @@ import torch.distributed as dist
 from accelerate import PartialState
 from torch import Tensor
 
+from kvpass import forks
 from kvpass.errors import KVPassError
 from kvpass.runtime.parallel.ranks import ALONE, OutOfStep, Ranks, digest_of
 
@@ -57,11 +57,13 @@ class GroupRanks(Ranks):
     def __init__(self) -> None:
         self.rank, self.count = dist.get_rank(), dist.get_world_size()
         self._groups: dict[str, Any] = {"cpu": dist.new_group(backend="gloo", timeout=_PATIENCE)}
-        self._lock = threading.RLock()
+        self._lock = forks.new_lock(reentrant=True)
         self._depth = 0  # of `together` blocks
         self._is_parted = False  # the ranks have seen that they differ, and are leaving those blocks
         self._lost: str | None = None  # why the groups are closed
+        self._is_fork = False
         atexit.register(self._end_threads)
+        forks.repair_in_child(self, GroupRanks._leave_groups_to_parent)
 
     def exchange(self, topic: str, values: Sequence[int] = ()) -> list[list[int]]:
         with self._lock:
@@ -140,7 +142,17 @@ class GroupRanks(Ranks):
                 self._close(f"another rank has died, or cannot be reached ({cause})")
         raise self._loss()
 
+    def _leave_groups_to_parent(self) -> None:
+        """A child shares their connections, and has none of their threads."""
+        atexit.unregister(self._end_threads)
+        self._is_fork, self._lost = True, "this process is a fork"
+
     def _loss(self) -> KVPassError:
+        if self._is_fork:
+            return KVPassError(
+                f"This process was forked from rank {self.rank}, and cannot take its part among the ranks. "
+                "Make the call in the rank itself."
+            )
         return KVPassError(f"The ranks cannot go on together: {self._lost}. Launch the job again.")
 
     def _close(self, reason: str) -> None:

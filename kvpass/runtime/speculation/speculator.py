@@ -1,10 +1,11 @@
 """Runs a call's requests on the engine, with drafts where they pay."""
 
-import threading
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
+from kvpass import forks
 from kvpass.debug import OpTimes
 from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.runtime.draft import Draft, Verified
@@ -40,7 +41,7 @@ class Experience:
     drafters: list[Drafter]
     acceptance: Acceptance = field(default_factory=Acceptance)
     costs: dict[int, StepCosts] = field(default_factory=dict)  # by the rows in a step
-    lock: threading.Lock = field(default_factory=threading.Lock)
+    lock: AbstractContextManager[object] = field(default_factory=forks.new_lock)
 
 
 class Speculator:

@@ -1,6 +1,5 @@
 """A few buffers that the streamed stages pass through, filled ahead of their turn."""
 
-import os
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kvpass import forks
 from kvpass.kernels.cpu.waiting import sleep_until_done
 from kvpass.kernels.packed import round_up
 from kvpass.runtime.streaming.stage import Stage
@@ -42,6 +42,7 @@ class Ring:
         size = round_up(max((stage.size for stage in stages), default=0), PAGE)
         self._buffers = [self._new_buffer(size) for _ in range(min(buffers, len(stages)))]
         self._start_threads()
+        forks.repair_in_child(self, Ring._start_threads)
 
     def buffer_of(self, stage: int) -> Tensor:
         return self._buffers[stage % len(self._buffers)]
@@ -53,8 +54,6 @@ class Ring:
 
     def acquire(self, stage: int) -> None:
         """Waits until the stage is in its buffer. All earlier ones have been released, or given up."""
-        if self._process != os.getpid():
-            self._start_threads()
         # They are on their way already, unless the last step was cut short.
         for ahead in range(stage, min(stage + len(self._buffers), len(self._stages))):
             self._request(ahead)
@@ -89,9 +88,7 @@ class Ring:
             read.result()
 
     def _start_threads(self) -> None:
-        """Again after a fork, which no thread survives."""
         self._fillings: dict[int, _Filling] = {}
         # One thread takes a buffer's stages in order, so it ends up with the last that was asked for.
         self._queues = [_Threads(1, "kvpass-ring") for _ in self._buffers]
         self._readers = _Threads(_READERS, "kvpass-read")
-        self._process = os.getpid()

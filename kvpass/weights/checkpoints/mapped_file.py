@@ -4,13 +4,13 @@ import contextlib
 import math
 import mmap
 import os
-from functools import cached_property
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from kvpass.errors import KVPassError
+from kvpass.forks import cached_property
 from kvpass.weights.file_matrix import FileMatrix
 from kvpass.weights.weight_file import WeightFile
 

@@ -395,6 +395,32 @@ def test_only_the_owner_can_read_and_anothers_folder_is_not_trusted(tmp_path, mo
     assert reuse_of(model).tokens == 0 and "belongs to another user" in caplog.text
 
 
+def test_another_users_link_leads_the_writer_to_no_folder_of_ours(tmp_path, monkeypatch, caplog):
+    (ours := tmp_path / "ours").mkdir()
+    (ours / "usage").write_text("mine")
+    (tmp_path / "kvpass-kv").symlink_to(ours)
+    lstat = Path.lstat
+    monkeypatch.setattr(
+        Path, "lstat", lambda path: os.stat_result((*lstat(path)[:4], os.geteuid() + 1, *lstat(path)[5:]))
+    )
+    filled(tmp_path)
+    assert [path.read_text() for path in ours.iterdir()] == ["mine"] and "another user" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore::kvpass.FallbackWarning")
+def test_clear_removes_the_prompts_of_every_state_that_the_model_was_in(tmp_path):
+    filled(tmp_path, tiny.model(seed=1))
+    others, model = block_files(tmp_path), kvpass.optimize(tiny.model(), cache_dir=tmp_path)
+    for _ in range(2):
+        model.model.norm.weight.data.mul_(2)
+        tiny.answer(model, PROMPT)
+        kvpass.cache(model).flush()
+    assert len(block_files(tmp_path)) == 15
+    model.model.register_forward_hook(lambda *_: None)
+    kvpass.cache(model).clear()
+    assert block_files(tmp_path) == others
+
+
 def test_a_relative_folder_stays_where_it_was(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = opened("käche dir")

@@ -70,6 +70,9 @@ class GuardedExecutor {
     return executor_.run(first, last, step, threads, timed);
   }
 
+  // In a fork's child, where the thread of a run is gone.
+  void abandon_run() { busy_ = false; }
+
  private:
   struct Exclusive {
     explicit Exclusive(std::atomic<bool>& flag) : busy(flag) {
@@ -194,6 +197,7 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);
   m.attr("BLOCK_SIZE") = kBlockSize;
   m.def("supported_variants", &supported_variants);
+  m.def("end_idle_threads", &Team::end_idle_threads);
   m.def("draw", &draw_rows, "scores"_a.noconvert(), "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a,
         "state"_a.noconvert(), "used"_a);
   define_instructions(m);
@@ -210,6 +214,7 @@ NB_MODULE(_native, m) {
       .def("bind", &GuardedExecutor::bind, "slot"_a, "tensor"_a.noconvert())
       .def("bind_packed", &GuardedExecutor::bind_packed, "slot"_a, "bytes"_a.noconvert(), "packing"_a,
            "first_row"_a, "rows"_a)
+      .def("abandon_run", &GuardedExecutor::abandon_run)
       .def("clear", &GuardedExecutor::clear)
       .def("run", &GuardedExecutor::run, "first"_a, "last"_a, "step"_a, "threads"_a, "timed"_a = false);
 }

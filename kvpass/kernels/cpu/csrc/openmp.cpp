@@ -14,7 +14,8 @@ namespace {
 std::optional<OpenMP> find_in(void* library) {
   const OpenMP found{reinterpret_cast<decltype(OpenMP::parallel)>(dlsym(library, "GOMP_parallel")),
                      reinterpret_cast<int (*)()>(dlsym(library, "omp_get_thread_num")),
-                     reinterpret_cast<int (*)()>(dlsym(library, "omp_get_num_threads"))};
+                     reinterpret_cast<int (*)()>(dlsym(library, "omp_get_num_threads")),
+                     reinterpret_cast<int (*)(int)>(dlsym(library, "omp_pause_resource_all"))};
   if (found.parallel && found.thread_number && found.thread_count) return found;
   return std::nullopt;
 }

@@ -9,6 +9,7 @@ struct OpenMP {
   void (*parallel)(void (*body)(void*), void* argument, unsigned threads, unsigned flags);
   int (*thread_number)();
   int (*thread_count)();
+  int (*pause)(int kind);  // null before OpenMP 5
 
   // Null if torch runs without OpenMP.
   static const OpenMP* of_torch();

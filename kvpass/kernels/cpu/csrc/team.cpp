@@ -117,6 +117,11 @@ void Team::run(int threads, const std::function<void(Team&, int)>& body) {
   }
 }
 
+void Team::end_idle_threads() {
+  constexpr int kKeepSettings = 1;  // omp_pause_soft
+  if (const OpenMP* runtime = OpenMP::of_torch(); runtime && runtime->pause) runtime->pause(kKeepSettings);
+}
+
 Index Team::next_task() { return size + claimed_.fetch_add(1, std::memory_order_relaxed); }
 
 void Team::barrier(ReadAhead& ahead) {

@@ -15,6 +15,8 @@ class Team {
   static void check_size(int threads);
   // Calls body(team, thread) on up to `threads` threads: those of torch's OpenMP runtime, or else new ones.
   static void run(int threads, const std::function<void(Team&, int)>& body);
+  // Before a fork, whose child would wait for them for ever. The next region starts new ones.
+  static void end_idle_threads();
 
   // Thread i starts on task i, and then asks here. Numbering starts afresh after each barrier.
   Index next_task();

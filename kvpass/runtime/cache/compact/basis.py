@@ -1,12 +1,12 @@
 """Turns a token's vector into whole numbers, each of which is about as dear to get wrong as any other."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 import xxhash
 from torch import Tensor
 
+from kvpass.forks import cached_property
 from kvpass.kernels.cpu.variants import native_backends
 from kvpass.kernels.single_ops import native_ops
 

@@ -13,6 +13,7 @@ from accelerate.state import AcceleratorState
 import kvpass
 from kvpass.runtime.parallel.process_group import GroupRanks
 
+import forking
 import tiny
 
 RANK = int(os.environ["RANK"])
@@ -89,3 +90,14 @@ def test_no_thread_of_a_group_outlives_the_exit_handlers(accelerator, monkeypatc
     assert ranks.exchange("testing", [RANK]) == [[0], [1]] and psutil.Process().num_threads() > before
     handlers.pop()()
     assert psutil.Process().num_threads() <= before
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_of_a_rank_is_refused_a_part_in_the_job_and_disturbs_nothing():
+    def work():
+        with pytest.raises(kvpass.KVPassError, match=f"forked from rank {RANK}"):
+            kvpass.map_prompts(list, ["a"])
+
+    assert kvpass.map_prompts(list, ["b", "a"]) == ["b", "a"]
+    forking.succeeds(work)
+    assert kvpass.map_prompts(list, ["b", "a"]) == ["b", "a"]
