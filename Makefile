@@ -10,7 +10,7 @@ PYTEST := $(BIN)/pytest -q -n auto --dist loadgroup
 GPU_TESTS := tests/test_gpu.py tests/test_triton_backend.py tests/kernels/test_triton_ops.py tests/test_compile_backend.py \
 	tests/runtime/streaming/test_streaming.py tests/runtime/parallel/test_spread.py
 
-.PHONY: demo test test-slow test-avx512 test-qemu test-qemu-full test-clang build-avx512 build-arm test-sanitized test-package gpu-check gpu-wheels bench bench-compile bench-cache bench-chunks bench-compression bench-server bench-speculation bench-quantization bench-streaming bench-parallel kv-quality parity models lint format install clean
+.PHONY: demo test test-slow test-avx512 test-qemu test-qemu-full test-clang build-avx512 build-arm test-sanitized test-package gpu-check gpu-wheels bench bench-compile bench-cache bench-chunks bench-compression bench-server bench-speculation bench-quantization bench-streaming bench-parallel bench-sweep kv-quality parity models lint format install clean
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -116,6 +116,9 @@ bench-streaming: install
 
 bench-parallel: install
 	$(BIN)/python -m benchmarks.parallel $(ARGS)
+
+bench-sweep: install
+	$(BIN)/python -m benchmarks.sweep $(ARGS)
 
 kv-quality: install
 	$(BIN)/python -m benchmarks.kv_quality $(ARGS)
