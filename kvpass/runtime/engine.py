@@ -16,6 +16,7 @@ from torch import Tensor
 from kvpass import forks
 from kvpass.debug import OpTimes
 from kvpass.errors import KVPassError, OutOfRoom
+from kvpass.kernels.cpu.threads import torch_on_the_same_threads
 from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.runtime.cache import lookup
 from kvpass.runtime.cache.budget import Shortage
@@ -54,7 +55,7 @@ class Engine:
     def exclusive(self) -> Iterator[PrefixCache]:
         """The cache, in good order, for the caller alone."""
         # Always inference mode, as tensors made in it cannot be written outside it.
-        with self._lock, torch.inference_mode(), reporting_memory():
+        with self._lock, torch.inference_mode(), reporting_memory(), torch_on_the_same_threads():
             if self._torn:
                 self._scheduler.clear()
                 self._cache.repair()
@@ -67,7 +68,7 @@ class Engine:
     def serving(self, requests: Sequence[Request]) -> Iterator[None]:
         """However the block ends, the requests let go of their KV."""
         prompts = [(r.tokens, r.chunk, r.embeddings is not None and r.salt) for r in requests]
-        with self.ranks.together("serving prompts", prompts):
+        with self.ranks.together("serving prompts", prompts), torch_on_the_same_threads():
             try:
                 if self.ranks.count > 1:
                     self._line_up()

@@ -10,6 +10,7 @@ from torch.utils.dlpack import to_dlpack
 
 from kvpass import forks
 from kvpass.kernels.cpu.extension import native
+from kvpass.kernels.cpu.threads import team_for
 from kvpass.kernels.packed import Format, PackedMatrix
 from kvpass.kernels.program import Columns, Pool, Program, as_matrix
 from kvpass.kernels.step import Step
@@ -40,7 +41,8 @@ class CpuProgram(Program):
     def run(self, first: int, last: int, step: Step, timed: bool = False) -> list[float]:
         tokens = step.token_ids, step.positions, step.lengths
         checked = native.Step(*tokens, step.blocks, step.wanted, step.sealed_blocks, step.parents)
-        return self._executor.run(first, last, checked, torch.get_num_threads(), timed)
+        with team_for(len(step.token_ids)) as threads:
+            return self._executor.run(first, last, checked, threads, timed)
 
     def clear(self) -> None:
         self._executor.clear()

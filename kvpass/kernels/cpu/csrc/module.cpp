@@ -9,6 +9,7 @@
 #include <cmath>
 #include <unordered_map>
 
+#include "cores.h"
 #include "executor.h"
 #include "require.h"
 #include "sampling.h"
@@ -197,6 +198,10 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);
   m.attr("BLOCK_SIZE") = kBlockSize;
   m.def("supported_variants", &supported_variants);
+  m.def("allowed_cpus", &allowed_cpus);
+  m.def("seconds_without_a_core", &seconds_without_a_core, "threads"_a,
+        nb::call_guard<nb::gil_scoped_release>());
+  m.def("set_openmp_threads", &set_openmp_threads, "threads"_a);
   m.def("end_idle_threads", &Team::end_idle_threads);
   m.def("draw", &draw_rows, "scores"_a.noconvert(), "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a,
         "state"_a.noconvert(), "used"_a);

@@ -10,14 +10,22 @@ namespace kvpass {
 namespace {
 
 #ifdef RTLD_NOLOAD
+template <class Function>
+bool look_up(Function& function, void* library, const char* name) {
+  function = reinterpret_cast<Function>(dlsym(library, name));
+  return function != nullptr;
+}
+
 // Searches a library and those that it depends on.
 std::optional<OpenMP> find_in(void* library) {
-  const OpenMP found{reinterpret_cast<decltype(OpenMP::parallel)>(dlsym(library, "GOMP_parallel")),
-                     reinterpret_cast<int (*)()>(dlsym(library, "omp_get_thread_num")),
-                     reinterpret_cast<int (*)()>(dlsym(library, "omp_get_num_threads")),
-                     reinterpret_cast<int (*)(int)>(dlsym(library, "omp_pause_resource_all"))};
-  if (found.parallel && found.thread_number && found.thread_count) return found;
-  return std::nullopt;
+  OpenMP found{};
+  look_up(found.pause, library, "omp_pause_resource_all");
+  const bool is_whole = look_up(found.parallel, library, "GOMP_parallel") &&
+                        look_up(found.thread_number, library, "omp_get_thread_num") &&
+                        look_up(found.thread_count, library, "omp_get_num_threads") &&
+                        look_up(found.set_threads, library, "omp_set_num_threads") &&
+                        look_up(found.processors, library, "omp_get_num_procs");
+  return is_whole ? std::optional(found) : std::nullopt;
 }
 
 std::optional<OpenMP> find_under(const char* loaded_library) {

@@ -9,6 +9,8 @@ struct OpenMP {
   void (*parallel)(void (*body)(void*), void* argument, unsigned threads, unsigned flags);
   int (*thread_number)();
   int (*thread_count)();
+  void (*set_threads)(int threads);
+  int (*processors)();
   int (*pause)(int kind);  // null before OpenMP 5
 
   // Null if torch runs without OpenMP.

@@ -1,0 +1,88 @@
+"""How many threads a step gets: torch's count, as far as there are cores for them. No result depends on it."""
+
+import functools
+import math
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from kvpass.kernels.cpu.contention import Contention
+from kvpass.kernels.cpu.extension import native
+from kvpass.kernels.cpu.quota import cpu_quota
+
+_WINDOW = 0.05  # seconds: many of the scheduler's turns
+_FORGOTTEN_AFTER = 2.0  # seconds without a step
+# With more rows, ops are long beside a wait, and a step may outlast whatever wanted the cores.
+_MOST_ROWS_OF_A_SHORT_STEP = 64
+
+
+def usable_cpus() -> int:
+    """By the affinity mask and the control group's quota."""
+    return math.ceil(min(native.allowed_cpus(), _recent_quota(int(time.monotonic()))))
+
+
+@functools.lru_cache(maxsize=1)
+def _recent_quota(second: int) -> float:
+    return cpu_quota()
+
+
+class _Team(threading.local):
+    """Each calling thread has OpenMP threads of its own."""
+
+    def __init__(self) -> None:
+        self.leads_torch = False
+        self.asked = self.size = self._usable = 1
+        self._contention = Contention()
+        self._window_start = self.ran_at = -math.inf
+
+    def resize(self, rows: int) -> int:
+        if (current := torch.get_num_threads()) != self.size or not self.leads_torch:
+            self.asked = current
+        if self.asked > 1:
+            self._watch(time.monotonic())
+        limit = self._contention.limit if rows <= _MOST_ROWS_OF_A_SHORT_STEP else math.inf
+        self.size = int(min(self.asked, self._usable, limit))
+        if self.leads_torch and self.size != current:
+            native.set_openmp_threads(self.size)
+        return self.size
+
+    def _watch(self, now: float) -> None:
+        idle, self.ran_at = now - self.ran_at, now
+        if (seconds := now - self._window_start) < _WINDOW:
+            return
+        self._window_start, self._usable = now, usable_cpus()
+        waited = native.seconds_without_a_core(self.size)
+        if idle > _FORGOTTEN_AFTER:
+            self._contention = Contention()
+        elif idle < _WINDOW:  # or else that was some other code's wait
+            self._contention.observe(now, self.size, waited / seconds, min(self.asked, self._usable))
+
+
+_team = _Team()
+
+
+@contextmanager
+def team_for(rows: int) -> Iterator[int]:
+    """The number of threads for one run of the kernels."""
+    yield _team.resize(rows)
+    _team.ran_at = time.monotonic()
+
+
+@contextmanager
+def torch_on_the_same_threads() -> Iterator[None]:
+    """For the calling thread alone. A larger team in between would start threads, and wait for cores."""
+    if native is None or _team.leads_torch:
+        yield
+        return
+    _team.resize(rows=0)
+    try:
+        _team.leads_torch = True
+        native.set_openmp_threads(_team.size)
+        yield
+    finally:
+        _team.leads_torch = False
+        if torch.get_num_threads() == _team.size:  # or else a callback has set another count
+            native.set_openmp_threads(_team.asked)
