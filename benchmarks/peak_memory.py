@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaForCausalLM  # noqa: F401 (lazy imports are imports too)
 
 import kvpass
-from kvpass.weights.packed_tensor import contents_of
+from kvpass.weights.read_only import contents_of
 
 
 def memory_status(field: str) -> int:

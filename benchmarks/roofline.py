@@ -9,7 +9,8 @@ from transformers import PreTrainedModel
 import kvpass
 from benchmarks.machine import Ceilings
 from kvpass.weights.binding import constants_of
-from kvpass.weights.packed_tensor import contents_of, format_of
+from kvpass.weights.packed_tensor import format_of
+from kvpass.weights.read_only import contents_of
 
 
 class Product(NamedTuple):

@@ -23,7 +23,7 @@ from kvpass.weights.dispatched import device_of
 from kvpass.weights.matrices import matrices_of
 from kvpass.weights.model_tensors import sharing_tensors
 from kvpass.weights.origin import Origin
-from kvpass.weights.packed_tensor import contents_of
+from kvpass.weights.read_only import contents_of
 
 # Models of one family pad their tables differently, and may give a few spare ids to special tokens.
 _MOST_PADDING, _LEAST_AGREEMENT = 128, 0.99

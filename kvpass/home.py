@@ -1,4 +1,4 @@
-"""Where kvpass keeps what it can make again: plans, packed weights and bases. Every layer may import this."""
+"""Where kvpass keeps what it can make again: plans, checks, weights and bases. Every layer may import this."""
 
 import contextlib
 import math
@@ -10,7 +10,8 @@ from pathlib import Path
 
 import platformdirs
 
-STORES = {"plans": ".plan", "weights": ".packed", "bases": ".safetensors"}  # and their files' suffixes
+# And their files' suffixes.
+STORES = {"plans": ".plan", "checks": ".check", "weights": ".packed", "bases": ".safetensors"}
 
 
 def folder(name: str = "") -> Path:

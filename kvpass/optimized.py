@@ -24,7 +24,7 @@ from kvpass.runtime.batching.original import OriginalBatcher
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.generate import EngineLoop
 from kvpass.runtime.progress import Progress
-from kvpass.self_check import check_takes_embeddings
+from kvpass.self_check.embeddings import check_takes_embeddings
 from kvpass.sizes import parse_size
 from kvpass.speculation_setup import Speculation
 from kvpass.tracked_engine import TrackedEngine
@@ -33,7 +33,7 @@ from kvpass.weights.dispatched import device_of, is_offloaded
 from kvpass.weights.filing import file_weights, load_filed_weights
 from kvpass.weights.matrices import swap_parameters
 from kvpass.weights.origin import Origin
-from kvpass.weights.packed_tensor import contents_of
+from kvpass.weights.read_only import contents_of
 
 
 class OptimizedGenerate:

@@ -13,7 +13,8 @@ from kvpass.runtime.parallel.process_group import launched_ranks
 from kvpass.runtime.parallel.ranks import ALONE, Ranks
 from kvpass.runtime.parallel.sharding import check_heads
 from kvpass.weights.dispatched import is_dispatched
-from kvpass.weights.packed_tensor import format_of, unpacked
+from kvpass.weights.packed_tensor import format_of
+from kvpass.weights.read_only import unpacked
 
 # As torchrun and accelerate, Open MPI, Intel MPI and MVAPICH name the processes on one machine.
 _LOCAL_RANKS = (

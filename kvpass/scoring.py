@@ -1,6 +1,5 @@
 """Serves a plain `model(input_ids)` without gradients, as perplexity loops and evaluations call it."""
 
-import weakref
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from kvpass.errors import KVPassError
 from kvpass.optimized import OptimizedGenerate
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.returned_cache import fill_cache
-from kvpass.torch_private import CallInterceptor, has_global_forward_hooks, is_being_traced
+from kvpass.torch_private import CallInterceptor, global_forward_hooks, is_being_traced
 from kvpass.transformers_private import CACHE_ARGUMENT
 
 _UNDERSTOOD = {"input_ids", "attention_mask", "labels", "use_cache", "return_dict", "logits_to_keep"}
@@ -25,9 +24,6 @@ class _Output(NamedTuple):
     kind: type
     dtype: torch.dtype
     has_usual_loss: bool
-
-
-_outputs: weakref.WeakKeyDictionary[Engine, _Output | None] = weakref.WeakKeyDictionary()
 
 
 class Scoring(CallInterceptor):
@@ -48,7 +44,7 @@ class Scoring(CallInterceptor):
 def _is_plain_inference(model: PreTrainedModel) -> bool:
     if is_being_traced() or torch.is_grad_enabled() or model.training or "forward" in vars(model):
         return False
-    return not (has_global_forward_hooks() or torch.is_autocast_enabled(model.device.type))
+    return not (global_forward_hooks() or torch.is_autocast_enabled(model.device.type))
 
 
 def _scored(model: PreTrainedModel, given: dict[str, Any]) -> Any:
@@ -96,15 +92,15 @@ def _is_plain_call(model: PreTrainedModel, given: dict[str, Any]) -> bool:
 
 def _output_of(model: PreTrainedModel, engine: Engine) -> _Output | None:
     """From one short pass of the original code. None if that returns more than kvpass can."""
-    if engine not in _outputs:
-        _outputs[engine] = None
+    if _output_of not in (probes := engine.decoder.probes):
+        probes[_output_of] = None
         ids = torch.arange(3, device=model.device)[None] % engine.decoder.vocabulary
         with suppress(Exception):  # such as from a model that takes no labels
             own = model.forward(input_ids=ids, labels=ids, use_cache=False, return_dict=True)
             if own.keys() == {"loss", "logits"}:
                 is_usual = torch.allclose(_loss(model, own.logits, ids), own.loss, rtol=1e-6, atol=0)
-                _outputs[engine] = _Output(type(own), own.logits.dtype, is_usual)
-    return _outputs[engine]
+                probes[_output_of] = _Output(type(own), own.logits.dtype, is_usual)
+    return probes.get(_output_of)
 
 
 def _loss(model: PreTrainedModel, logits: Tensor, labels: Tensor) -> Tensor:

@@ -43,6 +43,8 @@ class Speculation:
     def prepare_copy(self, origin: Origin) -> None:
         """For a model that is compiled: makes the copy that drafts with `speculate="self"`."""
         if self._options.speculate == "self":
+            # The model reads those pages of the checkpoint, so they stay.
+            origin = origin._replace(release=Origin().release)
             self._draft = CompiledDraft("self", self._model, self._options, origin)
             self._draft.engine()
 

@@ -1,6 +1,7 @@
 """Every use of torch's private names, so that an upgrade has one file to check."""
 
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ __all__ = ["OpOverload", "TorchDispatchMode", "with_real_tensors"]
 
 # What `nn.RMSNorm` calls on a GPU.
 FUSED_RMS_NORM = torch.ops.aten._fused_rms_norm.default
+GROUPED_MM, TO_COPY = torch.ops.aten._grouped_mm.default, torch.ops.aten._to_copy.default
 # A module's list of the tensors that DistributedDataParallel leaves alone.
 IGNORED_BY_DDP = "_ddp_params_and_buffers_to_ignore"
 # What a `CallInterceptor` sets on its module.
@@ -77,8 +79,9 @@ def forward_hooks(module: nn.Module) -> Iterator[Callable[..., Any]]:
     yield from module._forward_hooks.values()
 
 
-def has_global_forward_hooks() -> bool:
-    return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
+def global_forward_hooks() -> list[Callable[..., Any]]:
+    before, after = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
+    return [*before.values(), *after.values()]
 
 
 def without_compile_wrapper(module: nn.Module) -> nn.Module:
@@ -98,6 +101,20 @@ def compiled_methods(module: nn.Module) -> list[str]:
 
 def mutates(op: OpOverload) -> bool:
     return op._schema.is_mutable
+
+
+def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Any]:
+    """What a call of the op writes to, with lists taken apart."""
+    for index, argument in enumerate(op._schema.arguments if mutates(op) else ()):
+        if argument.alias_info and argument.alias_info.is_write:
+            value = args[index] if index < len(args) else kwargs.get(argument.name)
+            yield from value if isinstance(value, list | tuple) else [value]
+
+
+@functools.cache
+def is_composite(op: OpOverload) -> bool:
+    """Whether `op.decompose` spells it in other ops."""
+    return op._can_decompose()
 
 
 def named_arguments(node: Node) -> dict[str, Any]:

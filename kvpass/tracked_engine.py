@@ -3,11 +3,18 @@
 import threading
 from collections.abc import Callable
 
+from torch import Tensor
 from transformers import PreTrainedModel
 
+from kvpass.capture.call_trace import Calls, collecting_calls
+from kvpass.capture.guards import Guards
+from kvpass.compiler import runs_as_compiled
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.parallel.ranks import ALONE, Ranks
-from kvpass.weights.snapshot import Snapshot
+from kvpass.weights.dispatched import offloaded_files, offloaded_values
+from kvpass.weights.filing import file_rounded_weights
+from kvpass.weights.model_tensors import named_tensors
+from kvpass.weights.watch import Watch
 
 
 class TrackedEngine:
@@ -21,26 +28,57 @@ class TrackedEngine:
         self.latest: Engine | None = None  # without a look at the model
         self._make = make
         self._ranks = ranks
-        self._snapshot: Snapshot | None = None
+        self._weights: list[Tensor] = []
+        self._watch: Watch | None = None
+        self._guards: Guards | None = None
 
     @property
     def is_made(self) -> bool:
-        return self._snapshot is not None
+        return self._guards is not None
 
     def current(self) -> Engine | None:
         with self.lock:
-            disk = self.latest and self.latest.disk
-            is_stale = disk and disk.fingerprint.is_stale
-            is_current = self._snapshot is not None and not is_stale and self._snapshot.is_current()
-            if not self._ranks.least("checking its model", int(is_current)):
+            if not self._ranks.least("checking its model", int(self._is_current())):
                 self.drop()  # first, as it may be all that keeps the old weights in memory
-                self.latest = self._make()
-                # After compiling, as a forward pass may itself set attributes.
-                self._snapshot = Snapshot(
-                    self.model, self.latest.decoder.copied_weights if self.latest else ()
-                )
+                file_rounded_weights(self.model)
+                # Before anything is read, so that no edit falls between.
+                weights = self._find_weights()
+                watch = Watch(weights, offloaded_files(self.model))
+                with collecting_calls() as calls:
+                    self.latest = self._make()
+                self._watch = watch
+                self._guard(weights, calls)
             return self.latest
 
     def drop(self) -> None:
         with self.lock:
-            self._snapshot = self.latest = None
+            self._guards = self._watch = self.latest = None
+            self._weights = []
+
+    def _is_current(self) -> bool:
+        if self._guards is None or self._watch is None:
+            return False
+        if self.latest is None:
+            # The original code is never stale, and should not wait for its weights to be read.
+            return self._guards.hold() and self._watch.has_same_headers(self._weights)
+        if self.latest.disk and self.latest.disk.fingerprint.is_stale:
+            return False
+        if self._guards.hold():
+            return self._watch.holds(self._weights)
+        weights = self._find_weights()
+        if not self._watch.holds(weights) or offloaded_files(self.model) != self._watch.files:
+            return False
+        with collecting_calls() as calls:
+            if not runs_as_compiled(self.model, self.latest.decoder):
+                return False
+        self.latest.decoder.probes.clear()
+        self._guard(weights, calls)
+        return True
+
+    def _find_weights(self) -> list[Tensor]:
+        return [*named_tensors(self.model).values(), *offloaded_values(self.model)]
+
+    def _guard(self, weights: list[Tensor], calls: Calls) -> None:
+        self._guards = None  # if this is interrupted, the next call starts afresh
+        self._weights = weights
+        self._guards = Guards(self.model, calls, weights)

@@ -34,10 +34,6 @@ GENERATION_STATE = frozenset(
         "_last_compile_config",
     }
 )
-# Attributes of models and configs that say where a checkpoint came from, or how it was last saved.
-PROVENANCE = frozenset(
-    {"name_or_path", "_name_or_path", "_commit_hash", "architectures", "_is_hf_initialized"}
-)
 
 
 def attention_implementation(config: PreTrainedConfig) -> str | None:
@@ -113,19 +109,27 @@ def original_loop(model: PreTrainedModel, has_beams: bool) -> Callable[..., Any]
 
 
 def has_original_loop(model: PreTrainedModel, has_beams: bool = False) -> bool:
-    return original_loop(model, has_beams) is (
-        GenerationMixin._beam_search if has_beams else GenerationMixin._sample
-    )
+    return is_stock(original_loop(model, has_beams))
+
+
+def is_stock(method: Any) -> bool:
+    """Whether it is one of GenerationMixin's as transformers wrote it, and no subclass's or patch."""
+    while getattr(method, "__globals__", {}).get("__name__", "").startswith(("torch.", "transformers.")):
+        if not hasattr(method, "__wrapped__"):
+            return method.__globals__["__name__"] == GenerationMixin.__module__
+        method = method.__wrapped__
+    return False
 
 
 def prepares_own_inputs(model: PreTrainedModel) -> bool:
     """Whether its class has a say in what `generate` passes to `forward`."""
     hooks = (
+        "_prefill",
         "prepare_inputs_for_generation",
         "_prepare_position_ids_for_generation",
         "_update_model_kwargs_for_generation",
     )
-    return any(getattr(type(model), name, None) is not getattr(GenerationMixin, name, None) for name in hooks)
+    return not all(is_stock(getattr(model, name)) for name in hooks if hasattr(model, name))
 
 
 def search_beams(

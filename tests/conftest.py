@@ -61,13 +61,13 @@ def one_thread():
 
 @pytest.fixture
 def captures(monkeypatch, tmp_path):
-    """An empty plan cache, and a list that grows whenever a model is captured."""
+    """An empty plan cache, and a list that grows whenever a plan is made."""
     from kvpass import compiler
 
     monkeypatch.setenv("KVPASS_HOME", str(tmp_path))
     seen = []
-    original = compiler.capture
-    monkeypatch.setattr(compiler, "capture", lambda model: seen.append(type(model)) or original(model))
+    original = compiler.lower
+    monkeypatch.setattr(compiler, "lower", lambda graph: seen.append(len(graph.nodes)) or original(graph))
     return seen
 
 

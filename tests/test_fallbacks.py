@@ -10,7 +10,6 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 import kvpass
-from kvpass import self_check
 from kvpass.kernels.cpu import program
 
 import tiny
@@ -252,19 +251,6 @@ def test_the_self_check_catches_a_miscompiled_model(monkeypatch, dtype):
     model = copy.deepcopy(baseline)
     with warns_once(model, "self-check"):
         tiny.assert_parity(kvpass.optimize(model), baseline, INPUTS, accelerated=False)
-
-
-def test_the_self_check_bears_with_a_noisy_first_token(monkeypatch):
-    """As in SmolLM2-1.7B at bf16, where the original's error there is larger than its logits' spread."""
-    forward = self_check.plain_forward
-
-    def noisy(*arguments, **settings):
-        output = forward(*arguments, **settings)
-        output.logits[:, 0] += 10 * torch.randn(tiny.VOCABULARY)
-        return output
-
-    monkeypatch.setattr(self_check, "plain_forward", noisy)
-    tiny.assert_parity(*tiny.pair(options={"strict": True}), INPUTS)
 
 
 def test_the_hook_that_gradient_checkpointing_leaves_is_no_obstacle():

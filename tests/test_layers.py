@@ -10,10 +10,11 @@ import kvpass
 PACKAGE = Path(kvpass.__file__).parent
 FOR_ALL = {"errors", "sizes", "home", "debug", "torch_private", "transformers_private", "accelerate_private"}
 TOP = {path.stem for path in PACKAGE.glob("*.py")}
-ALL_BELOW = TOP | {"capture", "runtime", "standalone", "passes", "weights", "kernels"}
+ALL_BELOW = TOP | {"self_check", "capture", "runtime", "standalone", "passes", "weights", "kernels"}
 MAY_IMPORT = {
     "cli": ALL_BELOW | {"serve"},
     "serve": ALL_BELOW,
+    "self_check": {"capture", "runtime", "passes", "weights", "kernels"},
     "capture": {"passes", "weights", "kernels"},
     "runtime": {"weights", "kernels"},
     "standalone": {"kernels", "options"},

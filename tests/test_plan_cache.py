@@ -10,12 +10,17 @@ import torch
 
 import kvpass
 from kvpass import plan_cache
-from kvpass.capture.signature import signature_of
+from kvpass.capture import recording
 from kvpass.compiler import compile_model
+from kvpass.weights.model_tensors import named_tensors
 
 import tiny
 
 INPUTS = tiny.prompts(9)
+
+
+def signature_of(model):
+    return recording.signature_of(recording.record(model))
 
 
 def only_file():
@@ -27,7 +32,7 @@ def only_file():
 def test_a_plan_reads_back_equal(captures, kind):
     model = tiny.model(kind, torch.bfloat16)
     plan = compile_model(model, "generic").plan
-    assert plan_cache.load(only_file().stem) == plan
+    assert plan_cache.load(only_file().stem, named_tensors(model)) == plan
 
 
 def test_a_model_of_the_same_shape_uses_the_stored_plan_with_its_own_weights(captures):
@@ -38,7 +43,7 @@ def test_a_model_of_the_same_shape_uses_the_stored_plan_with_its_own_weights(cap
 
 def test_another_process_finds_the_plan(captures):
     kvpass.optimize(tiny.model("gemma2"))
-    script = "import kvpass, tiny; kvpass.compiler.capture = None"
+    script = "import kvpass, tiny; kvpass.compiler.lower = None"
     environment = os.environ | {"PYTHONHASHSEED": "123", "PYTHONPATH": str(Path(tiny.__file__).parent)}
     script += "; model = tiny.model('gemma2'); kvpass.optimize(model, strict=True)"
     subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=300)
@@ -83,7 +88,7 @@ def test_a_damaged_file_is_a_miss_and_is_replaced(captures, damage):
 
 @pytest.mark.parametrize("other", [{"hidden_act": "relu"}, {"num_hidden_layers": 3}, {"head_dim": 32}])
 def test_a_well_formed_plan_for_another_model_is_compiled_over(captures, other):
-    plan_cache.store(signature_of(tiny.model()), compile_model(tiny.model(**other), "generic").plan)
+    plan_cache.store(signature_of(tiny.model()), compile_model(tiny.model(**other), "generic").plan, {})
     tiny.assert_parity(*tiny.pair(), INPUTS)
     assert len(captures) == 2
 
@@ -99,6 +104,6 @@ def test_old_plans_are_evicted_and_other_files_left_alone(captures, monkeypatch)
     plan = compile_model(tiny.model(), "generic").plan
     shutil.move(only_file(), plan_cache.folder() / "notes.txt")
     for age, name in enumerate("abc"):
-        plan_cache.store(name * 32, plan)
+        plan_cache.store(name * 32, plan, {})
         os.utime(plan_cache.folder() / f"{name * 32}.plan", (age, age))
     assert sorted(path.name[:5] for path in plan_cache.folder().iterdir()) == ["bbbbb", "ccccc", "notes"]

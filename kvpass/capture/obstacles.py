@@ -6,7 +6,7 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from kvpass.errors import Unsupported
 from kvpass.passes.graph import FLOAT_DTYPES
-from kvpass.torch_private import forward_hooks
+from kvpass.torch_private import forward_hooks, global_forward_hooks
 from kvpass.transformers_private import (
     attention_implementation,
     experts_implementation,
@@ -29,6 +29,8 @@ def check_capturable(model: PreTrainedModel) -> None:
         raise Unsupported(f"it uses the custom attention {implementation!r}")
     if (experts := experts_implementation(model.config)) not in _PLAIN_EXPERTS:
         raise Unsupported(f"it uses the custom experts {experts!r}")
+    if global_forward_hooks():
+        raise Unsupported("a global forward hook is registered")
     for name, module in model.named_modules():
         where = f"the module {name!r}" if name else "the model"
         if not all(map(is_idle_hook, forward_hooks(module))):

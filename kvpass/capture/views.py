@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.fx import Node
 
-from kvpass.passes.graph import aten, insert, val
+from kvpass.capture.tape import Tape, Value
+from kvpass.passes.graph import aten
 from kvpass.torch_private import OpOverload
 
 _SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
@@ -21,15 +21,15 @@ class View(NamedTuple):
     op: OpOverload
     args: tuple[Any, ...]
 
-    def written_back(self, before: Node, whole: Node, part: Node) -> Node | None:
+    def written_back(self, tape: Tape, whole: Value, part: Value) -> Value | None:
         """The whole after the view has become `part`, or None if the op has no inverse."""
         if self.op in _SCATTERS:
-            return insert(before, val(whole), _SCATTERS[self.op], whole, part, *self.args)
+            return tape.add(whole.like, _SCATTERS[self.op], whole, part, *self.args)
         if self.op in _RESHAPES:
-            return insert(before, val(whole), aten.view.default, part, list(self.whole.shape))
+            return tape.add(whole.like, aten.view.default, part, list(self.whole.shape))
         if self.op is aten.permute.default:
             order = [dim % self.whole.dim() for dim in self.args[0]]
-            return insert(before, val(whole), self.op, part, sorted(range(len(order)), key=order.__getitem__))
+            return tape.add(whole.like, self.op, part, sorted(range(len(order)), key=order.__getitem__))
         return None
 
 

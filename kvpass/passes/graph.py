@@ -159,6 +159,7 @@ def evaluate(node: Node, known: dict[Node, Any] | None = None) -> Any:
     known = {} if known is None else known
     if node not in known:
         if node.op == "placeholder":
+            node.meta["is_evaluated"] = True  # the plan then holds only for these values
             known[node] = val(node).detach().cpu()
         else:
             args, kwargs = map_arg((node.args, node.kwargs), lambda n: evaluate(n, known))

@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from kvpass.kernels import reference
 from kvpass.passes.graph import ancestors, aten, calls, insert, keywords, shaped, val
-from kvpass.weights.packed_tensor import contents_of
+from kvpass.weights.read_only import contents_of
 
 
 def is_plain_linear(value: Any) -> bool:

@@ -11,7 +11,6 @@ from kvpass.errors import KVPassError, Unsupported
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.returned_cache import PassedCache
 from kvpass.runtime.settings import BEAM_MODES, check_config
-from kvpass.torch_private import has_global_forward_hooks
 from kvpass.transformers_private import CACHE_ARGUMENT, check_model_argument, has_original_loop, merged_config
 from kvpass.weights.dispatched import device_of
 
@@ -88,8 +87,6 @@ def check_settings(model: PreTrainedModel, arguments: dict[str, Any]) -> Generat
         raise Unsupported("the call uses beam search, and the model's class has its own")
     if torch.is_autocast_enabled(device_of(model).type):
         raise Unsupported("the call runs under autocast")
-    if has_global_forward_hooks():
-        raise Unsupported("a global forward hook is registered")
     return config
 
 

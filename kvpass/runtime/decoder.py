@@ -24,7 +24,7 @@ from kvpass.runtime.position_table import PositionRows
 from kvpass.runtime.queries import Queries
 from kvpass.runtime.streaming.rewrite import look_up_in_files, stream
 from kvpass.weights.binding import bind_weights, constants_of
-from kvpass.weights.packed_tensor import contents_of
+from kvpass.weights.read_only import contents_of
 
 
 class Decoder:
@@ -67,11 +67,10 @@ class Decoder:
         for slot, tensor in weights.for_steps.items():
             self.backend.bind(slot, tensor)
         self.weight_bytes = share or weights.nbytes
-        self.copied_weights = weights.copied
         # Whether the pool holds what the model's own transformers cache would. The self-check finds out.
         self.matches_own_cache = False
-        # Whether the model itself puts `inputs_embeds` where the plan's embeddings are, once that is known.
-        self.takes_embeddings: bool | None = None
+        self.recorded: tuple[str, ...] = ()  # digests of the ops that the model called when it was compiled
+        self.probes: dict[object, Any] = {}  # what has since been found out by running its original code
         self.positions = PositionRows(self.backend, weights.for_position_table, bound.constants)
 
     def __call__(self, step: Step, times: OpTimes | None = None) -> Tensor:

@@ -29,7 +29,7 @@ class PositionRows:
         self._table = backend.plan.position_table
         self._constants = {False: dict(constants)}
         if backend.plan.last_position:
-            changed = _past_the_switch(backend.plan, all_constants, backend.device)
+            changed = past_the_switch(backend.plan, all_constants, backend.device)
             self._constants[True] = {slot: changed.get(slot, t).cpu() for slot, t in constants.items()}
         width = self._table.width if self._table else 0
         self._rows = dict.fromkeys(
@@ -80,7 +80,7 @@ class PositionRows:
         return True
 
 
-def _past_the_switch(plan: Plan, constants: Mapping[Slot, Any], device: torch.device) -> dict[Slot, Any]:
+def past_the_switch(plan: Plan, constants: Mapping[Slot, Any], device: torch.device) -> dict[Slot, Any]:
     """The constants that follow from the text's length, for a text that is past the stable one."""
     assert plan.last_position
     changed: dict[Slot, Any] = {plan.last_position: torch.tensor(plan.stable_length, device="cpu")}

@@ -10,7 +10,8 @@ from torch import Tensor
 from kvpass.kernels.interpreter import interpret, widen
 from kvpass.kernels.plan import Plan, Slot
 from kvpass.sizes import free_memory
-from kvpass.weights.packed_tensor import PackedTensor, Stored, contents_of, place_of, unpacked
+from kvpass.weights.packed_tensor import PackedTensor, Stored
+from kvpass.weights.read_only import UnpackedView, contents_of, unpacked
 
 _ROWS_AT_ONCE = 1024
 
@@ -20,13 +21,12 @@ class BoundWeights:
     for_steps: dict[Slot, Stored]
     for_position_table: dict[Slot, Tensor]  # on the CPU
     nbytes: int  # of the weights as a step reads them
-    copied: set[str]  # the weights that steps do not read in place
 
 
 def constants_of(plan: Plan, tensors: Mapping[str, Tensor], device: torch.device) -> dict[Slot, Any]:
     constants: dict[Slot, Any] = {slot: tensors[name].detach() for name, slot in plan.weights.items()}
     interpret(plan.constants, constants, device)
-    return constants
+    return {slot: unpacked(c) if isinstance(c, UnpackedView) else c for slot, c in constants.items()}
 
 
 def bind_weights(
@@ -59,13 +59,7 @@ def bind_weights(
     for_table = {slot: constants[slot].cpu() for i in program for slot in i.inputs if slot in constants}
     parameters = (tensors[name] for name in plan.weights)
     nbytes = sum(contents_of(t).nbytes for t in parameters if isinstance(t, torch.nn.Parameter)) - saved
-    in_place = {_address(matrix) for matrix in bound.values()}
-    copied = {name for name in plan.weights if _address(tensors[name]) not in in_place}
-    return BoundWeights(bound, for_table, nbytes, copied)
-
-
-def _address(matrix: Stored) -> object:
-    return place_of(matrix if isinstance(matrix, Tensor) else matrix.data)
+    return BoundWeights(bound, for_table, nbytes)
 
 
 def _plain(matrix: Tensor) -> Tensor:

@@ -15,8 +15,9 @@ from kvpass.torch_private import IGNORED_BY_DDP
 from kvpass.weights.matrices import Matrix, matrices_of, swap_parameters
 from kvpass.weights.origin import Origin
 from kvpass.weights.packed_store import packed_files, packed_matrices
-from kvpass.weights.packed_tensor import PackedTensor, contents_of, file_matrix_of, format_of, unpacked
+from kvpass.weights.packed_tensor import PackedTensor, file_matrix_of, format_of
 from kvpass.weights.probe import input_squares
+from kvpass.weights.read_only import contents_of, unpacked
 from kvpass.weights.rounding import FORMATS, round_into
 
 _SMALL = 1 << 22

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import OffloadedWeightsLoader
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -30,6 +31,21 @@ def is_dispatched(model: nn.Module) -> bool:
 
 def is_offloaded(model: nn.Module) -> bool:
     return any(offloaded_tensors(model))
+
+
+def offloaded_values(model: nn.Module) -> list[Tensor]:
+    """Those that accelerate keeps in memory."""
+    return [store[key] for _, store, key in offloaded_tensors(model) if _file_of(store, key) is None]
+
+
+def offloaded_files(model: nn.Module) -> list[str]:
+    return sorted(set(filter(None, (_file_of(store, key) for _, store, key in offloaded_tensors(model)))))
+
+
+def _file_of(store: Any, key: str) -> str | None:
+    if not isinstance(store, OffloadedWeightsLoader) or key in store.state_dict:
+        return None
+    return str(store.index[key].get("safetensors_file") or Path(store.save_folder, f"{key}.dat"))
 
 
 def on_main_device(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> dict[int, Tensor]:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,12 +26,18 @@ class FileMatrix:
     form: Format | torch.dtype
     shape: tuple[int, int]
     first_row: int = 0  # of those at `start`
+    # The dtypes that `model.to` has taken its floats through. Loading rounds to them; the file's bytes do not.
+    casts: tuple[torch.dtype, ...] = ()
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def narrowed(self, start: int, rows: int) -> "FileMatrix":
         return dataclasses.replace(self, shape=(rows, self.shape[1]), first_row=self.first_row + start)
+
+    def rounded_to(self, dtype: torch.dtype) -> "FileMatrix":
+        is_exact = isinstance(self.form, Format) or dtype == (self.form, *self.casts)[-1]
+        return self if is_exact else dataclasses.replace(self, casts=(*self.casts, dtype))
 
     @property
     def extents(self) -> list[Extent]:
@@ -69,7 +75,7 @@ class FileMatrix:
         with torch.inference_mode(False):
             memory = torch.empty(self.nbytes, dtype=torch.uint8, device="cpu")
         _read(self.file, self.extents, memory)
-        return self.over(memory)
+        return self._loaded(memory)
 
     def load_rows(self, rows: list[int]) -> tuple[PackedMatrix | Tensor, list[int]]:
         """A small matrix that has these rows, and where it has each."""
@@ -85,8 +91,14 @@ class FileMatrix:
         ]
         memory = torch.empty(prefix + len(needed) * size, dtype=torch.uint8, device="cpu")
         _read(self.file, extents, memory)
-        small = whole.narrowed(0, len(needed) * unit).over(memory)
+        small = whole.narrowed(0, len(needed) * unit)._loaded(memory)
         return small, [needed[index] * unit + rest for index, rest in places]
+
+    def _loaded(self, memory: Tensor) -> PackedMatrix | Tensor:
+        matrix: Any = self.over(memory)
+        for dtype in self.casts:
+            matrix.copy_(matrix.to(dtype))
+        return matrix
 
     def parts(self) -> Iterator[memoryview]:
         """Its bytes, a few at a time."""

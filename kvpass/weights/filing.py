@@ -12,7 +12,8 @@ from kvpass.kernels.packed import Format, PackedMatrix, round_up, row_runs
 from kvpass.weights.file_matrix import FileMatrix
 from kvpass.weights.matrices import matrices_of, swap_parameters
 from kvpass.weights.origin import Origin
-from kvpass.weights.packed_tensor import PackedTensor, contents_of, file_matrix_of, format_of, unpacked
+from kvpass.weights.packed_tensor import PackedTensor, file_matrix_of, format_of
+from kvpass.weights.read_only import contents_of, unpacked
 from kvpass.weights.scratch_file import scratch_file
 
 InMemory = PackedMatrix | Tensor
@@ -38,6 +39,15 @@ def file_weights(model: PreTrainedModel, origin: Origin) -> dict[str, nn.Paramet
     matrices = {name: m for name, m in matrices_of(model).items() if file_matrix_of(m.weight) is None}
     filed = in_files({name: in_memory(matrix.rows) for name, matrix in matrices.items()}, origin)
     return swap_parameters(model, {name: matrices[name].holding(matrix) for name, matrix in filed.items()})
+
+
+def file_rounded_weights(model: nn.Module) -> None:
+    """Gives the matrices that `model.to` has rounded a file with those values, as kernels read its bytes."""
+    cast = [(p, m) for p in model.parameters() if (m := file_matrix_of(p)) is not None and m.casts]
+    layouts = [Layout(matrix.casts[-1], matrix.shape) for _, matrix in cast]
+    filed = in_scratch_file(layouts, (matrix.load() for _, matrix in cast))
+    for (parameter, _), matrix in zip(cast, filed, strict=True):
+        parameter.stored = matrix  # type: ignore[attr-defined]
 
 
 def load_filed_weights(model: PreTrainedModel, budget: int | None) -> bool:

@@ -14,18 +14,16 @@ import torch
 from torch import Tensor
 
 from kvpass.kernels.packed import PANEL, Format, PackedMatrix
-from kvpass.torch_private import version_of
 from kvpass.weights.packed_tensor import Stored
 from kvpass.weights.rounding import FORMATS, round_into
-from kvpass.weights.snapshot import spread_view
+from kvpass.weights.watch import Watch
 
 # A matrix with this many rows for each input is taken for a head.
 _TALL = 16
 
 
 class _Copy(NamedTuple):
-    version: int
-    sample: Tensor
+    watch: Watch
     stored: Stored
 
 
@@ -52,18 +50,13 @@ def _is_sensitive(matrix: Tensor, together: int) -> bool:
 
 def _copy_of(matrix: Tensor, form: Format | None) -> Stored:
     key = matrix.data_ptr(), matrix.dtype, matrix.shape, matrix.stride(), form
-    # An inference tensor counts no edits, so it is sampled more closely.
-    sample = (
-        spread_view(matrix, every_row=matrix.is_inference())
-        .clone(memory_format=torch.contiguous_format)
-        .view(torch.uint8)
-    )
     with _lock:
         kept = _copies.setdefault(matrix.untyped_storage(), {})
         copy = kept.get(key)
-        if copy is None or copy.version != version_of(matrix) or not torch.equal(copy.sample, sample):
+        if copy is None or not copy.watch.holds([matrix]):
+            watch = Watch([matrix])
             stored = matrix.detach().contiguous() if form is None else _packed(matrix.detach(), form)
-            copy = kept[key] = _Copy(version_of(matrix), sample, stored)
+            copy = kept[key] = _Copy(watch, stored)
     return copy.stored
 
 

@@ -1,17 +1,17 @@
 """The parts of a model that its forward pass can read."""
 
 import copy
-from typing import Any
+from collections import OrderedDict
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from kvpass.accelerate_private import NOTES, accelerate_wrappers
+from kvpass.accelerate_private import accelerate_wrappers
 from kvpass.torch_private import compiled_methods
 from kvpass.transformers_private import GENERATION_STATE
 from kvpass.weights.dispatched import on_main_device
 
-_MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+_COLLECTIONS = (OrderedDict, dict, set)
 
 
 def named_tensors(model: nn.Module, remove_duplicate: bool = True) -> dict[str, Tensor]:
@@ -27,12 +27,6 @@ def named_tensors(model: nn.Module, remove_duplicate: bool = True) -> dict[str, 
 def wrappers_of(module: nn.Module) -> list[str]:
     """The attributes that change how or where its forward pass runs, but not what that computes."""
     return [*compiled_methods(module), *accelerate_wrappers(module)]
-
-
-def module_settings(module: nn.Module) -> dict[str, Any]:
-    """A module's plain attributes, such as its eps, its config and whether it is training."""
-    left_out = {*_MODULE_BOOKKEEPING, *GENERATION_STATE, *NOTES, *wrappers_of(module)}
-    return {name: value for name, value in vars(module).items() if name not in left_out}
 
 
 def configs_of(model: nn.Module) -> list[PreTrainedConfig]:
@@ -51,7 +45,10 @@ def sharing_tensors(model: PreTrainedModel) -> PreTrainedModel:
     left_out = {id(value): None for value in unwanted if not isinstance(value, int)}
     tensors = named_tensors(model)
     shared = {id(tensor): tensor for tensor in tensors.values()} | on_main_device(model, tensors)
-    twin = copy.deepcopy(model, {**shared, **left_out})
+    # Each module has a dozen empty dicts for hooks, which would take most of the time.
+    owned = (value for module in model.modules() for value in vars(module).values())
+    empty = {id(value): type(value)() for value in owned if type(value) in _COLLECTIONS and not value}
+    twin = copy.deepcopy(model, {**empty, **shared, **left_out})
     for name in state:
         delattr(twin, name)
     for module, copied in zip(model.modules(), twin.modules(), strict=True):

@@ -11,26 +11,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.node import map_aggregate
 
 from kvpass.errors import KVPassError
 from kvpass.kernels.cpu.variants import native_backends
 from kvpass.kernels.packed import Format, PackedMatrix, row_runs
 from kvpass.kernels.single_ops import native_ops
-from kvpass.torch_private import OpOverload, WrapperTensor, mutates
+from kvpass.torch_private import OpOverload
 from kvpass.weights.file_matrix import FileMatrix
+from kvpass.weights.read_only import ReadOnlyTensor, contents_of, refuse_write, unpacked
 
 aten = torch.ops.aten
 _of_thread = threading.local()
-_READ_ONLY = (
-    "Packed weights cannot be changed in place, nor can those that stay in a file. "
-    "Call kvpass.restore(model) first, to unpack them."
-)
 # A matrix of floats is stored so where the model's dtype is another, and it would grow or be rounded.
 Stored = PackedMatrix | Tensor | FileMatrix
 
 
-class PackedTensor(WrapperTensor):
+class PackedTensor(ReadOnlyTensor):
     stored: Stored
     transposed: bool
     experts: int  # if not 0, it is a stack of so many matrices, whose rows are stored one after another
@@ -53,8 +49,17 @@ class PackedTensor(WrapperTensor):
         tensor.stored, tensor.transposed, tensor.experts = stored, transposed, experts
         return tensor
 
-    def __init__(self, *_: Any, **__: Any) -> None:
-        pass
+    @property
+    def data(self) -> Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        """torch would take over only the other's shape and dtype."""
+        if not isinstance(other, PackedTensor):
+            refuse_write()
+        Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
+        self.stored, self.transposed, self.experts = other.stored, other.transposed, other.experts
 
     @property
     def contents(self) -> Tensor:
@@ -70,21 +75,10 @@ class PackedTensor(WrapperTensor):
         return matrices.mT if self.transposed else matrices
 
     def dequantize(self) -> Tensor:
-        """An ordinary tensor of its values, in its dtype."""
         dense = torch.empty(self.stored.shape, dtype=self.dtype, device=self.device)
         for run, rows in self._runs():
             dense[run] = rows
         return self.arranged(dense).contiguous()
-
-    def numpy(self, **settings: Any) -> Any:
-        return self.dequantize().numpy(**settings)
-
-    def tolist(self) -> list[Any]:
-        return self.dequantize().tolist()
-
-    def __setitem__(self, *_: Any) -> None:
-        # torch would write to an unpacked copy.
-        raise KVPassError(_READ_ONLY)
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"PackedTensor({list(self.shape)}, {self.dtype}, {format_of(self) or self.contents.dtype})"
@@ -117,13 +111,7 @@ class PackedTensor(WrapperTensor):
         kwargs = kwargs or {}
         if op in _WITHOUT_UNPACKING and (result := _WITHOUT_UNPACKING[op](*args, **kwargs)) is not None:
             return result
-        if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
-            return result
-        written = kwargs.get("out", args[0]) if mutates(op) else None
-        if any(isinstance(t, PackedTensor) for t in (written if isinstance(written, list) else [written])):
-            raise KVPassError(_READ_ONLY)
-        args, kwargs = map_aggregate((args, kwargs), unpacked)
-        return op(*args, **kwargs)
+        return super().__torch_dispatch__(op, types, args, kwargs)
 
     def _rows(self, indices: Tensor, out: Tensor) -> Tensor:
         """Writes these rows of the stored matrix to `out`, which is fp32."""
@@ -163,15 +151,6 @@ def moved(matrix: PackedMatrix | Tensor, device: torch.device) -> PackedMatrix |
 
 def _with_contents(matrix: PackedMatrix | Tensor, contents: Tensor) -> PackedMatrix | Tensor:
     return contents if isinstance(matrix, Tensor) else dataclasses.replace(matrix, data=contents)
-
-
-def unpacked(value: Any) -> Any:
-    return value.dequantize() if isinstance(value, PackedTensor) else value
-
-
-def contents_of(tensor: Tensor) -> Tensor:
-    """What a tensor keeps in memory, or would if it were not in a file."""
-    return tensor.contents if isinstance(tensor, PackedTensor) else tensor
 
 
 def format_of(tensor: Tensor) -> Format | None:
@@ -252,8 +231,16 @@ def _to_copy(x: PackedTensor, dtype: Any = None, device: Any = None, **_: Any) -
     if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
         return None
     device = torch.empty(0, device=device or x.device).device  # with its index
-    stored = x.stored if isinstance(x.stored, FileMatrix) else moved(x.stored, device)
+    stored = x.stored if dtype in (None, x.dtype, torch.float32) else _rounded(x.stored, dtype)
+    stored = stored if isinstance(stored, FileMatrix) else moved(stored, device)
     return PackedTensor(stored, dtype or x.dtype, x.transposed, device, x.experts)
+
+
+def _rounded(stored: Stored, dtype: torch.dtype) -> Stored:
+    """A quantised matrix keeps its exact values."""
+    if isinstance(stored, FileMatrix):
+        return stored.rounded_to(dtype)
+    return stored.to(dtype) if isinstance(stored, Tensor) else stored
 
 
 def _slice(x: PackedTensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor | None:
@@ -293,17 +280,21 @@ def _index(x: Tensor, indices: list[Tensor | None]) -> Tensor | None:
 
 
 def _addmm(bias: Tensor | None, x: Tensor, weight: Tensor, **factors: Any) -> Tensor | None:
-    """A few rows at a time, so that the matrix is never whole in memory."""
     if not isinstance(weight, PackedTensor) or not weight.transposed or factors or x.dtype != weight.dtype:
         return None
-    out, wide = x.new_empty(len(x), weight.shape[1]), x.float()
+    return product_by_runs(x, weight, bias)
+
+
+def product_by_runs(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
+    """x @ weight, a transposed one, in at least fp32. The matrix is never whole in memory."""
+    out, wide = x.new_empty(len(x), weight.shape[1]), x.to(torch.promote_types(x.dtype, torch.float32))
     for run, rows in weight._runs():
-        product = wide @ rows.T
+        product = wide @ rows.T.to(wide.dtype)
         out[:, run] = product if bias is None else product + bias.expand_as(out)[:, run]
     return out
 
 
-def _grouped_mm(
+def grouped_mm(
     x: Tensor, stack: Tensor, offs: Tensor | None = None, *others: Any, **named: Any
 ) -> Tensor | None:
     """Each expert's tokens end at its entry in `offs`."""
@@ -336,5 +327,5 @@ _WITHOUT_UNPACKING: dict[OpOverload, Callable[..., Tensor | bool | None]] = {
     aten.index.Tensor: _index,
     aten.mm.default: lambda x, weight: _addmm(None, x, weight),
     aten.addmm.default: _addmm,
-    aten._grouped_mm.default: _grouped_mm,
+    aten._grouped_mm.default: grouped_mm,
 }

@@ -12,7 +12,7 @@ def record(function):
     recorder.add_input("x", x, Depends.TOKENS)
     with recorder.recording():
         result = function(x)
-    return recorder.finish(result)
+    return recorder.finish(result).graph()
 
 
 def test_an_in_place_op_is_recorded_as_a_pure_one():

@@ -17,6 +17,7 @@ from kvpass.kernels.packed import PackedMatrix
 from kvpass.kernels.program import Columns, Pool
 from kvpass.kernels.sealed import SealedFormat
 from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
+from kvpass.kernels.triton.digest import digest
 from kvpass.kernels.triton.program import TritonProgram
 from kvpass.kernels.triton.target import Target
 from kvpass.weights.checkpoints.gguf_blocks import BLOCK_TYPES
@@ -136,6 +137,9 @@ def main(capability, shared_bytes):
                 if kernel.hash not in seen:
                     seen.add(kernel.hash)
                     print(json.dumps({"op": op, "tokens": tokens} | facts_of(kernel)), flush=True)
+    for size in (4096, 4098):
+        launch = digest(torch.zeros(1, dtype=torch.int64), torch.zeros(size, dtype=torch.uint8))
+        print(json.dumps({"op": "digest"} | facts_of(launch.run(target, only_compile=True))))
 
 
 if __name__ == "__main__":

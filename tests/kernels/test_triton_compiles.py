@@ -28,7 +28,7 @@ def test_every_kernel_compiles_within_the_shared_memory_of(capability, limit):
     assert all(kernel["binary"] > 0 and kernel["shared"] <= limit for kernel in kernels)
     assert [kernel for kernel in kernels if kernel["products_kept"] < kernel["products"]] == []
 
-    assert {kernel["op"] for kernel in kernels} == {op.__name__ for op in STEP_OPS} - {"narrow"}
+    assert {kernel["op"] for kernel in kernels} == {op.__name__ for op in STEP_OPS} - {"narrow"} | {"digest"}
     sources = (path.read_text() for path in Path(linear.__file__).parent.glob("*.py"))
     assert len({kernel["kernel"] for kernel in kernels}) == sum(
         source.count("@triton.jit") for source in sources

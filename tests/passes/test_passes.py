@@ -2,6 +2,8 @@
 
 import math
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,7 @@ from torch import nn
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
+from kvpass.capture import dry_products
 from kvpass.capture.recorder import Recorder
 from kvpass.errors import Unsupported
 from kvpass.kernels import routing
@@ -46,9 +49,10 @@ class Case:
             }
             return recorder.call_opaque(causal_attention, q=q, k=k, v=v, kv_heads=2, **settings)
 
-        with recorder.recording():
+        # With real products, so that the run gives the expected values too.
+        with recorder.recording(), mock.patch.dict(dry_products._RULES, clear=True):
             self.expected = function(F.embedding(IDS, weights["table"]), POSITIONS, attention)
-        self.module = GraphModule(nn.Module(), recorder.finish(self.expected))
+        self.module = GraphModule(nn.Module(), recorder.finish(self.expected).graph())
         index = ORDER.index(name)
         pipeline.run_passes(self.module, pipeline.DECODER_PASSES[:index])
         self.before = self.ops()

@@ -15,7 +15,7 @@ from kvpass.runtime.bound_plan import BoundPlan, computed_outside, with_argument
 from kvpass.runtime.parallel.demand import Demand, runs_in
 from kvpass.runtime.parallel.ranks import Ranks
 from kvpass.weights.column_shares import Cut, column_shares, columns_for
-from kvpass.weights.packed_tensor import unpacked
+from kvpass.weights.read_only import unpacked
 
 
 def shard(bound: BoundPlan, ranks: Ranks, will_stream: bool) -> None:

@@ -16,7 +16,8 @@ from kvpass.kernels.plan import Instruction, Plan, Slot
 from kvpass.kernels.selection import make_backend
 from kvpass.kernels.step import Step
 from kvpass.runtime.bound_plan import BoundPlan, computed_outside, matrices_read_by
-from kvpass.weights.packed_tensor import contents_of, moved
+from kvpass.weights.packed_tensor import moved
+from kvpass.weights.read_only import contents_of
 
 
 def devices_of(bound: BoundPlan, main: torch.device) -> list[torch.device]:

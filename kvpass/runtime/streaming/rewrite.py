@@ -24,7 +24,8 @@ from kvpass.runtime.streaming.lookups import FileLookup
 from kvpass.runtime.streaming.ring import Ring
 from kvpass.runtime.streaming.stage import Stage
 from kvpass.weights.file_matrix import FileMatrix
-from kvpass.weights.packed_tensor import contents_of, file_matrix_of
+from kvpass.weights.packed_tensor import file_matrix_of
+from kvpass.weights.read_only import contents_of
 
 # In the place of a number of bytes: nothing is loaded for good.
 ONLY_THE_RING = 0

@@ -12,7 +12,7 @@ import torch
 
 import kvpass
 from kvpass.weights.checkpoints.gguf_blocks import BLOCK_TYPES
-from kvpass.weights.packed_tensor import contents_of
+from kvpass.weights.read_only import contents_of
 
 import tiny
 from tiny_gguf import SIZES, interleaved, llama, write

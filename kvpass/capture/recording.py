@@ -1,21 +1,25 @@
-"""Captures `(token_ids[1, T], positions[1, T]) -> logits`, without the cache."""
+"""Records `(token_ids[1, T], positions[1, T]) -> logits`, without the cache."""
 
 import contextlib
+import functools
 import inspect
+from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from torch import Tensor, nn
-from torch.fx import GraphModule
 from transformers import DynamicCache, PreTrainedModel
 
 from kvpass.capture.attention import IMPLEMENTATION, capturing_attention
+from kvpass.capture.call_trace import traced
 from kvpass.capture.experts import capturing_experts
 from kvpass.capture.recorder import Recorder
+from kvpass.capture.tape import Tape
 from kvpass.errors import Unsupported
 from kvpass.passes.captured_attention import causal_attention
 from kvpass.passes.captured_embeddings import embedded
-from kvpass.passes.graph import Depends, calls, keywords
+from kvpass.passes.graph import Depends
 from kvpass.transformers_private import (
     attention_implementation,
     set_attention_implementation,
@@ -26,7 +30,7 @@ from kvpass.weights.model_tensors import configs_of, named_tensors, sharing_tens
 _TOKENS = 7
 
 
-def capture(model: PreTrainedModel) -> GraphModule:
+def record(model: PreTrainedModel) -> Tape:
     """Leaves the model, its config and the random generator as they were."""
     if "position_ids" not in inspect.signature(model.forward).parameters:
         raise Unsupported("its forward takes no position_ids")
@@ -47,11 +51,31 @@ def capture(model: PreTrainedModel) -> GraphModule:
             module.register_forward_hook(lambda *_: recorder.leave_module())
         _mark_embeddings(twin, recorder)
         original = attention_implementation(model.config)
-        with capturing_attention(recorder, original), capturing_experts(recorder), recorder.recording():
-            logits = plain_forward(twin, token_ids, positions, use_cache=False).logits
-        graph = recorder.finish(logits)
-    _check_layers(model, [keywords(node) for node in graph.nodes if calls(node, causal_attention)])
-    return GraphModule(nn.Module(), graph)
+        with capturing_attention(recorder, original), capturing_experts(recorder):
+            with recorder.recording(), traced():
+                logits = plain_forward(twin, token_ids, positions, use_cache=False).logits
+        tape = recorder.finish(logits)
+    _check_layers(model, attention_layers(tape))
+    return tape
+
+
+def signature_of(tape: Tape) -> str:
+    """The same for any two tapes that the passes would make the same plan of."""
+    text = f"{torch.__version__}{_own_source()}{tape.text()}"
+    return xxhash.xxh3_128_hexdigest(text.encode(errors="backslashreplace"))
+
+
+@functools.cache
+def _own_source() -> str:
+    state = xxhash.xxh3_128()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        state.update(path.read_bytes())
+    return state.hexdigest()
+
+
+def attention_layers(tape: Tape) -> list[dict[str, Any]]:
+    """The arguments of each."""
+    return [value.kwargs for value in tape.values if value.target is causal_attention]
 
 
 def _mark_embeddings(model: PreTrainedModel, recorder: Recorder) -> None:
@@ -74,8 +98,8 @@ def _check_layers(model: PreTrainedModel, layers: list[dict[str, Any]]) -> None:
             raise Unsupported("its cache keeps fewer keys than its attention mask shows")
 
 
-def plain_forward(model: PreTrainedModel, token_ids: Tensor, positions: Tensor, use_cache: bool) -> Any:
+def plain_forward(model: PreTrainedModel, token_ids: Tensor, positions: Tensor, **settings: Any) -> Any:
     # With no mask, transformers would search the positions for packed sequences.
     mask = torch.ones(token_ids.shape, dtype=torch.long, device=token_ids.device)
     inputs = {"input_ids": token_ids, "position_ids": positions, "attention_mask": mask}
-    return model(**inputs, use_cache=use_cache, return_dict=True)
+    return model(**inputs, **settings, return_dict=True)

@@ -1,0 +1,233 @@
+"""Notices, cheaply enough for every call, that a model's settings or code may have changed.
+
+It holds on to every object that the traced code could reach: from the model, from the globals that it named, and
+from its closures and defaults. A check asks whether each still refers to the same objects. It may fail for a
+change that does not matter, and a fresh recording then decides.
+"""
+
+import array
+import dis
+import functools
+import gc
+import logging
+import operator
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextvars import ContextVar
+from itertools import chain
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, GetSetDescriptorType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from kvpass.accelerate_private import NOTES
+from kvpass.capture.call_trace import Calls
+from kvpass.torch_private import global_forward_hooks
+from kvpass.transformers_private import GENERATION_STATE
+from kvpass.weights.watch import Watch
+
+_UNREAD = GENERATION_STATE | NOTES
+_PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device})
+_OPAQUE = (CodeType, FrameType, GetSetDescriptorType, logging.Logger, threading.Thread)
+_COLLECTIONS = (dict, list, set, deque)
+_IMMUTABLE_TYPE = 1 << 8  # in a class's flags
+_MISSING = object()
+
+
+class Guards:
+    def __init__(self, model: nn.Module, calls: Calls, weights: Collection[Tensor]) -> None:
+        """`weights` are watched by the caller."""
+        self._model = model
+        self._found = found = _Reachable(calls, [model, vars(model), *weights])
+        found.visit([type(model), Tensor, *self._own_attributes()])
+        self._watch = Watch(found.tensors)
+        self._objects, self._sizes = self._current()
+
+    def hold(self) -> bool:
+        try:
+            objects, sizes = self._current()
+        except RuntimeError:  # another thread changed a dict's size
+            return False
+        return (
+            sizes == self._sizes
+            and (all(map(operator.is_, objects, self._objects)) or all(map(_is_same, objects, self._objects)))
+            and self._watch.holds(self._found.tensors)
+        )
+
+    def _own_attributes(self) -> Iterator[Any]:
+        return chain.from_iterable(item for item in vars(self._model).items() if item[0] not in _UNREAD)
+
+    def _current(self) -> tuple[list[Any], list[int]]:
+        found = self._found
+        objects = gc.get_referents(*found.holders)
+        objects += chain.from_iterable(found.dicts)  # the collector skips keys that are texts
+        for namespace, names in found.entries:
+            objects += [namespace.get(name, _MISSING) for name in names]
+        objects += chain.from_iterable(read() for read in found.readers)
+        objects += (type(self._model), *self._own_attributes(), *global_forward_hooks())
+        objects.append(torch.get_default_dtype())
+        return objects, [len(objects), *map(len, found.collections)]
+
+
+class _Reachable:
+    def __init__(self, calls: Calls, skipped: Iterable[Any]) -> None:
+        self.holders: list[Any] = []  # all that these refer to counts
+        self.collections: list[Any] = []  # those of them that have a length
+        self.dicts: list[Any] = []
+        self.entries: list[tuple[dict[str, Any], list[str]]] = []  # of these namespaces, only these names
+        self.readers: list[Callable[[], Iterable[Any]]] = []  # for state that is no reference
+        self.tensors: list[Tensor] = []
+        self._seen = {id(value): value for value in (*skipped, sys.modules)}
+        self._pending: list[Any] = []
+        self._named: dict[int, tuple[dict[str, Any], set[str]]] = {}
+        self._modules_read: set[tuple[int, frozenset[str]]] = set()
+        self._ran = {key: call for key, call in calls.items() if not _is_trusted(call[1].get("__name__"))}
+        self._names = frozenset(chain.from_iterable(_uses(code).names for code, _ in self._ran.values()))
+        for code, namespace in self._ran.values():
+            uses = _uses(code)
+            self._read(namespace, uses.globals, uses.names)
+            for module in _imported(uses.imports, namespace):
+                self._read_module(module, uses.names)
+
+    def visit(self, roots: Iterable[Any]) -> None:
+        self._pending += roots
+        while self._pending:
+            value = self._pending.pop()
+            if type(value) not in _PLAIN and id(value) not in self._seen:
+                self._seen[id(value)] = value
+                self._enter(value, type(value))
+        self.entries = [(namespace, list(names)) for namespace, names in self._named.values()]
+
+    def _enter(self, value: Any, kind: type) -> None:
+        """By `kind` and not `isinstance`, which proxies and lazy objects would answer with code of their own."""
+        if issubclass(kind, _COLLECTIONS):
+            self.collections.append(value)
+            self.dicts += [value] if issubclass(kind, dict) else []
+            self._hold(value)
+        elif kind in (tuple, frozenset):
+            self._pending += value
+        elif issubclass(kind, Tensor):
+            self.tensors.append(value)
+        elif kind is FunctionType:
+            self._enter_function(value)
+        elif issubclass(kind, type):
+            self._enter_class(value)
+        elif issubclass(kind, ModuleType):
+            self._read_module(value, self._names)
+        elif issubclass(kind, np.ndarray | array.array | bytearray):
+            self._follow(functools.partial(_array_contents, value))
+        elif kind is ContextVar:
+            self._follow(lambda: [value.get(_MISSING)])
+        elif issubclass(kind, threading.local):
+            self._follow(lambda: vars(value).values())
+        elif kind is weakref.ref or kind in weakref.ProxyTypes:
+            self._pending.append(_target_of(value))
+        elif kind is BuiltinFunctionType:
+            self._pending += [] if isinstance(value.__self__, ModuleType) else [value.__self__]
+        elif not issubclass(kind, _OPAQUE) and _package_of(kind.__module__) != "kvpass":
+            if kind.__dictoffset__:
+                # Python makes this on demand, which would later look like a change.
+                object.__getattribute__(value, "__dict__")
+            self._hold(value)
+
+    def _enter_function(self, function: FunctionType) -> None:
+        if id(function.__code__) in self._ran:
+            self.holders.append(function)
+            self._pending += (function.__closure__, function.__defaults__, function.__kwdefaults__)
+        # A decorator of the standard library hides what it wraps in here.
+        self._pending.append(vars(function))
+
+    def _enter_class(self, kind: type) -> None:
+        if kind.__flags__ & _IMMUTABLE_TYPE or _is_trusted(kind.__module__):
+            return
+        [namespace] = gc.get_referents(vars(kind))
+        self.holders.append(namespace)
+        self.readers.append(lambda: kind.__mro__)
+        self._pending += kind.__mro__
+        # Many classes keep large tables that no forward pass reads.
+        self._pending += (
+            value for name, value in namespace.items() if callable(value) or name in self._names
+        )
+
+    def _hold(self, value: Any) -> None:
+        self.holders.append(value)
+        self._pending += gc.get_referents(value)
+
+    def _follow(self, read: Callable[[], Iterable[Any]]) -> None:
+        self.readers.append(read)
+        self._pending += read()
+
+    def _read_module(self, module: ModuleType, names: frozenset[str]) -> None:
+        if (id(module), names) not in self._modules_read:
+            self._modules_read.add((id(module), names))
+            self._read(namespace := vars(module), filter(namespace.__contains__, names), names)
+
+    def _read(self, namespace: dict[str, Any], names: Iterable[str], attributes: frozenset[str]) -> None:
+        """Of a module that is found there, only the `attributes` count."""
+        _, known = self._named.setdefault(id(namespace), (namespace, set()))
+        for name in names:
+            known.add(name)
+            if issubclass(type(value := namespace.get(name)), ModuleType):
+                self._read_module(value, attributes)
+            else:
+                self._pending.append(value)
+
+
+class _Uses(NamedTuple):
+    globals: frozenset[str]
+    imports: frozenset[str]
+    names: frozenset[str]  # attributes, and the texts that `getattr` may be given
+
+
+@functools.lru_cache(4096)
+def _uses(code: CodeType) -> _Uses:
+    named = [(i.opname, i.argval) for i in dis.get_instructions(code) if i.opcode in dis.hasname]
+    texts = (constant for constant in code.co_consts if isinstance(constant, str))
+    return _Uses(
+        frozenset(name for op, name in named if op in ("LOAD_GLOBAL", "LOAD_NAME")),
+        frozenset(name for op, name in named if op == "IMPORT_NAME"),
+        frozenset((*code.co_names, *texts)),
+    )
+
+
+def _imported(names: Iterable[str], namespace: dict[str, Any]) -> Iterator[ModuleType]:
+    """What an import of these names inside a function may give, be it relative or not."""
+    parts = (namespace.get("__package__") or "").split(".")
+    for name in names:
+        relative = (".".join(filter(None, (*parts[:end], name))) for end in range(len(parts) + 1))
+        yield from filter(None, map(sys.modules.get, (_package_of(name), *relative)))
+
+
+def _is_trusted(module: Any) -> bool:
+    return _package_of(module) == "kvpass" or _package_of(module) in sys.stdlib_module_names
+
+
+def _package_of(module: Any) -> str:
+    return str(module).partition(".")[0]
+
+
+def _array_contents(values: Any) -> list[Any]:
+    values = np.asarray(values)
+    return [f"{values.dtype}{values.shape}{xxhash.xxh3_128_hexdigest(values.tobytes())}"]
+
+
+def _target_of(reference: Any) -> Any:
+    try:
+        return reference() if type(reference) is weakref.ref else reference.__repr__.__self__
+    except (ReferenceError, AttributeError):
+        return None
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    if first is second or type(first) is not type(second):
+        return first is second
+    if issubclass(type(first), Tensor):
+        # accelerate makes new ones after each forward pass of an offloaded module.
+        return first.is_meta and second.is_meta and (first.shape, first.dtype) == (second.shape, second.dtype)
+    return type(first) in (int, float, str) and repr(first) == repr(second)

@@ -1,0 +1,107 @@
+"""The ops of one forward pass as plain records, which are far quicker to make than an FX graph's nodes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
+
+from kvpass.kernels import constants
+from kvpass.kernels.interpreter import name_of
+from kvpass.passes.graph import Depends, insert, insert_input, shaped
+from kvpass.weights.read_only import contents_of
+
+
+@dataclass(slots=True)
+class Shaped:
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Value:
+    """An input if it has a role, and else an op's result."""
+
+    index: int
+    like: Any  # a weight itself, or Shaped in the place of each tensor
+    depends: Depends
+    role: str | None = None
+    target: Any = None
+    args: Any = ()
+    kwargs: Any = field(default_factory=dict)
+    module: str | None = None  # only for messages
+
+    def __repr__(self) -> str:
+        return f"%{self.index}"
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.values: list[Value] = []
+        self.result: Value | None = None
+
+    def add_input(self, role: str, tensor: Tensor, depends: Depends) -> Value:
+        like = tensor if depends == Depends.WEIGHTS else shape_of(tensor)
+        self.values.append(value := Value(len(self.values), like, depends, role))
+        return value
+
+    def add(self, like: Any, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Value:
+        depends = depends_of((*args, *kwargs.values()))
+        self.values.append(value := Value(len(self.values), like, depends, None, target, args, kwargs))
+        return value
+
+    def add_literal(self, tensor: Tensor) -> Value:
+        values = {"values": tensor.flatten().tolist(), "shape": list(tensor.shape), "dtype": tensor.dtype}
+        return self.add(shape_of(tensor), constants.literal, **values, device=tensor.device)
+
+    def text(self) -> str:
+        """All that the graph is made of, but for the weights' values. It is the same in any process."""
+        lines = [
+            (name_of(v.target), v.args, v.kwargs) if v.role is None else (v.role, _layout_of(v.like))
+            for v in self.values
+        ]
+        return repr((lines, self.result))
+
+    def graph(self) -> Graph:
+        graph, nodes = Graph(), list[Node]()
+        end = graph.output(None)
+
+        def node_of(leaf: Any) -> Any:
+            return nodes[leaf.index] if isinstance(leaf, Value) else leaf
+
+        for value in self.values:
+            like = map_aggregate(value.like, _on_meta)
+            if value.role is None:
+                args, kwargs = map_aggregate((value.args, value.kwargs), node_of)
+                nodes.append(insert(end, like, value.target, *args, **kwargs))
+            else:
+                nodes.append(insert_input(graph, value.role, like, value.depends))
+            if value.module is not None:
+                nodes[-1].meta["module"] = value.module
+        end.args = (node_of(self.result),)
+        return graph
+
+
+def depends_of(arguments: Any) -> Depends:
+    most = Depends.WEIGHTS
+    for argument in arguments:
+        if type(argument) is Value:
+            most = max(most, argument.depends)
+        elif isinstance(argument, list | tuple):
+            most = max(most, depends_of(argument))
+    return most
+
+
+def shape_of(value: Any) -> Any:
+    return Shaped(value.shape, value.dtype) if isinstance(value, Tensor) else value
+
+
+def _on_meta(like: Any) -> Any:
+    return shaped(like.shape, like.dtype) if isinstance(like, Shaped) else like
+
+
+def _layout_of(like: Any) -> Any:
+    return (shape_of(like), like.stride(), contents_of(like).dtype) if isinstance(like, Tensor) else like

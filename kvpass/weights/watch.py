@@ -1,0 +1,159 @@
+"""Tells whether any value of some tensors or files has changed, by whatever route. Nothing is sampled.
+
+Where Linux can say which pages were written, that is all it takes. Anything else is hashed again.
+"""
+
+import ctypes
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+import xxhash
+from torch import Tensor
+
+from kvpass.kernels.triton.target import obstacle as triton_obstacle
+from kvpass.sizes import free_memory
+from kvpass.torch_private import version_of
+from kvpass.weights.file_stamp import FileStamp
+from kvpass.weights.packed_tensor import PackedTensor, file_matrix_of, place_of
+from kvpass.weights.written_pages import PageWatch, Span
+
+# Some forward passes write a small buffer back unchanged, so its version counter says nothing.
+_SMALL = 1 << 14
+_HASHED_AT_ONCE = 4 << 20
+
+
+class Watch:
+    """It keeps no tensor alive. Safe for several threads."""
+
+    def __init__(self, tensors: Sequence[Tensor], files: Sequence[str] = ()) -> None:
+        self.files = files
+        self._headers = list(map(_header, tensors))
+        plain = list(_editable(tensors))
+        spans = _merged(_span(tensor) for tensor in plain if tensor.is_cpu)
+        # A device writes to pinned memory past the page tables.
+        quiet = _merged(_span(tensor) for tensor in plain if tensor.is_cpu and not tensor.is_pinned())
+        fits = sum(end - start for start, end in quiet) < free_memory(torch.device("cpu"))
+        self._pages = PageWatch(quiet, populate=fits)
+        self._hashed = [_memory_at(span) for span in _without(spans, self._pages.spans)]
+        self._stamps = {path: FileStamp(path) for path in files}
+        self._digests = self._current_digests(plain)
+
+    def holds(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether these lie where the first ones did, with the same values."""
+        plain = list(_editable(tensors))
+        # Another thread may give a tensor new memory while the old is being read.
+        storages = [tensor.untyped_storage() for tensor in plain]
+        is_same = self.has_same_headers(tensors) and not self._pages.is_written()
+        is_same = is_same and all(stamp.holds() for stamp in self._stamps.values())
+        is_same = is_same and self._current_digests(plain) == self._digests
+        del storages
+        return is_same
+
+    def has_same_headers(self, tensors: Sequence[Tensor]) -> bool:
+        """Reads no value, and so misses what `.data` and NumPy change."""
+        return list(map(_header, tensors)) == self._headers
+
+    def _current_digests(self, plain: list[Tensor]) -> list[object]:
+        on_devices: defaultdict[torch.device, list[Tensor]] = defaultdict(list)
+        for tensor in (tensor for tensor in plain if not tensor.is_cpu):
+            on_devices[tensor.device].append(tensor)
+        return [
+            _memory_digests(self._hashed),
+            [_device_digests(tensors, device) for device, tensors in on_devices.items()],
+            [_file_digest(path) for path, stamp in self._stamps.items() if not stamp.is_reliable],
+        ]
+
+
+def _header(tensor: Tensor) -> tuple[object, ...]:
+    if isinstance(tensor, PackedTensor):
+        return place_of(tensor), tensor.dtype, tensor.shape, tensor.device, file_matrix_of(tensor)
+    if not _has_plain_storage(tensor):
+        return type(tensor), tensor.dtype, tensor.shape
+    place = tensor.data_ptr(), tensor.untyped_storage().nbytes(), tensor.stride()
+    return *place, tensor.dtype, tensor.shape, tensor.numel() > _SMALL and version_of(tensor)
+
+
+def _editable(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Quantised bytes cannot be written to, and whatever reads a file of weights watches it."""
+    for tensor in tensors:
+        stored = tensor.stored if isinstance(tensor, PackedTensor) else tensor
+        if isinstance(stored, Tensor) and _has_plain_storage(stored):
+            yield stored
+
+
+def _has_plain_storage(tensor: Tensor) -> bool:
+    if type(tensor) is not torch.nn.Parameter and type(tensor.data) is not Tensor:
+        return False
+    return tensor.layout == torch.strided and tensor.data_ptr() != 0 and tensor.numel() > 0
+
+
+def _extent(tensor: Tensor) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _span(tensor: Tensor) -> Span:
+    storage = tensor.untyped_storage()
+    end = tensor.data_ptr() + _extent(tensor) * tensor.element_size()
+    return Span(tensor.data_ptr(), min(end, storage.data_ptr() + storage.nbytes()))
+
+
+def _merged(spans: Iterable[Span]) -> list[Span]:
+    merged: list[Span] = []
+    for span in sorted(spans):
+        if merged and span.start <= merged[-1].end:
+            merged[-1] = Span(merged[-1].start, max(span.end, merged[-1].end))
+        elif span.start < span.end:
+            merged.append(span)
+    return merged
+
+
+def _without(spans: list[Span], inner: list[Span]) -> Iterator[Span]:
+    """What is left of them, in short pieces."""
+    edges = sorted(edge for span in (*spans, *inner) for edge in span)
+    for start, end in zip(edges[::2], edges[1::2], strict=True):
+        for first in range(start, end, _HASHED_AT_ONCE):
+            yield Span(first, min(first + _HASHED_AT_ONCE, end))
+
+
+def _memory_at(span: Span) -> memoryview:
+    return memoryview((ctypes.c_char * (span.end - span.start)).from_address(span.start))
+
+
+def _memory_digests(pieces: list[memoryview]) -> list[bytes]:
+    large = [piece for piece in pieces if 8 * len(piece) > _HASHED_AT_ONCE]
+    small = [xxhash.xxh3_128_digest(piece) for piece in pieces if 8 * len(piece) <= _HASHED_AT_ONCE]
+    if len(large) > 1:
+        try:
+            with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+                return [*small, *threads.map(_digest_unlocked, large)]
+        except RuntimeError:  # the interpreter is exiting
+            pass
+    return [*small, *map(_digest_unlocked, large)]
+
+
+def _digest_unlocked(piece: memoryview) -> bytes:
+    (state := xxhash.xxh3_128()).update(piece)  # which lets other threads run
+    return state.digest()
+
+
+def _device_digests(tensors: list[Tensor], device: torch.device) -> list[object]:
+    runs = [tensor.detach().as_strided([_extent(tensor)], [1]).view(torch.uint8) for tensor in tensors]
+    if triton_obstacle(device):
+        return [xxhash.xxh3_128_digest(run.cpu().numpy().data) for run in runs]
+    from kvpass.kernels.triton.digest import digests  # Triton is optional
+
+    return list(digests(runs))
+
+
+def _file_digest(path: str) -> bytes | None:
+    state = xxhash.xxh3_128()
+    try:
+        with Path(path).open("rb") as file:
+            while piece := file.read(_HASHED_AT_ONCE):
+                state.update(piece)
+    except OSError:
+        return None
+    return state.digest()
