@@ -52,6 +52,15 @@ def untrimmed_heap():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def every_thread_that_is_asked_for():
+    """Else a test of three threads would run on fewer where cores are few or busy."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("kvpass.kernels.cpu.threads.usable_cpus", lambda: 4096)
+        patch.setattr("kvpass.kernels.cpu.contention._USUAL_WAITING", 4096)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def one_thread():
     """xdist has a worker on every core. Tests of threading ask for more themselves."""

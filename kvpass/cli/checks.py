@@ -21,6 +21,7 @@ from kvpass.api import optimized_generate
 from kvpass.cli.flags import Loading
 from kvpass.cli.serve import missing_for_server
 from kvpass.errors import FallbackWarning, KVPassError
+from kvpass.kernels.cpu.threads import usable_cpus
 from kvpass.kernels.cpu.variants import native_backends
 from kvpass.kernels.selection import choose_backend, why_no_kernels
 from kvpass.options import Options
@@ -123,13 +124,11 @@ def _backend(wanted: str, device: torch.device) -> Finding:
 
 def _threads() -> Finding:
     threads, cores = torch.get_num_threads(), psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):  # a container's quota
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        allowed = min(allowed, max(1, quota // period))
+    allowed = usable_cpus()
     best, detail = min(cores, allowed), f"{threads}, on {cores} cores and {allowed} usable CPUs"
     if threads > allowed or threads < best:
-        cause = "Threads that share a CPU wait for each other" if threads > allowed else "Cores lie idle"
+        too_many = f"The kernels use only {allowed}, but torch's own ops wait for the others"
+        cause = too_many if threads > allowed else "Cores lie idle"
         return Finding(
             "threads", "warning", detail, f"{cause}. Pass --threads {best}, or set OMP_NUM_THREADS={best}."
         )

@@ -6,8 +6,8 @@ Threads meet after every op, so one that waits for a core holds up all. Fewer th
 import math
 
 _SHORTEST_REST, _LONGEST_REST = 0.1, 1.6  # seconds until more threads are tried
-# A thread that waits for a share w of the time costs a team of n about w × n threads, and leaving it out one.
-_COST_WORTH_A_THREAD = 0.8
+# A thread that shares its core waits half of the time. Wake-ups and background chores add up to much less.
+_USUAL_WAITING = 0.35
 
 
 class Contention:
@@ -18,7 +18,7 @@ class Contention:
 
     def observe(self, now: float, threads: int, waiting: float, most: int) -> None:
         """Of so many threads, `waiting` have on average been ready to run, but had no core."""
-        if threads > 1 and (surplus := math.ceil(waiting - _COST_WORTH_A_THREAD / threads)) > 0:
+        if threads > 1 and (surplus := math.ceil(waiting - _USUAL_WAITING)) > 0:
             self.limit, self._growth = max(1, threads - surplus), 1
             self._rests_until, self._rest = now + self._rest, min(2 * self._rest, _LONGEST_REST)
         elif threads >= most:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import threading
 import time
 from collections.abc import Iterator
@@ -21,7 +22,8 @@ _MOST_ROWS_OF_A_SHORT_STEP = 64
 
 def usable_cpus() -> int:
     """By the affinity mask and the control group's quota."""
-    return math.ceil(min(native.allowed_cpus(), _recent_quota(int(time.monotonic()))))
+    allowed = native.allowed_cpus() if native else os.cpu_count() or 1
+    return math.ceil(min(allowed, _recent_quota(int(time.monotonic()))))
 
 
 @functools.lru_cache(maxsize=1)

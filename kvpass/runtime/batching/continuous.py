@@ -7,6 +7,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from kvpass.errors import OutOfRoom
 from kvpass.kernels.step import BLOCK_SIZE
+from kvpass.kernels.cpu.threads import torch_on_the_same_threads
 from kvpass.runtime.batching.batcher import Batcher, Job
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.prompts import requests_for
@@ -30,6 +31,7 @@ class ContinuousBatcher(Batcher):
         with engine.exclusive() as cache:
             self.budget = cache.budget
 
+    @torch_on_the_same_threads()
     def advance(self) -> None:
         for job in self._drop_cancelled():
             self._requests.pop(job, None)
