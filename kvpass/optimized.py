@@ -126,7 +126,9 @@ class OptimizedGenerate:
 
     def engine_for_scoring(self) -> Engine | None:
         """A hook is no reason to warn here, and a rank may score alone."""
-        return None if self._ranks.count > 1 or self._is_obstructed() else self.current_engine()
+        if self._ranks.count > 1:
+            return None
+        return self._tracked.unchanged() or (None if self._is_obstructed() else self.current_engine())
 
     def batcher(self, most_running: int) -> Batcher:
         """For a model that will not change while it is served."""

@@ -1,10 +1,12 @@
 """Serves a plain `model(input_ids)` without gradients, as perplexity loops and evaluations call it."""
 
+import math
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy, nll_loss, pad
 from transformers import DynamicCache, PreTrainedModel
 
 from kvpass.errors import KVPassError
@@ -12,10 +14,12 @@ from kvpass.optimized import OptimizedGenerate
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.returned_cache import fill_cache
 from kvpass.torch_private import CallInterceptor, global_forward_hooks, is_being_traced
-from kvpass.transformers_private import CACHE_ARGUMENT
+from kvpass.transformers_private import CACHE_ARGUMENT, has_causal_lm_loss
 
 _UNDERSTOOD = {"input_ids", "attention_mask", "labels", "use_cache", "return_dict", "logits_to_keep"}
 _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states")
+_IGNORED = -100  # as a label
+_LOGITS_AT_ONCE = 1 << 19  # about what the caches hold
 
 
 class _Output(NamedTuple):
@@ -69,9 +73,8 @@ def _scored(model: PreTrainedModel, given: dict[str, Any]) -> Any:
         if use_cache:
             fields[CACHE_ARGUMENT] = cache = DynamicCache(config=model.config.get_text_config(decoder=True))
             fill_cache(cache, engine, requests, None, length)
-    result = output.kind(
-        loss=None if labels is None else _loss(model, logits, labels), logits=logits, **fields
-    )
+        loss = None if labels is None else _loss(model, logits, labels)
+    result = output.kind(loss=loss, logits=logits, **fields)
     return result if given.get("return_dict", model.config.return_dict) else result.to_tuple()
 
 
@@ -104,4 +107,12 @@ def _output_of(model: PreTrainedModel, engine: Engine) -> _Output | None:
 
 
 def _loss(model: PreTrainedModel, logits: Tensor, labels: Tensor) -> Tensor:
-    return model.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[-1])
+    rows = math.ceil(_LOGITS_AT_ONCE / logits.shape[-1])
+    is_plain = type(labels) is Tensor and labels.shape == logits.shape[:-1] and labels.is_cpu
+    if not (is_plain and logits.is_cpu and labels.numel() > rows and has_causal_lm_loss(model)):
+        return model.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[-1])
+    # The same bits, without two fp32 copies of all the logits.
+    targets = pad(labels, (0, 1), value=_IGNORED)[:, 1:].flatten()
+    parts = zip(logits.flatten(0, 1).split(rows), targets.split(rows), strict=True)
+    losses = torch.cat([cross_entropy(part.float(), own, reduction="none") for part, own in parts])
+    return nll_loss(-losses[:, None], targets.clamp(max=0))

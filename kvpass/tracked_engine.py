@@ -50,6 +50,12 @@ class TrackedEngine:
                 self._guard(weights, calls)
             return self.latest
 
+    def unchanged(self) -> Engine | None:
+        """The latest engine, if the model needs no second look."""
+        with self.lock:
+            is_same = self.latest and self._guards and self._guards.hold()
+            return self.latest if is_same and self._has_weights(self._weights) else None
+
     def drop(self) -> None:
         with self.lock:
             self._guards = self._watch = self.latest = None
@@ -61,12 +67,10 @@ class TrackedEngine:
         if self.latest is None:
             # The original code is never stale, and should not wait for its weights to be read.
             return self._guards.hold() and self._watch.has_same_headers(self._weights)
-        if self.latest.disk and self.latest.disk.fingerprint.is_stale:
-            return False
         if self._guards.hold():
-            return self._watch.holds(self._weights)
+            return self._has_weights(self._weights)
         weights = self._find_weights()
-        if not self._watch.holds(weights) or offloaded_files(self.model) != self._watch.files:
+        if not self._has_weights(weights) or offloaded_files(self.model) != self._watch.files:
             return False
         with collecting_calls() as calls:
             if not runs_as_compiled(self.model, self.latest.decoder):
@@ -74,6 +78,11 @@ class TrackedEngine:
         self.latest.decoder.probes.clear()
         self._guard(weights, calls)
         return True
+
+    def _has_weights(self, weights: list[Tensor]) -> bool:
+        if self.latest and self.latest.disk and self.latest.disk.fingerprint.is_stale:
+            return False
+        return self._watch is not None and self._watch.holds(weights)
 
     def _find_weights(self) -> list[Tensor]:
         return [*named_tensors(self.model).values(), *offloaded_values(self.model)]

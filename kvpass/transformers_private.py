@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 from transformers.integrations.gguf import reader as gguf_reader
+from transformers.loss.loss_utils import ForCausalLMLoss
 
 from kvpass.torch_private import IGNORED_BY_DDP, INTERCEPTION
 
@@ -102,6 +103,11 @@ def merged_config(
 def pad_token(config: GenerationConfig) -> Tensor | None:
     """The id that `generate` pads finished rows with, which may be an end id standing in."""
     return config._pad_token_tensor
+
+
+def has_causal_lm_loss(model: PreTrainedModel) -> bool:
+    """Whether it is transformers' mean cross entropy of each next token."""
+    return model.loss_function is ForCausalLMLoss
 
 
 def original_loop(model: PreTrainedModel, has_beams: bool) -> Callable[..., Any]:

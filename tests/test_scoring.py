@@ -25,7 +25,9 @@ def no_gradients():
 def steps(monkeypatch):
     """The tokens in each step of the kernels."""
     sizes, run = [], Decoder.__call__
-    monkeypatch.setattr(Decoder, "__call__", lambda d, s, *a: sizes.append(len(s.token_ids)) or run(d, s, *a))
+    monkeypatch.setattr(
+        Decoder, "__call__", lambda d, s, *a, **k: sizes.append(len(s.token_ids)) or run(d, s, *a, **k)
+    )
     return sizes
 
 
@@ -64,6 +66,25 @@ def test_long_texts_come_in_steps_with_the_bits_that_generate_sees(steps, kv, le
     assert steps == sizes and torch.equal(optimized(ids, logits_to_keep=2).logits, logits[:, -2:])
     for end in (150, length):
         assert torch.equal(logits[2, end - 1], tiny.answer(optimized, ids[2, :end].tolist(), 1)[1][0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_loss_that_is_taken_in_parts_has_the_bits_of_the_models_own(monkeypatch, dtype):
+    monkeypatch.setattr("kvpass.scoring._LOGITS_AT_ONCE", 7 * tiny.VOCABULARY)
+    optimized, baseline = tiny.pair(dtype=dtype)
+    for labels in (IDS, IDS.where(IDS > 30, -100), torch.full_like(IDS, -100)):
+        ours = optimized(IDS, labels=labels)
+        theirs = baseline.loss_function(ours.logits, labels, tiny.VOCABULARY)
+        torch.testing.assert_close(ours.loss, theirs, rtol=0, atol=0, equal_nan=True)
+    with pytest.raises(IndexError):
+        optimized(IDS, labels=-IDS)
+
+
+def test_logits_outlast_the_next_call():
+    optimized, _ = tiny.pair()
+    copied = (logits := optimized(IDS).logits).clone()
+    optimized(IDS.flip(1))
+    assert torch.equal(logits, copied)
 
 
 def test_a_16_bit_model_returns_its_dtype_and_a_tuple_if_asked():

@@ -52,7 +52,7 @@ class Backend(ABC):
 
     @abstractmethod
     def logits(self, step: Step) -> Tensor:
-        """After the last segment of a step that wants rows: their logits, the caller's to keep."""
+        """After the last segment of a step that wants rows: their logits, which the next step may overwrite."""
 
     @property
     def ops_left_to_torch(self) -> list[str]:

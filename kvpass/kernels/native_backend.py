@@ -64,7 +64,7 @@ class NativeBackend(Backend):
 
     def logits(self, step: Step) -> Tensor:
         self._torch_values.clear()
-        return self._rows(self.plan.logits, step).clone()
+        return self._rows(self.plan.logits, step)
 
     @property
     def ops_left_to_torch(self) -> list[str]:

@@ -74,9 +74,13 @@ class Decoder:
         self.probes: dict[object, Any] = {}  # what has since been found out by running its original code
         self.positions = PositionRows(self.backend, weights.for_position_table, bound.constants)
 
-    def __call__(self, step: Step, times: OpTimes | None = None) -> Tensor:
-        """Writes the step's KV, for which room must be reserved, and returns the wanted rows' logits."""
-        return self._run(step, times, {})
+    def __call__(self, step: Step, times: OpTimes | None = None, in_place: bool = False) -> Tensor:
+        """Writes the step's KV, for which room must be reserved, and returns the wanted rows' logits.
+
+        With `in_place` they are no copy, and the next step may overwrite them.
+        """
+        logits = self._run(step, times, {})
+        return logits if in_place else logits.clone()
 
     def watch(self, step: Step, layers: range) -> tuple[Tensor, list[Queries]]:
         """The same, with these layers' queries."""
@@ -97,7 +101,7 @@ class Decoder:
             for layer, (before, attend) in enumerate(self._before_attention)
             if layer in layers
         }
-        return self._run(step, None, pauses), seen
+        return self._run(step, None, pauses).clone(), seen
 
     def _run(self, step: Step, times: OpTimes | None, pauses: Mapping[Slot, Callable[[], None]]) -> Tensor:
         """Each of the `pauses`, which are in the plan's order, is called once its slot is computed."""

@@ -61,6 +61,7 @@ class Engine:
                 self._cache.repair()
             self._torn = True
             self._cache.storage.order.take_turn()
+            self._cache.budget.forget_free_memory()
             yield self._cache
             self._torn = False
 
@@ -202,35 +203,41 @@ class Engine:
         together, first = max(1, most // length), length - count
         for row, start in product(range(0, len(requests), together), range(0, length, most)):
             group, end = requests[row : row + together], min(start + most, length)
-            part = self.logits_at(group, wanted := range(min(max(start, first), end), end))
-            if wanted:
-                part = part.view(len(group), len(wanted), -1)
-                # Outside `exclusive`, as the caller may write to them.
-                if logits is None:
-                    logits = part.new_empty(len(requests), count, part.shape[-1], dtype=dtype)
-                logits[row : row + together, wanted.start - first : end - first] = part
+            wanted = range(min(max(start, first), end), end)
+            with self.exclusive() as cache:
+                part = self._score_step(cache, group, wanted)
+                if wanted:
+                    part = part.unflatten(0, (len(group), len(wanted)))
+                    if logits is None:
+                        with torch.inference_mode(False):  # as the caller may write to them
+                            logits = part.new_empty(len(requests), count, part.shape[-1], dtype=dtype)
+                    logits[row : row + together, wanted.start - first : end - first] = part
         assert logits is not None
         return logits
 
     def logits_at(self, requests: Sequence[Request], wanted: range) -> Tensor:
         """One step, which takes each request from where it is to the end of these positions."""
         with self.exclusive() as cache:
-            try:
-                for request in requests:
-                    if request not in cache.requests:
-                        cache.attach(request)
-                    cache.reserve(request, len(request.tokens))
-                    cache.open_up_to(request, wanted.stop)
-            except Shortage as shortage:
-                self._torn = False
-                raise OutOfRoom(explain_shortage(cache, requests, shortage)) from None
-            # From the start again, if the cache was cleared under it.
-            step = Batch([(request, wanted.stop) for request in requests], {}).step()
-            rows = [row for end in accumulate(step.lengths) for row in range(end - len(wanted), end)]
-            logits = self.decoder(dataclasses.replace(step, wanted=rows))
+            return self._score_step(cache, requests, wanted).clone()
+
+    def _score_step(self, cache: PrefixCache, requests: Sequence[Request], wanted: range) -> Tensor:
+        """The next step may overwrite these logits."""
+        try:
             for request in requests:
-                cache.advance(request, wanted.stop)
-            return logits
+                if request not in cache.requests:
+                    cache.attach(request)
+                cache.reserve(request, len(request.tokens))
+                cache.open_up_to(request, wanted.stop)
+        except Shortage as shortage:
+            self._torn = False
+            raise OutOfRoom(explain_shortage(cache, requests, shortage)) from None
+        # From the start again, if the cache was cleared under it.
+        step = Batch([(request, wanted.stop) for request in requests], {}).step()
+        rows = [row for end in accumulate(step.lengths) for row in range(end - len(wanted), end)]
+        logits = self.decoder(dataclasses.replace(step, wanted=rows), in_place=True)
+        for request in requests:
+            cache.advance(request, wanted.stop)
+        return logits
 
     def clear(self) -> None:
         """Requests that are running compute their KV again."""
@@ -238,13 +245,14 @@ class Engine:
             self._scheduler.clear()
             cache.clear()
 
-    def read_kv(self, request: Request, layer: int) -> tuple[Tensor, Tensor]:
+    def read_kv(self, requests: Sequence[Request], layer: int) -> list[tuple[Tensor, Tensor]]:
         while True:
             with self.exclusive() as cache:
-                cache.settle(request)
-                if not request.pending:
-                    return self.decoder.read_kv(layer, *request.tables(request.computed), request.computed)
-            self.run([request])  # the cache was cleared under it
+                for request in requests:
+                    cache.settle(request)
+                if not any(request.pending for request in requests):
+                    return [self.decoder.read_kv(layer, *r.tables(r.computed), r.computed) for r in requests]
+            self.run(requests)  # the cache was cleared under them
 
     def _line_up(self) -> None:
         with self.exclusive() as cache:

@@ -36,13 +36,15 @@ def fill_cache(
         is_token[:, : mask.shape[1]] = mask.to(device) > 0
 
     def spread(rows: Sequence[Tensor]) -> Tensor:  # each [kv_heads, tokens, size]
+        if all(row.shape[1] == length for row in rows):
+            return torch.stack(tuple(rows))[:, :, start:]
         tokens = torch.cat(tuple(rows), dim=1).transpose(0, 1)
         dense = tokens.new_zeros(*is_token.shape, *tokens.shape[1:])
         dense[is_token] = tokens
         return dense.transpose(1, 2)[:, :, start:]
 
     for layer in range(len(engine.decoder.plan.layers)):
-        keys, values = zip(*(engine.read_kv(request, layer) for request in requests), strict=True)
+        keys, values = zip(*engine.read_kv(requests, layer), strict=True)
         cache.update(spread(keys), spread(values), layer)
     if type(cache) is DynamicCache and requests[0].embeddings is None:
         ids = torch.full(is_token.shape, _MASKED, device="cpu")

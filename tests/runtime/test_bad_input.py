@@ -217,6 +217,13 @@ def test_a_thousand_calls_neither_recompile_nor_grow(captures, monkeypatch):
     assert len(captures) == 1 and optimized.generate.current_engine() is engine
 
 
+def test_the_rows_of_a_step_share_one_reading_of_the_free_memory(monkeypatch):
+    (optimized, _), readings = tiny.pair(), []
+    monkeypatch.setattr("kvpass.runtime.cache.budget.free_memory", lambda _: readings.append(1) or 1 << 30)
+    optimized.generate(**tiny.prompts(*[5] * 20), max_new_tokens=1)
+    assert len(readings) == 1
+
+
 def test_the_default_cache_memory_follows_what_is_free_now(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("kvpass.runtime.cache.budget.free_memory", lambda device: 64 << 10)

@@ -6,8 +6,8 @@ import torch
 from transformers import GenerationConfig, PreTrainedModel
 
 from kvpass.errors import OutOfRoom
-from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.kernels.cpu.threads import torch_on_the_same_threads
+from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.runtime.batching.batcher import Batcher, Job
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.prompts import requests_for

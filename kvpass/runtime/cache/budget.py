@@ -38,6 +38,7 @@ class Budget:
         self.pool = BlockPool(storage.block_bytes)
         self.follows_free_memory = limit is None
         self._set_limit = limit
+        self._free_limit: int | None = None
         self.agreed_limit: int | None = None  # among ranks, which have to evict the same blocks
         self.limit_bytes = limit or 0
         self.evicted_blocks = 0
@@ -60,11 +61,17 @@ class Budget:
         if self._set_limit:
             return self._set_limit
         # Read when it matters: what was free at `optimize` says little about now.
-        available = min(
-            (free_memory(device) + (taken or share * self.used_bytes)) / share
-            for device, (share, taken) in self._storage.shares.items()
-        )
-        return int(SHARE_OF_FREE_MEMORY * available)
+        if self._free_limit is None:
+            available = min(
+                (free_memory(device) + (taken or share * self.used_bytes)) / share
+                for device, (share, taken) in self._storage.shares.items()
+            )
+            self._free_limit = int(SHARE_OF_FREE_MEMORY * available)
+        return self._free_limit
+
+    def forget_free_memory(self) -> None:
+        """Before each step, whose rows then share one reading."""
+        self._free_limit = None
 
     def update_limit(self) -> int:
         self.limit_bytes = self.own_limit() if self.agreed_limit is None else self.agreed_limit

@@ -186,6 +186,15 @@ void define_instructions(nb::module_& m) {
            "kv"_a, "bias"_a, "heads"_a, "window"_a, "scale"_a, "softcap"_a, "round_inputs"_a = false);
 }
 
+// By address alone, so that it reads none of the objects.
+bool same_objects(const nb::list& first, const nb::list& second) {
+  if (first.size() != second.size()) return false;
+  for (Index i = 0; i < Index(first.size()); ++i) {
+    if (PyList_GetItem(first.ptr(), i) != PyList_GetItem(second.ptr(), i)) return false;
+  }
+  return true;
+}
+
 }  // namespace
 }  // namespace kvpass
 
@@ -198,6 +207,7 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);
   m.attr("BLOCK_SIZE") = kBlockSize;
   m.def("supported_variants", &supported_variants);
+  m.def("same_objects", &same_objects, "first"_a, "second"_a);
   m.def("allowed_cpus", &allowed_cpus);
   m.def("seconds_without_a_core", &seconds_without_a_core, "threads"_a,
         nb::call_guard<nb::gil_scoped_release>());
