@@ -10,7 +10,7 @@ PYTEST := $(BIN)/pytest -q -n auto --dist loadgroup
 GPU_TESTS := tests/test_gpu.py tests/test_triton_backend.py tests/kernels/test_triton_ops.py tests/test_compile_backend.py \
 	tests/runtime/streaming/test_streaming.py tests/runtime/parallel/test_spread.py
 
-.PHONY: demo test test-slow test-avx512 test-qemu test-qemu-full test-clang build-avx512 build-arm test-sanitized test-package gpu-check gpu-wheels bench bench-compile bench-cache bench-chunks bench-compression bench-server bench-speculation bench-quantization bench-streaming bench-parallel kv-quality parity models lint format install clean
+.PHONY: demo test test-slow test-avx512 test-qemu test-qemu-full test-clang build-avx512 build-arm test-sanitized test-package gpu-check gpu-wheels bench bench-compile bench-cache bench-checks bench-chunks bench-compression bench-server bench-speculation bench-quantization bench-streaming bench-parallel kv-quality parity models lint format install clean
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -92,6 +92,9 @@ bench-compile: install
 
 bench: install
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-checks: install
+	$(BIN)/python -m benchmarks.checks $(ARGS)
 
 bench-chunks: install
 	$(BIN)/python -m benchmarks.chunks $(ARGS)

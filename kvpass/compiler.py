@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
 from kvpass import debug, plan_cache
+from kvpass.capture.call_trace import traced
 from kvpass.capture.obstacles import check_capturable
 from kvpass.capture.recording import record, signature_of
 from kvpass.capture.tape import Tape
@@ -71,9 +72,15 @@ def _recorded(model: PreTrainedModel) -> Iterator[tuple[PreTrainedModel, Tape]]:
     with _any_failure_falls_back():
         model = sharing_tensors(model) if is_dispatched(model) else model
         with torch.autocast(model.device.type, enabled=False):
-            with _any_failure_falls_back(lambda: " (in capture)"):
-                tape = record(model)
-            yield model, tape
+            try:
+                with _any_failure_falls_back(lambda: " (in capture)"):
+                    tape = record(model)
+                yield model, tape
+            except Exception:
+                # The self-check traces for the guards. Without it, they still have to see the cause go.
+                with suppress(Exception), traced():
+                    record(model)
+                raise
 
 
 def _make_plan(tape: Tape) -> tuple[Plan, list[str]]:

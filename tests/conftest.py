@@ -1,7 +1,9 @@
 import dataclasses
+import functools
 import gc
 import importlib.util
 import os
+import weakref
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ import transformers
 from hypothesis import settings
 
 from kvpass.runtime.speculation.step_costs import StepCosts
+from kvpass.weights import written_pages
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 if HAS_TRITON and not torch.cuda.is_available():
@@ -69,6 +72,19 @@ def captures(monkeypatch, tmp_path):
     original = compiler.lower
     monkeypatch.setattr(compiler, "lower", lambda graph: seen.append(len(graph.nodes)) or original(graph))
     return seen
+
+
+@pytest.fixture(params=["MarkedPages", "CopiedPages", "hashes"])
+def watching(request, monkeypatch):
+    """Each way of noticing a write to a weight."""
+    ways = [way for way in written_pages._WAYS if way.__name__ == request.param]
+    monkeypatch.setattr(written_pages, "_WAYS", ways)
+    monkeypatch.setattr(written_pages, "_watches", weakref.WeakSet())
+    tables = functools.cache(written_pages._page_tables.__wrapped__)
+    monkeypatch.setattr(written_pages, "_page_tables", tables)
+    if ways and tables() is None:
+        pytest.skip("this system's page tables do not show it")
+    return request.param
 
 
 @pytest.fixture

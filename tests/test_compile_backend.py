@@ -225,6 +225,17 @@ def test_packed_copies_follow_the_weights_of_each_call(graphs):
     assert len(graph_copies._copies) < kept
 
 
+@pytest.mark.parametrize("weights", [None, "int8"])
+@torch.no_grad()
+def test_a_copy_follows_one_value_that_is_set_behind_torchs_back(watching, weights):
+    x, layer = torch.ones(3, 512), nn.Linear(512, 256, bias=False)
+    layer.weight.data = layer.weight.data.T.contiguous().T  # so that it is copied even unpacked
+    compiled = torch.compile(layer, backend="kvpass", options={"weights": weights})
+    before = compiled(x)
+    layer.weight.detach().numpy()[101, 203] += 5
+    assert (compiled(x) - before)[0, 101] == pytest.approx(5, abs=0.5)
+
+
 def test_options_that_need_optimize_are_named():
     with pytest.warns(kvpass.FallbackWarning, match="kv, speculate cannot apply without kvpass.optimize"):
         torch.compile(F.relu, backend="kvpass", options={"kv": "int8", "speculate": "self"})(torch.ones(2))

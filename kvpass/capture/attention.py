@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from kvpass.capture.call_trace import traced
 from kvpass.capture.masks import MaskFunction, window_of
 from kvpass.capture.recorder import Recorder
 from kvpass.errors import Unsupported
@@ -104,6 +105,7 @@ def _window(tensor: Tensor | None, device: torch.device) -> int:
     if mask is None:
         raise Unsupported("it builds its own attention mask")
     if mask.window is None:
-        with capture.recorder.paused():
+        # On a short text, the original code may never call it.
+        with capture.recorder.paused(), traced():
             mask.window = window_of(mask.function, mask.local_size, device)
     return mask.window

@@ -16,7 +16,8 @@ _calls: ContextVar[Calls | None] = ContextVar("calls", default=None)
 @contextmanager
 def collecting_calls() -> Iterator[Calls]:
     """Of all runs within this that are `traced`."""
-    token = _calls.set(calls := {})
+    calls: Calls = {}
+    token = _calls.set(calls)
     try:
         yield calls
     finally:

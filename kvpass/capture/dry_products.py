@@ -15,7 +15,7 @@ from kvpass.torch_private import GROUPED_MM
 
 # From an op's arguments: one that has the result's dtype, and the result's last size.
 _Rule = Callable[..., tuple[Tensor, int]]
-_RULES: dict[Any, _Rule] = {
+PRODUCTS: dict[Any, _Rule] = {
     aten.mm.default: lambda x, matrix: (x, matrix.shape[-1]),
     aten.addmm.default: lambda _, x, matrix, **__: (x, matrix.shape[-1]),
     aten.linear.default: lambda x, weight, *_: (x, len(weight)),
@@ -27,9 +27,7 @@ _RULES: dict[Any, _Rule] = {
 
 
 def dry(op: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The op's result, or if it is a product, a tensor of that shape."""
-    if op not in _RULES:
-        return op(*args, **kwargs)
-    x, width = _RULES[op](*args, **kwargs)
+    """A tensor of the product's shape and dtype."""
+    x, width = PRODUCTS[op](*args, **kwargs)
     # Not zeros, which a router would divide by their sum.
     return x.new_full((*x.shape[:-1], width), 0.5)

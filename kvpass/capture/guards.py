@@ -1,8 +1,8 @@
 """Notices, cheaply enough for every call, that a model's settings or code may have changed.
 
-It holds on to every object that the traced code could reach: from the model, from the globals that it named, and
-from its closures and defaults. A check asks whether each still refers to the same objects. It may fail for a
-change that does not matter, and a fresh recording then decides.
+It holds on to every object that the traced code could reach: from the model, from the globals that it named,
+and from its closures and defaults. A check asks whether each still refers to the same objects. It may fail
+for a change that does not matter, and a fresh recording then decides.
 """
 
 import array
@@ -14,7 +14,7 @@ import operator
 import sys
 import threading
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextvars import ContextVar
 from itertools import chain
@@ -36,6 +36,7 @@ _UNREAD = GENERATION_STATE | NOTES
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device})
 _OPAQUE = (CodeType, FrameType, GetSetDescriptorType, logging.Logger, threading.Thread)
 _COLLECTIONS = (dict, list, set, deque)
+_TORCH_AS_MODELS_CALL_IT = ("torch.nn.", "torch.functional.", "torch._tensor.")
 _IMMUTABLE_TYPE = 1 << 8  # in a class's flags
 _MISSING = object()
 
@@ -78,7 +79,7 @@ class Guards:
 class _Reachable:
     def __init__(self, calls: Calls, skipped: Iterable[Any]) -> None:
         self.holders: list[Any] = []  # all that these refer to counts
-        self.collections: list[Any] = []  # those of them that have a length
+        self.collections: list[Any] = []  # their lengths count
         self.dicts: list[Any] = []
         self.entries: list[tuple[dict[str, Any], list[str]]] = []  # of these namespaces, only these names
         self.readers: list[Callable[[], Iterable[Any]]] = []  # for state that is no reference
@@ -96,20 +97,22 @@ class _Reachable:
                 self._read_module(module, uses.names)
 
     def visit(self, roots: Iterable[Any]) -> None:
-        self._pending += roots
-        while self._pending:
-            value = self._pending.pop()
-            if type(value) not in _PLAIN and id(value) not in self._seen:
-                self._seen[id(value)] = value
+        pending, seen = self._pending, self._seen
+        pending += roots
+        while pending:
+            if type(value := pending.pop()) not in _PLAIN and id(value) not in seen:
+                seen[id(value)] = value
                 self._enter(value, type(value))
         self.entries = [(namespace, list(names)) for namespace, names in self._named.values()]
 
     def _enter(self, value: Any, kind: type) -> None:
-        """By `kind` and not `isinstance`, which proxies and lazy objects would answer with code of their own."""
+        """Not by `isinstance`, which proxies and lazy objects would answer with code of their own."""
         if issubclass(kind, _COLLECTIONS):
             self.collections.append(value)
-            self.dicts += [value] if issubclass(kind, dict) else []
-            self._hold(value)
+            # Most are a module's dicts for hooks, which need only stay empty.
+            if value or kind not in (dict, OrderedDict, set):
+                self.dicts += [value] if issubclass(kind, dict) else []
+                self._hold(value)
         elif kind in (tuple, frozenset):
             self._pending += value
         elif issubclass(kind, Tensor):
@@ -173,7 +176,8 @@ class _Reachable:
         _, known = self._named.setdefault(id(namespace), (namespace, set()))
         for name in names:
             known.add(name)
-            if issubclass(type(value := namespace.get(name)), ModuleType):
+            value: Any = namespace.get(name)
+            if issubclass(type(value), ModuleType):
                 self._read_module(value, attributes)
             else:
                 self._pending.append(value)
@@ -205,7 +209,10 @@ def _imported(names: Iterable[str], namespace: dict[str, Any]) -> Iterator[Modul
 
 
 def _is_trusted(module: Any) -> bool:
-    return _package_of(module) == "kvpass" or _package_of(module) in sys.stdlib_module_names
+    """Code that no model is patched through, and whose tables change as it runs."""
+    if (package := _package_of(module)) == "torch":
+        return not f"{module}.".startswith(_TORCH_AS_MODELS_CALL_IT) and module != "torch"
+    return package == "kvpass" or package in sys.stdlib_module_names
 
 
 def _package_of(module: Any) -> str:

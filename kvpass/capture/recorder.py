@@ -1,6 +1,6 @@
 """Writes the ATen ops of one forward pass on a tape.
 
-Running a few tokens is far quicker than tracing symbolically, and as a dispatch mode it touches no other thread.
+Running a few tokens is far quicker than tracing symbolically, and a dispatch mode touches no other thread.
 The passes then free the graph from the number of tokens that it was run with.
 """
 
@@ -18,8 +18,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from kvpass.capture.decompositions import DECOMPOSITIONS
-from kvpass.capture.dry_products import dry
-from kvpass.capture.tape import Tape, Value, depends_of, shape_of
+from kvpass.capture.dry_products import PRODUCTS, dry
+from kvpass.capture.tape import ByTensor, Tape, Value, depends_of, shape_of
 from kvpass.capture.views import View, is_clamped
 from kvpass.errors import Unsupported
 from kvpass.kernels import constants
@@ -37,7 +37,7 @@ class Recorder(TorchDispatchMode):
         self._tape = Tape()
         self._names = {id(tensor): name for name, tensor in weights.items()}
         # Each tensor's value, and how often its storage had been written when that was recorded.
-        self._values = WeakIdKeyDictionary()
+        self._values: ByTensor[tuple[Value, int]] = ByTensor()
         self._writes: Counter[object] = Counter()
         self._views = WeakIdKeyDictionary()
         self._modules = [""]
@@ -95,18 +95,21 @@ class Recorder(TorchDispatchMode):
                 result = DECOMPOSITIONS.get(op, op.decompose)(*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        with self.paused():
+        self._paused = True  # as `paused` does, in a fraction of the time
+        try:
             if op is aten._local_scalar_dense.default:
                 number = op(*args)
                 self._tape.add(None, constants.guard, x=self._value_of(args[0]), expected=number)
                 return number
             return self._record(op, _repeatable_form(op), args, kwargs)
+        finally:
+            self._paused = False
 
     def _record(self, op: Callable[..., Any], target: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         inputs, named = map_aggregate((args, kwargs), self._value_of)
         # The model's Python code may branch on any value but those that follow from the tokens.
-        is_of_tokens = depends_of((*inputs, *named.values())) == Depends.TOKENS
-        result = dry(op, args, kwargs) if is_of_tokens else op(*args, **kwargs)
+        is_dry = op in PRODUCTS and depends_of((*inputs, *named.values())) == Depends.TOKENS
+        result = dry(op, args, kwargs) if is_dry else op(*args, **kwargs)
         if op is aten.copy_.default and args[0].dtype == args[1].dtype:
             target, inputs, named = aten.expand.default, (inputs[1], list(result.shape)), {}
         value = self._tape.add(map_aggregate(result, shape_of), target, *inputs, **named)

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 
 from kvpass.capture.attention import IMPLEMENTATION, capturing_attention
-from kvpass.capture.call_trace import traced
 from kvpass.capture.experts import capturing_experts
 from kvpass.capture.recorder import Recorder
 from kvpass.capture.tape import Tape
@@ -51,9 +50,8 @@ def record(model: PreTrainedModel) -> Tape:
             module.register_forward_hook(lambda *_: recorder.leave_module())
         _mark_embeddings(twin, recorder)
         original = attention_implementation(model.config)
-        with capturing_attention(recorder, original), capturing_experts(recorder):
-            with recorder.recording(), traced():
-                logits = plain_forward(twin, token_ids, positions, use_cache=False).logits
+        with capturing_attention(recorder, original), capturing_experts(recorder), recorder.recording():
+            logits = plain_forward(twin, token_ids, positions, use_cache=False).logits
         tape = recorder.finish(logits)
     _check_layers(model, attention_layers(tape))
     return tape
@@ -102,4 +100,4 @@ def plain_forward(model: PreTrainedModel, token_ids: Tensor, positions: Tensor, 
     # With no mask, transformers would search the positions for packed sequences.
     mask = torch.ones(token_ids.shape, dtype=torch.long, device=token_ids.device)
     inputs = {"input_ids": token_ids, "position_ids": positions, "attention_mask": mask}
-    return model(**inputs, **settings, return_dict=True)
+    return model(**inputs | settings, return_dict=True)

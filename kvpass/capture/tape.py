@@ -1,8 +1,9 @@
 """The ops of one forward pass as plain records, which are far quicker to make than an FX graph's nodes."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from kvpass.kernels import constants
 from kvpass.kernels.interpreter import name_of
 from kvpass.passes.graph import Depends, insert, insert_input, shaped
 from kvpass.weights.read_only import contents_of
+
+Entry = TypeVar("Entry")
 
 
 @dataclass(slots=True)
@@ -36,6 +39,20 @@ class Value:
 
     def __repr__(self) -> str:
         return f"%{self.index}"
+
+
+class ByTensor(Generic[Entry]):
+    """Keeps no tensor alive. Unlike torch's WeakIdKeyDictionary it frees no entry, and is far quicker."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Tensor], Entry]] = {}
+
+    def __setitem__(self, tensor: Tensor, entry: Entry) -> None:
+        self._entries[id(tensor)] = weakref.ref(tensor), entry
+
+    def get(self, tensor: Tensor) -> Entry | None:
+        found = self._entries.get(id(tensor))
+        return found[1] if found and found[0]() is tensor else None
 
 
 class Tape:
@@ -90,7 +107,7 @@ def depends_of(arguments: Any) -> Depends:
     for argument in arguments:
         if type(argument) is Value:
             most = max(most, argument.depends)
-        elif isinstance(argument, list | tuple):
+        elif isinstance(argument, (list, tuple)) and argument and type(argument[0]) is not int:
             most = max(most, depends_of(argument))
     return most
 

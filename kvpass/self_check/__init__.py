@@ -1,4 +1,4 @@
-"""The last guard for a model that nobody has tried: a new plan against the original code, and the kernels too.
+"""The last guard for a model that nobody has tried: its plan and its kernels against the original code.
 
 It may import `capture`, `runtime` and what lies below them.
 """

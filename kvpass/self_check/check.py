@@ -22,7 +22,7 @@ from kvpass.self_check.widening import Widening
 from kvpass.weights.packed_tensor import PackedTensor, format_of
 
 # A text crosses a block's edge, and then leaps.
-_POSITIONS = [*range(BLOCK_SIZE + 2), 255, 1000, 4099, 33_001, 131_075, 1_000_003]
+_POSITIONS = [*range(BLOCK_SIZE + 2), 255, 1000, 4099, 33_001, 131_075, 1_000_003, 1_000_004]
 # Not the number that models are captured with, so that anything baked in from that shows.
 _SHORT, _ROWS = 6, 8
 # The errors allowed, as a share of the values' spread.
@@ -75,7 +75,7 @@ class SelfCheck:
         with torch.inference_mode(), Widening(dtype):
             ours = run_plan(plan, self._decoder.tensors, self._model.device, text, rows)
             generated = self._original.generated_logits(self._short) if tries_generate else None
-            theirs = self._original.forward(text, len(wanted[-_ROWS:]))
+            theirs = self._original.prefill_and_decode(text, len(wanted[-_ROWS:]))
         if not _logits_agree(ours.logits[-len(theirs.logits) :], theirs.logits, _PLAN_TOLERANCE):
             raise Unsupported("the compiled model's logits differ from the original's in the self-check")
         at = rows.index(short - 2)
@@ -92,7 +92,7 @@ class SelfCheck:
             tokens = [(token + shift) % self._decoder.vocabulary for token in self._short.tokens]
             text = self._short._replace(tokens=tokens)
             with torch.inference_mode(), Widening(torch.float32):
-                expected = Original(self._model).forward(text, len(tokens) - 1).logits
+                expected, _ = Original(self._model).forward(text, len(tokens) - 1)
             if _logits_agree(self._kernel_logits(text) if shift else logits, expected, tolerance):
                 return True
         raise Unsupported("the kernels' logits differ from the original's in the self-check")

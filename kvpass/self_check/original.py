@@ -10,8 +10,9 @@ from torch.fx.node import map_aggregate
 from transformers import GenerationConfig, PreTrainedModel
 
 from kvpass.capture.call_trace import traced
-from kvpass.capture.dry_products import dry
+from kvpass.capture.dry_products import PRODUCTS, dry
 from kvpass.capture.recording import plain_forward
+from kvpass.capture.tape import ByTensor
 from kvpass.torch_private import OpOverload, TorchDispatchMode
 from kvpass.transformers_private import (
     CACHE_ARGUMENT,
@@ -46,15 +47,24 @@ class Original:
             if attention_implementation(config) not in (None, "sdpa"):
                 set_attention_implementation(config, "eager")
 
-    def forward(self, text: Text, rows: int) -> Outputs:
-        """With the logits of the last tokens."""
+    def forward(self, text: Text, rows: int, cache: Any = None) -> tuple[Tensor, Any]:
+        """The logits of the last tokens, and the cache. One that is given holds all tokens but the last."""
         ids, positions = torch.tensor([[text.tokens], [text.positions]], device=self._model.device)
         takes_rows = "logits_to_keep" in inspect.signature(self._model.forward).parameters
-        settings = {"logits_to_keep": rows} if takes_rows else {}
+        settings: dict[str, Any] = {"logits_to_keep": rows} if takes_rows else {}
+        if cache is not None:
+            settings |= {"attention_mask": torch.ones_like(ids), CACHE_ARGUMENT: cache}
+            ids, positions = ids[:, -1:], positions[:, -1:]
         output = plain_forward(self._model, ids, positions, use_cache=True, **settings)
-        layers = getattr(output.get(CACHE_ARGUMENT), "layers", [])
+        return output.logits[0, -rows:], output.get(CACHE_ARGUMENT)
+
+    def prefill_and_decode(self, text: Text, rows: int) -> Outputs:
+        """The last token takes a step of its own, as code may treat such steps apart."""
+        earlier, cache = self.forward(text.first(-1), max(1, rows - 1))
+        last, cache = self.forward(text, 1, cache)
+        layers = getattr(cache, "layers", [])
         kv = [(getattr(layer, "keys", None), getattr(layer, "values", None)) for layer in layers]
-        return Outputs(output.logits[0, -rows:], map_aggregate(kv, _first_row))  # type: ignore[arg-type]
+        return Outputs(torch.cat([earlier, last])[-rows:], map_aggregate(kv, _first_row))
 
     def generated_logits(self, text: Text) -> Tensor:
         """After the last two tokens, as `generate` computes them."""
@@ -74,7 +84,7 @@ class Original:
         with torch.inference_mode(), _OpLog() as log, traced():
             if self.prepares_own_inputs:
                 self.generated_logits(generated)
-            self.forward(text, rows=1)
+            self.prefill_and_decode(text, rows=2)
         return xxhash.xxh3_128_hexdigest(repr(log.ops).encode())
 
 
@@ -86,16 +96,17 @@ class _OpLog(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.ops: list[Any] = []
-        self._names: dict[int, int] = {}  # for each result's id, the op that gave it
+        self._names: ByTensor[int] = ByTensor()  # for each result, the op that gave it
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.ops.append((op.name(), map_aggregate((args, kwargs), self._described)))
-        result = dry(op, args, kwargs or {})
+        result = dry(op, args, kwargs or {}) if op in PRODUCTS else op(*args, **kwargs or {})
         for tensor in result if isinstance(result, list | tuple) else [result]:
-            self._names[id(tensor)] = len(self.ops)
+            if isinstance(tensor, Tensor):
+                self._names[tensor] = len(self.ops)
         return result
 
     def _described(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        return self._names.get(id(value)), value.shape, value.dtype
+        return self._names.get(value), *value.shape, value.dtype

@@ -1,4 +1,4 @@
-"""The checks that have passed, so that a later process need not run them. docs/architecture.md has the format."""
+"""Passed checks, so that a later process need not run them. docs/architecture.md has the format."""
 
 import json
 import logging

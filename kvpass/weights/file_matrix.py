@@ -26,7 +26,7 @@ class FileMatrix:
     form: Format | torch.dtype
     shape: tuple[int, int]
     first_row: int = 0  # of those at `start`
-    # The dtypes that `model.to` has taken its floats through. Loading rounds to them; the file's bytes do not.
+    # The dtypes that `model.to` has taken its floats through. Loading rounds to them.
     casts: tuple[torch.dtype, ...] = ()
 
     def __len__(self) -> int:

@@ -18,7 +18,8 @@ from kvpass.sizes import free_memory
 from kvpass.torch_private import version_of
 from kvpass.weights.file_stamp import FileStamp
 from kvpass.weights.packed_tensor import PackedTensor, file_matrix_of, place_of
-from kvpass.weights.written_pages import PageWatch, Span
+from kvpass.weights.page_tables import Span
+from kvpass.weights.written_pages import PageWatch
 
 # Some forward passes write a small buffer back unchanged, so its version counter says nothing.
 _SMALL = 1 << 14

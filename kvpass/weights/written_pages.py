@@ -1,52 +1,35 @@
-"""Asks Linux whether pages of this process have been written to, by whatever code.
-
-From 6.7 on, userfaultfd can write-protect pages so that the first write to each only clears its mark, with no
-signal and no handler. PAGEMAP_SCAN reads the marks. The numbers are those of linux/userfaultfd.h and linux/fs.h.
-"""
+"""Asks Linux whether pages of this process have been written to, by whatever code."""
 
 import contextlib
-import ctypes
 import mmap
 import os
 import platform
-import struct
 import threading
 import weakref
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 from kvpass.weights.file_stamp import FileStamp
+from kvpass.weights.page_tables import CopiedPages, MarkedPages, Span
 
-_USERFAULTFD = {"x86_64": 323, "aarch64": 282}
-_USER_MODE_ONLY = 1  # needs no privilege, and the kernel's own writes clear marks all the same
-_API, _REGISTER, _UNREGISTER, _PAGEMAP_SCAN = 0xC018AA3F, 0xC020AA00, 0x8010AA01, 0xC0606610
-_VERSION, _WP_UNPOPULATED, _WP_ASYNC, _MODE_WP = 0xAA, 1 << 13, 1 << 15, 2
-_WP_MATCHING, _CHECK_WPASYNC = 1, 2
-_WRITTEN, _PRESENT, _SWAPPED = 1 << 1, 1 << 3, 1 << 4
-_POPULATE_READ = 22
+_WAYS: tuple[type[MarkedPages | CopiedPages], ...] = (MarkedPages, CopiedPages)
 _LEAST_BYTES = 256 << 10  # fewer are hashed as quickly
 
 
-class Span(NamedTuple):
-    start: int
-    end: int
-
-
 class PageWatch:
-    """Covers what whole pages it can of sorted spans of memory: those in `spans`. Safe for several threads."""
+    """Covers what whole pages it can of sorted spans: those in `spans`. Safe for several threads."""
 
     def __init__(self, spans: Sequence[Span], populate: bool) -> None:
-        """Unless pages of a file are mapped first, as `populate` does, each later takes a fault of its own."""
+        """Unless pages of a file are mapped first, as `populate` does, each takes a fault of its own."""
         size = mmap.PAGESIZE
         whole = (Span(-(-start // size) * size, end // size * size) for start, end in spans)
         wanted = [span for span in whole if span.end - span.start >= _LEAST_BYTES]
         self.spans: list[Span] = []
         self._files: dict[str, FileStamp] = {}
         self._is_written = False
-        if not wanted or (kernel := _kernel()) is None:
+        if not wanted or (tables := _page_tables()) is None:
             return
         wanted = list(self._private(wanted))
         with _lock:
@@ -56,14 +39,14 @@ class PageWatch:
                     other.is_written()
             self.spans = wanted
             _watches.add(self)  # first, as a watch that is collected meanwhile frees what no other covers
-            self.spans = [span for span in wanted if kernel.protect(span, populate)]
+            self.spans = [span for span in wanted if tables.protect(span, populate)]
         weakref.finalize(self, _unprotect, self.spans).atexit = False
 
     def is_written(self) -> bool:
         """Since the watch was made. It is also true where that can no longer be told."""
         if self.spans and not self._is_written:
             with _lock:
-                is_clean = (kernel := _kernel()) is not None and all(map(kernel.is_clean, self.spans))
+                is_clean = (tables := _page_tables()) is not None and all(map(tables.is_clean, self.spans))
                 self._is_written |= not (is_clean and all(file.holds() for file in self._files.values()))
         return self._is_written
 
@@ -88,59 +71,15 @@ class PageWatch:
         return path in self._files
 
 
-class _Kernel:
-    """Raises OSError if this one cannot watch pages, or may not, as under Docker's default rules."""
-
-    def __init__(self) -> None:
-        self._libc = ctypes.CDLL(None, use_errno=True)
-        self.descriptors = [os.open("/proc/self/pagemap", os.O_RDONLY)]
-        self.descriptors.append(
-            self._libc.syscall(_USERFAULTFD[platform.machine()], os.O_CLOEXEC | _USER_MODE_ONLY)
-        )
-        self._pagemap, self._faults = self.descriptors
-        self._found = (ctypes.c_uint64 * 3)()  # a run of pages: its start, its end and its kind
-        if self._ioctl(self._faults, _API, _VERSION, _WP_ASYNC | _WP_UNPOPULATED, 0) < 0:
-            self.close()
-            raise OSError("no asynchronous write protection")
-
-    def protect(self, span: Span, populate: bool = False) -> bool:
-        start, size = span.start, span.end - span.start
-        if populate:
-            self._libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), _POPULATE_READ)
-        if self._ioctl(self._faults, _REGISTER, start, size, _MODE_WP, 0) < 0:
-            return False
-        self._ioctl(self._pagemap, _PAGEMAP_SCAN, 96, _WP_MATCHING | _CHECK_WPASYNC, *span, *[0] * 8)
-        return self.is_clean(span)
-
-    def unprotect(self, span: Span) -> None:
-        self._ioctl(self._faults, _UNREGISTER, span.start, span.end - span.start)
-
-    def is_clean(self, span: Span) -> bool:
-        # It asks for the marked pages and not the written ones, among which some kernels omit discarded pages.
-        output = 0, ctypes.addressof(self._found), 1, 0
-        wanted = _WRITTEN, _WRITTEN, _PRESENT | _SWAPPED, _WRITTEN
-        runs = self._ioctl(self._pagemap, _PAGEMAP_SCAN, 96, _CHECK_WPASYNC, *span, *output, *wanted)
-        return runs == 1 and (self._found[0], self._found[1]) == span
-
-    def close(self) -> None:
-        for descriptor in self.descriptors:
-            with contextlib.suppress(OSError):
-                os.close(descriptor)
-
-    def _ioctl(self, descriptor: int, request: int, *fields: int) -> int:
-        argument = ctypes.create_string_buffer(struct.pack(f"{len(fields)}Q", *fields))
-        return self._libc.ioctl(descriptor, ctypes.c_ulong(request), argument)
-
-
 _lock = threading.RLock()
 _watches: weakref.WeakSet[PageWatch] = weakref.WeakSet()
 
 
 @cache
-def _kernel() -> _Kernel | None:
-    if platform.system() == "Linux" and platform.machine() in _USERFAULTFD:
+def _page_tables() -> MarkedPages | CopiedPages | None:
+    for way in _WAYS if platform.system() == "Linux" else ():
         with contextlib.suppress(OSError):
-            return _Kernel()
+            return way()
     return None
 
 
@@ -155,8 +94,8 @@ def _unprotect(spans: list[Span]) -> None:
     with _lock:
         shared = {span for watch in list(_watches) for span in _overlapping(spans, watch.spans)}
         for span in set(spans) - shared:
-            if kernel := _kernel():
-                kernel.unprotect(span)
+            if tables := _page_tables():
+                tables.unprotect(span)
 
 
 def _before_fork() -> None:
@@ -168,12 +107,12 @@ def _before_fork() -> None:
 def _in_child() -> None:
     """It has none of the marks, and its descriptors would act on the parent."""
     try:
-        if _kernel.cache_info().currsize and (inherited := _kernel()):
+        if _page_tables.cache_info().currsize and (inherited := _page_tables()):
             inherited.close()
-        _kernel.cache_clear()
+        _page_tables.cache_clear()
         for span in {span for watch in list(_watches) for span in watch.spans}:
-            if kernel := _kernel():
-                kernel.protect(span)
+            if tables := _page_tables():
+                tables.protect(span)
     finally:
         _lock.release()
 

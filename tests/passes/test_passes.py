@@ -1,7 +1,6 @@
 """Each pass on a small graph: the ops before, the ops after, and the same values."""
 
 import math
-
 from unittest import mock
 
 import pytest
@@ -50,7 +49,7 @@ class Case:
             return recorder.call_opaque(causal_attention, q=q, k=k, v=v, kv_heads=2, **settings)
 
         # With real products, so that the run gives the expected values too.
-        with recorder.recording(), mock.patch.dict(dry_products._RULES, clear=True):
+        with recorder.recording(), mock.patch.dict(dry_products.PRODUCTS, clear=True):
             self.expected = function(F.embedding(IDS, weights["table"]), POSITIONS, attention)
         self.module = GraphModule(nn.Module(), recorder.finish(self.expected).graph())
         index = ORDER.index(name)

@@ -130,7 +130,7 @@ def test_a_model_made_in_inference_mode_is_served_and_watched():
     tiny.assert_parity(optimized, baseline, INPUTS)
 
 
-def test_a_large_matrix_that_was_copied_is_watched_by_its_sample():
+def test_a_large_matrix_that_was_copied_is_watched():
     baseline = tiny.model(intermediate_size=1024).bfloat16().float()
     optimized = kvpass.optimize(copy.deepcopy(baseline))
     for model in (optimized, baseline):

@@ -112,6 +112,21 @@ def test_offloaded_models_share_blocks_on_disk_only_if_their_weights_are_the_sam
         assert tiny.reuse_of(offloaded).disk_tokens == from_disk
 
 
+@pytest.mark.parametrize("store", ["memory", "file"])
+def test_an_edit_of_an_offloaded_weight_is_followed(tmp_path, store):
+    made, name = tiny.model(**DEEP), "model.layers.2.mlp.up_proj.weight"
+    plain, inputs, values = copy.deepcopy(made), tiny.prompts(70), made.state_dict()
+    if store == "memory":
+        accelerate.cpu_offload(made, execution_device="cpu", state_dict=values)
+    else:
+        accelerate.disk_offload(made, tmp_path, execution_device="cpu")
+    tiny.assert_parity(kvpass.optimize(made, strict=True), plain, inputs)
+    if store == "file":
+        values[name] = torch.from_file(str(tmp_path / f"{name}.dat"), True, 96 * 64).view(96, 64)
+    values[name].numpy()[5, 7] = plain.get_parameter(name).data[5, 7] = 9
+    tiny.assert_parity(made, plain, inputs)
+
+
 def test_offloaded_weights_are_not_quantised(tmp_path):
     offloaded = loaded(made := tiny.model(**DEEP), tmp_path)
     with pytest.warns(kvpass.FallbackWarning, match="accelerate holds the offloaded weights"):

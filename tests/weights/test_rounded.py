@@ -1,6 +1,7 @@
 """`weights="int8"` and `"int4"`."""
 
 import copy
+import functools
 import gc
 import pickle
 import weakref
@@ -164,9 +165,30 @@ def test_an_adapter_trains_and_runs_on_packed_weights_but_cannot_be_merged():
 def test_an_edit_in_place_is_refused_and_not_lost():
     model, baseline = rounded()
     weight = model.lm_head.weight.data
-    for edit in (weight.zero_, lambda: weight.__setitem__(3, 0), lambda: weight[:4].add_(1)):
-        with pytest.raises(kvpass.KVPassError, match="restore"):
-            edit()
+    views = [
+        weight,
+        weight[:4],
+        weight[3],
+        weight[:, 5],
+        weight.T[2:],
+        weight.view(-1),
+        weight[3][1:].detach(),
+    ]
+    views += [*weight.chunk(2, 1), weight.unbind()[0], weight.diagonal(), weight[None], weight[3].data]
+    for view in views:
+        for edit in (
+            view.zero_,
+            functools.partial(view.__setitem__, 0, 1),
+            functools.partial(torch.neg, torch.ones(view.shape), out=view),
+            functools.partial(torch._foreach_mul_, [view], 2),
+        ):
+            with pytest.raises(kvpass.KVPassError, match="restore"):
+                edit()
+        with pytest.raises(ValueError, match="read-only"):
+            view.numpy()[0] = 1
+    with pytest.raises(kvpass.KVPassError, match="restore"):
+        model.lm_head.weight.data = torch.zeros(weight.shape)
+    assert weight[3].clone().zero_().sum() == 0 and torch.equal(weight[3], weight.dequantize()[3])
     with pytest.raises(RuntimeError, match="restore"):
         model.load_state_dict(baseline.state_dict())
 

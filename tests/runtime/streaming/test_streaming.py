@@ -112,6 +112,18 @@ def test_it_is_still_a_model(tmp_path):
     assert all(type(p) is torch.nn.Parameter for p in streamed.parameters())
 
 
+@pytest.mark.parametrize(
+    "casts", [[torch.bfloat16], [torch.bfloat16, torch.float32], [torch.half, torch.bfloat16]]
+)
+def test_a_cast_rounds_streamed_weights_as_it_rounds_the_others(casts):
+    streamed, resident = streamed_and_resident(times_least=1.5)
+    assert_same_bits(streamed, resident)
+    for dtype in casts:
+        streamed.to(dtype), resident.to(dtype)
+    assert_same_bits(streamed, resident)
+    assert all(map(torch.equal, streamed.parameters(), resident.parameters()))
+
+
 def test_optimizing_again_without_a_budget_keeps_all_in_memory():
     streamed, resident = streamed_and_resident()
     assert kvpass.report(kvpass.optimize(streamed)).streamed_bytes == 0
