@@ -1,6 +1,7 @@
 """Looks for calls that kvpass, with its defaults, makes slower than plain transformers: `make bench-sweep`."""
 
 import argparse
+import itertools
 import multiprocessing
 import pydoc_data.topics
 import secrets
@@ -21,7 +22,7 @@ from kvpass.weights.model_tensors import sharing_tensors
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Llamas with random weights, named by their parameters: layers, width and vocabulary.
 _RANDOM = {"0.1M": (2, 64, 256), "26M": (6, 288, 32000)}
-_MANY_THREADS, _MOST_ROUNDS = 32, 50
+_MANY_THREADS = 32
 
 
 class Case(NamedTuple):
@@ -91,7 +92,8 @@ def main() -> None:
     dtypes = ["bfloat16", "float16", "float32"]
     parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--seconds", type=float, default=5, help="after which a case starts no new round")
+    parser.add_argument("--rounds", type=int, default=3, help="of each case, at least")
+    parser.add_argument("--seconds", type=float, default=2, help="of each case, at least")
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -110,7 +112,7 @@ def main() -> None:
                 for warm_up in (Case(1, 4, 2), Case(1, 4, 0)):
                     _call(model, warm_up, text, is_ours=model is ours)()
             for case in args.cases:
-                ratio, figures = _compare(plain, ours, CASES[case], text, args.seconds)
+                ratio, figures = _compare(plain, ours, CASES[case], text, args)
                 print(f"| {name.rpartition('/')[2]} | {dtype} | {case} | {figures} |", flush=True)
                 losses += [f"{name}, {dtype}, {case}"] * (ratio < 1)
             kvpass.restore(ours)
@@ -119,21 +121,21 @@ def main() -> None:
 
 
 def _compare(
-    plain: PreTrainedModel, ours: PreTrainedModel, case: Case, text: torch.Tensor, seconds: float
+    plain: PreTrainedModel, ours: PreTrainedModel, case: Case, text: torch.Tensor, least: argparse.Namespace
 ) -> tuple[float, str]:
     """The contestants take turns, and a ratio is the median of the rounds' ratios."""
     theirs, own = _call(plain, case, text, is_ours=False), _call(ours, case, text, is_ours=True)
     runs = {"theirs": (theirs, case.surroundings), "ours": (own, case.surroundings)}
     runs |= {"usual": (own, None)} if case.surroundings else {}
     times: dict[str, list[float]] = {name: [] for name in runs}
-    end = time.perf_counter() + seconds
-    for number in range(_MOST_ROUNDS):
-        for name, (call, surroundings) in list(runs.items())[:: -1 if number % 2 else 1]:
+    end = time.perf_counter() + least.seconds
+    for number in itertools.count(1):
+        for name, (call, surroundings) in list(runs.items())[:: 1 if number % 2 else -1]:
             with surroundings(call) if surroundings else nullcontext():
                 start = time.perf_counter()
                 call()
                 times[name].append(time.perf_counter() - start)
-        if time.perf_counter() > end:
+        if number >= least.rounds and time.perf_counter() > end:
             break
     ratios = {name: median(a / b for a, b in zip(times[name], times["ours"], strict=True)) for name in runs}
     ratio = ratios["theirs"]

@@ -25,9 +25,7 @@ def no_gradients():
 def steps(monkeypatch):
     """The tokens in each step of the kernels."""
     sizes, run = [], Decoder.__call__
-    monkeypatch.setattr(
-        Decoder, "__call__", lambda d, s, *a, **k: sizes.append(len(s.token_ids)) or run(d, s, *a, **k)
-    )
+    monkeypatch.setattr(Decoder, "__call__", lambda d, s, *a: sizes.append(len(s.token_ids)) or run(d, s, *a))
     return sizes
 
 

@@ -10,7 +10,6 @@ import dis
 import functools
 import gc
 import logging
-import operator
 import sys
 import threading
 import weakref
@@ -28,6 +27,7 @@ from torch import Tensor, nn
 
 from kvpass.accelerate_private import NOTES
 from kvpass.capture.call_trace import Calls
+from kvpass.kernels.cpu.extension import native
 from kvpass.torch_private import global_forward_hooks
 from kvpass.transformers_private import GENERATION_STATE
 from kvpass.weights.watch import Watch
@@ -55,9 +55,10 @@ class Guards:
             objects, sizes = self._current()
         except RuntimeError:  # another thread changed a dict's size
             return False
+        is_identical = native is not None and native.same_objects(objects, self._objects)
         return (
             sizes == self._sizes
-            and (all(map(operator.is_, objects, self._objects)) or all(map(_is_same, objects, self._objects)))
+            and (is_identical or all(map(_is_same, objects, self._objects)))
             and self._watch.holds(self._found.tensors)
         )
 

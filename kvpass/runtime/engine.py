@@ -234,7 +234,7 @@ class Engine:
         # From the start again, if the cache was cleared under it.
         step = Batch([(request, wanted.stop) for request in requests], {}).step()
         rows = [row for end in accumulate(step.lengths) for row in range(end - len(wanted), end)]
-        logits = self.decoder(dataclasses.replace(step, wanted=rows), in_place=True)
+        logits = self.decoder(dataclasses.replace(step, wanted=rows), None, True)  # in place
         for request in requests:
             cache.advance(request, wanted.stop)
         return logits
