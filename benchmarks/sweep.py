@@ -92,6 +92,7 @@ def main() -> None:
     dtypes = ["bfloat16", "float16", "float32"]
     parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--backend", default="auto")
     parser.add_argument("--rounds", type=int, default=3, help="of each case, at least")
     parser.add_argument("--seconds", type=float, default=2, help="of each case, at least")
     args = parser.parse_args()
@@ -107,7 +108,7 @@ def main() -> None:
         text = _text_for(name)
         for dtype in args.dtypes:
             plain = _model(name, getattr(torch, dtype))
-            ours = kvpass.optimize(sharing_tensors(plain), strict=True)
+            ours = kvpass.optimize(sharing_tensors(plain), backend=args.backend, strict=True)
             for model in (plain, ours):
                 for warm_up in (Case(1, 4, 2), Case(1, 4, 0)):
                     _call(model, warm_up, text, is_ours=model is ours)()

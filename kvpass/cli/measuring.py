@@ -67,7 +67,7 @@ def measure(
     if trial.prompt_tokens >= longest:
         raise KVPassError(f"This model's texts have up to {longest} tokens. Lower --prompt-tokens.")
 
-    _seconds_of_tokens(model, ids[:8], 2, bool(options))  # what is done once is not timed
+    _seconds_of_tokens(model, ids[:8], 2, bool(options), {})  # what is done once is not timed
     rounds = [_round(model, tokenizer, ids, trial, number, bool(options)) for number in range(trial.rounds)]
     figures: Figures = {key: median(own[key] for own in rounds) for key in rounds[0]}
     figures |= {"memory_bytes": _peak_memory(model.device, imports), "threads": torch.get_num_threads()}
@@ -89,7 +89,7 @@ def _round(
 ) -> dict[str, float]:
     # With a salt of its own, a round finds nothing of earlier ones, in memory or on disk.
     salt: dict[str, Any] = {"cache_salt": secrets.token_hex()} if is_optimized else {}
-    timed = functools.partial(_seconds_of_tokens, model, is_optimized=is_optimized, **salt)
+    timed = functools.partial(_seconds_of_tokens, model, is_optimized=is_optimized, more=salt)
     prompt = ids.repeat(math.ceil(trial.prompt_tokens / len(ids)))[: trial.prompt_tokens]
     kept = len(prompt) - math.ceil(_NEW_IN_A_WARM_PROMPT * len(prompt))
     [cold], [warm] = (
@@ -109,7 +109,7 @@ def _round(
 
 
 def _seconds_of_tokens(
-    model: PreTrainedModel, prompt: Tensor, count: int, is_optimized: bool, **more: Any
+    model: PreTrainedModel, prompt: Tensor, count: int, is_optimized: bool, more: dict[str, Any]
 ) -> list[float]:
     """From the call's start to each new token."""
     seconds: list[float] = []

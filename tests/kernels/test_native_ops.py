@@ -99,7 +99,7 @@ def test_a_tokens_linear_is_the_same_bits_in_any_company(variant, inputs, round_
     )
     arguments = {"weights": weights, "activation": "silu", "round_inputs": round_inputs}
     whole = run(variant, "linear", 108, plain_step(70), x=x, **arguments)
-    for tokens, threads in [(1, 1), (1, 3), (2, 2), (5, 1), (16, 4), (23, 2), (66, 3)]:
+    for tokens, threads in [(1, 1), (1, 3), (2, 2), (5, 1), (16, 4), (23, 2), (31, 1), (66, 3)]:
         part = run(variant, "linear", 108, plain_step(tokens), threads, x=x[-tokens:], **arguments)
         assert torch.equal(part, whole[-tokens:])
 

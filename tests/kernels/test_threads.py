@@ -97,7 +97,8 @@ def test_a_team_gives_up_the_threads_that_wait_and_tries_again_ever_less_often()
     for now in (0.05 * window for window in range(200)):
         tries += [now] * (size > 8)
         team.observe(now, size, waiting=max(0, size - 8), most=16)
-        assert (size := min(16, team.limit)) >= 8
+        size = min(16, team.limit)
+        assert size >= 8
     gaps = [later - earlier for earlier, later in itertools.pairwise(tries)]
     assert gaps[0] < 0.3 and 1.5 < gaps[-1] < 2
 

@@ -1,4 +1,4 @@
-"""How many threads a step gets: torch's count, as far as there are cores for them. No result depends on it."""
+"""How many threads a step gets: torch's count, as far as there are cores for them."""
 
 import functools
 import math

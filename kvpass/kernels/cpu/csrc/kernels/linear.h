@@ -39,7 +39,7 @@ template <class Dot, class W>
 class DenseProducts {
   // Reading weights in place beats repacking them for a handful of tokens, and for up to kFewTokens
   // while their inputs fit in the L2 cache.
-  static constexpr Index kHandful = 16, kFewTokens = 64, kCachedInputBytes = 384 << 10;
+  static constexpr Index kHandful = 16, kFewTokens = 30, kCachedInputBytes = 384 << 10;
   using Register = typename Dot::Register;
 
   const Linear& op_;
@@ -51,7 +51,7 @@ class DenseProducts {
  public:
   static constexpr Index kFewestRows = 48, kRowUnit = kTileRows;
   const Index batch = matmul_.tokens, pieces = matmul_.tiles;
-  const Index most_rows = few_ ? kStreamedRows : Matmul<Dot>::kPanelRows, stride = most_rows;
+  const Index most_rows = few_ ? kStreamedRows : matmul_.panelled_rows(), stride = most_rows;
 
   DenseProducts(const Linear& op, Index tokens, Carver& shared, Carver& own)
       : op_(op),
@@ -62,7 +62,7 @@ class DenseProducts {
     if (few_) {
       totals_ = own.take<Quad>(tokens);
     } else {
-      panel_ = own.take<Register>(most_rows * matmul_.slab_steps);
+      panel_ = own.take<Register>(Matmul<Dot>::kPanelRows * matmul_.slab_steps);
     }
   }
 

@@ -29,6 +29,9 @@ struct Matmul {
   Index tile_size = ceil_div(tokens, greater(tiles, 1));  // 8 tokens run faster as 4 + 4 than as 6 + 2
   Register* inputs = nullptr;                             // [token tile][step][token in the tile]
 
+  // For a call of many_tokens(). With more panels it waits less for memory, but has more sums to keep cached.
+  Index panelled_rows() const { return kPanelRows * lesser(8, greater(1, 512 / greater(1, tokens))); }
+
   Index tile_tokens(Index first_token) const { return lesser(tile_size, tokens - first_token); }
 
   template <class T>
@@ -133,10 +136,33 @@ struct Matmul {
     }
   }
 
-  // The same sums for count <= kPanelRows, with each slab of the weights widened once into `panel`.
+  // The same sums, with each slab of up to kPanelRows rows widened once into `panel`.
   template <class W>
   void many_tokens(const Operand& weight, Index first, Index count, float* sums, Index stride,
                    Register* panel) const {
+    const Index most = round_up(ceil_div(count, ceil_div(count, kPanelRows)), kLanes);
+    for (Index i = 0; i < count; i += most) {
+      const Index rows = lesser(most, count - i), next_rows = lesser(most, count - i - rows);
+      through_panel<W>(weight, first + i, rows, next_rows, sums + i, stride, panel);
+    }
+  }
+
+  // A slab of some rows, which is fetched bit by bit so that memory is busy while the one before is used.
+  struct NextPanel {
+    const void* start;
+    Index rows, row_bytes, stride_bytes, offset = 0, row_offset = 0;
+
+    KVPASS_INLINE void fetch(Index lines) {
+      for (; lines > 0 && rows > 0; --lines) {
+        prefetch_to_l2(start, row_offset + offset);
+        if ((offset += kCacheLine) >= row_bytes) offset = 0, row_offset += stride_bytes, --rows;
+      }
+    }
+  };
+
+  template <class W>
+  void through_panel(const Operand& weight, Index first, Index count, Index next_rows, float* sums,
+                     Index stride, Register* panel) const {
     // A tile of four rows takes the first steps of adding the lanes itself, and has a quarter as much to
     // store.
     constexpr int kFolded = kTileRows == 4 ? 4 : 1;
@@ -144,9 +170,17 @@ struct Matmul {
     for (Index first_step = 0; first_step < steps; first_step += slab_steps) {
       const Index length = lesser(slab_steps, steps - first_step);
       pack_panel<W>(weight, first, count, first_step, length, panel);
+      const bool is_last = first_step + length == steps;
+      // A row seldom begins with a cache line, so it reaches into one more.
+      NextPanel next{row<W>(weight, first + is_last * count) + !is_last * (first_step + length) * kStep,
+                     is_last ? next_rows : count, slab_steps * kStep * Index(sizeof(W)) + kCacheLine,
+                     weight.stride * Index(sizeof(W))};
+      const Index lines =
+          ceil_div(next.rows * next.row_bytes, kCacheLine * tiles * ceil_div(count, kTileRows));
       for (Index token = 0; token < tokens; token += tile_size) {
         with_count<kTileTokens>(tile_tokens(token), [&](auto n) {
           for (Index i = 0; i < count; i += kTileRows) {
+            next.fetch(lines);
             const Register* w = panel + i * length;
             // The next tile's inputs are in the L3 cache at best. Each of these sweeps fetches a share.
             constexpr Index kPitch = kTileTokens * sizeof(Register) * kTileRows / kPanelRows;
