@@ -1,5 +1,7 @@
 """`load`: from a checkpoint straight to an optimized model."""
 
+import dataclasses
+import functools
 import os
 from typing import Any
 
@@ -15,12 +17,14 @@ from kvpass.weights.checkpoints.checkpoint import Checkpoint
 from kvpass.weights.checkpoints.opening import open_checkpoint
 from kvpass.weights.checkpoints.skeleton import DTYPES
 from kvpass.weights.checkpoints.source import locate
+from kvpass.weights.checkpoints.tokenizer_files import given_tokenizer
 
 
 def load(
     source: str | os.PathLike[str],
     *,
     gguf_file: str | None = None,
+    tokenizer: str | os.PathLike[str] | PreTrainedTokenizerBase | None = None,
     revision: str | None = None,
     dtype: torch.dtype | str | None = None,
     trust_remote_code: bool = False,
@@ -29,15 +33,16 @@ def load(
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """Returns the optimized model and its tokenizer, from a hub id, a folder or a .gguf file.
 
-    `gguf_file` picks one of several. `dtype` is the checkpoint's own unless given. With `keep_packed`,
-    packed weights are stored for the next process to map. The options are the fields of `kvpass.Options`.
+    `gguf_file` picks one of several. `tokenizer` and `dtype` are the checkpoint's own unless given. With
+    `keep_packed`, packed weights are stored for the next process to map. The options are the fields of
+    `kvpass.Options`.
     """
     chosen = Options(**options)
     share_cores()
     together = ranks_for(chosen).together("loading a model")
     # Whatever mode the caller is in, these are the parameters of an ordinary model.
     with together, torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
-        checkpoint = checkpoint_at(source, gguf_file, revision, dtype, trust_remote_code)
+        checkpoint = checkpoint_at(source, gguf_file, revision, dtype, trust_remote_code, tokenizer)
         tokenizer = checkpoint.read_tokenizer()
         origin = origin_of(checkpoint, keep_packed)
         model = assemble(checkpoint, origin, chosen.weights is not None, keeps_weights_in_files(chosen))
@@ -51,8 +56,13 @@ def checkpoint_at(
     revision: str | None = None,
     dtype: torch.dtype | str | None = None,
     trust_remote_code: bool = False,
+    tokenizer: str | os.PathLike[str] | PreTrainedTokenizerBase | None = None,
 ) -> Checkpoint:
-    return open_checkpoint(locate(source, gguf_file, revision, trust_remote_code), _dtype(dtype))
+    checkpoint = open_checkpoint(locate(source, gguf_file, revision, trust_remote_code), _dtype(dtype))
+    if tokenizer is None:
+        return checkpoint
+    read = functools.partial(given_tokenizer, tokenizer, checkpoint, trust_remote_code)
+    return dataclasses.replace(checkpoint, read_tokenizer=read)
 
 
 def unoptimized(checkpoint: Checkpoint) -> PreTrainedModel:

@@ -172,8 +172,8 @@ class _BeamModel:
 def read_gguf_header(data: Any) -> tuple[dict[str, Any], list[tuple[str, tuple[int, ...], int, int]], int]:
     """The metadata, each tensor's name, shape, type and offset, and where the header ends.
 
-    A list of texts is left as its length. The public form of this reader refuses Q5_0, Q5_1 and the later
-    parts of a split file, and the `gguf` package's reader takes seconds for a vocabulary.
+    The public form of this reader refuses Q5_0, Q5_1 and the later parts of a split file, and the `gguf`
+    package's reader takes seconds for a vocabulary.
     """
     version, tensors, keys = struct.unpack_from("<IQQ", data, 4)
     if version not in (2, 3):
@@ -184,7 +184,7 @@ def read_gguf_header(data: Any) -> tuple[dict[str, Any], list[tuple[str, tuple[i
     for _ in range(keys):
         key, position = gguf_reader._read_string(data, position)
         (kind,) = struct.unpack_from("<I", data, position)
-        metadata[key], position = gguf_reader._read_value(data, position + 4, kind)
+        metadata[key], position = gguf_reader._read_value(data, position + 4, kind, keep_strings=True)
     entries, end = gguf_reader._read_tensor_table(data, tensors, position)
     return metadata, entries, end
 

@@ -14,6 +14,15 @@ SIZES = {
     "initializer_range": 0.05,
 }
 TEMPLATE = "{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}"
+BYTE_LEVEL = {
+    "tokenizer.ggml.model": "gpt2",
+    "tokenizer.ggml.pre": "smollm",
+    "tokenizer.ggml.tokens": TOKENS,
+    "tokenizer.ggml.token_type": [3] * 3 + [1] * (len(TOKENS) - 3),
+    "tokenizer.ggml.merges": ["h e", "1 2"],
+    "tokenizer.ggml.eos_token_id": 0,
+    "tokenizer.chat_template": TEMPLATE,
+}
 
 
 def llama(**overrides):
@@ -24,8 +33,26 @@ def interleaved(rows, size):
     return rows.unflatten(0, (-1, 2, size // 2)).transpose(1, 2).flatten(0, 2)
 
 
-def write(path, model, kind="llama", keys=None, extra=None, encode=lambda values: (values, None), **settings):
-    """As llama.cpp's converter does."""
+def add_metadata(writer, metadata):
+    """None leaves a key out."""
+    for key, value in metadata.items():
+        if value is not None:
+            is_unsigned = type(value) is int and value >= 0
+            kind = gguf.GGUFValueType.UINT32 if is_unsigned else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
+
+
+def write(
+    path,
+    model,
+    kind="llama",
+    keys=None,
+    extra=None,
+    encode=lambda values: (values, None),
+    metadata=None,
+    **settings,
+):
+    """As llama.cpp's converter does. `keys` are the architecture's, and `metadata` has whole names."""
     config, writer = model.config, gguf.GGUFWriter(path, kind, **settings)
     numbers = {
         "context_length": config.max_position_embeddings,
@@ -38,17 +65,8 @@ def write(path, model, kind="llama", keys=None, extra=None, encode=lambda values
         "attention.value_length": config.head_dim,
         "attention.layer_norm_rms_epsilon": getattr(config, "rms_norm_eps", 1e-5),
     }
-    for key, value in (numbers | (keys or {})).items():
-        {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}[type(value)](
-            f"{kind}.{key}", value
-        )
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(TOKENS)
-    writer.add_token_types([3] * 3 + [1] * (len(TOKENS) - 3))
-    writer.add_token_merges(["h e", "1 2"])
-    writer.add_eos_token_id(0)
-    writer.add_chat_template(TEMPLATE)
+    add_metadata(writer, {f"{kind}.{key}": value for key, value in (numbers | (keys or {})).items()})
+    add_metadata(writer, BYTE_LEVEL | (metadata or {}))
     names = gguf.get_tensor_name_map(
         next((a for a, n in gguf.MODEL_ARCH_NAMES.items() if n == kind), gguf.MODEL_ARCH.LLAMA), 9
     )

@@ -28,6 +28,9 @@ _loading = functools.partial(typer.Option, rich_help_panel="Loading")
 @dataclass(frozen=True)
 class Loading:
     gguf_file: Annotated[str | None, _loading(metavar="name", help="Which of several GGUF files.")] = None
+    tokenizer: Annotated[
+        str | None, _loading(metavar="name", help="A hub id or a folder. By default the checkpoint's.")
+    ] = None
     revision: Annotated[str | None, _loading(metavar="name", help="A branch or commit on the hub.")] = None
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"], _loading(help="By default the checkpoint's.")
@@ -82,7 +85,8 @@ class Loading:
 
     @property
     def _of_checkpoint(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("gguf_file", "revision", "dtype", "trust_remote_code")}
+        names = "gguf_file", "tokenizer", "revision", "dtype", "trust_remote_code"
+        return {name: getattr(self, name) for name in names}
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

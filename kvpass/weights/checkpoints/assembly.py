@@ -22,16 +22,16 @@ _MISMATCH = "Check that the config and the weights belong together."
 
 
 def origin_of(checkpoint: Checkpoint, keep_packed: bool) -> Origin:
+    files = checkpoint.files  # an origin lives as long as its model, and a vocabulary need not
+
     def release() -> None:
-        for file in checkpoint.files:
+        for file in files:
             file.release()
 
     def find(rows: Tensor) -> FileMatrix | None:
-        return next((matrix for file in checkpoint.files if (matrix := file.find(rows)) is not None), None)
+        return next((matrix for file in files if (matrix := file.find(rows)) is not None), None)
 
-    identity = (
-        ascii([file.identity for file in checkpoint.files]) + checkpoint.skeleton.config.to_json_string()
-    )
+    identity = ascii([file.identity for file in files]) + checkpoint.skeleton.config.to_json_string()
     return Origin(identity if keep_packed else None, release, find)
 
 

@@ -31,6 +31,7 @@ class Checkpoint:
     generation_config: GenerationConfig | None
     read_tokenizer: Callable[[], PreTrainedTokenizerBase]
     keeps_dtypes: bool = False  # a matrix stays in its file's dtype, whatever the model's
+    known_tokens: Callable[[], dict[str, int]] = dict  # what any tokenizer for it must have
 
 
 @contextmanager

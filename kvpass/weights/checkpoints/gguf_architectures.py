@@ -10,49 +10,66 @@ class Architecture:
     # Rotary pairs lie side by side in the rows of Q and K, not half a head apart.
     interleaves_rotary: bool = False
     rotates_in_part: bool = False  # transformers can rotate only some of a head's channels
+    rotates_some_layers: bool = False
+    finetuned_means_rotary: bool = False  # rope.scaling.finetuned = false turns the rotation off
     markers_take_spaces: bool = False  # a chat's special tokens swallow the white space after them
     overflows_fp16: bool = False
     norm_offset: float = 0.0  # what was added to each norm's weights
-    keys: Mapping[str, str] = field(default_factory=dict)  # more metadata, and the config's field for each
+    epsilon: str = "rms_norm_eps"  # the field that its norms read
+    mlp_size: str = "intermediate_size"  # the field that its MLPs read
+    # More metadata: the config's field for each key, and its value where the file has 0.
+    keys: Mapping[str, tuple[str, float | None]] = field(default_factory=dict)
+    attention_scale: str | None = None  # the field for attention.scale
     # The field that scales the queries. It is the head size, or at this many layers the width over the heads.
     query_scale: tuple[str, int] | None = None
+    window_period: int | None = None  # unless the file says otherwise, one layer in so many has no window
+    default_window: int = 0
     local_rotary_base: float | None = None  # of windowed layers, if they have their own
 
 
-_WINDOW = {"attention.sliding_window": "sliding_window"}
-_CAPS = {
-    "attn_logit_softcapping": "attn_logit_softcapping",
-    "final_logit_softcapping": "final_logit_softcapping",
-}
+_CAPS = {key: (key, None) for key in ("attn_logit_softcapping", "final_logit_softcapping")}
 _MULTIPLIERS = {
-    "attention.scale": "attention_multiplier",
-    "embedding_scale": "embedding_multiplier",
-    "residual_scale": "residual_multiplier",
-    "logit_scale": "logits_scaling",
+    "embedding_scale": ("embedding_multiplier", 1.0),
+    "residual_scale": ("residual_multiplier", 1.0),
+    "logit_scale": ("logits_scaling", 1.0),
 }
 
 ARCHITECTURES = {
     "llama": Architecture("llama", interleaves_rotary=True),
-    "smollm3": Architecture("smollm3", interleaves_rotary=True),
-    "granite": Architecture("granite", interleaves_rotary=True, keys=_MULTIPLIERS),
+    "smollm3": Architecture("smollm3", interleaves_rotary=True, rotates_some_layers=True),
+    "granite": Architecture(
+        "granite",
+        interleaves_rotary=True,
+        finetuned_means_rotary=True,
+        keys=_MULTIPLIERS,
+        attention_scale="attention_multiplier",
+    ),
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3"),
-    "phi3": Architecture("phi3", rotates_in_part=True, markers_take_spaces=True, keys=_WINDOW),
+    "phi3": Architecture(
+        "phi3",
+        rotates_in_part=True,
+        markers_take_spaces=True,
+        keys={"attention.sliding_window": ("sliding_window", None)},
+    ),
     "gemma": Architecture("gemma", norm_offset=1),
     "gemma2": Architecture(
         "gemma2",
         overflows_fp16=True,
         norm_offset=1,
-        keys=_WINDOW | _CAPS,
+        keys=_CAPS,
         query_scale=("query_pre_attn_scalar", 46),
+        window_period=2,
+        default_window=4096,
     ),
     "gemma3": Architecture(
         "gemma3_text",
         overflows_fp16=True,
         norm_offset=1,
-        keys=_WINDOW | _CAPS,
+        keys=_CAPS,
         query_scale=("query_pre_attn_scalar", 62),
+        window_period=6,
         local_rotary_base=10000.0,
     ),
-    "gpt2": Architecture("gpt2", keys={"feed_forward_length": "n_inner"}),
+    "gpt2": Architecture("gpt2", epsilon="layer_norm_epsilon", mlp_size="n_inner"),
 }

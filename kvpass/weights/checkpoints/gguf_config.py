@@ -1,122 +1,130 @@
 """A transformers config from a GGUF file's metadata."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 
 from kvpass.weights.checkpoints.gguf_architectures import Architecture
-from kvpass.weights.checkpoints.gguf_file import FileTensor, GgufFile
+from kvpass.weights.checkpoints.gguf_file import GgufFile
+from kvpass.weights.checkpoints.gguf_metadata import Section
+from kvpass.weights.checkpoints.gguf_rotary import rotary_fields
 
-# These become a part of the config.
-ROTARY_TENSORS = _FACTORS, _LONG, _SHORT = (
-    "rope_freqs.weight",
-    "rope_factors_long.weight",
-    "rope_factors_short.weight",
-)
-_REQUIRED = {
-    "context_length": "max_position_embeddings",
-    "embedding_length": "hidden_size",
-    "block_count": "num_hidden_layers",
-    "feed_forward_length": "intermediate_size",
-    "attention.head_count": "num_attention_heads",
-}
-_OPTIONAL = {
-    "attention.head_count_kv": "num_key_value_heads",
-    "attention.key_length": "head_dim",
+_EPSILONS = {
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "attention.layer_norm_epsilon": "layer_norm_epsilon",
 }
 _BIASES = {"attention_bias": "blk.0.attn_output.bias", "mlp_bias": "blk.0.ffn_down.bias"}
 _TOKENS = {"bos_token_id": "bos_token_id", "eos_token_id": "eos_token_id", "pad_token_id": "padding_token_id"}
-_YARN = {"yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow", "yarn_truncate": "truncate"}
+# The embedding's shape gives the first, and the others are for embeddings and images.
+_HARMLESS = ("vocab_size", "pooling_type", "vision.*", "mm.*", "deepstack_mapping", "n_deepstack_layers")
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "attention.causal": (True,),
+    "attention.rope_pattern": (True,),
+    "attention.max_alibi_bias": (0,),
+    "attention.clamp_kqv": (0,),
+    "attention.shared_kv_layers": (0,),
+    "attn_logit_softcapping": (0,),
+    "final_logit_softcapping": (0,),
+    "embedding_scale": (0, 1),
+    "residual_scale": (0, 1),
+    "logit_scale": (0, 1),
+    "use_parallel_residual": (False,),
+    "nextn_predict_layers": (0,),
+    "tensor_data_layout": ("reference", "Meta AI original pth"),
+}
+# Beside the architecture's own, llama.cpp computes with these: adapters, and rotated weights.
+_OTHER_SECTIONS = ("adapter.", "prism.")
 
 
 def config_of(file: GgufFile, architecture: Architecture) -> PreTrainedConfig:
-    """Raises ValueError for what it cannot express."""
-    prefix = file.metadata["general.architecture"] + "."
-    given = {
-        key.removeprefix(prefix): value for key, value in file.metadata.items() if key.startswith(prefix)
-    }
-    for key in _REQUIRED:
-        if not isinstance(given.get(key), int) or given[key] < 1:
-            raise ValueError(f"{prefix}{key} is {given.get(key, 'missing')}, not a positive number")
-    if given.get("expert_count") or not given.get("attention.causal", True):
-        raise ValueError("mixtures of experts, and attention that is not causal, are not supported in GGUF")
+    """Raises ValueError for what it cannot express, and for any key that it does not know."""
+    given = Section(file.metadata, file.metadata["general.architecture"] + ".")
+    if given.take("expert_count", int):
+        raise ValueError("it has an expert_count, and mixtures of experts are not supported in GGUF")
     if "token_embd.weight" not in file.tensors:
         raise ValueError("it has no tensor token_embd.weight")
 
-    keys = _REQUIRED | _OPTIONAL | dict(architecture.keys)
-    # A window or a cap of 0 is none.
-    fields: dict[str, Any] = {name: given[key] or None for key, name in keys.items() if key in given}
-    heads, width = fields["num_attention_heads"], fields["hidden_size"]
-    fields.setdefault("num_key_value_heads", heads)
-    head_size = fields.setdefault("head_dim", width // heads)
+    fields = _sizes(given, architecture) | _epsilons(given, architecture)
+    for key, (name, for_zero) in architecture.keys.items():
+        if (value := given.take(key, float)) is not None:
+            fields[name] = value or for_zero
+    fields |= _attention_scale(given, fields, architecture) | _windows(given, fields, architecture)
     fields |= {name: True for name, tensor in _BIASES.items() if tensor in file.tensors}
     fields |= {name: file.metadata.get(f"tokenizer.ggml.{key}") for name, key in _TOKENS.items()}
     fields["vocab_size"] = file.tensors["token_embd.weight"].shape[0]
     fields["tie_word_embeddings"] = "output.weight" not in file.tensors
-    if architecture.query_scale:
-        name, layers = architecture.query_scale
-        fields[name] = width // heads if fields["num_hidden_layers"] == layers else head_size
-    if "position_embd.weight" not in file.tensors:
-        fields |= _rotary_fields(given, file.tensors, head_size, architecture)
+    if "position_embd.weight" in file.tensors:
+        given.ignore("rope.*")
+    else:
+        fields |= rotary_fields(given, file.tensors, fields, architecture)
+
+    given.ignore(*_HARMLESS, "expert_*")  # with no experts
+    head_sizes = ("attention.value_length", "attention.key_length_swa", "attention.value_length_swa")
+    given.expect(_NEUTRAL | dict.fromkeys(head_sizes, (fields["head_dim"],)))
+    given.expect({"embedding_length_out": (0, fields["hidden_size"])})
+    for section in (given, *(Section(file.metadata, prefix) for prefix in _OTHER_SECTIONS)):
+        section.refuse_rest()
     return AutoConfig.for_model(architecture.model_type, **fields)
 
 
-def _rotary_fields(
-    given: dict[str, Any], tensors: Mapping[str, FileTensor], head_size: int, architecture: Architecture
-) -> dict[str, Any]:
-    rotary = _scaling(given, tensors) | {"rope_theta": given.get("rope.freq_base", 10000.0)}
-    size = given.get("rope.dimension_count", head_size)
-    if size != head_size:
-        if not architecture.rotates_in_part:
-            raise ValueError(f"it rotates only {size} of each head's {head_size} channels")
-        rotary["partial_rotary_factor"] = size / head_size
-    if any(tensors[name].shape != (size // 2,) for name in ROTARY_TENSORS if name in tensors):
-        raise ValueError(f"its rotary factors are not {size // 2} numbers")
-    if architecture.local_rotary_base:
-        local = {
-            "rope_type": "default",
-            "rope_theta": given.get("rope.freq_base_swa", architecture.local_rotary_base),
-        }
-        return {"rope_parameters": {"full_attention": rotary, "sliding_attention": local}}
-    # Some configs keep this beside the rest, and would put their own default in its place.
-    beside = {name: rotary[name] for name in ("original_max_position_embeddings",) if name in rotary}
-    return {"rope_parameters": rotary} | beside
+def _sizes(given: Section, architecture: Architecture) -> dict[str, Any]:
+    layers, width = given.take_size("block_count"), given.take_size("embedding_length")
 
+    def of_every_layer(key: str, default: int | None = None) -> int:
+        if not given.holds_list(key):
+            return given.take_size(key, default=default)
+        sizes = given.take_list(key, int, layers) or []
+        if min(sizes) != max(sizes) or sizes[0] < 1:
+            raise ValueError(f"{given.shown(key, sizes)}, but all layers must have one positive size")
+        return sizes[0]
 
-def _scaling(given: dict[str, Any], tensors: Mapping[str, FileTensor]) -> dict[str, Any]:
-    scaling = {
-        key.removeprefix("rope.scaling."): v for key, v in given.items() if key.startswith("rope.scaling.")
+    heads = of_every_layer("attention.head_count")
+    return {
+        "max_position_embeddings": given.take_size("context_length"),
+        "hidden_size": width,
+        "num_hidden_layers": layers,
+        **dict.fromkeys(("intermediate_size", architecture.mlp_size), of_every_layer("feed_forward_length")),
+        "num_attention_heads": heads,
+        "num_key_value_heads": of_every_layer("attention.head_count_kv", heads),
+        "head_dim": given.take_size("attention.key_length", default=width // heads),
     }
-    kind, length = scaling.pop("type", "linear"), given["context_length"]
-    factor = scaling.pop("factor", given.get("rope.scale_linear")) or 1.0
-    original = scaling.pop("original_context_length", length)
-    scaling.pop("finetuned", None)
 
-    if _FACTORS in tensors or _LONG in tensors:
-        # longrope divides each frequency by its own factor, which is all that Llama 3's scaling does too.
-        short, long = (tensors[_FACTORS],) * 2 if _FACTORS in tensors else (tensors[_SHORT], tensors[_LONG])
-        original = length if _FACTORS in tensors else original
-        result = {
-            "rope_type": "longrope",
-            "short_factor": short.data.float().tolist(),
-            "long_factor": long.data.float().tolist(),
-            "original_max_position_embeddings": original,
-            "factor": length / original,
-            "attention_factor": scaling.pop("attn_factor", 1.0),
-        }
-        scaling |= {} if factor == 1 else {"factor": factor}
-    elif kind == "none" or (factor == 1 and kind in ("linear", "yarn")):
-        result = {"rope_type": "default"}
-    elif kind == "linear":
-        result = {"rope_type": "linear", "factor": factor}
-    elif kind == "yarn":
-        result = {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": original}
-        result |= {name: scaling.pop(key) for key, name in _YARN.items() if key in scaling}
+
+def _epsilons(given: Section, architecture: Architecture) -> dict[str, float]:
+    """A converter writes whichever the original config names, and some write both."""
+    found = {name: value for key, name in _EPSILONS.items() if (value := given.take(key, float)) is not None}
+    if not found or min(found.values()) < 0:
+        raise ValueError(f"it has no {' or '.join(_EPSILONS)}, or a negative one")
+    return {architecture.epsilon: next(iter(found.values()))} | found
+
+
+def _attention_scale(given: Section, sizes: dict[str, Any], architecture: Architecture) -> dict[str, Any]:
+    size, fields = sizes["head_dim"], {}
+    if architecture.attention_scale:
+        return {architecture.attention_scale: given.take("attention.scale", float) or size**-0.5}
+    if architecture.query_scale:
+        name, layers = architecture.query_scale
+        if sizes["num_hidden_layers"] == layers:
+            size = sizes["hidden_size"] // sizes["num_attention_heads"]
+        fields[name] = size
+    given.expect({"attention.scale": (0, size**-0.5)})
+    return fields
+
+
+def _windows(given: Section, sizes: dict[str, Any], architecture: Architecture) -> dict[str, Any]:
+    layers, key = sizes["num_hidden_layers"], "attention.sliding_window_pattern"
+    window = given.take("attention.sliding_window", int, architecture.default_window)
+    if architecture.window_period is None:
+        if 0 < window < sizes["max_position_embeddings"]:
+            raise given.refusal("attention.sliding_window", window)
+        if not sizes.get("sliding_window"):
+            given.ignore(key)
+        return {}
+    if given.holds_list(key):
+        slides = given.take_list(key, bool, layers) or []
     else:
-        raise ValueError(f"its rope.scaling.type is {kind}")
-    for key, value in scaling.items():
-        raise ValueError(f"kvpass cannot apply its rope.scaling.{key} of {value}")
-    return result
+        period = given.take(key, int, architecture.window_period)
+        slides = [period == 0 or (layer + 1) % period != 0 for layer in range(layers)]
+    kinds = ["sliding_attention" if each and window > 0 else "full_attention" for each in slides]
+    # These models make a windowed mask even if no layer has a use for it.
+    return {"layer_types": kinds} | ({"sliding_window": window} if window > 0 else {})

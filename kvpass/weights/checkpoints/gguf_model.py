@@ -6,19 +6,23 @@ from collections.abc import Iterable
 import torch
 from gguf import MODEL_ARCH_NAMES, get_tensor_name_map
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvpass.errors import KVPassError
 from kvpass.weights.checkpoints.checkpoint import Checkpoint, Quantised, blaming
 from kvpass.weights.checkpoints.gguf_architectures import ARCHITECTURES, Architecture
-from kvpass.weights.checkpoints.gguf_config import ROTARY_TENSORS, config_of
+from kvpass.weights.checkpoints.gguf_config import config_of
 from kvpass.weights.checkpoints.gguf_file import FileTensor, GgufFile, open_gguf
-from kvpass.weights.checkpoints.gguf_tokenizer import generation_config_of, tokenizer_of
+from kvpass.weights.checkpoints.gguf_generation import generation_config_of
+from kvpass.weights.checkpoints.gguf_rotary import ROTARY_TENSORS
+from kvpass.weights.checkpoints.gguf_tokenizer import tokenizer_of
+from kvpass.weights.checkpoints.gguf_vocabulary import Vocabulary, vocabulary_of
 from kvpass.weights.checkpoints.skeleton import DTYPES, check_layers, skeleton_for
 from kvpass.weights.checkpoints.source import Source
 from kvpass.weights.matrices import matrices_of
 
 _ORIGINAL = "Load the model's safetensors version, with weights='int8' or 'int4'."
+_BRING_TOKENIZER = "Pass the original model's hub id or folder as tokenizer=, or as --tokenizer."
 
 
 def read_gguf(source: Source, name: str, dtype: torch.dtype | None) -> Checkpoint:
@@ -33,6 +37,8 @@ def read_gguf(source: Source, name: str, dtype: torch.dtype | None) -> Checkpoin
     check_layers(file.metadata.get(f"{kind}.block_count"), len(file.tensors), file.name)
     with blaming(f"The metadata of {file.name} is corrupt or not supported", _ORIGINAL):
         config = config_of(file, architecture)
+        vocabulary = vocabulary_of(file.metadata, config.vocab_size)
+        generation_config = generation_config_of(file.metadata, vocabulary, config.max_position_embeddings)
     stored = {
         name: _without_norm_offset(name, tensor, architecture)
         for name, tensor in file.tensors.items()
@@ -54,9 +60,15 @@ def read_gguf(source: Source, name: str, dtype: torch.dtype | None) -> Checkpoin
         tensors[names[name]] = (
             value.mT if isinstance(value, Tensor) and is_transposed and value.dim() > 1 else value
         )
-    tokenizer = tokenizer_of(file, architecture)
-    generation_config = generation_config_of(file, tokenizer)
-    return Checkpoint(file.name, skeleton, tensors, file.parts, generation_config, lambda: tokenizer, True)
+    read_tokenizer = functools.partial(_tokenizer, file, vocabulary, architecture)
+    return Checkpoint(
+        file.name, skeleton, tensors, file.parts, generation_config, read_tokenizer, True, vocabulary.ordinary
+    )
+
+
+def _tokenizer(file: GgufFile, vocabulary: Vocabulary, architecture: Architecture) -> PreTrainedTokenizerBase:
+    with blaming(f"The tokenizer in {file.name} is corrupt or not supported", _BRING_TOKENIZER):
+        return tokenizer_of(file.metadata, vocabulary, architecture)
 
 
 def _without_norm_offset(name: str, tensor: FileTensor, architecture: Architecture) -> FileTensor:

@@ -1,71 +1,195 @@
-"""The tokenizer, chat template and end tokens of a GGUF file."""
+"""The tokenizer and the chat templates of a GGUF file."""
 
-import warnings
+import math
+import re
+from collections.abc import Mapping
 from typing import Any
 
-from tokenizers import AddedToken, pre_tokenizers
-from transformers import GenerationConfig, PreTrainedTokenizerFast
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
+from tokenizers.models import BPE
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from kvpass.weights.checkpoints.checkpoint import blaming
 from kvpass.weights.checkpoints.gguf_architectures import Architecture
-from kvpass.weights.checkpoints.gguf_file import GgufFile
+from kvpass.weights.checkpoints.gguf_merges import Merge, merges_of
+from kvpass.weights.checkpoints.gguf_metadata import Section
+from kvpass.weights.checkpoints.gguf_splitting import GPT_2, SPLITTINGS
+from kvpass.weights.checkpoints.gguf_vocabulary import Vocabulary
 
-# A file names how its text is split before merging. transformers knows those with a pattern of their own.
-_SPLIT_AS_GPT2 = {"default", "gpt-2", "phi-2", "mpt", "olmo", "jais", "trillion"}
-_SPLIT_AT_DIGITS = {"smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"}
-# These take a word whole if it is a token, and start with BOS even if the file does not say so.
-_LIKE_LLAMA_3 = {"llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken"}
+_SPACE = "▁"
+_SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
+_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _NO_MARKERS = ("<unk>", "<s>", "<|endoftext|>")
-# Many files mark only the end of a text. As in llama.cpp, these end a reply too.
-_ENDS = (
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|im_end|>",
-    "<|end|>",
-    "<end_of_turn>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
+# The vocabulary and the generation config have the first ones. Decoded text is never cleaned of spaces.
+_READ_ELSEWHERE = ("tokens", "token_type", "*_token_id", "suppress_tokens", "clean_spaces")
+_NEUTRAL: dict[str, tuple[Any, ...]] = dict.fromkeys(
+    (
+        "add_sep_token",
+        "add_padding_token",
+        "add_unknown_token",
+        "remove_extra_whitespaces",
+        "normalizer.lowercase",
+        "normalizer.strip_accents",
+    ),
+    (False,),
 )
 
 
-def tokenizer_of(file: GgufFile, architecture: Architecture) -> Any:
-    path, splitting = file.parts[0].path, file.metadata.get("tokenizer.ggml.pre", "default")
-    with blaming(f"The tokenizer in {path} cannot be read", "Choose another file of this model."):
-        # Not from_pretrained, which would prefer a tokenizer.json that lies beside the file.
-        tokenizer = PreTrainedTokenizerFast(gguf_file=path.name, name_or_path=str(path.parent))
-        backend = tokenizer.backend_tokenizer
-        if file.metadata.get("tokenizer.ggml.model") != "gpt2":
-            if architecture.markers_take_spaces:
-                markers = tokenizer.added_tokens_decoder.values()
-                backend.add_tokens([_taking_spaces(t) for t in markers if t.content not in _NO_MARKERS])
-            return tokenizer
-        if splitting in _LIKE_LLAMA_3:
-            backend.model.ignore_merges = True
-            tokenizer.add_bos_token = file.metadata.get("tokenizer.ggml.add_bos_token", True)
-        if splitting in _SPLIT_AT_DIGITS:
-            digits = pre_tokenizers.Digits(individual_digits=True)
-            backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
-        elif splitting not in _SPLIT_AS_GPT2 and not isinstance(
-            backend.pre_tokenizer, pre_tokenizers.Sequence
-        ):
-            warnings.warn(
-                f"kvpass: {path} splits text as {splitting!r}, which is unknown here, so some texts get "
-                "other tokens than the model was trained on. Use the tokenizer of the original model.",
-                stacklevel=2,
-            )
+def tokenizer_of(
+    metadata: Mapping[str, Any], vocabulary: Vocabulary, architecture: Architecture
+) -> PreTrainedTokenizerBase:
+    """Raises ValueError for whatever it cannot follow exactly, and for any key that it does not know."""
+    given = Section(metadata, "tokenizer.ggml.")
+    kind, splitting = given.take("model", str), given.take("pre", str)
+    if kind not in ("gpt2", "llama", "gemma4"):
+        raise given.refusal("model", kind)
+    if not vocabulary.tokens:
+        raise given.refusal("tokens", None)
+    if len(vocabulary.ids) < len(vocabulary.tokens):
+        twice = next(token for at, token in enumerate(vocabulary.tokens) if vocabulary.ids[token] != at)
+        raise ValueError(f"tokenizer.ggml.tokens has {twice[:60]!r} twice")
+
+    # Filled in afterwards, as transformers copies what it is given, through JSON.
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(BPE()))
+    backend = tokenizer.backend_tokenizer
+    if kind == "gpt2" and splitting not in ("gemma4", "sarvam-moe"):
+        starts_with_bos = _set_byte_level(backend, given, vocabulary, splitting)
+    else:
+        _set_sentencepiece(backend, given, vocabulary, has_scores=kind == "llama")
+        starts_with_bos = kind != "gpt2"
+    if given.take("normalizer.nfc", bool):
+        backend.normalizer = normalizers.Sequence([normalizers.NFC(), *(backend.normalizer or ())])
+
+    adds = {
+        "bos": given.take("add_bos_token", bool, starts_with_bos and "bos" in vocabulary.roles),
+        "eos": given.take("add_eos_token", bool, False),
+    }
+    # A file does not say this of its tokens. llama.cpp goes by the model's name.
+    is_named = re.search("phi-?3", str(metadata.get("general.name")).lower())
+    take_spaces = kind == "llama" and bool(architecture.markers_take_spaces or is_named)
+    _set_special_tokens(tokenizer, vocabulary, [role for role in adds if adds[role]], take_spaces)
+    tokenizer.chat_template = _chat_template(metadata, tokenizer.bos_token if adds["bos"] else None)
+
+    given.ignore(*_READ_ELSEWHERE)
+    given.expect(_NEUTRAL)
+    given.refuse_rest()
     return tokenizer
 
 
-def _taking_spaces(token: AddedToken) -> AddedToken:
-    return AddedToken(token.content, rstrip=True, normalized=False, special=token.special)
+def _set_byte_level(backend: Tokenizer, given: Section, vocabulary: Vocabulary, name: str | None) -> bool:
+    """Returns whether such a text starts with BOS, where the file does not say."""
+    merges = _listed_merges(given)
+    if not merges and any(len(token) > 1 for token in vocabulary.ordinary()):
+        raise given.refusal("merges", None)
+    # Files from before there was such a key have all kinds of pattern. Without merges, none matters.
+    if (splitting := SPLITTINGS.get(name or ("" if merges else "default"))) is None:
+        raise given.refusal("pre", name)
+    # llama.cpp never adds this space. transformers does, but only with GPT-2's pattern alone.
+    if given.take("add_space_prefix", bool) and splitting.patterns == (GPT_2,):
+        raise given.refusal("add_space_prefix", True)
+    given.ignore("scores")
+
+    backend.model = BPE(vocabulary.ids, merges, ignore_merges=splitting.takes_words_whole)
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
+    # An added token is plain text, but the decoder would take one such as "ö" for the byte that is spelt so.
+    alphabet = set(as_bytes.alphabet())
+    respellings = [
+        decoders.Replace(Regex(rf"\A{re.escape(token)}\z"), as_bytes.pre_tokenize_str(token)[0][0])
+        for token, kind in zip(vocabulary.tokens, vocabulary.types, strict=True)
+        if kind in (*_SPECIAL, TokenType.USER_DEFINED) and not token.isascii() and alphabet.issuperset(token)
+    ]
+    backend.decoder = (
+        decoders.Sequence([*respellings, decoders.ByteLevel()]) if respellings else decoders.ByteLevel()
+    )
+    return splitting.starts_with_bos
 
 
-def generation_config_of(file: GgufFile, tokenizer: Any) -> GenerationConfig:
-    ids = {
-        name: file.metadata.get(f"tokenizer.ggml.{name}_token_id")
-        for name in ("bos", "padding", "eos", "eot", "eom")
-    }
-    first, pad, *ends = ids.values()
-    added = tokenizer.get_added_vocab()
-    ends = [token for token in dict.fromkeys([*ends, *map(added.get, _ENDS)]) if token is not None]
-    return GenerationConfig(bos_token_id=first, pad_token_id=pad, eos_token_id=ends or None)
+def _set_sentencepiece(backend: Tokenizer, given: Section, vocabulary: Vocabulary, has_scores: bool) -> None:
+    merges = _listed_merges(given)
+    scores = given.take_list("scores", float, len(vocabulary.tokens)) or [0.0] * len(vocabulary.tokens)
+    if not math.isfinite(sum(scores)):
+        raise given.refusal("scores", scores)
+    if not has_scores and not merges:
+        raise given.refusal("merges", None)
+    if has_scores and not (merges and len(set(scores)) == 1):
+        each = zip(vocabulary.tokens, scores, vocabulary.types, strict=True)
+        merges = merges_of(
+            {token: score for token, score, kind in each if _is_merged(token, kind)}, vocabulary.ids
+        )
+    unknown = vocabulary.tokens[vocabulary.roles["unknown"]] if "unknown" in vocabulary.roles else None
+    backend.model = BPE(vocabulary.ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+
+    scheme = given.take("metaspace.prepend_scheme", str)
+    if scheme not in (None, "never", "first", "always"):
+        raise given.refusal("metaspace.prepend_scheme", scheme)
+    has_prefix = given.take("add_space_prefix", bool, has_scores) and scheme != "never"
+    steps: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
+    if has_prefix and scheme:
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
+    elif has_prefix:  # before each stretch of text between added tokens, even one that starts with a space
+        steps.insert(0, normalizers.Prepend(_SPACE))
+    backend.normalizer = normalizers.Sequence(steps)
+    strip = [decoders.Strip(" ", left=1)] if has_prefix else []
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
+    )
+
+
+def _is_merged(token: str, kind: int) -> bool:
+    """No merge makes a control token, so that text which spells one can remain text.
+
+    A user's own token is found before any merge, unless it is spelt with the sign for a space.
+    """
+    return kind == TokenType.NORMAL or (kind == TokenType.USER_DEFINED and _SPACE in token)
+
+
+def _listed_merges(given: Section) -> list[Merge]:
+    """Of two that are the same, the first counts."""
+    merges = []
+    for merge in dict.fromkeys(given.take_list("merges", str) or ()):
+        if (cut := merge.find(" ", 1)) < 0:
+            raise ValueError(f"tokenizer.ggml.merges has {merge[:60]!r}, which is not a pair")
+        merges.append((merge[:cut], merge[cut + 1 :]))
+    return merges
+
+
+def _set_special_tokens(
+    tokenizer: PreTrainedTokenizerFast, vocabulary: Vocabulary, added_roles: list[str], take_spaces: bool
+) -> None:
+    tokens, roles = vocabulary.tokens, vocabulary.roles
+    for role in added_roles:
+        if role not in roles:
+            raise ValueError(f"tokenizer.ggml.add_{role}_token is true, but it has no {role}_token_id")
+    whole = (*_SPECIAL, TokenType.USER_DEFINED)
+    is_special = {at: kind in _SPECIAL for at, kind in enumerate(vocabulary.types) if kind in whole}
+    is_special |= {roles[role]: True for role in added_roles}
+    tokenizer.backend_tokenizer.add_tokens(
+        [
+            AddedToken(
+                tokens[at],
+                special=special,
+                normalized=False,
+                rstrip=take_spaces and tokens[at] not in _NO_MARKERS,
+            )
+            for at, special in is_special.items()
+        ]
+    )
+    for name, role in _ROLES.items():
+        if roles.get(role) in is_special:
+            setattr(tokenizer, name, tokens[roles[role]])
+    for role in added_roles:
+        setattr(tokenizer, f"add_{role}_token", True)
+
+
+def _chat_template(metadata: Mapping[str, Any], bos: str | None) -> Any:
+    given = Section(metadata, "tokenizer.")
+    templates = given.take_rest("chat_template.", str)
+    if default := given.take("chat_template", str):
+        templates["default"] = default
+    # llama.cpp adds BOS to a chat too, so some files' makers take it out of the template.
+    for name, template in templates.items():
+        if bos and bos not in template and "bos_token" not in template:
+            templates[name] = "{{ bos_token }}" + template
+    return templates.get("default") if templates.keys() <= {"default"} else templates

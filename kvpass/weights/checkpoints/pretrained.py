@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, GenerationConfig, PreTrainedConfig
 
 from kvpass.errors import KVPassError
 from kvpass.transformers_private import set_revision
 from kvpass.weights.checkpoints import awq_layout, compressed_layout
 from kvpass.weights.checkpoints.checkpoint import Checkpoint, blaming
-from kvpass.weights.checkpoints.mapped_file import refuse_stand_in
 from kvpass.weights.checkpoints.safetensors_files import read_tensors
 from kvpass.weights.checkpoints.skeleton import DTYPES, skeleton_for
 from kvpass.weights.checkpoints.source import Source, read_json
+from kvpass.weights.checkpoints.tokenizer_files import tokenizer_in
 
 _LAYOUTS: dict[str, Any] = {"awq": awq_layout, "compressed-tensors": compressed_layout}
 _OTHER_VERSION = "Choose a 16-bit, AWQ (GEMM, 4 bits) or GGUF version of the model."
@@ -50,7 +50,12 @@ def read_pretrained(source: Source, dtype: torch.dtype | None) -> Checkpoint:
     dtype = dtype or (config.dtype if config.dtype in DTYPES else next(floats, torch.float32))
     skeleton = skeleton_for(config, dtype, len(tensors), str(config_file), source)
     return Checkpoint(
-        source.name, skeleton, tensors, files, _generation_config(source), lambda: _tokenizer(source, config)
+        source.name,
+        skeleton,
+        tensors,
+        files,
+        _generation_config(source),
+        lambda: tokenizer_in(source, config),
     )
 
 
@@ -92,14 +97,3 @@ def _generation_config(source: Source) -> GenerationConfig | None:
         return None
     with blaming(f"{path} is not a valid generation config", "Mend it, or delete it."):
         return GenerationConfig.from_dict(read_json(path))
-
-
-def _tokenizer(source: Source, config: PreTrainedConfig) -> Any:
-    names = "tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json"
-    remedy = "Put the tokenizer's files, as tokenizer.save_pretrained writes them, beside the weights."
-    # Without any, transformers would make up a tokenizer that has no tokens.
-    if (first := next(filter(None, map(source.find, names)), None)) is None:
-        raise KVPassError(f"{source.name} has no tokenizer.json. {remedy}")
-    refuse_stand_in(first)
-    with blaming(f"The tokenizer of {source.name} cannot be read", remedy):
-        return AutoTokenizer.from_pretrained(source.name, config=config, **source.for_transformers)

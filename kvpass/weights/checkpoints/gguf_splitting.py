@@ -1,0 +1,98 @@
+"""How each value of `tokenizer.ggml.pre` splits a text into words, before their bytes are merged.
+
+These are the patterns that the models were trained with. llama.cpp's regex engine has no classes for upper
+and lower case outside ASCII, so it only comes near those that part words by case.
+"""
+
+from typing import NamedTuple
+
+
+class Splitting(NamedTuple):
+    patterns: tuple[str, ...]  # each splits the pieces that the one before it left
+    takes_words_whole: bool = False  # a word that is a token is not built by merges
+    starts_with_bos: bool = False  # where the file does not say
+
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SIGNS = r" ?[^\s\p{L}\p{N}]+"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_DIGIT, _DIGITS, _UP_TO_THREE_DIGITS, _THREE_DIGITS = r"\p{N}", r"\p{N}+", r"\p{N}{1,3}", "[0-9]{3}"
+_HAN_AND_KANA = "[\u4e00-\u9fa5\u3040-\u30ff]+"
+_ASIAN = "[\u0800-\u9fa5\uac00-\ud7ff]+"
+# Letters that have a case, as DeepSeek's first tokenizer lists them.
+_CASED = (
+    "A-Za-z\xb5\xc0-\xd6\xd8-\xf6\xf8-\u01ba\u01bc-\u01bf\u01c4-\u0293\u0295-\u02af\u0370-\u0373\u0376"
+    "\u0377\u037b-\u037d\u037f\u0386\u0388-\u038a\u038c\u038e-\u03a1\u03a3-\u03f5\u03f7-\u0481\u048a-\u052f"
+    "\u0531-\u0556\u10a0-\u10c5\u13a0-\u13f5\u13f8-\u13fd\u1c90-\u1cba\u1cbd-\u1cbf\u1d00-\u1d2b"
+    "\u1d6b-\u1d77\u1d79-\u1d9a\u1e00-\u1f15\u1f18-\u1f1d\u1f20-\u1f45\u1f48-\u1f4d\u1f50-\u1f57\u1f59"
+    "\u1f5b\u1f5d\u1f5f-\u1f7d\u1f80-\u1fb4\u1fb6-\u1fbc\u1fbe\u1fc2-\u1fc4\u1fc6-\u1fcc\u1fd0-\u1fd3"
+    "\u1fd6-\u1fdb\u1fe0-\u1fec\u1ff2-\u1ff4\u1ff6-\u1ffc\u2102\u2107\u210a-\u2113\u2115\u2119-\u211d\u2124"
+    "\u2126\u2128\u212a-\u212d\u212f-\u2134\u2139\u213c-\u213f\u2145-\u2149\u214e\u2183\u2184\u2c00-\u2c7b"
+    "\u2c7e-\u2ce4\u2ceb-\u2cee\u2cf2\u2cf3\ua640-\ua66d\ua680-\ua69b\ua722-\ua76f\ua771-\ua787"
+    "\ua78b-\ua78e\uab70-\uabbf\ufb00-\ufb06\ufb13-\ufb17\uff21-\uff3a\uff41-\uff5a\U00010400-\U0001044f"
+    "\U000104b0-\U000104d3\U000104d8-\U000104fb\U00010c80-\U00010cb2\U00010cc0-\U00010cf2"
+    "\U000118a0-\U000118df\U0001e900-\U0001e943"
+)
+
+
+def _by_letters(digits: str, letters: str = r"\p{L}+", signs: str = rf"{_SIGNS}[\r\n]*") -> str:
+    """GPT-4's pattern, and its variants."""
+    return "|".join((_CONTRACTION, _LEAD + letters, digits, signs, _SPACES))
+
+
+def _by_case(digits: str, tail: str = f"{_CONTRACTION}?", but: str = "", after_signs: str = r"\r\n/") -> str:
+    """GPT-4o's pattern, and its variants."""
+    upper, lower = (rf"[{case}\p{{Lm}}\p{{Lo}}\p{{M}}{but}]" for case in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
+    words = f"{_LEAD}{upper}*{lower}+{tail}|{_LEAD}{upper}+{lower}*{tail}"
+    return "|".join((words, digits, f"{_SIGNS}[{after_signs}]*", _SPACES))
+
+
+GPT_2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|\s+(?!\S)|\s+"
+_GPT_4, _GPT_4O, _QWEN_2 = (
+    _by_letters(_UP_TO_THREE_DIGITS),
+    _by_case(_UP_TO_THREE_DIGITS),
+    _by_letters(_DIGIT),
+)
+_QWEN_3_5 = _by_letters(_DIGIT, r"[\p{L}\p{M}]+", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*")
+_DEEPSEEK_3 = (
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
+)
+_DEEPSEEK_SIGNS = "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+"
+_KIMI = r"\p{Han}+|" + _by_case(_UP_TO_THREE_DIGITS, but=r"&&[^\p{Han}]", after_signs=r"\r\n")
+_BLOOM = " ?[^(\\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
+_YOUTU_SCRIPTS = (
+    "[\uac00-\ud7a3\u3131-\u318e]+|[\uff01\u2026\u201c\u201d\u2018\u2019\u2014\uff1a\uff1b\uff0c\u3001-\u303f"
+    f"\ufe30-\ufe4f]+|[\u3105-\u312f]+|{_HAN_AND_KANA}"
+)
+_EXAONE_MOE = (
+    rf"{_CONTRACTION}|{_LEAD}(?:\p{{L}}\p{{M}}*(?: \p{{L}}\p{{M}}*)*)+|{_DIGIT}|{_SIGNS}[\r\n/]?|"
+    r"\s*[\r\n]|\s+(?!\S)|\s+"
+)
+
+_BY_NAMES = {
+    "gpt-2 phi-2 mpt olmo jais trillion granite-docling exaone4 gigachat a.x-4.0 mellum": Splitting((GPT_2,)),
+    "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": Splitting((_DIGIT, GPT_2)),
+    "llama3 llama-v3 llama-bpe falcon3 falcon-h1 midm-2.0 lfm2": Splitting((_GPT_4,), True, True),
+    "glm4 glm5": Splitting((_GPT_4,), takes_words_whole=True),
+    "dbrx smaug-bpe chatglm-bpe": Splitting((_GPT_4,)),
+    "qwen2 deepseek-r1-qwen stablelm2 megrez kormo f2llmv2 hunyuan solar-open grok-2": Splitting((_QWEN_2,)),
+    "bailingmoe bailingmoe2 llada-moe": Splitting((_QWEN_2,)),
+    "qwen35": Splitting((_QWEN_3_5,)),
+    "seed-coder": Splitting((_by_letters(_DIGIT, signs=_SIGNS),)),
+    "minicpm5": Splitting((_UP_TO_THREE_DIGITS, _by_letters(_DIGITS)), takes_words_whole=True),
+    "exaone-moe": Splitting((_EXAONE_MOE,)),
+    "gpt-4o llama4 minimax-m2 kanana2 talkie": Splitting((_GPT_4O,)),
+    "tekken pixtral": Splitting((_by_case(_DIGIT, tail=""),), True, True),
+    "kimi-k2": Splitting((_KIMI,)),
+    "tiny_aya cohere2moe": Splitting((r"\d{1,3}(?=(?:\d{3})*\b)", _GPT_4O)),
+    "youtu": Splitting((_YOUTU_SCRIPTS, _by_case(_DIGIT)), takes_words_whole=True),
+    "deepseek-v3 hunyuan-dense joyai-llm": Splitting((_UP_TO_THREE_DIGITS, _HAN_AND_KANA, _DEEPSEEK_3)),
+    "deepseek-llm": Splitting((r"[\r\n]", rf"\s?[{_CASED}]+", _DEEPSEEK_SIGNS, r"\s+$", _ASIAN, _DIGITS)),
+    "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, _DIGIT)),
+    "bloom poro-chat gpt3-finnish": Splitting((_BLOOM,)),
+    "viking": Splitting((_BLOOM, _DIGIT)),
+    "falcon": Splitting((r"[\p{P}$+<=>^~|`]+", GPT_2, _THREE_DIGITS)),
+    "default": Splitting((r"[\p{P}$+<=>^~|]+", GPT_2, _DIGITS, _THREE_DIGITS)),
+}
+SPLITTINGS = {name: splitting for names, splitting in _BY_NAMES.items() for name in names.split()}
