@@ -83,7 +83,7 @@ def _sizes(given: Section, architecture: Architecture) -> dict[str, Any]:
         "max_position_embeddings": given.take_size("context_length"),
         "hidden_size": width,
         "num_hidden_layers": layers,
-        **dict.fromkeys(("intermediate_size", architecture.mlp_size), of_every_layer("feed_forward_length")),
+        architecture.mlp_size: of_every_layer("feed_forward_length"),
         "num_attention_heads": heads,
         "num_key_value_heads": of_every_layer("attention.head_count_kv", heads),
         "head_dim": given.take_size("attention.key_length", default=width // heads),

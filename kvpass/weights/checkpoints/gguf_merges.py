@@ -10,13 +10,13 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import groupby
 
 Merge = tuple[str, str]
-LONGEST_TOKEN = 1024  # characters. The work for each is the square of its length.
+_LONGEST_TOKEN = 1024  # characters. The work for each is the square of its length.
 
 
 def merges_of(scores: Mapping[str, float], vocabulary: Container[str]) -> list[Merge]:
     """`scores` has the tokens that merges may make. Raises ValueError if no list gives the same tokens."""
-    if len(longest := max(scores, key=len, default="")) > LONGEST_TOKEN:
-        raise ValueError(f"a token has {len(longest):,} characters, and the limit is {LONGEST_TOKEN:,}")
+    if len(longest := max(scores, key=len, default="")) > _LONGEST_TOKEN:
+        raise ValueError(f"a token has {len(longest):,} characters, and the limit is {_LONGEST_TOKEN:,}")
     _check_characters(scores, vocabulary)
     pairs = {token: found for token in scores if (found := _pairs_of(token, scores))}
     merges: list[Merge] = []

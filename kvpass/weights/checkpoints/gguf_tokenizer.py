@@ -20,19 +20,16 @@ _SPACE = "▁"
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _NO_MARKERS = ("<unk>", "<s>", "<|endoftext|>")
-# The vocabulary and the generation config have the first ones. Decoded text is never cleaned of spaces.
-_READ_ELSEWHERE = ("tokens", "token_type", "*_token_id", "suppress_tokens", "clean_spaces")
-_NEUTRAL: dict[str, tuple[Any, ...]] = dict.fromkeys(
-    (
-        "add_sep_token",
-        "add_padding_token",
-        "add_unknown_token",
-        "remove_extra_whitespaces",
-        "normalizer.lowercase",
-        "normalizer.strip_accents",
-    ),
-    (False,),
-)
+_READ_ELSEWHERE = ("tokens", "token_type", "*_token_id", "eos_token_ids", "suppress_tokens")
+_HARMLESS = ("add_sep_token", "token_type_count", "clean_spaces")  # for pairs of texts, and for showing one
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "add_padding_token": (False,),
+    "add_unknown_token": (False,),
+    "remove_extra_whitespaces": (False,),
+    "normalizer.lowercase": (False,),
+    "normalizer.strip_accents": (False,),
+    "metaspace.prepend_scheme": ("never",),
+}
 
 
 def tokenizer_of(
@@ -52,13 +49,13 @@ def tokenizer_of(
     # Filled in afterwards, as transformers copies what it is given, through JSON.
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(BPE()))
     backend = tokenizer.backend_tokenizer
+    if given.take("normalizer.nfc", bool):
+        backend.normalizer = normalizers.NFC()
     if kind == "gpt2" and splitting not in ("gemma4", "sarvam-moe"):
         starts_with_bos = _set_byte_level(backend, given, vocabulary, splitting)
     else:
         _set_sentencepiece(backend, given, vocabulary, has_scores=kind == "llama")
         starts_with_bos = kind != "gpt2"
-    if given.take("normalizer.nfc", bool):
-        backend.normalizer = normalizers.Sequence([normalizers.NFC(), *(backend.normalizer or ())])
 
     adds = {
         "bos": given.take("add_bos_token", bool, starts_with_bos and "bos" in vocabulary.roles),
@@ -70,7 +67,7 @@ def tokenizer_of(
     _set_special_tokens(tokenizer, vocabulary, [role for role in adds if adds[role]], take_spaces)
     tokenizer.chat_template = _chat_template(metadata, tokenizer.bos_token if adds["bos"] else None)
 
-    given.ignore(*_READ_ELSEWHERE)
+    given.ignore(*_READ_ELSEWHERE, *_HARMLESS)
     given.expect(_NEUTRAL)
     given.refuse_rest()
     return tokenizer
@@ -78,7 +75,7 @@ def tokenizer_of(
 
 def _set_byte_level(backend: Tokenizer, given: Section, vocabulary: Vocabulary, name: str | None) -> bool:
     """Returns whether such a text starts with BOS, where the file does not say."""
-    merges = _listed_merges(given)
+    merges = _listed_merges(given, vocabulary)
     if not merges and any(len(token) > 1 for token in vocabulary.ordinary()):
         raise given.refusal("merges", None)
     # Files from before there was such a key have all kinds of pattern. Without merges, none matters.
@@ -107,7 +104,7 @@ def _set_byte_level(backend: Tokenizer, given: Section, vocabulary: Vocabulary, 
 
 
 def _set_sentencepiece(backend: Tokenizer, given: Section, vocabulary: Vocabulary, has_scores: bool) -> None:
-    merges = _listed_merges(given)
+    merges = _listed_merges(given, vocabulary)
     scores = given.take_list("scores", float, len(vocabulary.tokens)) or [0.0] * len(vocabulary.tokens)
     if not math.isfinite(sum(scores)):
         raise given.refusal("scores", scores)
@@ -124,13 +121,13 @@ def _set_sentencepiece(backend: Tokenizer, given: Section, vocabulary: Vocabular
     scheme = given.take("metaspace.prepend_scheme", str)
     if scheme not in (None, "never", "first", "always"):
         raise given.refusal("metaspace.prepend_scheme", scheme)
-    has_prefix = given.take("add_space_prefix", bool, has_scores) and scheme != "never"
-    steps: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
+    has_prefix = given.take("add_space_prefix", bool, has_scores or bool(scheme)) and scheme != "never"
+    steps = [] if backend.normalizer is None else [backend.normalizer]
     if has_prefix and scheme:
         backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
     elif has_prefix:  # before each stretch of text between added tokens, even one that starts with a space
-        steps.insert(0, normalizers.Prepend(_SPACE))
-    backend.normalizer = normalizers.Sequence(steps)
+        steps.append(normalizers.Prepend(_SPACE))
+    backend.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
     strip = [decoders.Strip(" ", left=1)] if has_prefix else []
     backend.decoder = decoders.Sequence(
         [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
@@ -140,18 +137,21 @@ def _set_sentencepiece(backend: Tokenizer, given: Section, vocabulary: Vocabular
 def _is_merged(token: str, kind: int) -> bool:
     """No merge makes a control token, so that text which spells one can remain text.
 
-    A user's own token is found before any merge, unless it is spelt with the sign for a space.
+    A user-defined token is found before any merge, unless it is spelt with the sign for a space.
     """
     return kind == TokenType.NORMAL or (kind == TokenType.USER_DEFINED and _SPACE in token)
 
 
-def _listed_merges(given: Section) -> list[Merge]:
+def _listed_merges(given: Section, vocabulary: Vocabulary) -> list[Merge]:
     """Of two that are the same, the first counts."""
     merges = []
     for merge in dict.fromkeys(given.take_list("merges", str) or ()):
-        if (cut := merge.find(" ", 1)) < 0:
-            raise ValueError(f"tokenizer.ggml.merges has {merge[:60]!r}, which is not a pair")
-        merges.append((merge[:cut], merge[cut + 1 :]))
+        cut = merge.find(" ", 1)
+        left, right = merge[:cut], merge[cut + 1 :]
+        if cut < 0 or (made := vocabulary.ids.get(left + right)) is None:
+            raise ValueError(f"tokenizer.ggml.merges has {merge[:60]!r}, which is no pair that makes a token")
+        if vocabulary.types[made] not in _SPECIAL:
+            merges.append((left, right))
     return merges
 
 

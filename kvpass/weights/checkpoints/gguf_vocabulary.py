@@ -12,7 +12,7 @@ from kvpass.weights.checkpoints.gguf_metadata import Section
 _ROLE_KEY = re.compile(r"tokenizer\.ggml\.(\w+)_token_id")
 _ENDING_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _SENTENCEPIECE_ROLES = {"unknown": 0, "bos": 1, "eos": 2}
-_MARKER = re.compile(r"▁?(<.+>|\[.+\])")
+_MARKER = re.compile(r"▁?(<(?!0x).+>|\[.+\])")
 # Many files name only the end of a text. As in llama.cpp, these end a reply too, whatever their type.
 _ENDS = (
     "<|eot_id|>",
@@ -71,8 +71,9 @@ def vocabulary_of(metadata: Mapping[str, Any], rows: int) -> Vocabulary:
     if {"<|end|>", "<|return|>"} <= ids.keys():  # then it only parts the messages of one reply
         ends.remove(ids["<|end|>"])
     named = [roles[role] for role in _ENDING_ROLES if role in roles]
+    named += [index for index in given.take_list("eos_token_ids", int) or () if 0 <= index < rows]
     # `generate` masks the padding in a prompt, and a tokenizer makes it special.
-    if tokens and "padding" in roles and types[roles["padding"]] == TokenType.NORMAL:
+    if tokens and "padding" in roles and types[roles["padding"]] != TokenType.CONTROL:
         del roles["padding"]
         if "eos" in roles and types[roles["eos"]] == TokenType.CONTROL:
             roles["padding"] = roles["eos"]

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import GenerationConfig
 
 import kvpass
 from kvpass.loading import checkpoint_at
@@ -156,16 +157,14 @@ def sampling(**keys):
             sampling(temp=0.5, top_k=20, top_p=0.9, sequence="top_k;temp"),
             {"do_sample": True, "temperature": 0.5, "top_k": 20, "top_p": 1},
         ),
+        ({"tokenizer.ggml.eos_token_ids": [0, 1]}, {"eos_token_id": [0, 1, 2]}),
         ({"tokenizer.ggml.suppress_tokens": [5, 9999]}, {"suppress_tokens": [5]}),
     ],
 )
 def test_the_files_sampling_is_the_generation_config(tmp_path, metadata, fields):
     config = checkpoint_at(write(tmp_path / "a.gguf", llama(), metadata=metadata)).generation_config
     config.validate(strict=True)
-    assert {**config.to_diff_dict(), "transformers_version": 0} == fields | {
-        "eos_token_id": [0, 2],
-        "transformers_version": 0,
-    }
+    assert config == GenerationConfig(**{"eos_token_id": [0, 2]} | fields)
 
 
 def test_a_seed_draws_what_the_original_draws_with_the_files_sampling(tmp_path):

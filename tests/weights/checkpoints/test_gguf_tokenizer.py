@@ -98,7 +98,7 @@ def test_a_sentencepiece_vocabulary_has_the_space_prefix_that_the_file_names(key
 @pytest.mark.parametrize("has_prefix", [True, False])
 def test_decoding_gives_the_text_back_with_its_spaces(has_prefix):
     tokenizer = built(sentencepiece(add_space_prefix=has_prefix))
-    for text in ("ab", " ab", "  a  b ", "a , é 🚀\n"):
+    for text in ("", "ab", " ab", "  a  b ", "a , é 🚀\n"):
         assert tokenizer.decode(tokenizer.encode(text), skip_special_tokens=True) == text
 
 
@@ -213,7 +213,9 @@ def test_every_added_token_is_whole_and_none_is_invented_even_after_saving(tmp_p
             )
 
 
-@pytest.mark.parametrize("metadata", [sentencepiece(), byte_level(["< s"], pre="llama-bpe")])
+@pytest.mark.parametrize(
+    "metadata", [sentencepiece(), sentencepiece(model="gemma4", merges=["< s", "<s >"]), byte_level(["< s"])]
+)
 def test_text_that_spells_a_control_token_can_remain_text(metadata):
     tokenizer = built(metadata)
     ids = tokenizer.encode("<s>", add_special_tokens=False, split_special_tokens=True)
@@ -286,9 +288,9 @@ def test_an_end_of_turn_is_a_control_token_whatever_its_type_but_a_tag_is_not():
         (byte_level(add_bos_token=True, bos_token_id=None), "no bos_token_id"),
         (byte_level(add_bos_token="yes"), "add_bos_token is 'yes', not true or false"),
         (byte_level(control=["<s>", "<s>"]), "'<s>' twice"),
-        (byte_level(["ab"]), "'ab', which is not a pair"),
+        (byte_level(["ab"]), "'ab', which is no pair"),
         (byte_level() | prefixed({"merges": None}), "merges is missing"),
-        (byte_level() | prefixed({"merges": ["b a"]}), "ba"),
+        (byte_level() | prefixed({"merges": ["b a"]}), "'b a', which is no pair"),
         (sentencepiece(remove_extra_whitespaces=True), "remove_extra_whitespaces is True"),
         (sentencepiece(["a", "b", "ab", "ba"], [-1000.0] * 4), "scores has ties"),
         (sentencepiece(["a", "ab"]), "'ab', but not 'b'"),
