@@ -38,6 +38,7 @@ class Sampling:
             raise Refusal(
                 f"logit_bias has the token {max(biases)}. Use ids from 0 to {vocabulary - 1}.", "logit_bias"
             )
+        biases |= {token: -np.inf for token in config.suppress_tokens or () if 0 <= token < vocabulary}
         truncation = Truncation(
             setting("temperature", 1),
             max(0, int(setting("top_k", 0))),
