@@ -50,8 +50,10 @@ def config_of(file: GgufFile, architecture: Architecture) -> PreTrainedConfig:
             fields[name] = value or for_zero
     fields |= _attention_scale(given, fields, architecture) | _windows(given, fields, architecture)
     fields |= {name: True for name, tensor in _BIASES.items() if tensor in file.tensors}
-    fields |= {name: file.metadata.get(f"tokenizer.ggml.{key}") for name, key in _TOKENS.items()}
-    fields["vocab_size"] = file.tensors["token_embd.weight"].shape[0]
+    fields["vocab_size"] = rows = file.tensors["token_embd.weight"].shape[0]
+    for name, key in _TOKENS.items():
+        token = Section(file.metadata, "tokenizer.ggml.").take(key, int, -1)
+        fields[name] = token if 0 <= token < rows else None  # some converters write -1 for none
     fields["tie_word_embeddings"] = "output.weight" not in file.tensors
     if "position_embd.weight" in file.tensors:
         given.ignore("rope.*")

@@ -22,6 +22,7 @@ from kvpass.weights.checkpoints.source import Source
 from kvpass.weights.matrices import matrices_of
 
 _ORIGINAL = "Load the model's safetensors version, with weights='int8' or 'int4'."
+_REMOVE_KEY = "To sample without it, load the copy that gguf-new-metadata --remove-metadata KEY writes."
 _BRING_TOKENIZER = "Pass the original model's hub id or folder as tokenizer=, or as --tokenizer."
 
 
@@ -38,6 +39,7 @@ def read_gguf(source: Source, name: str, dtype: torch.dtype | None) -> Checkpoin
     with blaming(f"The metadata of {file.name} is corrupt or not supported", _ORIGINAL):
         config = config_of(file, architecture)
         vocabulary = vocabulary_of(file.metadata, config.vocab_size)
+    with blaming(f"The sampling in {file.name} is corrupt or not supported", _REMOVE_KEY):
         generation_config = generation_config_of(file.metadata, vocabulary, config.max_position_embeddings)
     stored = {
         name: _without_norm_offset(name, tensor, architecture)

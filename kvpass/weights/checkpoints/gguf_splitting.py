@@ -1,9 +1,11 @@
 """How each value of `tokenizer.ggml.pre` splits a text into words, before their bytes are merged.
 
-These are the patterns that the models were trained with. llama.cpp's regex engine has no classes for upper
-and lower case outside ASCII, so it only comes near those that part words by case.
+Each name means what it does in llama.cpp. Where its regex engine only comes near a pattern, as with upper and
+lower case, the pattern here is the original.
 """
 
+import hashlib
+from collections.abc import Iterable
 from typing import NamedTuple
 
 
@@ -36,9 +38,11 @@ _CASED = (
 )
 
 
-def _by_letters(digits: str, letters: str = r"\p{L}+", signs: str = rf"{_SIGNS}[\r\n]*") -> str:
+def _by_letters(
+    digits: str, letters: str = r"\p{L}+", signs: str = rf"{_SIGNS}[\r\n]*", spaces: str = _SPACES
+) -> str:
     """GPT-4's pattern, and its variants."""
-    return "|".join((_CONTRACTION, _LEAD + letters, digits, signs, _SPACES))
+    return "|".join((_CONTRACTION, _LEAD + letters, digits, signs, spaces))
 
 
 def _by_case(digits: str, tail: str = f"{_CONTRACTION}?", but: str = "", after_signs: str = r"\r\n/") -> str:
@@ -58,6 +62,10 @@ _QWEN_3_5 = _by_letters(_DIGIT, r"[\p{L}\p{M}]+", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n
 _DEEPSEEK_3 = (
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
 )
+_DIGITS_FROM_THE_RIGHT = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"
+_SPACES_IN_POWERS_OF_TWO = "|".join(
+    (r"\s*[\r\n]+", *(rf"\s{{{2**power}}}(?!\S)" for power in range(9, 1, -1)), r"\s{1,2}(?!\S)|\s")
+)
 _DEEPSEEK_SIGNS = "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+"
 _KIMI = r"\p{Han}+|" + _by_case(_UP_TO_THREE_DIGITS, but=r"&&[^\p{Han}]", after_signs=r"\r\n")
 _BLOOM = " ?[^(\\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
@@ -73,21 +81,29 @@ _EXAONE_MOE = (
 _BY_NAMES = {
     "gpt-2 phi-2 mpt olmo jais trillion granite-docling exaone4 gigachat a.x-4.0 mellum": Splitting((GPT_2,)),
     "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": Splitting((_DIGIT, GPT_2)),
-    "llama3 llama-v3 llama-bpe falcon3 falcon-h1 midm-2.0 lfm2": Splitting((_GPT_4,), True, True),
+    "llama3 llama-v3 llama-bpe falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano": Splitting(
+        (_GPT_4,), True, True
+    ),
     "glm4 glm5": Splitting((_GPT_4,), takes_words_whole=True),
     "dbrx smaug-bpe chatglm-bpe": Splitting((_GPT_4,)),
     "qwen2 deepseek-r1-qwen stablelm2 megrez kormo f2llmv2 hunyuan solar-open grok-2": Splitting((_QWEN_2,)),
-    "bailingmoe bailingmoe2 llada-moe": Splitting((_QWEN_2,)),
+    "bailingmoe bailingmoe2 llada-moe domyn-edge": Splitting((_QWEN_2,)),
+    "laguna": Splitting((r"\n+", _QWEN_2)),
+    "ufakzeka": Splitting((_QWEN_2.removeprefix(f"{_CONTRACTION}|"),)),
+    "jais-2": Splitting((_by_letters(_UP_TO_THREE_DIGITS, spaces=_SPACES_IN_POWERS_OF_TWO),)),
+    "k2-horizon": Splitting((_by_letters(_UP_TO_THREE_DIGITS, "[\\p{L}\\p{M}\u200c\u200d]+"),)),
     "qwen35": Splitting((_QWEN_3_5,)),
     "seed-coder": Splitting((_by_letters(_DIGIT, signs=_SIGNS),)),
     "minicpm5": Splitting((_UP_TO_THREE_DIGITS, _by_letters(_DIGITS)), takes_words_whole=True),
     "exaone-moe": Splitting((_EXAONE_MOE,)),
     "gpt-4o llama4 minimax-m2 kanana2 talkie": Splitting((_GPT_4O,)),
     "tekken pixtral": Splitting((_by_case(_DIGIT, tail=""),), True, True),
+    "tekken-num3": Splitting((_by_case(_DIGITS_FROM_THE_RIGHT, tail=""),), True, True),
+    "inkling2": Splitting((_GPT_4O,), takes_words_whole=True),
     "kimi-k2": Splitting((_KIMI,)),
     "tiny_aya cohere2moe": Splitting((r"\d{1,3}(?=(?:\d{3})*\b)", _GPT_4O)),
     "youtu": Splitting((_YOUTU_SCRIPTS, _by_case(_DIGIT)), takes_words_whole=True),
-    "deepseek-v3 hunyuan-dense joyai-llm": Splitting((_UP_TO_THREE_DIGITS, _HAN_AND_KANA, _DEEPSEEK_3)),
+    "deepseek-v3 hunyuan-dense hy_v4 joyai-llm": Splitting((_UP_TO_THREE_DIGITS, _HAN_AND_KANA, _DEEPSEEK_3)),
     "deepseek-llm": Splitting((r"[\r\n]", rf"\s?[{_CASED}]+", _DEEPSEEK_SIGNS, r"\s+$", _ASIAN, _DIGITS)),
     "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, _DIGIT)),
     "bloom poro-chat gpt3-finnish": Splitting((_BLOOM,)),
@@ -96,3 +112,20 @@ _BY_NAMES = {
     "default": Splitting((r"[\p{P}$+<=>^~|]+", GPT_2, _DIGITS, _THREE_DIGITS)),
 }
 SPLITTINGS = {name: splitting for names, splitting in _BY_NAMES.items() for name in names.split()}
+
+# Files from before there was such a key. Merges are learnt under one pattern, so they tell which.
+NAMES_BY_DIGEST = {
+    "04e3597d7996f292": "gpt-2",
+    "0a1f07b1d32153dc": "mpt",  # GPT-NeoX's
+    "0cd100e0ab7dbd83": "llama-bpe",
+    "bbeef245f0b03a96": "qwen2",
+    "8715d8d6d92d1b0c": "starcoder",
+    "da302fc35c8c3284": "refact",
+    "3c86e94c54c92cfe": "deepseek-coder",
+    "cb5bed793622288a": "deepseek-llm",
+    "26a620e10c7991c8": "falcon",
+}
+
+
+def digest_of(merges: Iterable[str]) -> str:
+    return hashlib.sha256("\n".join(merges).encode()).hexdigest()[:16]

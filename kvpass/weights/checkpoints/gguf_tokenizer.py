@@ -13,12 +13,13 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from kvpass.weights.checkpoints.gguf_architectures import Architecture
 from kvpass.weights.checkpoints.gguf_merges import Merge, merges_of
 from kvpass.weights.checkpoints.gguf_metadata import Section
-from kvpass.weights.checkpoints.gguf_splitting import GPT_2, SPLITTINGS
+from kvpass.weights.checkpoints.gguf_splitting import GPT_2, NAMES_BY_DIGEST, SPLITTINGS, digest_of
 from kvpass.weights.checkpoints.gguf_vocabulary import Vocabulary
 
 _SPACE = "▁"
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_NOT_BYTE_LEVEL = ("gemma4", "sarvam-moe", "domyn-small")  # values of `pre`
 _NO_MARKERS = ("<unk>", "<s>", "<|endoftext|>")
 _READ_ELSEWHERE = ("tokens", "token_type", "*_token_id", "eos_token_ids", "suppress_tokens")
 _HARMLESS = ("add_sep_token", "token_type_count", "clean_spaces")  # for pairs of texts, and for showing one
@@ -51,7 +52,7 @@ def tokenizer_of(
     backend = tokenizer.backend_tokenizer
     if given.take("normalizer.nfc", bool):
         backend.normalizer = normalizers.NFC()
-    if kind == "gpt2" and splitting not in ("gemma4", "sarvam-moe"):
+    if kind == "gpt2" and splitting not in _NOT_BYTE_LEVEL:
         starts_with_bos = _set_byte_level(backend, given, vocabulary, splitting)
     else:
         _set_sentencepiece(backend, given, vocabulary, has_scores=kind == "llama")
@@ -75,11 +76,13 @@ def tokenizer_of(
 
 def _set_byte_level(backend: Tokenizer, given: Section, vocabulary: Vocabulary, name: str | None) -> bool:
     """Returns whether such a text starts with BOS, where the file does not say."""
-    merges = _listed_merges(given, vocabulary)
+    listed = given.take_list("merges", str) or []
+    merges = _pairs(listed, vocabulary)
     if not merges and any(len(token) > 1 for token in vocabulary.ordinary()):
         raise given.refusal("merges", None)
-    # Files from before there was such a key have all kinds of pattern. Without merges, none matters.
-    if (splitting := SPLITTINGS.get(name or ("" if merges else "default"))) is None:
+    # Without merges, no pattern matters.
+    known = name or (NAMES_BY_DIGEST.get(digest_of(listed), "") if merges else "default")
+    if (splitting := SPLITTINGS.get(known)) is None:
         raise given.refusal("pre", name)
     # llama.cpp never adds this space. transformers does, but only with GPT-2's pattern alone.
     if given.take("add_space_prefix", bool) and splitting.patterns == (GPT_2,):
@@ -104,7 +107,7 @@ def _set_byte_level(backend: Tokenizer, given: Section, vocabulary: Vocabulary, 
 
 
 def _set_sentencepiece(backend: Tokenizer, given: Section, vocabulary: Vocabulary, has_scores: bool) -> None:
-    merges = _listed_merges(given, vocabulary)
+    merges = _pairs(given.take_list("merges", str) or [], vocabulary)
     scores = given.take_list("scores", float, len(vocabulary.tokens)) or [0.0] * len(vocabulary.tokens)
     if not math.isfinite(sum(scores)):
         raise given.refusal("scores", scores)
@@ -142,10 +145,10 @@ def _is_merged(token: str, kind: int) -> bool:
     return kind == TokenType.NORMAL or (kind == TokenType.USER_DEFINED and _SPACE in token)
 
 
-def _listed_merges(given: Section, vocabulary: Vocabulary) -> list[Merge]:
+def _pairs(listed: list[str], vocabulary: Vocabulary) -> list[Merge]:
     """Of two that are the same, the first counts."""
     merges = []
-    for merge in dict.fromkeys(given.take_list("merges", str) or ()):
+    for merge in dict.fromkeys(listed):
         cut = merge.find(" ", 1)
         left, right = merge[:cut], merge[cut + 1 :]
         if cut < 0 or (made := vocabulary.ids.get(left + right)) is None:

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 import kvpass
 from kvpass.loading import checkpoint_at
 from kvpass.weights.checkpoints.gguf_architectures import ARCHITECTURES
-from kvpass.weights.checkpoints.gguf_splitting import SPLITTINGS
+from kvpass.weights.checkpoints.gguf_splitting import NAMES_BY_DIGEST, SPLITTINGS, digest_of
 from kvpass.weights.checkpoints.gguf_tokenizer import tokenizer_of
 from kvpass.weights.checkpoints.gguf_vocabulary import vocabulary_of
 
@@ -151,6 +151,8 @@ SAMPLE = "I'LL  payNow 12345,\n你好a/\n"
         ("seed-coder", "I|'LL| | payNow| |1|2|3|4|5|,|\n|你好a|/|\n"),
         ("gpt-4o", "I'LL| | pay|Now| |123|45|,\n|你好a|/\n"),
         ("tekken", "I|'LL| | pay|Now| |1|2|3|4|5|,\n|你好a|/\n"),
+        ("tekken-num3", "I|'LL| | pay|Now| |12|345|,\n|你好a|/\n"),
+        ("laguna", "I|'LL| | payNow| |1|2|3|4|5|,|\n|你好a|/|\n"),
         ("kimi-k2", "I'LL| | pay|Now| |123|45|,\n|你好|a|/\n"),
         ("tiny_aya", "I'LL| | pay|Now| |12|345|,\n|你好a|/\n"),
         ("deepseek-v3", "I|'LL| | payNow| |123|45|,\n|你好|a|/\n"),
@@ -162,6 +164,14 @@ SAMPLE = "I'LL  payNow 12345,\n你好a/\n"
 def test_a_text_is_split_as_the_file_says(name, words):
     spans = built(byte_level(pre=name)).backend_tokenizer.pre_tokenizer.pre_tokenize_str(SAMPLE)
     assert [SAMPLE[start:end] for _, (start, end) in spans] == words.split("|")
+
+
+def test_a_file_that_names_no_pattern_is_known_by_its_merges(monkeypatch):
+    assert set(NAMES_BY_DIGEST.values()) <= SPLITTINGS.keys()
+    assert digest_of(["a b", "1 2"]) == "18ec084b61266a6f"
+    for name, tokens in [("gpt-2", ["12"]), ("qwen2", ["1", "2"])]:
+        monkeypatch.setitem(NAMES_BY_DIGEST, digest_of(["a b", "1 2"]), name)
+        assert built(byte_level(["a b", "1 2"], pre=None)).tokenize("12") == tokens
 
 
 def test_no_splitting_loses_any_text():
@@ -269,6 +279,12 @@ def test_padding_on_an_ordinary_token_leaves_it_text(tmp_path):
     model, tokenizer = kvpass.load(file_with(tmp_path, metadata))
     assert tokenizer.tokenize("!!!") == ["!!", "!"] and tokenizer.decode([2], skip_special_tokens=True) == "!"
     assert tokenizer.pad_token_id == model.generation_config.pad_token_id == 1
+
+
+@pytest.mark.parametrize("none", [-1, 2**32 - 1])
+def test_padding_outside_the_vocabulary_is_none(tmp_path, none):
+    model, tokenizer = kvpass.load(file_with(tmp_path, byte_level(padding_token_id=none)))
+    assert model.config.pad_token_id is model.generation_config.pad_token_id is tokenizer.pad_token is None
 
 
 def test_an_end_of_turn_is_a_control_token_whatever_its_type_but_a_tag_is_not():
