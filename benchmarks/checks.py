@@ -10,6 +10,8 @@ import time
 from pathlib import Path
 from statistics import median
 
+from huggingface_hub import snapshot_download
+
 _TURN, _HISTORY, _NEW, _TURNS = 30, 512, 64, 15
 _FIGURES = {
     "load": "`load` to first token, in a later process (s)",
@@ -52,6 +54,8 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--rounds", type=int, default=5)
     arguments, own = parser.parse_args(), Path(__file__).parents[1]
+    # From a folder, as the hub's round trips would hide the difference.
+    source = snapshot_download(arguments.model, allow_patterns=["*.json", "model*.safetensors"])
     contestants = {
         "the other": (arguments.other, 0),
         "marked pages": (own, 0),
@@ -67,7 +71,7 @@ def main() -> None:
             command = [
                 checkout / ".venv/bin/python",
                 "-c",
-                f"{script}({arguments.model!r}, {skipped_ways})))",
+                f"{script}({source!r}, {skipped_ways})))",
             ]
             environment = os.environ | {"KVPASS_HOME": home, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
             output = subprocess.check_output(command, cwd=checkout, env=environment)

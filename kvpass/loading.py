@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvpass.api import switch_on
 from kvpass.errors import KVPassError
+from kvpass.garbage import collection_paused
 from kvpass.options import Options
 from kvpass.parallel_setup import keeps_weights_in_files, ranks_for, share_cores
 from kvpass.weights.checkpoints.assembly import assemble, origin_of
@@ -41,13 +43,18 @@ def load(
     share_cores()
     together = ranks_for(chosen).together("loading a model")
     # Whatever mode the caller is in, these are the parameters of an ordinary model.
-    with together, torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
+    with together, torch.inference_mode(False), torch.no_grad(), _on_the_cpu(), collection_paused():
         checkpoint = checkpoint_at(source, gguf_file, revision, dtype, trust_remote_code, tokenizer)
         tokenizer = checkpoint.read_tokenizer()
         origin = origin_of(checkpoint, keep_packed)
         model = assemble(checkpoint, origin, chosen.weights is not None, keeps_weights_in_files(chosen))
         switch_on(model, chosen, origin)
     return model, tokenizer
+
+
+def _on_the_cpu() -> AbstractContextManager[Any]:
+    """The mode slows every op that capture records, so it is entered only where it changes something."""
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
 
 
 def checkpoint_at(

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from kvpass.capture.call_trace import Calls, collecting_calls
 from kvpass.capture.guards import Guards
 from kvpass.compiler import runs_as_compiled
+from kvpass.garbage import collection_paused
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.parallel.ranks import ALONE, Ranks
 from kvpass.weights.dispatched import offloaded_files, offloaded_values
@@ -39,21 +40,25 @@ class TrackedEngine:
     def current(self) -> Engine | None:
         with self.lock:
             if not self._ranks.least("checking its model", int(self._is_current())):
-                self.drop()  # first, as it may be all that keeps the old weights in memory
-                file_rounded_weights(self.model)
-                # Before anything is read, so that no edit falls between.
-                weights = self._find_weights()
-                watch = Watch(weights, offloaded_files(self.model))
-                with collecting_calls() as calls:
-                    self.latest = self._make()
-                self._watch = watch
-                self._guard(weights, calls)
+                self._start_afresh()
             return self.latest
 
     def drop(self) -> None:
         with self.lock:
             self._guards = self._watch = self.latest = None
             self._weights = []
+
+    @collection_paused()
+    def _start_afresh(self) -> None:
+        self.drop()  # first, as it may be all that keeps the old weights in memory
+        file_rounded_weights(self.model)
+        # Before anything is read, so that no edit falls between.
+        weights = self._find_weights()
+        watch = Watch(weights, offloaded_files(self.model))
+        with collecting_calls() as calls:
+            self.latest = self._make()
+        self._watch = watch
+        self._guard(weights, calls)
 
     def _is_current(self) -> bool:
         if self._guards is None or self._watch is None:

@@ -2,6 +2,7 @@
 
 import copy
 from collections import OrderedDict
+from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -12,6 +13,7 @@ from kvpass.transformers_private import GENERATION_STATE
 from kvpass.weights.dispatched import on_main_device
 
 _COLLECTIONS = (OrderedDict, dict, set)
+_PROTOCOL = ("__deepcopy__", "__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__slots__")
 
 
 def named_tensors(model: nn.Module, remove_duplicate: bool = True) -> dict[str, Tensor]:
@@ -45,13 +47,30 @@ def sharing_tensors(model: PreTrainedModel) -> PreTrainedModel:
     left_out = {id(value): None for value in unwanted if not isinstance(value, int)}
     tensors = named_tensors(model)
     shared = {id(tensor): tensor for tensor in tensors.values()} | on_main_device(model, tensors)
-    # Each module has a dozen empty dicts for hooks, which would take most of the time.
-    owned = (value for module in model.modules() for value in vars(module).values())
-    empty = {id(value): type(value)() for value in owned if type(value) in _COLLECTIONS and not value}
-    twin = copy.deepcopy(model, {**empty, **shared, **left_out})
+    twin = _deep_copy(model, shared | left_out)
     for name in state:
         delattr(twin, name)
     for module, copied in zip(model.modules(), twin.modules(), strict=True):
         for name in wrappers_of(module):
             vars(copied).pop(name, None)
     return twin
+
+
+def _deep_copy(model: PreTrainedModel, memo: dict[int, Any]) -> PreTrainedModel:
+    """As `deepcopy`, which would spend most of its time on each module's names and empty dicts for hooks."""
+    modules = list(model.modules())
+    kinds = {
+        kind
+        for kind in set(map(type, modules))
+        if all(getattr(kind, name, None) is getattr(nn.Module, name, None) for name in _PROTOCOL)
+    }
+    owned = (value for module in modules for value in vars(module).values())
+    memo = {id(value): type(value)() for value in owned if type(value) in _COLLECTIONS and not value} | memo
+    plain = [module for module in modules if type(module) in kinds]
+    memo |= {id(module): object.__new__(type(module)) for module in plain}
+    for module in plain:
+        vars(memo[id(module)]).update(
+            (name, memo[id(value)] if id(value) in memo else copy.deepcopy(value, memo))
+            for name, value in vars(module).items()
+        )
+    return copy.deepcopy(model, memo)

@@ -29,6 +29,15 @@ class Span(NamedTuple):
     start: int
     end: int
 
+    def pieces(self, size: int) -> list["Span"]:
+        return [Span(first, min(first + size, self.end)) for first in range(self.start, self.end, size)]
+
+
+def map_pages(span: Span) -> None:
+    """As reading them would, but in one call."""
+    start, size = ctypes.c_void_p(span.start), ctypes.c_size_t(span.end - span.start)
+    ctypes.CDLL(None).madvise(start, size, _POPULATE_READ)
+
 
 class MarkedPages:
     """userfaultfd write-protects pages so that the first write to each only clears its mark, with no handler.
@@ -50,10 +59,8 @@ class MarkedPages:
             self.close()
             raise OSError("no asynchronous write protection")
 
-    def protect(self, span: Span, populate: bool = False) -> bool:
+    def protect(self, span: Span) -> bool:
         start, size = span.start, span.end - span.start
-        if populate:
-            self._libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), _POPULATE_READ)
         if self._ioctl(self._faults, _REGISTER, start, size, _MODE_WP, 0) < 0:
             return False
         self._ioctl(self._pagemap, _PAGEMAP_SCAN, 96, _WP_MATCHING | _CHECK_WPASYNC, *span, *[0] * 8)
@@ -92,7 +99,7 @@ class CopiedPages:
             self.close()
             raise OSError("the page map shows nothing")
 
-    def protect(self, span: Span, populate: bool = False) -> bool:
+    def protect(self, span: Span) -> bool:
         return self.is_clean(span)
 
     def unprotect(self, span: Span) -> None:

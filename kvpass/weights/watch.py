@@ -6,7 +6,6 @@ Where Linux can say which pages were written, that is all it takes. Anything els
 import ctypes
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -19,6 +18,7 @@ from kvpass.torch_private import version_of
 from kvpass.weights.file_stamp import FileStamp
 from kvpass.weights.packed_tensor import PackedTensor, file_matrix_of, place_of
 from kvpass.weights.page_tables import Span
+from kvpass.weights.threads import on_threads
 from kvpass.weights.written_pages import PageWatch
 
 # Some forward passes write a small buffer back unchanged, so its version counter says nothing.
@@ -115,8 +115,7 @@ def _without(spans: list[Span], inner: list[Span]) -> Iterator[Span]:
     """What is left of them, in short pieces."""
     edges = sorted(edge for span in (*spans, *inner) for edge in span)
     for start, end in zip(edges[::2], edges[1::2], strict=True):
-        for first in range(start, end, _HASHED_AT_ONCE):
-            yield Span(first, min(first + _HASHED_AT_ONCE, end))
+        yield from Span(start, end).pieces(_HASHED_AT_ONCE)
 
 
 def _memory_at(span: Span) -> memoryview:
@@ -126,13 +125,7 @@ def _memory_at(span: Span) -> memoryview:
 def _memory_digests(pieces: list[memoryview]) -> list[bytes]:
     large = [piece for piece in pieces if 8 * len(piece) > _HASHED_AT_ONCE]
     small = [xxhash.xxh3_128_digest(piece) for piece in pieces if 8 * len(piece) <= _HASHED_AT_ONCE]
-    if len(large) > 1:
-        try:
-            with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-                return [*small, *threads.map(_digest_unlocked, large)]
-        except RuntimeError:  # the interpreter is exiting
-            pass
-    return [*small, *map(_digest_unlocked, large)]
+    return [*small, *on_threads(_digest_unlocked, large)]
 
 
 def _digest_unlocked(piece: memoryview) -> bytes:

@@ -12,9 +12,11 @@ from functools import cache
 from pathlib import Path
 
 from kvpass.weights.file_stamp import FileStamp
-from kvpass.weights.page_tables import CopiedPages, MarkedPages, Span
+from kvpass.weights.page_tables import CopiedPages, MarkedPages, Span, map_pages
+from kvpass.weights.threads import on_threads
 
 _WAYS: tuple[type[MarkedPages | CopiedPages], ...] = (MarkedPages, CopiedPages)
+_MAPPED_AT_ONCE = 32 << 20
 _LEAST_BYTES = 256 << 10  # fewer are hashed as quickly
 
 
@@ -32,6 +34,8 @@ class PageWatch:
         if not wanted or (tables := _page_tables()) is None:
             return
         wanted = list(self._private(wanted))
+        if populate and self._files:
+            on_threads(map_pages, [piece for span in wanted for piece in span.pieces(_MAPPED_AT_ONCE)])
         with _lock:
             # Marking pages again would hide earlier writes from those that watch them too.
             for other in list(_watches):
@@ -39,7 +43,7 @@ class PageWatch:
                     other.is_written()
             self.spans = wanted
             _watches.add(self)  # first, as a watch that is collected meanwhile frees what no other covers
-            self.spans = [span for span in wanted if tables.protect(span, populate)]
+            self.spans = [span for span in wanted if tables.protect(span)]
         weakref.finalize(self, _unprotect, self.spans).atexit = False
 
     def is_written(self) -> bool:
