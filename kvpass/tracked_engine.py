@@ -1,11 +1,11 @@
 """An engine that keeps up with its model."""
 
-import threading
 from collections.abc import Callable
 
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from kvpass import forks
 from kvpass.capture.call_trace import Calls, collecting_calls
 from kvpass.capture.guards import Guards
 from kvpass.compiler import runs_as_compiled
@@ -25,7 +25,7 @@ class TrackedEngine:
         self, model: PreTrainedModel, make: Callable[[], Engine | None], ranks: Ranks = ALONE
     ) -> None:
         self.model = model
-        self.lock = threading.RLock()
+        self.lock = forks.new_lock(reentrant=True)
         self.latest: Engine | None = None  # without a look at the model
         self._make = make
         self._ranks = ranks
