@@ -1,4 +1,4 @@
-"""Looks for calls that kvpass, with its defaults, makes slower than plain transformers: `make bench-sweep`."""
+"""Looks for calls that are slower with kvpass than on plain transformers: `make bench-sweep`."""
 
 import argparse
 import itertools

@@ -1,5 +1,6 @@
 """From the options and the launcher's environment to this process's part in a job."""
 
+import math
 import os
 from contextlib import suppress
 
@@ -8,6 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from kvpass.errors import KVPassError
+from kvpass.kernels.cpu.quota import cpu_quota
 from kvpass.options import Options
 from kvpass.runtime.parallel.process_group import launched_ranks
 from kvpass.runtime.parallel.ranks import ALONE, Ranks
@@ -65,5 +67,6 @@ def share_cores() -> None:
         own = launchers = len(os.sched_getaffinity(0))
         launchers = len(os.sched_getaffinity(os.getppid()))
     cores = max(1, min(own, launchers // ranks) * (psutil.cpu_count(logical=False) or logical) // logical)
+    cores = math.ceil(min(cores, cpu_quota() / ranks))
     if torch.get_num_threads() > cores:
         torch.set_num_threads(cores)

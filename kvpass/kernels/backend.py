@@ -52,7 +52,7 @@ class Backend(ABC):
 
     @abstractmethod
     def logits(self, step: Step) -> Tensor:
-        """After the last segment of a step that wants rows: their logits, which the next step may overwrite."""
+        """After the last segment of a step that wants rows: their logits, until the next step."""
 
     @property
     def ops_left_to_torch(self) -> list[str]:

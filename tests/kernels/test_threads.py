@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import kvpass
+from kvpass import parallel_setup
 from kvpass.kernels.cpu import contention, threads
 from kvpass.kernels.cpu.contention import Contention
 from kvpass.kernels.cpu.extension import native
@@ -79,6 +80,15 @@ def test_a_system_without_control_groups_has_no_quota(tmp_path):
 def test_a_part_of_a_cpu_counts_as_one(monkeypatch):
     monkeypatch.setattr(threads, "_recent_quota", lambda second: 0.5)
     assert threads.usable_cpus() == 1
+
+
+def test_the_ranks_on_a_machine_share_its_quota(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(4096), raising=False)
+    monkeypatch.setattr(parallel_setup, "cpu_quota", lambda: 6)
+    torch.set_num_threads(32)
+    parallel_setup.share_cores()
+    assert torch.get_num_threads() == 3
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="there are no affinity masks")
