@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import multiprocessing
+import os
 import pydoc_data.topics
 import secrets
 import time
@@ -47,11 +48,11 @@ def _many_threads(call: Callable[[], None]) -> Iterator[None]:
 def _beside_a_twin(call: Callable[[], None]) -> Iterator[None]:
     """Another process makes the same call, again and again."""
     forks = multiprocessing.get_context("fork")
-    has_begun = forks.Event()
+    has_begun, parent = forks.Event(), os.getpid()
 
     def repeat() -> None:
         has_begun.set()
-        while True:
+        while os.getppid() == parent:
             call()
 
     (twin := forks.Process(target=repeat, daemon=True)).start()
