@@ -48,8 +48,9 @@ void store_token(const StoreKV& op, Index token, Index kv_head, Index block, Ind
 }
 
 inline void run(const StoreKV& op, const Step& step, Index, Worker& worker) {
-  // Neighbouring tasks take different heads, as neighbouring tokens' keys share cache lines.
-  for_each_task(worker, Index(step.tiles.size()) * op.kv.kv_heads, [&](Index task) {
+  // Neighbouring tasks take different heads, as neighbouring tokens' keys share cache lines. A thread takes a
+  // run of them, so that threads write to different blocks and do not all wait for the same new page.
+  for_each_row(worker, Index(step.tiles.size()) * op.kv.kv_heads, [&](Index task) {
     const QueryTile& tile = step.tiles[task / op.kv.kv_heads];
     with_type(op.kv.keys.dtype, [&](auto type) {
       for (Index token = tile.first_row; token < tile.first_row + tile.rows; ++token) {
