@@ -30,6 +30,9 @@ class Request:
     # [tokens, width], in the place of its first ids, which are then 0. Its salt has to name them.
     embeddings: Tensor | None = None
     switch: Switch | None = None
+    # A random name for a sender who has no salt, and so does not trust the others who have none. Requests of
+    # different clients share whole blocks and whole texts, and no drafts: a guess at one token shows nothing.
+    client: bytes | None = None
     seeks_chunks: bool = False  # its prompt may borrow known text, and has not been searched for that yet
     computed: int = 0  # how many tokens have their KV
     logits: Tensor | None = None  # [vocabulary], after its last token
@@ -39,6 +42,7 @@ class Request:
     # Where each BLOCK_SIZE positions stay. The first are those of its entries; the rest are its own.
     blocks: list[Block] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
+    published: list[Entry] = field(default_factory=list)  # the ends of a client's whole texts, for the disk
     # With quantised KV: exact blocks for the positions that are not sealed yet, from `first_open` on.
     open_blocks: list[Block] = field(default_factory=list)
     # The positions whose KV comes from other texts. From the first of them on, all its KV is approximate.
@@ -60,6 +64,11 @@ class Request:
         return self.borrowed[0].start // BLOCK_SIZE if self.borrowed else None
 
     @property
+    def scope(self) -> Salt:
+        """What drafters learn from a text serves only the requests of its scope."""
+        return self.client or self.salt
+
+    @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
 
@@ -76,7 +85,7 @@ class Request:
     def twin(self) -> "Request":
         """With the same text, and no KV yet."""
         given = self.chunk, self.salt, self.longest, self.is_private, self.embeddings, self.switch
-        return Request(self.tokens.copy(), *given)
+        return Request(self.tokens.copy(), *given, self.client)
 
     @property
     def first_open(self) -> int:

@@ -75,10 +75,11 @@ class Scheduler:
 
     def will_compute_more_of(self, request: Request, cached: int) -> bool:
         """Whether the request had better wait, as others are about to compute what it needs next."""
-        end = cached + _WORTH_A_WAIT
-        return end < len(request.tokens) and any(
+        soon, block_end = cached + _WORTH_A_WAIT, blocks_for(cached + 1) * BLOCK_SIZE
+        return soon < len(request.tokens) and any(
             other.salt == request.salt
-            and other.computed < end
+            and other.computed < (end := soon if other.client == request.client else block_end)
+            and end < len(request.tokens)
             and other.tokens[cached:end] == request.tokens[cached:end]
             and other.tokens[:cached] == request.tokens[:cached]
             for other in self._requests

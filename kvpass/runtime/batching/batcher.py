@@ -19,6 +19,8 @@ class Job(ABC):
     most_tokens: int  # new ones
     salt: str | None = None
     scores_prompt: bool = False  # it wants the logits after each of the prompt's tokens, and so reuses no KV
+    # The jobs of one sender's call have the same random name. Without a salt they trust no others.
+    client: bytes | None = None
     is_cancelled: bool = field(default=False, init=False)  # any thread may set it
     reused_tokens: int = field(default=0, init=False)
 

@@ -1,5 +1,6 @@
 """Continuous batching: jobs join and leave at every step, and the youngest give way when KV runs out."""
 
+from collections import Counter
 from contextlib import suppress
 
 import torch
@@ -38,6 +39,7 @@ class ContinuousBatcher(Batcher):
             self._end(job)
         while self.waiting and len(self.running) < self._seats:
             self._seat(self.waiting.popleft())
+        self._share_seats()
         try:
             stepped = self._step()
         except OutOfRoom as error:
@@ -48,6 +50,18 @@ class ContinuousBatcher(Batcher):
         else:
             for job in stepped:
                 self._hand_out(job)
+
+    def _share_seats(self) -> None:
+        """A client that has no seat takes one from the client with the most, if that has several."""
+        if not self.waiting:
+            return
+        seats = Counter(job.client for job in self.running)
+        for job in self.waiting.copy():
+            if seats and not seats[job.client] and seats[richest := max(seats, key=seats.__getitem__)] > 1:
+                self.waiting.remove(job)
+                self._pause(next(other for other in reversed(self.running) if other.client == richest))
+                self._seat(job)
+                seats.update({richest: -1, job.client: 1})
 
     def _seat(self, job: Job) -> None:
         if job not in self._requests:
@@ -61,6 +75,9 @@ class ContinuousBatcher(Batcher):
                 return
             if job.scores_prompt:
                 request.is_private, request.seeks_chunks = True, False
+            if job.client and not job.salt:
+                # Borrowed KV would carry all that stood before it in another client's text.
+                request.client, request.seeks_chunks = job.client, False
             self._requests[job] = request
         self.running.append(job)
 
@@ -101,6 +118,8 @@ class ContinuousBatcher(Batcher):
             return
         job.reused_tokens = request.reuse.tokens if request.reuse else 0
         try:
+            if len(request.tokens) == len(job.prompt):
+                self._publish(request)
             while (
                 request.logits is not None
                 and (token := job.choose(request.logits[: self.vocabulary])) is not None
@@ -108,21 +127,31 @@ class ContinuousBatcher(Batcher):
                 request.tokens.append(token)
                 if not (self._speculator and self._speculator.follow([request])):
                     return
+            if len(request.tokens) > len(job.prompt):
+                self._publish(request)
         except Exception as error:
             self._end(job, error)
         else:
             self._end(job)
 
+    def _publish(self, request: Request) -> None:
+        """A whole prompt, and then the whole of it with its reply, is what other clients may find."""
+        if request.client:
+            with self._engine.exclusive() as cache:
+                cache.publish(request)
+
     def _make_room(self, error: OutOfRoom) -> None:
-        """A paused job's KV stays in the cache until its room is needed. What is lost is computed again."""
-        job = self.running[-1]
         if len(self.running) == 1:
-            self._end(job, error)
+            self._end(self.running[0], error)
             return
+        self._pause(self.running[-1])
+        self._seats = len(self.running)
+
+    def _pause(self, job: Job) -> None:
+        """Its KV stays in the cache until the room is needed. What is lost is computed again."""
         self.pauses += self._requests[job].logits is not None
         self._let_go(job)
         self.waiting.appendleft(job)
-        self._seats = len(self.running)
 
     def _end(self, job: Job, error: Exception | None = None) -> None:
         self._let_go(job)

@@ -139,7 +139,8 @@ class DiskTier:
         now, has_siblings = time.time_ns(), True
         for depth, (path, entry) in enumerate(chain.items()):
             if not path.exists():
-                if may_write and has_siblings and not (entry.block.sealed or self._codec):
+                replaces = entry.replaces_beginnings and not (entry.block.sealed or self._codec)
+                if may_write and has_siblings and replaces:
                     self._remove_beginnings(entry)
                 has_siblings = False  # what follows a new block is new too
                 if not (may_write and self._write(path, entry, chain)):

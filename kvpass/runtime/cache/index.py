@@ -35,6 +35,7 @@ class Entry:
     is_restored: bool = False  # it was compact once, or follows a block that was
     uses: int = 0
     warmed: bool = False  # the end of a text that many prompts are expected to begin with
+    replaces_beginnings: bool = True  # shorter entries that it begins with are dropped for it
     holders: int = 0  # requests and pins; whoever holds an entry holds all those before it
 
 

@@ -1,5 +1,10 @@
-"""Starts a request from the longest prefix that memory, a lower tier or another request has."""
+"""Starts a request from the longest prefix that memory, a lower tier or another request has.
 
+A request that has a `client` takes another's block whole or not at all. It is looked up by its own tokens'
+addresses alone, so it does the same work however much of a block it has guessed.
+"""
+
+from collections.abc import Iterator
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -10,7 +15,7 @@ from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.runtime.cache.disk import DiskTier
 from kvpass.runtime.cache.host import HostTier
 from kvpass.runtime.cache.index import Entry
-from kvpass.runtime.cache.prefix import Prefix, Tokens, block_tokens, common_tokens, count_tokens
+from kvpass.runtime.cache.prefix import TOKEN_BYTES, Prefix, Tokens, block_tokens, common_tokens, count_tokens
 from kvpass.runtime.cache.prefix_cache import PrefixCache
 from kvpass.runtime.cache.reuse import Reuse
 from kvpass.runtime.parallel.ranks import ALONE, Ranks
@@ -56,8 +61,12 @@ def reuse(cache: PrefixCache, request: Request, ranks: Ranks = ALONE) -> Reuse:
 
     tokens = block_tokens(request.tokens, start // BLOCK_SIZE)
     # Before anything is copied, as making room for that may evict.
-    evicted = cache.index.evicted_tokens(parent, tokens)
-    sealed = _nearest_listed(cache, parent, tokens, sealed=True)
+    evicted, sealed = 0, _Sibling()
+    if request.client:
+        cache.reserve(request, start + 1)
+    else:
+        evicted = cache.index.evicted_tokens(parent, tokens)
+        sealed = _nearest_listed(cache, parent, tokens, sealed=True)
     exact = _nearest_exact(cache, parent, request, start)
     if loaded := _load_part(cache, request, parent, tokens, ranks, more_than=exact.common):
         exact, tier = loaded
@@ -82,15 +91,31 @@ def _nearest_listed(cache: PrefixCache, parent: Prefix, tokens: Tokens, sealed: 
     return _Sibling.of(entry.tokens, tokens, entry) if entry else _Sibling()
 
 
+def _longest_whole(cache: PrefixCache, parent: Prefix, tokens: Tokens) -> _Sibling:
+    for beginning in _beginnings(tokens, more_than=0):
+        if (entry := cache.index.find(parent, beginning)) and not entry.block.sealed:
+            return _Sibling.of(beginning, tokens, entry)
+    return _Sibling()
+
+
+def _beginnings(tokens: Tokens, more_than: int) -> Iterator[Tokens]:
+    """The longest first."""
+    return (tokens[: count * TOKEN_BYTES] for count in range(count_tokens(tokens), more_than, -1))
+
+
 def _nearest_exact(cache: PrefixCache, parent: Prefix, request: Request, start: int) -> _Sibling:
     """Among the listed blocks, and those that running requests are still filling."""
-    tokens = block_tokens(request.tokens, start // BLOCK_SIZE)
-    best, index = _nearest_listed(cache, parent, tokens, sealed=False), start // BLOCK_SIZE
+    tokens = block_tokens(request.tokens, index := start // BLOCK_SIZE)
+    if request.client:
+        best = _longest_whole(cache, parent, tokens)
+    else:
+        best = _nearest_listed(cache, parent, tokens, sealed=False)
     for other in cache.requests:
         # Batches are large, and most of their rows fail on the one token that would beat the best so far.
         at = start + best.common
         if (
-            at < other.computed < start + BLOCK_SIZE
+            other.client == request.client
+            and at < other.computed < start + BLOCK_SIZE
             and other.tokens[at : at + 1] == request.tokens[at : at + 1]
         ):
             theirs = _Sibling.of(block_tokens(other.tokens, index, other.computed), tokens, other)
@@ -146,10 +171,11 @@ def _load_part(
 ) -> tuple[_Sibling, _Tier] | None:
     best = None
     for tier in cache.lower_tiers:
-        theirs = tier.nearest(parent, tokens, more_than)
-        payload = None if theirs is None else tier.read(parent, theirs, sealed=False)
-        if ranks.agree("reading a block", (theirs, payload is None)) and theirs and payload is not None:
-            best, more_than = (tier, theirs, payload), common_tokens(theirs, tokens)
+        for theirs in _beginnings(tokens, more_than) if request.client else [tier.nearest(parent, tokens, more_than)]:
+            payload = None if theirs is None else tier.read(parent, theirs, sealed=False)
+            if ranks.agree("reading a block", (theirs, payload is None)) and theirs and payload is not None:
+                best, more_than = (tier, theirs, payload), common_tokens(theirs, tokens)
+                break
     if best is None:
         return None
     tier, theirs, payload = best

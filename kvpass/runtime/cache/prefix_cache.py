@@ -179,7 +179,8 @@ class PrefixCache:
 
     def copy_part(self, request: Request, source: Entry | Request, end: int) -> bool:
         """Copy-on-write, up to the position `end`. False if the copy has no room beside its source."""
-        listed = [source] if isinstance(source, Entry) else []
+        # A client has its block already. Holding the source would show in the order of evictions.
+        listed = [source] if isinstance(source, Entry) and not request.client else []
         for entry in listed:
             self._use(request, entry)
         try:
@@ -254,6 +255,24 @@ class PrefixCache:
         self.advance(request, verified.start + len(path))
         self.trim(request)
 
+    def publish(self, request: Request) -> None:
+        """A client's text is whole as it stands. Lists a copy of its last block, if that has room."""
+        self.settle(request)
+        index, rest = divmod(request.computed, BLOCK_SIZE)
+        if not rest or self.parent_of(request, index) is None:
+            return
+        try:
+            [copy] = self.budget.take([False])
+        except Shortage:
+            return
+        self.storage.copy(request.unfinished_block, copy)
+        if entry := self._list(request, index, copy):
+            self._use(request, entry)
+            self.index.release([entry])
+            request.published.append(entry)
+        if entry is None or entry.block != copy:
+            self.budget.free([copy])
+
     def release(self, request: Request, warmed: bool = False, keep: bool = True) -> None:
         """Keeps the request's KV for later ones, or else only what is listed. Harmless if it has none."""
         if request not in self.requests:
@@ -261,13 +280,16 @@ class PrefixCache:
         self.settle(request)
         own = [*request.blocks[len(request.entries) :], *request.open_blocks]
         index, rest = divmod(request.computed, BLOCK_SIZE)
-        if keep and rest and (entry := self._list(request, index, request.unfinished_block)):
+        # A client's text may have been stopped anywhere, so its last block is left to `publish`.
+        keeps_all = keep and not request.client
+        if keeps_all and rest and (entry := self._list(request, index, request.unfinished_block)):
             self._extend(request, entry)
             entry.warmed |= warmed
             own = [block for block in own if block != entry.block]
         if keep and self.disk:
-            self.disk.store(request.entries[: request.exact_blocks])
-        if keep and self.sources and request.entries and request.embeddings is None:
+            published = filter(self.index.lists, request.published)
+            self.disk.store([*request.entries[: request.exact_blocks], *published])
+        if keeps_all and self.sources and request.entries and request.embeddings is None:
             self.sources.add(
                 request.salt, request.entries, request.tokens[: request.computed], request.borrowed
             )
@@ -315,7 +337,7 @@ class PrefixCache:
 
     def _detach(self, request: Request) -> None:
         request.blocks, request.open_blocks, request.entries, request.computed = [], [], [], 0
-        request.verified, request.borrowed, request.is_restored = None, [], False
+        request.verified, request.borrowed, request.published, request.is_restored = None, [], [], False
         del self.requests[request]
 
     def trim(self, request: Request) -> None:
@@ -349,11 +371,13 @@ class PrefixCache:
             return None
         tokens = block_tokens(request.tokens, index, request.computed)
         earlier = self.index.nearest(parent, tokens, block.sealed)
-        if earlier and earlier.tokens.startswith(tokens):
+        # Between clients no entry stands in for a shorter one: its absence would show how the longer begins.
+        if earlier and (earlier.tokens == tokens if request.client else earlier.tokens.startswith(tokens)):
             return earlier
         place = request.place_of(index) if count_tokens(tokens) == BLOCK_SIZE else None
         if entry := self.index.add(parent, tokens, block, place, request.is_restored):
-            for beginning in self.index.beginnings(parent, tokens):
+            entry.replaces_beginnings = not request.client
+            for beginning in self.index.beginnings(parent, tokens) if entry.replaces_beginnings else ():
                 # A sealed block cannot stand in for a part of itself.
                 if not (beginning.holders or (block.sealed and beginning.warmed)):
                     entry.uses = max(entry.uses, beginning.uses - 1)

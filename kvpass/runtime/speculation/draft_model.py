@@ -52,7 +52,7 @@ class DraftModel(Drafter):
 
     def _follow(self, request: Request, path: Path) -> Request:
         """Gives the twin the request's text and the path. It keeps the KV of what they had in common."""
-        twin = self._twins.setdefault(request, Request([], salt=request.salt))
+        twin = self._twins.setdefault(request, Request([], salt=request.salt, client=request.client))
         if request.is_long and self._engine.decoder.plan.last_position and not twin.tokens:
             twin.make_long()
         agreed, vocabulary = self._agreed.get(request, 0), self._engine.decoder.vocabulary

@@ -9,6 +9,7 @@ from kvpass.runtime.request import Request
 from kvpass.runtime.speculation.likeliest import Expected
 
 Path = tuple[int, ...]  # draft tokens that would follow a request's own
+MOST_SCOPES = 64  # of which a table by scope keeps the latest
 
 
 class Kind(NamedTuple):
@@ -25,7 +26,7 @@ class Clue(NamedTuple):
 
 
 class Drafter(ABC):
-    """What it learns under one salt must not show under another."""
+    """What it learns in one `request.scope` must not show in another."""
 
     # A dear drafter is timed, and asked only where that is likely to pay.
     is_dear = False

@@ -56,10 +56,10 @@ class Speculator:
         self._engine = engine
         self._experience = experience
         self._drafters = [*experience.drafters, *more_drafters]
-        self._controller = Controller(self._drafters, experience.acceptance, in_lockstep)
+        self._in_lockstep = in_lockstep
         self._trees: dict[Request, GrowingTree] = {}  # each request's latest
         self._read: dict[Request, int] = {}  # how many of its tokens the drafters have seen
-        self._steps_in_vain = 0
+        self._start_afresh()
 
     def follow(self, requests: Sequence[Request]) -> bool:
         if has_followed := self._engine.follow(requests):
@@ -102,6 +102,8 @@ class Speculator:
             for request in requests:
                 self._trees.pop(request, None)
                 self._read.pop(request, None)
+            if not self._read:
+                self._start_afresh()  # so that a later request's pace says nothing of these
             for drafter in self._drafters:
                 drafter.finish(requests)
 
@@ -110,6 +112,10 @@ class Speculator:
 
     def __exit__(self, *_: object) -> None:
         self.finish(list(self._read))
+
+    def _start_afresh(self) -> None:
+        self._controller = Controller(self._drafters, self._experience.acceptance, self._in_lockstep)
+        self._steps_in_vain = 0
 
     def _new_tree(self, request: Request) -> GrowingTree:
         if request not in self._trees and request.logits is not None:
@@ -131,7 +137,7 @@ class Speculator:
             for depth, token in enumerate(came):
                 if not (clues := tree.clues.get(tuple(came[:depth]))):
                     break
-                trust = self._experience.acceptance.learn(clues, trust, token)
+                trust = self._experience.acceptance.learn(clues, trust, token, request.scope)
         for drafter in self._drafters:
             drafter.read(request, start)
         self._read[request] = len(request.tokens)

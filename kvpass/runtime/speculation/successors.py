@@ -32,7 +32,7 @@ class Successors(Drafter):
                 else request.tokens[max(0, verified.start - 1) : verified.start]
             )
             for context in {(tokens[node],), (*before, tokens[node])}:
-                self._add(hash((request.salt, context)), after)
+                self._add(hash((request.scope, context)), after)
 
     def clues(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Clue]]:
         return [
@@ -40,7 +40,7 @@ class Successors(Drafter):
                 Clue(token, kind, chance)
                 for length, kind in _KINDS.items()
                 for token, chance in self._find(
-                    hash((request.salt, context_of(request, path, length)))
+                    hash((request.scope, context_of(request, path, length)))
                 ).items()
             ]
             for request, path in zip(requests, paths, strict=True)

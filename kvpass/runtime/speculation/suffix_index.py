@@ -38,37 +38,37 @@ class SuffixIndex(Drafter):
             if len(run) < _RUN or not all(self._knows(request, position) for position in run[::-_LONGEST]):
                 for position in run:
                     self._add(
-                        request.salt, tuple(tokens[max(0, position - _LONGEST) : position]), tokens[position]
+                        request.scope, tuple(tokens[max(0, position - _LONGEST) : position]), tokens[position]
                     )
 
     def clues(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Clue]]:
         return [
-            self._clues(r.salt, context_of(r, path, _LONGEST))
+            self._clues(r.scope, context_of(r, path, _LONGEST))
             for r, path in zip(requests, paths, strict=True)
         ]
 
-    def _clues(self, salt: Salt, context: Path) -> list[Clue]:
+    def _clues(self, scope: Salt, context: Path) -> list[Clue]:
         """Each token counts once, for the longest suffix that it followed."""
         clues: dict[int, Clue] = {}
         for length in _ODDS:
-            if length <= len(context) and (entry := self._find(salt, context[-length:])):
+            if length <= len(context) and (entry := self._find(scope, context[-length:])):
                 kinds = _MIXED if entry & _IS_MIXED else _SURE
                 clues.setdefault(entry & _TOKEN, Clue(entry & _TOKEN, kinds[length]))
         return list(clues.values())
 
     def _knows(self, request: Request, position: int) -> bool:
-        entry = self._find(request.salt, tuple(request.tokens[max(0, position - _LONGEST) : position]))
+        entry = self._find(request.scope, tuple(request.tokens[max(0, position - _LONGEST) : position]))
         return entry > 0 and entry & _TOKEN == request.tokens[position]
 
-    def _find(self, salt: Salt, suffix: Path) -> int:
-        key = hash((salt, suffix))
+    def _find(self, scope: Salt, suffix: Path) -> int:
+        key = hash((scope, suffix))
         entry: int = self._entries[key % _ENTRIES]
         return entry if entry & _CHECK == key & _CHECK else 0
 
-    def _add(self, salt: Salt, context: Path, token: int) -> None:
+    def _add(self, scope: Salt, context: Path, token: int) -> None:
         for length in _ODDS:
             if length <= len(context):
-                key = hash((salt, context[-length:]))
+                key = hash((scope, context[-length:]))
                 new, old = key & _CHECK | token & _TOKEN, self._entries[key % _ENTRIES]
                 is_mixed = old != new and old & _CHECK == key & _CHECK
                 self._entries[key % _ENTRIES] = new | _IS_MIXED if is_mixed else new
