@@ -39,6 +39,16 @@ def post(port: int, body: bytes, most_events: int | None = None) -> Streamed:
         return Streamed(response.status, text, tokens, first or time.perf_counter() - start)
 
 
+def status_of(port: int, route: str, body: bytes, is_chunked: bool) -> tuple[int, str]:
+    """And the error's message, of a request that is not streamed. A chunked body is framed already."""
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=90)) as connection:
+        connection.request(
+            "POST", f"/v1/{route}", body, {"Transfer-Encoding": "chunked"} if is_chunked else {}
+        )
+        response = connection.getresponse()
+        return response.status, json.load(response).get("error", {}).get("message", "")
+
+
 def body_for(messages: list[dict[str, str]], tokens: int, **fields: Any) -> bytes:
     streaming = {"stream": True, "stream_options": {"include_usage": True}}
     return json.dumps(
@@ -63,7 +73,8 @@ class KvpassServer:
         ]
         self._process = subprocess.Popen([*command, "--strict", *flags], stdout=subprocess.PIPE)
         atexit.register(self.close)
-        self.port = urlsplit(json.loads(self._process.stdout.readline())["url"]).port
+        ready = json.loads(self._process.stdout.readline())
+        self.port, self.context = urlsplit(ready["url"]).port, ready["context"]
 
     def metric(self, name: str) -> float:
         with closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:

@@ -13,13 +13,15 @@ from typing import Any
 
 import psutil
 
-from benchmarks.clients import KvpassServer, Streamed, body_for, post
+from benchmarks.clients import KvpassServer, Streamed, body_for, post, status_of
+from benchmarks.heavy_requests import heavy_requests
 from benchmarks.llama_cpp import LlamaServer
 from benchmarks.machine import describe_cpu
 from kvpass.sizes import format_size
 
 CLIENTS, REPLY_TOKENS = 16, 128
 CHATS, TURNS, TURN_TOKENS, SYSTEM_WORDS = 8, 5, 48, 450
+MOST_SHORT = 200  # requests beside a heavy one
 _WORDS = " ".join(pydoc_data.topics.topics.values()).split()
 _FORMS = ("Write a story about", "Explain to a child", "Write a short history of", "Give ten facts about")
 _SUBJECTS = (
@@ -29,7 +31,7 @@ _QUESTIONS = [f"{form} {subject}." for form in _FORMS for subject in _SUBJECTS.s
 
 
 def main() -> None:
-    tests = {test.__name__: test for test in (throughput, chats, soak)}
+    tests = {test.__name__: test for test in (throughput, chats, soak, heavy)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tests", nargs="+", choices=list(tests), default=list(tests))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
@@ -115,6 +117,29 @@ def soak(args: argparse.Namespace) -> None:
     pauses, left = map(server.metric, ("kvpass_pauses_total", "kvpass_cancelled_choices_total"))
     print(f"Statuses, 0 where none was awaited: {dict(sorted(statuses.items()))}.")
     print(f"{pauses:.0f} pauses, {left:.0f} choices cancelled.")
+    server.close()
+
+
+def heavy(args: argparse.Namespace) -> None:
+    """Each heavy request's status, the seconds that it took at most, and the longest wait of short ones."""
+    server, numbers = _ours(args, "kvpass"), itertools.count()
+
+    def short() -> float:
+        return _checked(
+            post(server.port, body_for([_user(f"What is {next(numbers)} + 1?")], 1))
+        ).first_token_s
+
+    print(f"| alone | | | {max(short() for _ in range(5)):.2f} |")
+    with ThreadPoolExecutor(1) as pool:
+        for name, *request in heavy_requests(server.context):
+            start, answer, waits = time.perf_counter(), pool.submit(status_of, server.port, *request), []
+            while not waits or not (answer.done() or len(waits) == MOST_SHORT):
+                waits.append(short())
+            status, message = answer.result()
+            print(
+                f"| {name} | {status} | {time.perf_counter() - start:.1f} | {max(waits):.2f} | {message}",
+                flush=True,
+            )
     server.close()
 
 

@@ -1,23 +1,21 @@
 """Texts and chats, as users give them, to token ids."""
 
+import functools
 from typing import Any
 
+import torch
 from jinja2 import TemplateError
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from kvpass.control_tokens import ControlTokens
 from kvpass.errors import KVPassError
 
 Prompt = str | list[dict[str, Any]]
+Chat = tuple[list[dict[str, Any]], list[dict[str, Any]] | None]  # messages and tools
 
 
-def encode(
-    tokenizer: PreTrainedTokenizerBase,
-    prompt: Prompt,
-    awaits_reply: bool = True,
-    tools: list[dict[str, Any]] | None = None,
-    variables: dict[str, Any] | None = None,  # for the chat template
-) -> Tensor:
+def encode(tokenizer: PreTrainedTokenizerBase, prompt: Prompt, awaits_reply: bool = True) -> Tensor:
     """[1, tokens]. In a chat's messages, what spells a control token stays text."""
     if isinstance(prompt, str):
         return tokenizer(prompt, return_tensors="pt", verbose=False)["input_ids"]
@@ -27,23 +25,24 @@ def encode(
         )
     if not tokenizer.chat_template:
         raise KVPassError("This model has no chat template. Give it a plain text to continue.")
-    settings = {"return_dict": True, "return_tensors": "pt", "tokenizer_kwargs": {"verbose": False}}
+    ids = ControlTokens(tokenizer).encode(
+        functools.partial(render, tokenizer), (prompt, None), {"add_generation_prompt": awaits_reply}
+    )
+    return torch.tensor([ids], dtype=torch.long)
+
+
+def render(tokenizer: PreTrainedTokenizerBase, chat: Chat, variables: dict[str, Any]) -> str:
+    messages, tools = chat
     try:
-        chat = tokenizer.apply_chat_template(
-            prompt,
-            add_generation_prompt=awaits_reply,
-            sanitize_control_tokens=True,
-            tools=tools,
-            **settings | (variables or {}),
-        )
-    except (TemplateError, TypeError, ValueError, LookupError) as error:
+        return tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **variables)
+    except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
         raise KVPassError(
-            f"The model's chat template refuses these messages ({error}). Change them."
+            f"The model's chat template refuses these messages ({str(error)[:300]}). Change them."
         ) from error
-    return chat["input_ids"]
 
 
 def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    ids = model.generation_config.eos_token_id
-    ids = tokenizer.eos_token_id if ids is None else ids
-    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+    """The generation config's, and the tokenizer's own: many fine-tunes keep their base model's config."""
+    named = model.generation_config.eos_token_id
+    ids = [*([named] if isinstance(named, int) else named or ()), tokenizer.eos_token_id]
+    return [id_ for id_ in dict.fromkeys(ids) if id_ is not None]

@@ -8,6 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 _BROKEN = "\ufffd"  # what a tokenizer makes of half a character
 _LONGEST_CONTEXT = 8
+_MOST_BROKEN = 32  # tokens in a row that end no character
 
 
 class Holdback:
@@ -53,6 +54,17 @@ class Spelling:
         twin = copy.copy(self)
         twin.hidden = {}
         return twin
+
+    def offsets(self, tokens: Sequence[int]) -> list[int]:
+        """Where each token begins in their text."""
+        stream, offsets = TextStream(self.with_specials()), []
+        for token in tokens:
+            offsets.append(stream.length)
+            stream.add(token)
+            # Else bytes that are no text would be spelt again for every token.
+            if len(offsets) % _MOST_BROKEN == 0 and offsets[-_MOST_BROKEN] == stream.length:
+                stream.flush()
+        return offsets
 
     def context_in(self, prompt: Sequence[int]) -> list[int]:
         """The last tokens that spell whole characters. After them a reply's first space is kept."""

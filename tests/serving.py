@@ -69,6 +69,6 @@ class Server:
         """Returns the connection, for the test to drop."""
         data, place = json.dumps(body).encode(), urlsplit(self.url)
         connection = socket.create_connection((place.hostname, place.port))
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {KEY}\r\n"
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {KEY}\r\n"
         connection.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data)
         return connection

@@ -11,6 +11,7 @@ from kvpass.cli.flags import Loading, Model, with_groups
 from kvpass.cli.output import AsJson, show, tell
 from kvpass.errors import KVPassError
 from kvpass.options import Options
+from kvpass.serve.access import Access
 from kvpass.serve.limits import Limits
 from kvpass.sizes import parse_size
 
@@ -31,6 +32,13 @@ def serve(
     ] = 8000,
     api_key: Annotated[
         str | None, typer.Option(metavar="key", envvar="KVPASS_API_KEY", help="That clients must send.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(metavar="origin", help="Whose web pages may use it. May be repeated.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(metavar="name", help="Another name that it answers to. May be repeated."),
     ] = None,
     name: Annotated[
         str | None, typer.Option(metavar="text", help="What clients call the model. By default MODEL.")
@@ -59,7 +67,11 @@ def serve(
             raise KVPassError("The API key is empty, or not plain ASCII. Give another, or leave it out.")
     with _bind(host, port) as bound:
         address, port = bound.getsockname()[:2]
-        if key is None and not ipaddress.ip_address(address).is_loopback:
+        is_loopback = ipaddress.ip_address(address).is_loopback
+        access = Access.of(key, allow_origin or (), allow_host or (), host, is_loopback)
+        if options.reuse == "chunks":
+            tell("note: only requests that name a cache_salt borrow chunks.")
+        if key is None and not is_loopback:
             tell(f"warning: anyone who can reach {address} may use this server. Pass --api-key.")
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         loaded, tokenizer = loading.optimized(model, options)
@@ -70,7 +82,7 @@ def serve(
             show(result, f"Serving {name or model} at {url}, with a context of {context} tokens.", as_json)
 
         limits = Limits(body_bytes, max_context, max_running, max_queue)
-        listening.serve(loaded, tokenizer, name or model, bound, limits, key, announce)
+        listening.serve(loaded, tokenizer, name or model, bound, limits, access, announce)
 
 
 def missing_for_server() -> list[str]:

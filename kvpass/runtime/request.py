@@ -42,7 +42,7 @@ class Request:
     # Where each BLOCK_SIZE positions stay. The first are those of its entries; the rest are its own.
     blocks: list[Block] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
-    published: list[Entry] = field(default_factory=list)  # the ends of a client's whole texts, for the disk
+    published: Entry | None = None  # the end of a client's latest whole text, for the disk
     # With quantised KV: exact blocks for the positions that are not sealed yet, from `first_open` on.
     open_blocks: list[Block] = field(default_factory=list)
     # The positions whose KV comes from other texts. From the first of them on, all its KV is approximate.

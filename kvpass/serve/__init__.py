@@ -1,5 +1,6 @@
 """The OpenAI-compatible server. It needs the extra `kvpass[serve]`, and docs/server.md describes it.
 
-`app` has the routes. A request's `bodies` become, in `service`, a `choice` for each reply. The `worker` runs
-those on the runtime's batcher, and `replies` gives what they yield OpenAI's form. `listening` starts it all.
+`app` has the routes, behind `access`. `parsing` reads a request's `bodies`, which become, in `service`, a
+`choice` for each reply. The `worker` runs those on the runtime's batcher, and `replies` gives what they yield
+OpenAI's form. `listening` starts it all.
 """

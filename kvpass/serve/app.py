@@ -11,15 +11,20 @@ from typing import Any
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from kvpass.serve.bodies import ChatBody, CompletionBody, parse
+from kvpass.serve.access import Access
+from kvpass.serve.bodies import ChatBody, CompletionBody
 from kvpass.serve.choice import Choice
 from kvpass.serve.limits import Limits
 from kvpass.serve.metrics import Metrics
+from kvpass.serve.parsing import parse
 from kvpass.serve.refusal import Refusal, as_refusal
-from kvpass.serve.replies import ChatReply, CompletionReply, Json, Reply
+from kvpass.serve.replies import ChatReply, CompletionReply, Reply
 from kvpass.serve.service import Service
 from kvpass.serve.worker import Worker
 from kvpass.sizes import format_size
@@ -27,8 +32,8 @@ from kvpass.sizes import format_size
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 408: {"Connection": "close"}}
 
 
-def make_app(service: Service, worker: Worker, limits: Limits, api_key: str | None) -> FastAPI:
-    routes = _Routes(service, worker, limits, api_key)
+def make_app(service: Service, worker: Worker, limits: Limits, access: Access) -> ASGIApp:
+    routes = _Routes(service, worker, limits, access.api_key)
     guarded = APIRouter(dependencies=[Depends(routes.check_key)])
     guarded.post("/v1/chat/completions")(routes.chat)
     guarded.post("/v1/completions")(routes.completion)
@@ -38,7 +43,23 @@ def make_app(service: Service, worker: Worker, limits: Limits, api_key: str | No
     app = FastAPI(openapi_url=None, exception_handlers={Refusal: _refused, HTTPException: _misdirected})
     app.include_router(guarded)
     app.api_route("/health", methods=["GET", "HEAD"])(routes.health)
-    return app
+    # Outside the routes, as a preflight carries no key, and a page should be able to read an error too.
+    with_cors = CORSMiddleware(app, access.origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"])
+    return _guarded(with_cors, access)
+
+
+def _guarded(app: ASGIApp, access: Access) -> ASGIApp:
+    """Starlette's TrustedHostMiddleware knows no classes of address, and CORS alone lets a plain POST run."""
+
+    async def guard(scope: Scope, receive: Receive, send: Send) -> None:
+        headers, answer = Headers(scope=scope), app
+        try:
+            access.check(headers.get("host"), headers.get("origin"))
+        except Refusal as refusal:
+            answer = await _refused(Request(scope), refusal)
+        await answer(scope, receive, send)
+
+    return guard
 
 
 class _Routes:
@@ -97,17 +118,20 @@ class _Routes:
         choices_for: Callable[[Any], list[Choice]],
         form: type[Reply],
     ) -> Response:
+        def prepare(data: bytes) -> tuple[ChatBody | CompletionBody, list[Choice]]:
+            body = parse(kind, data, self._service.context)
+            self._worker.check_room(body.n)
+            return body, choices_for(body)
+
         arrived_at = time.perf_counter()
-        body = parse(kind, await _body_of(request, self._limits))
-        self._worker.check_room(body.n)
-        choices = await asyncio.to_thread(choices_for, body)
+        body, choices = await asyncio.to_thread(prepare, await _body_of(request, self._limits))
         pieces = self._worker.submit(choices, functools.partial(self._metrics.count, arrived_at))
         self._watchers.add(watcher := asyncio.create_task(_cancel_when_gone(request, choices)))
         watcher.add_done_callback(self._watchers.discard)
         has_logprobs = body.logprobs is not None and body.logprobs is not False
         reply = form(self._service.name, body, choices, has_logprobs, self._service.grammars.bytes_of)
         if not body.stream:
-            return JSONResponse(await reply.whole(pieces))
+            return Response(await reply.whole(pieces), media_type="application/json")
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(
             _events(reply.chunks(pieces)), headers=headers, media_type="text/event-stream"
@@ -144,11 +168,10 @@ async def _cancel_when_gone(request: Request, choices: list[Choice]) -> None:
         choice.is_cancelled = True
 
 
-async def _events(chunks: AsyncIterator[Json]) -> AsyncIterator[str]:
-    # In ASCII, as some clients end a line at U+2028 and its like.
+async def _events(chunks: AsyncIterator[str]) -> AsyncIterator[str]:
     try:
         async for chunk in chunks:
-            yield f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n"
+            yield f"data: {chunk}\n\n"
     except Exception as error:
         yield f"data: {json.dumps(as_refusal(error).body)}\n\n"
     yield "data: [DONE]\n\n"

@@ -1,14 +1,24 @@
-"""What a request may say. A field that is not here is refused, unless it is null."""
+"""What a request may say. A field that is not here is refused, unless it is null.
 
-import json
-from typing import Annotated, Any, Literal, TypeVar
+A list's or a dict's first error is its only one, as a million of them would take seconds to build.
+"""
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import from_json
+import re
+from typing import Annotated, Any, Literal
 
-from kvpass.serve.refusal import Refusal
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 MOST_CHOICES, MOST_STOPS, LONGEST_STOP, MOST_LOGPROBS, MOST_TOOLS = 128, 16, 1024, 20, 128
+MOST_FIELDS, LONGEST_NAME = 256, 1024
+
+# A template may repeat one for every message, and a salt is hashed in every look-up.
+Name = Annotated[str, Field(max_length=LONGEST_NAME)]
+
+
+def _few_fields(given: Any) -> Any:
+    if isinstance(given, dict) and len(given) > MOST_FIELDS:
+        raise ValueError(f"it has {len(given)} fields, and the limit is {MOST_FIELDS}")
+    return given
 
 
 class Strict(BaseModel):
@@ -17,6 +27,7 @@ class Strict(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:
+        given = _few_fields(given)
         return {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given
 
 
@@ -44,16 +55,25 @@ def _joined_parts(content: Any) -> Any:
 
 def _prompts(prompt: Any) -> Any:
     is_one = isinstance(prompt, str) or (isinstance(prompt, list) and prompt and type(prompt[0]) is int)
+    if isinstance(prompt, list) and not is_one and len(prompt) > MOST_CHOICES:
+        raise ValueError(f"there are {len(prompt)} prompts, and the limit is {MOST_CHOICES}")
     return [prompt] if is_one else prompt
 
 
+def _biases(given: Any) -> Any:
+    for token, bias in given.items() if isinstance(given, dict) else ():
+        if not (re.fullmatch("[0-9]{1,9}", token) and type(bias) in (int, float) and -100 <= bias <= 100):
+            raise ValueError(f"{token[:40]!r} must be a token id, with a number from -100 to 100")
+    return given
+
+
 class CalledFunction(Tolerant):
-    name: str
+    name: Name
     arguments: str = "{}"
 
 
 class ToolCall(Tolerant):
-    id: str = ""
+    id: Name = ""
     type: Literal["function"] = "function"
     function: CalledFunction
 
@@ -61,9 +81,9 @@ class ToolCall(Tolerant):
 class Message(Tolerant):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str | None, BeforeValidator(_joined_parts)] = None
-    name: str | None = None
-    tool_calls: list[ToolCall] = []
-    tool_call_id: str | None = None
+    name: Name | None = None
+    tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    tool_call_id: Name | None = None
     audio: None = None
     function_call: None = None
 
@@ -119,6 +139,10 @@ class StreamOptions(Strict):
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Stops = Annotated[
+    list[Annotated[str, Field(max_length=LONGEST_STOP)]], Field(max_length=MOST_STOPS, fail_fast=True)
+]
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
 
 
 class Body(Strict):
@@ -128,30 +152,26 @@ class Body(Strict):
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    stop: Annotated[list[Annotated[str, Field(max_length=LONGEST_STOP)]], BeforeValidator(_listed)] = Field(
-        [], max_length=MOST_STOPS
-    )
+    stop: Annotated[Stops, BeforeValidator(_listed)] = []
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: Share | None = None
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
-    logit_bias: dict[
-        Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
-    ] = {}
+    logit_bias: Annotated[dict[str, float], BeforeValidator(_biases)] = {}
     response_format: ResponseFormat = ResponseFormat()
     # Beyond OpenAI's.
     top_k: int | None = Field(None, ge=-1, lt=2**31)
     min_p: Share | None = None
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     ignore_eos: bool = False
-    cache_salt: str | None = None
+    cache_salt: Name | None = None
     # These ask nothing of the reply.
     user: str | None = None
 
 
 class CompletionBody(Body):
-    prompt: Annotated[list[str] | list[list[int]], BeforeValidator(_prompts)] = Field(min_length=1)
+    prompt: Annotated[list[str] | list[TokenIds], BeforeValidator(_prompts)] = Field(min_length=1)
     max_tokens: int | None = Field(None, ge=0)
     logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
     echo: bool = False
@@ -160,17 +180,18 @@ class CompletionBody(Body):
 
 
 class ChatBody(Body):
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
-    tools: list[Tool] = Field([], max_length=MOST_TOOLS)
+    tools: list[Tool] = Field([], max_length=MOST_TOOLS, fail_fast=True)
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
-    modalities: list[Literal["text"]] = ["text"]
+    modalities: list[Literal["text"]] = Field(["text"], fail_fast=True)
     store: Literal[False] = False
-    chat_template_kwargs: dict[str, bool | int | float | str] = {}  # beyond OpenAI's
+    # Beyond OpenAI's.
+    chat_template_kwargs: Annotated[dict[str, bool | int | float | str], BeforeValidator(_few_fields)] = {}
     # These ask nothing of the reply.
     metadata: dict[str, Any] = {}
     prediction: dict[str, Any] = {}
@@ -178,27 +199,3 @@ class ChatBody(Body):
     prompt_cache_retention: str | None = None
     safety_identifier: str | None = None
     service_tier: str | None = None
-
-
-Kind = TypeVar("Kind", bound=Body)
-
-
-def parse(kind: type[Kind], data: bytes) -> Kind:
-    try:
-        # pydantic's reader, unlike Python's, refuses lone surrogates and endless nesting.
-        given = from_json(data.decode(json.detect_encoding(data)), allow_inf_nan=False)
-    except (ValueError, TypeError) as error:
-        raise Refusal(f"The body is not JSON: {error}.") from None
-    if not isinstance(given, dict):
-        raise Refusal("The body must be a JSON object.")
-    try:
-        return kind.model_validate(given)
-    except ValidationError as error:
-        errors = error.errors(include_input=False)
-    # Of a union's members, the one that the value came closest to.
-    first = max((e for e in errors if e["loc"][:1] == errors[0]["loc"][:1]), key=lambda e: len(e["loc"]))
-    # A union's members are named in the path, and mean nothing to a client.
-    param = ".".join(str(part)[:80] for part in first["loc"] if "[" not in str(part) and part != "Tool")
-    if first["type"] in ("extra_forbidden", "none_required"):
-        raise Refusal(f"This server does not support {param}. Leave it out.", param, "unsupported_parameter")
-    raise Refusal(f"{param}: {first['msg'].removeprefix('Value error, ')}.", param, "invalid_value")

@@ -2,16 +2,23 @@
 
 import inspect
 import json
-from collections.abc import Sequence
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from kvpass.prompts import encode
+from kvpass.control_tokens import ControlTokens
+from kvpass.prompts import Chat, render
 from kvpass.serve.bodies import Message, Tool
 from kvpass.serve.call_syntax import PROMPTED, Call, Messages, syntax_of
+from kvpass.serve.context import Context
+from kvpass.serve.parsing import JsonReader
 from kvpass.serve.refusal import Refusal
 
+RENDERING_SECONDS = 30
 _INSTRUCTIONS = """You can call these functions:
 <tools>
 {tools}
@@ -22,12 +29,14 @@ Its result comes back in <tool_response> tags. If no function is needed, answer 
 
 
 class ChatFormat:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, end_tokens: Sequence[int]) -> None:
-        self._tokenizer = tokenizer
-        own = syntax_of(self._render, list(filter(None, (tokenizer.decode([end]) for end in end_tokens))))
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, end_tokens: Sequence[int], context: Context
+    ) -> None:
+        self._tokenizer, self._context, self._controls = tokenizer, context, ControlTokens(tokenizer)
+        own = syntax_of(self._probe, list(filter(None, (tokenizer.decode([end]) for end in end_tokens))))
         self.syntax, self._knows_tools = own or PROMPTED, own is not None
         probe = [{"role": "system", "content": "Ω"}, {"role": "user", "content": "Hello"}]
-        self._knows_system = "Ω" in (self._render(probe, None) or "")
+        self._knows_system = "Ω" in (self._probe(probe, None) or "")
 
     def encode(
         self, messages: Sequence[Message], tools: Sequence[Tool], variables: dict[str, Any]
@@ -36,29 +45,59 @@ class ChatFormat:
         if taken := variables.keys() & {
             "messages",
             "self",
+            *self._tokenizer.special_tokens_map,
             *inspect.signature(self._tokenizer.apply_chat_template).parameters,
         }:
             raise Refusal(
                 f"chat_template_kwargs may not set {min(taken)}. Leave it out.", "chat_template_kwargs"
             )
+        texts = [*(message.content for message in messages), *(tool.function.description for tool in tools)]
+        self._context.check_characters(sum(map(len, filter(None, texts))), "messages")
         described = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in tools]
+        reader = JsonReader(self._context.tokens)
         chat = (
-            list(map(_for_template, messages))
+            [_for_template(message, reader) for message in messages]
             if self._knows_tools
             else _with_tools_as_text(messages, described)
         )
         chat = chat if self._knows_system else _without_system(chat)
         shown = described if described and self._knows_tools else None
-        return encode(self._tokenizer, chat, tools=shown, variables=variables)[0].tolist()
+        return self._controls.encode(
+            self._render,
+            (chat, shown),
+            variables | {"add_generation_prompt": True},
+            lambda text: self._context.check_text(text, "messages"),
+        )
 
-    def _render(self, messages: Messages, tools: list[dict[str, Any]] | None) -> str | None:
+    def _render(self, chat: Chat, variables: dict[str, Any]) -> str:
+        with _deadline():
+            return render(self._tokenizer, chat, variables)
+
+    def _probe(self, messages: Messages, tools: list[dict[str, Any]] | None) -> str | None:
         try:
             return self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
         except Exception:  # a template may raise anything at what it does not expect
             return None
 
 
-def _for_template(message: Message) -> dict[str, Any]:
+@contextmanager
+def _deadline() -> Iterator[None]:
+    """Some templates go through all messages for each message. Jinja itself has no way to stop one."""
+    end, profiler = time.monotonic() + RENDERING_SECONDS, sys.getprofile()
+
+    def on_call(*_: object) -> None:
+        if time.monotonic() > end:
+            excess = f"longer than the limit of {RENDERING_SECONDS} s"
+            raise Refusal(f"The chat template takes {excess}. Send fewer messages.", "messages")
+
+    sys.setprofile(on_call)
+    try:
+        yield
+    finally:
+        sys.setprofile(profiler)
+
+
+def _for_template(message: Message, reader: JsonReader) -> dict[str, Any]:
     fields: dict[str, Any] = message.model_dump(exclude_defaults=True) | {
         "role": _role(message),
         "content": message.content or "",
@@ -66,14 +105,14 @@ def _for_template(message: Message) -> dict[str, Any]:
     if message.tool_calls:
         fields["tool_calls"] = [call.model_dump() for call in message.tool_calls]
         for call in fields["tool_calls"]:
-            call["function"]["arguments"] = _parsed(call["function"]["arguments"])
+            call["function"]["arguments"] = _parsed(call["function"]["arguments"], reader)
     return fields
 
 
-def _parsed(arguments: str) -> Any:
+def _parsed(arguments: str, reader: JsonReader) -> Any:
     try:
-        return json.loads(arguments or "{}")
-    except (ValueError, RecursionError):
+        return reader.read(arguments or "{}", "messages")
+    except ValueError:
         return arguments  # as of a call that was cut short
 
 

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -32,6 +32,7 @@ class Piece:
 class Manner:
     """What all choices of a request have in common."""
 
+    client: bytes
     spelling: Spelling
     stops: Collection[str]
     end_tokens: Collection[int]
@@ -47,14 +48,13 @@ class Prompt(NamedTuple):
     tokens: list[int]
     most_tokens: int  # new ones
     echo: str | None = None
+    offsets: Sequence[int] = ()  # where each token begins in the echo, if it is scored
 
 
 class Choice(Job):
     def __init__(self, index: int, given: Prompt, salt: str | None, sampler: Sampler, manner: Manner) -> None:
-        prompt, most_tokens, self._echo_text = given
-        super().__init__(
-            prompt, most_tokens, salt, scores_prompt=given.echo is not None and manner.rivals is not None
-        )
+        prompt, most_tokens, self._echo_text, self._offsets = given
+        super().__init__(prompt, most_tokens, salt, bool(self._offsets), manner.client)
         self.deliver: Callable[[Piece], None] = lambda piece: None
         self.new_tokens = 0
         self.first_token_at: float | None = None
@@ -70,13 +70,18 @@ class Choice(Job):
 
     def score(self, start: int, logits: Tensor) -> None:
         tokens = self.prompt[start + 1 : start + 1 + len(logits)]
-        self._of_prompt[start + 1 :] = chances_of(logits, tokens, self._manner.rivals or 0)
+        chances = enumerate(chances_of(logits, tokens, self._manner.rivals or 0), start + 1)
+        self._of_prompt[start + 1 :] = (chance._replace(offset=self._offsets[i]) for i, chance in chances)
+
+    def is_ready(self) -> bool:
+        return self._sampler.is_ready()
 
     def choose(self, logits: Tensor) -> int | None:
         manner, logits = self._manner, logits.detach().float().cpu()
         if self.first_token_at is None:
             self.first_token_at = time.perf_counter()
-            self._echo()
+            self._piece.text = self._echo_text or ""
+            self._piece.chances += self._of_prompt if self.scores_prompt else ()
         if self.new_tokens == self.most_tokens:
             return None
         token = self._sampler.choose(logits)
@@ -97,6 +102,7 @@ class Choice(Job):
     def end(self, error: Exception | None) -> None:
         # A reply that outgrows all of the cache ends as one that has reached the context's end.
         self._piece.error = None if isinstance(error, OutOfRoom) and self.new_tokens else error
+        self._sampler.close()
         try:
             self._finish()
         except Exception as failure:
@@ -114,20 +120,6 @@ class Choice(Job):
             piece.chances += self._unsaid
         is_whole = self._reason == "stop" and not self._text.has_stopped
         piece.finish_reason = "tool_calls" if piece.calls and is_whole else self._reason
-
-    def _echo(self) -> None:
-        self._piece.text = self._echo_text or ""
-        if self.scores_prompt:
-            spelling = self._manner.spelling
-            text, added = (
-                TextStream(spelling.with_specials()),
-                max(0, len(spelling.of(self.prompt)) - self._echoed),
-            )
-            for chance in self._of_prompt:
-                self._piece.chances.append(
-                    chance._replace(offset=max(0, text.length - added))
-                )  # as a BOS was
-                text.add(chance.token)
 
     def _say(self, text: str) -> None:
         self._piece.text += text

@@ -2,22 +2,28 @@
 
 import json
 import re
+import subprocess
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import llguidance.hf
-import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from transformers import PreTrainedTokenizerBase
 
+from kvpass.serve import schema_trial
 from kvpass.serve.bodies import Function
 from kvpass.serve.call_syntax import CallSyntax
+from kvpass.serve.constraint import Constraint, bad_schema
 from kvpass.serve.refusal import Refusal
 
 # Small models that may write any white space can go on doing so for good.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY = r"/(.|\n)*/"
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
+LONGEST_SCHEMA = 1 << 18  # characters
+# Of one schema, and of all. Shorter ones are not deep or wide enough to need a trial, which takes 0.1 s.
+_HARMLESS, _HARMLESS_TOGETHER = 1 << 11, 1 << 14
 
 
 class Offer(NamedTuple):
@@ -26,38 +32,6 @@ class Offer(NamedTuple):
     functions: Sequence[Function]
     is_required: bool
     allows_several: bool
-
-
-class Constraint:
-    """Of one choice, which may follow any of the matchers. In one grammar their beginnings could clash."""
-
-    def __init__(self, matchers: list[LLMatcher], param: str) -> None:
-        self._matchers, self._param = matchers, param
-
-    def twin(self) -> "Constraint":
-        return Constraint([matcher.deep_copy() for matcher in self._matchers], self._param)
-
-    @property
-    def is_complete(self) -> bool:
-        return all(matcher.is_stopped() for matcher in self._matchers)
-
-    def forbidden(self, vocabulary: int) -> np.ndarray:
-        allowed = [np.frombuffer(matcher.compute_logit_bias(), np.uint8) for matcher in self._matchers]
-        self._check()
-        return np.maximum.reduce(allowed)[:vocabulary] == 0
-
-    def take(self, token: int) -> None:
-        self._matchers = [
-            matcher for matcher in self._matchers if matcher.consume_token(token)
-        ] or self._matchers
-        self._check()
-
-    def _check(self) -> None:
-        for matcher in filter(LLMatcher.is_error, self._matchers):
-            cause = re.sub(r"^at \S+ ", "", matcher.get_error().partition("\n")[0])[:300].rstrip(".")
-            raise Refusal(
-                f"The schema cannot be followed: {cause}. Simplify it.", self._param, "invalid_schema"
-            )
 
 
 class Grammars:
@@ -105,23 +79,21 @@ class Grammars:
         param = "response_format" if offer is None else "tools"
         if self._own is None:
             raise Refusal(f"This model's tokenizer cannot be held to a grammar ({self._obstacle}).", param)
+        _try_out([_arguments_of(function) for function in offer.functions] if offer else [], "tools")
+        _try_out([] if schema is None else [_json(schema)], "response_format")
         grammars = (
             [self._rules_for(offer, has_text=schema is None and not offer.is_required)] if offer else []
         )
         if schema is not None and not (offer and offer.is_required):
             grammars.append([f"start: {_json(schema)}"])
-        constraint = Constraint(
-            [LLMatcher(self._own, "\n".join(rules), log_level=0) for rules in grammars], param
-        )
-        constraint.twin().forbidden(0)  # so that a bad schema is refused before any reply has begun
-        return constraint
+        return Constraint([LLMatcher(self._own, "\n".join(rules), log_level=0) for rules in grammars], param)
 
     def _rules_for(self, offer: Offer, has_text: bool) -> list[str]:
         syntax, literal, functions = self._syntax, self._literal, list(enumerate(offer.functions))
         more = f"({literal(syntax.between)} call)*" if offer.allows_several and syntax.between else ""
         end = f"{more} {literal(syntax.closing)}"
         rules = [
-            *(f"arguments{i}: {_json(_parameters_of(f), is_lenient=not f.strict)}" for i, f in functions),
+            *(f"arguments{i}: {_arguments_of(f)}" for i, f in functions),
             f"call: {' | '.join(f'{literal(f.name + syntax.middle)} arguments{i}' for i, f in functions)}",
         ]
         if not has_text:
@@ -151,6 +123,28 @@ class Grammars:
             f"<[{self._specials[p]}]>" if p in self._specials else json.dumps(p, ensure_ascii=False)
             for p in pieces
         )
+
+
+def _try_out(schemas: list[str], param: str) -> None:
+    if (longest := max(map(len, schemas), default=0)) > LONGEST_SCHEMA:
+        raise bad_schema(f"it has {longest} characters, and the limit is {LONGEST_SCHEMA}", param)
+    if longest <= _HARMLESS and sum(map(len, schemas)) <= _HARMLESS_TOGETHER:
+        return
+    rules = {f"schema{i}": schema for i, schema in enumerate(schemas)}
+    grammar = "\n".join(f"{name}: {rule}" for name, rule in ({"start": " | ".join(rules)} | rules).items())
+    trial = subprocess.run(
+        [sys.executable, schema_trial.__file__], input=grammar.encode(), capture_output=True
+    )
+    if trial.returncode == schema_trial.TOO_SLOW:
+        raise bad_schema(f"it takes longer to compile than the limit of {schema_trial.SECONDS} s", param)
+    if trial.returncode == 1:  # Python's own, where a crash has another
+        trial.check_returncode()
+    if trial.returncode:
+        raise bad_schema("its references go deeper than the limit of the compiler's stack", param)
+
+
+def _arguments_of(function: Function) -> str:
+    return _json(_parameters_of(function), is_lenient=not function.strict)
 
 
 def _parameters_of(function: Function) -> dict[str, Any]:

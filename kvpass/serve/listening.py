@@ -1,15 +1,20 @@
 """A server's life: its socket, its two threads, and its end."""
 
+import asyncio
+import gc
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable
 
 import uvicorn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from kvpass.api import optimized_generate
 from kvpass.errors import KVPassError
+from kvpass.serve.access import Access
 from kvpass.serve.app import make_app
 from kvpass.serve.limits import Limits
 from kvpass.serve.service import Service
@@ -18,6 +23,20 @@ from kvpass.serve.worker import Worker
 _BACKLOG = 2048
 # Longer than clients keep an idle connection, or they would now and then send into one that is closing.
 _KEEP_ALIVE_SECONDS = 75
+# A step takes the GIL back dozens of times, and each time waits this long for a thread that runs Python.
+_SWITCH_SECONDS = 0.0002
+_READ_BYTES = 4096
+
+
+class _Connection(H11Protocol, asyncio.BufferedProtocol):
+    """Reads a little at a time: 256 KiB in chunks of one byte would hold the loop for a second."""
+
+    def get_buffer(self, sizehint: int) -> bytearray:
+        self._arriving = bytearray(_READ_BYTES)
+        return self._arriving
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self.data_received(bytes(self._arriving[:nbytes]))
 
 
 def serve(
@@ -26,17 +45,19 @@ def serve(
     name: str,
     bound: socket.socket,
     limits: Limits,
-    api_key: str | None,
+    access: Access,
     on_ready: Callable[[int], None],  # is told the context's length
 ) -> None:
     """Returns after SIGTERM or Ctrl-C, once all requests are answered. A second one does not wait."""
     batcher = optimized_generate(model).batcher(limits.running)
     service, worker = Service(name, model, tokenizer, batcher, limits.context), Worker(batcher, limits.queue)
-    app = make_app(service, worker, limits, api_key)
+    app = make_app(service, worker, limits, access)
     config = uvicorn.Config(
         app,
         log_level="error",
         lifespan="off",
+        loop="asyncio",
+        http=_Connection,
         ws="none",
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
@@ -56,6 +77,8 @@ def serve(
         ) from None
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop)
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.freeze()  # else a large body sets off collections that walk through all of torch and transformers
     # The model stays on this thread. On another, OpenMP would start a second pool, and both would spin less.
     web = threading.Thread(target=server.run, args=([bound],), name="kvpass web", daemon=True)
     web.start()

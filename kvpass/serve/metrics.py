@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.runtime.batching.batcher import Batcher
 from kvpass.serve.choice import Choice
 
@@ -25,7 +26,9 @@ class Metrics(Collector):
         self.responses = counter("responses", "Responses to requests for text.", "status")
         self._cancelled = counter("cancelled_choices", "Choices whose client left.")
         self._prompt = counter("prompt_tokens", "Tokens in the prompts of choices that began.")
-        self._cached = counter("cached_tokens", "Those of them whose KV was reused.")
+        self._cached = counter(
+            "cached_tokens", "Those of them whose KV was reused; without a salt, in whole blocks."
+        )
         self._new = counter("completion_tokens", "Tokens generated.")
         self._first_token = Histogram(
             "kvpass_time_to_first_token_seconds",
@@ -40,7 +43,8 @@ class Metrics(Collector):
         if choice.first_token_at is not None:
             self._first_token.observe(choice.first_token_at - arrived_at)
             self._prompt.inc(len(choice.prompt))
-            self._cached.inc(choice.reused_tokens)
+            # The rest would show which of a client's own texts another client's prompt begins with.
+            self._cached.inc(choice.reused_tokens - (0 if choice.salt else choice.reused_tokens % BLOCK_SIZE))
             self._new.inc(choice.new_tokens)
 
     def collect(self) -> Iterator[Metric]:
@@ -48,7 +52,7 @@ class Metrics(Collector):
         yield GaugeMetricFamily("kvpass_running_choices", "Choices that take part in steps.", load.running)
         yield GaugeMetricFamily("kvpass_waiting_choices", "Choices that are queued or paused.", load.waiting)
         yield CounterMetricFamily(
-            "kvpass_pauses", "Replies paused for want of KV memory.", self._batcher.pauses
+            "kvpass_pauses", "Replies paused for want of KV memory, or of a seat.", self._batcher.pauses
         )
         if budget:
             yield GaugeMetricFamily("kvpass_kv_held_bytes", "KV of running choices.", budget.held_bytes)

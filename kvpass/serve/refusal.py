@@ -6,7 +6,7 @@ from typing import Any
 
 from kvpass.errors import KVPassError
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
 _log = logging.getLogger(__name__)
 
 
@@ -28,10 +28,10 @@ def as_refusal(error: Exception) -> Refusal:
         return error
     if isinstance(error, KVPassError):
         return Refusal(str(error))
-    # Without its message, which could quote a prompt.
+    # Without its message, which could quote a prompt, and another client's if a whole step has failed.
     _log.error(
         "A request failed with %s:\n%s",
         type(error).__name__,
         "".join(traceback.format_tb(error.__traceback__)),
     )
-    return Refusal(f"The server failed with {type(error).__name__}: {error}", status=500)
+    return Refusal(f"The server failed with {type(error).__name__}. Its log says where.", status=500)

@@ -1,5 +1,7 @@
 """Pieces of choices in OpenAI's forms: whole or as a stream of chunks, for a chat or a completion."""
 
+import asyncio
+import json
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -11,6 +13,9 @@ from kvpass.serve.choice import Choice, Piece
 from kvpass.serve.logprobs import Chance
 
 Json = dict[str, Any]
+# In ASCII, as some clients end a line at U+2028 and its like.
+_ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
+_FEW_CHANCES = 16
 
 
 class Reply(ABC):
@@ -33,21 +38,30 @@ class Reply(ABC):
         }
         self._body, self._choices, self._has_logprobs, self._bytes_of = body, choices, has_logprobs, bytes_of
 
-    async def whole(self, pieces: AsyncIterator[Piece]) -> Json:
-        """Choices that do not stream yield one piece each."""
-        ended = sorted([piece async for piece in pieces], key=lambda piece: piece.index)
-        choices = [self._choice(piece, self._content(piece)) for piece in ended]
-        return self._head | {"object": self.OBJECT, "choices": choices, "usage": self._usage()}
+    async def whole(self, pieces: AsyncIterator[Piece]) -> str:
+        """As JSON. Choices that do not stream yield one piece each."""
+        ended = {piece.index: await self._spelt(piece, self._content) async for piece in pieces}
+        head = self._head | {"object": self.OBJECT, "usage": self._usage()}
+        return _with_choices(head, [ended[index] for index in sorted(ended)])
 
-    async def chunks(self, pieces: AsyncIterator[Piece]) -> AsyncIterator[Json]:
+    async def chunks(self, pieces: AsyncIterator[Piece]) -> AsyncIterator[str]:
+        """Each as JSON."""
         has_usage = self._body.stream_options.include_usage
         head = self._head | {"object": self.CHUNK_OBJECT} | ({"usage": None} if has_usage else {})
         for choice in self._openings():
-            yield head | {"choices": [choice]}
+            yield _with_choices(head, [_ENCODER.encode(choice)])
         async for piece in pieces:
-            yield head | {"choices": [self._choice(piece, self._delta(piece))]}
+            yield _with_choices(head, [await self._spelt(piece, self._delta)])
         if has_usage:
-            yield head | {"choices": [], "usage": self._usage()}
+            yield _with_choices(head | {"usage": self._usage()}, [])
+
+    async def _spelt(self, piece: Piece, content: Callable[[Piece], Json]) -> str:
+        if len(piece.chances) <= _FEW_CHANCES:
+            return _ENCODER.encode(self._choice(piece, content(piece)))
+        # Unlike `encode`, `iterencode` lets go of the GIL.
+        return await asyncio.to_thread(
+            lambda: "".join(_ENCODER.iterencode(self._choice(piece, content(piece))))
+        )
 
     def _choice(self, piece: Piece, content: Json) -> Json:
         logprobs = self._logprobs(piece.chances) if self._has_logprobs else None
@@ -141,6 +155,10 @@ class ChatReply(Reply):
             for chance in chances
         ]
         return {"content": content, "refusal": None}
+
+
+def _with_choices(head: Json, choices: list[str]) -> str:
+    return f'{_ENCODER.encode(head)[:-1]},"choices":[{",".join(choices)}]}}'
 
 
 def _calls(piece: Piece) -> list[Json]:

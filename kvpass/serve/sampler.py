@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 
 from kvpass.kernels.sampling import Truncation, draw
 from kvpass.serve.bodies import Body
-from kvpass.serve.grammars import Constraint
+from kvpass.serve.constraint import Constraint
 from kvpass.serve.refusal import Refusal
 
 _COLDEST = 1e-5  # below this temperature, greedy
@@ -23,7 +23,8 @@ class Sampling:
     repetition_penalty: float
     presence_penalty: float
     frequency_penalty: float
-    biases: dict[int, float]
+    biased_tokens: np.ndarray
+    biases: np.ndarray
 
     @staticmethod
     def of(body: Body, config: GenerationConfig, vocabulary: int) -> "Sampling":
@@ -49,7 +50,8 @@ class Sampling:
             setting("repetition_penalty", 1, is_the_models=True),
             body.presence_penalty,
             body.frequency_penalty,
-            biases,
+            np.fromiter(biases, np.intp),
+            np.fromiter(biases.values(), np.float64),
         )
 
 
@@ -77,6 +79,13 @@ class Sampler:
         """Whether a grammar allows no more."""
         return self._constraint is not None and self._constraint.is_complete
 
+    def is_ready(self) -> bool:
+        return self._constraint is None or self._constraint.is_ready()
+
+    def close(self) -> None:
+        if self._constraint:
+            self._constraint.close()
+
     def choose(self, logits: Tensor) -> int:  # [vocabulary], fp32 on the CPU
         scores = self._scores(logits.numpy())
         if truncation := self._sampling.truncation:
@@ -90,8 +99,7 @@ class Sampler:
 
     def _scores(self, logits: np.ndarray) -> np.ndarray:
         sampling, scores = self._sampling, logits.copy()
-        if sampling.biases:
-            scores[list(sampling.biases)] += list(sampling.biases.values())
+        scores[sampling.biased_tokens] += sampling.biases
         if (penalty := sampling.repetition_penalty) != 1:
             seen = np.fromiter(self._seen.union(self._counts), np.intp)
             scores[seen] = np.where(scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty)

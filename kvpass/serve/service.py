@@ -1,20 +1,21 @@
 """From a request's body to its choices, or to a refusal."""
 
-import threading
-from collections.abc import Sequence
+import secrets
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvpass.errors import KVPassError
-from kvpass.prompts import encode, end_tokens
+from kvpass.prompts import end_tokens
 from kvpass.runtime.batching.batcher import Batcher
 from kvpass.serve.bodies import MOST_CHOICES, Body, ChatBody, CompletionBody, Tool
 from kvpass.serve.chat_format import ChatFormat
 from kvpass.serve.choice import Choice, Manner, Prompt
+from kvpass.serve.context import Context
 from kvpass.serve.grammars import Grammars, Offer
 from kvpass.serve.refusal import Refusal
 from kvpass.serve.sampler import Sampler, Sampling, generator_for
 from kvpass.text_stream import Spelling
+from kvpass.transformers_private import keep_no_words
 
 _COMPLETION_TOKENS = 16  # OpenAI's default on that route
 
@@ -36,12 +37,14 @@ class Service:
         self._end_tokens = [
             token for token in end_tokens(model, tokenizer) if 0 <= token < batcher.vocabulary
         ]
-        self._chat = ChatFormat(tokenizer, self._end_tokens)
+        # The first call resets the tokenizer's padding and truncation. Later ones need no lock.
+        tokenizer.encode("")
+        keep_no_words(tokenizer)
+        self._context = Context(tokenizer, self.context)
+        self._chat = ChatFormat(tokenizer, self._end_tokens, self._context)
         self.grammars = Grammars(tokenizer, batcher.vocabulary, self._end_tokens, self._chat.syntax)
         self._plain = Spelling(tokenizer)
         self._with_calls = Spelling(tokenizer, shown="".join(filter(None, self._chat.syntax)))
-        self._most_characters = self.context * max(map(len, tokenizer.get_vocab()))
-        self._encoding = threading.Lock()  # a tokenizer changes its own settings as it works
 
     def chat(self, body: ChatBody) -> list[Choice]:
         self.check_model(body.model)
@@ -50,9 +53,7 @@ class Service:
         if body.top_logprobs and not body.logprobs:
             raise Refusal("top_logprobs needs logprobs to be true.", "top_logprobs")
         offer = _offer(body)
-        self._check_characters([message.content or "" for message in body.messages], "messages")
-        with self._encoding:
-            prompt = self._chat.encode(body.messages, body.tools if offer else (), body.chat_template_kwargs)
+        prompt = self._chat.encode(body.messages, body.tools if offer else (), body.chat_template_kwargs)
         manner = self._manner(body, body.top_logprobs if body.logprobs else None, offer)
         most_tokens = self._most_tokens(prompt, body.max_completion_tokens or body.max_tokens, "messages")
         return self._choices(body, [Prompt(prompt, most_tokens)], manner, offer)
@@ -73,40 +74,31 @@ class Service:
 
     def _prompt(self, given: str | list[int], body: CompletionBody) -> Prompt:
         if isinstance(tokens := given, str):
-            self._check_characters([tokens], "prompt")
-            with self._encoding:
-                tokens = encode(self._tokenizer, tokens)[0].tolist()
+            self._context.check_text(tokens, "prompt")
+            tokens = self._tokenizer.encode(tokens, verbose=False)
         most_tokens = self._most_tokens(tokens, body.max_tokens, "prompt")
         if body.max_tokens is None:
             most_tokens = min(most_tokens, _COMPLETION_TOKENS)
         if not body.echo:
             return Prompt(tokens, most_tokens)
-        return Prompt(tokens, most_tokens, given if isinstance(given, str) else self._plain.of(tokens))
-
-    def _check_characters(self, texts: Sequence[str], param: str) -> None:
-        """Spares the tokenizer a text that cannot fit."""
-        if (count := sum(map(len, texts))) > self._most_characters:
-            raise self._too_long(f"The prompt has {count} characters", param)
+        spelt = self._plain.of(tokens)
+        echo = given if isinstance(given, str) else spelt
+        added = max(0, len(spelt) - len(echo))  # as a BOS was
+        offsets = () if body.logprobs is None else self._plain.offsets(tokens)
+        return Prompt(tokens, most_tokens, echo, [max(0, offset - added) for offset in offsets])
 
     def _most_tokens(self, prompt: list[int], wanted: int | None, param: str) -> int:
+        most_tokens = self._context.room_after(prompt, wanted, param)
         try:
             self._batcher.check(prompt)
         except KVPassError as error:
             raise Refusal(str(error), param) from None
-        if len(prompt) + (1 if wanted is None else wanted) > self.context:
-            more = f" and asks for {wanted} more" if wanted else ""
-            raise self._too_long(f"The prompt has {len(prompt)} tokens{more}", param)
-        return self.context - len(prompt) if wanted is None else wanted
-
-    def _too_long(self, need: str, param: str) -> Refusal:
-        limit = f"this model's maximum context length is {self.context} tokens here"
-        return Refusal(
-            f"{need}, but {limit}. Shorten it, or lower max_tokens.", param, "context_length_exceeded"
-        )
+        return most_tokens
 
     def _manner(self, body: Body, rivals: int | None, offer: Offer | None) -> Manner:
         is_json = body.response_format.definition is not None
         return Manner(
+            client=secrets.token_bytes(16),
             spelling=self._with_calls if offer else self._plain,
             stops=list(filter(None, body.stop)),
             # A grammar may leave no way on but an end token.

@@ -24,6 +24,10 @@ class Job(ABC):
     is_cancelled: bool = field(default=False, init=False)  # any thread may set it
     reused_tokens: int = field(default=0, init=False)
 
+    def is_ready(self) -> bool:
+        """Whether `choose` would not have to wait. Until then the job sits out the steps."""
+        return True
+
     @abstractmethod
     def score(self, start: int, logits: Tensor) -> None:
         """[positions, vocabulary], from `start` on. The prompt's last position goes to `choose` instead."""

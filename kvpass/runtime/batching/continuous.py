@@ -1,5 +1,6 @@
 """Continuous batching: jobs join and leave at every step, and the youngest give way when KV runs out."""
 
+import time
 from collections import Counter
 from contextlib import suppress
 
@@ -17,6 +18,7 @@ from kvpass.runtime.speculation.speculator import Speculator
 # Of prompts, in a CPU's step that streams wait for. With fewer, prefill would be bound by memory.
 PROMPT_TOKENS_AMONG_STREAMS = 128
 _SCORED_TOGETHER = 128
+_UNREADY_SECONDS = 0.001
 _PLAIN_CALL = {"generation_config": GenerationConfig(use_cache=True)}
 
 
@@ -83,9 +85,11 @@ class ContinuousBatcher(Batcher):
 
     def _step(self) -> list[Job]:
         """Returns the jobs that took part."""
-        jobs = [job for job in self.running if not self._is_scoring(job)]
+        jobs = [job for job in self.running if not self._is_scoring(job) and job.is_ready()]
         if scoring := next(filter(self._is_scoring, self.running), None):
             self._score(scoring)
+        elif self.running and not jobs:
+            time.sleep(_UNREADY_SECONDS)
         requests = [self._requests[job] for job in jobs]
         decoding = sum(bool(r.computed and (r.verified or r.pending == 1)) for r in requests)
         if self._speculator and 0 < decoding == len(requests):
@@ -125,7 +129,7 @@ class ContinuousBatcher(Batcher):
                 and (token := job.choose(request.logits[: self.vocabulary])) is not None
             ):
                 request.tokens.append(token)
-                if not (self._speculator and self._speculator.follow([request])):
+                if not (self._speculator and job.is_ready() and self._speculator.follow([request])):
                     return
             if len(request.tokens) > len(job.prompt):
                 self._publish(request)

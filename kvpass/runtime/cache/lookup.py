@@ -171,7 +171,9 @@ def _load_part(
 ) -> tuple[_Sibling, _Tier] | None:
     best = None
     for tier in cache.lower_tiers:
-        for theirs in _beginnings(tokens, more_than) if request.client else [tier.nearest(parent, tokens, more_than)]:
+        for theirs in (
+            _beginnings(tokens, more_than) if request.client else [tier.nearest(parent, tokens, more_than)]
+        ):
             payload = None if theirs is None else tier.read(parent, theirs, sealed=False)
             if ranks.agree("reading a block", (theirs, payload is None)) and theirs and payload is not None:
                 best, more_than = (tier, theirs, payload), common_tokens(theirs, tokens)

@@ -269,7 +269,7 @@ class PrefixCache:
         if entry := self._list(request, index, copy):
             self._use(request, entry)
             self.index.release([entry])
-            request.published.append(entry)
+            request.published = entry
         if entry is None or entry.block != copy:
             self.budget.free([copy])
 
@@ -287,8 +287,8 @@ class PrefixCache:
             entry.warmed |= warmed
             own = [block for block in own if block != entry.block]
         if keep and self.disk:
-            published = filter(self.index.lists, request.published)
-            self.disk.store([*request.entries[: request.exact_blocks], *published])
+            last = [request.published] if request.published and self.index.lists(request.published) else []
+            self.disk.store(request.entries[: request.exact_blocks] + last)
         if keeps_all and self.sources and request.entries and request.embeddings is None:
             self.sources.add(
                 request.salt, request.entries, request.tokens[: request.computed], request.borrowed
@@ -337,7 +337,7 @@ class PrefixCache:
 
     def _detach(self, request: Request) -> None:
         request.blocks, request.open_blocks, request.entries, request.computed = [], [], [], 0
-        request.verified, request.borrowed, request.published, request.is_restored = None, [], [], False
+        request.verified, request.borrowed, request.published, request.is_restored = None, [], None, False
         del self.requests[request]
 
     def trim(self, request: Request) -> None:

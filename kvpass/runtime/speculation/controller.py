@@ -110,4 +110,7 @@ class Controller:
         return chances
 
     def _chances(self, trees: list[GrowingTree]) -> list[dict[int, float]]:
-        return [self._acceptance.chances(tree.clues[tree.paths[-1]], tree.trust, tree.request.scope) for tree in trees]
+        return [
+            self._acceptance.chances(tree.clues[tree.paths[-1]], tree.trust, tree.request.scope)
+            for tree in trees
+        ]

@@ -1,0 +1,66 @@
+"""One choice's way through its grammar. A mask can take seconds, so each request has a thread for them."""
+
+import re
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+import numpy as np
+from llguidance import LLMatcher
+
+from kvpass.serve.refusal import Refusal
+
+MASK_SECONDS = 0.5  # of CPU time
+_PATIENCE = 0.01  # seconds that a step waits for a mask
+
+
+class Constraint:
+    """It may follow any of the matchers. In one grammar their beginnings could clash."""
+
+    def __init__(self, matchers: list[LLMatcher], param: str, parent: "Constraint | None" = None) -> None:
+        """Refuses a bad schema, before any reply has begun."""
+        self._matchers, self._param = matchers, param
+        self._thread: ThreadPoolExecutor = (
+            parent._thread if parent else ThreadPoolExecutor(1, "kvpass-grammar")
+        )
+        self._mask: Future[np.ndarray] = parent._mask if parent else self._thread.submit(self._compute_mask)
+        self._mask.result()
+        self._due = 0.0
+        self.is_complete = all(matcher.is_stopped() for matcher in matchers)
+
+    def twin(self) -> "Constraint":
+        return Constraint([matcher.deep_copy() for matcher in self._matchers], self._param, self)
+
+    def is_ready(self) -> bool:
+        """Whether `forbidden` would return at once."""
+        return self._mask.done() or bool(wait([self._mask], max(0, self._due - time.monotonic())).done)
+
+    def forbidden(self, vocabulary: int) -> np.ndarray:
+        return self._mask.result()[:vocabulary]
+
+    def take(self, token: int) -> None:
+        self._matchers = [
+            matcher for matcher in self._matchers if matcher.consume_token(token)
+        ] or self._matchers
+        self._check()
+        self.is_complete = all(matcher.is_stopped() for matcher in self._matchers)
+        self._mask, self._due = self._thread.submit(self._compute_mask), time.monotonic() + _PATIENCE
+
+    def close(self) -> None:
+        self._mask.cancel()
+
+    def _compute_mask(self) -> np.ndarray:
+        start = time.thread_time()
+        allowed = [np.frombuffer(matcher.compute_logit_bias(), np.uint8) for matcher in self._matchers]
+        self._check()
+        if time.thread_time() - start > MASK_SECONDS:
+            raise bad_schema(f"a token takes longer than the limit of {MASK_SECONDS} s", self._param)
+        return np.maximum.reduce(allowed) == 0
+
+    def _check(self) -> None:
+        for matcher in filter(LLMatcher.is_error, self._matchers):
+            cause = re.sub(r"^at \S+ ", "", matcher.get_error().partition("\n")[0])[:300].rstrip(".")
+            raise bad_schema(cause, self._param)
+
+
+def bad_schema(cause: str, param: str) -> Refusal:
+    return Refusal(f"The schema cannot be followed: {cause}. Simplify it.", param, "invalid_schema")
