@@ -11,6 +11,8 @@ from contextlib import closing
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+PATIENCE = 10
+
 
 class Streamed(NamedTuple):
     status: int
@@ -40,13 +42,15 @@ def post(port: int, body: bytes, most_events: int | None = None) -> Streamed:
 
 
 def status_of(port: int, route: str, body: bytes, is_chunked: bool) -> tuple[int, str]:
-    """And the error's message, of a request that is not streamed. A chunked body is framed already."""
-    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=90)) as connection:
-        connection.request(
-            "POST", f"/v1/{route}", body, {"Transfer-Encoding": "chunked"} if is_chunked else {}
-        )
-        response = connection.getresponse()
-        return response.status, json.load(response).get("error", {}).get("message", "")
+    """And the error's message. After PATIENCE seconds it hangs up, with the status 0."""
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)) as connection:
+        headers = {"Transfer-Encoding": "chunked"} if is_chunked else {}  # the body has its framing already
+        try:
+            connection.request("POST", f"/v1/{route}", body, headers)
+            response = connection.getresponse()
+        except TimeoutError:
+            return 0, ""
+        return response.status, "" if response.status == 200 else json.load(response)["error"]["message"]
 
 
 def body_for(messages: list[dict[str, str]], tokens: int, **fields: Any) -> bytes:

@@ -56,6 +56,15 @@ def heavy_requests(context: int) -> Iterator[Heavy]:
     yield _schema("that pattern, later in the reply", late)
     name, route, body, _ = _chat("200,000 chunks of one byte", messages=[_user("a " * 100_000)])
     yield Heavy(name, route, b"".join(b"1\r\n%c\r\n" % byte for byte in body) + b"0\r\n\r\n", is_chunked=True)
+    # These fit.
+    ids = [chance.randrange(1000, 9000) for _ in range(context - 16)]
+    yield _completion("a prompt that fills the context", prompt=ids)
+    yield _chat("128 long choices", n=128, max_tokens=1000, ignore_eos=True)
+    yield _completion("an echo with 20 logprobs", prompt=ids[:1000], echo=True, logprobs=20)
+    fields = {f"field{i}": {"type": "string"} for i in range(2000)}
+    schema = {"type": "object", "properties": fields, "required": list(fields)}
+    yield _schema("128 choices of 2,000 properties", schema, n=128)
+    yield _schema("a constant of 100,000 characters", {"const": "ab " * 33_000}, n=8)
 
 
 def _user(content: Any) -> dict[str, Any]:
@@ -66,8 +75,8 @@ def _tool(**function: Any) -> dict[str, Any]:
     return {"type": "function", "function": {"name": "f"} | function}
 
 
-def _schema(name: str, schema: dict[str, Any]) -> Heavy:
-    return _chat(name, response_format={"type": "json_schema", "json_schema": {"schema": schema}})
+def _schema(name: str, schema: dict[str, Any], **fields: Any) -> Heavy:
+    return _chat(name, response_format={"type": "json_schema", "json_schema": {"schema": schema}}, **fields)
 
 
 def _chat(name: str, **fields: Any) -> Heavy:

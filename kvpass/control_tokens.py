@@ -146,7 +146,7 @@ class ControlTokens:
 
     @functools.cached_property
     def _twin(self) -> tuple[Tokenizer, dict[str, str], dict[int, int]]:
-        """A tokenizer that knows control tokens only by secret aliases, those, and its added ids' real ones."""
+        """A tokenizer that knows control tokens only by secret aliases, those, and its added ids' own."""
         backend, secret = self._tokenizer.backend_tokenizer, _random_digits()
         twin = Tokenizer(backend.model)
         twin.normalizer, twin.pre_tokenizer = backend.normalizer, backend.pre_tokenizer

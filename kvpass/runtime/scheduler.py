@@ -100,10 +100,12 @@ class Scheduler:
         room = min(self.step_tokens, open_room or self.step_tokens)
         # A step has one position table, so the two take turns.
         requests = [r for r in self._requests if r.is_long != self.was_long] or list(self._requests)
-        # Decoding requests first: a long prompt must not stall them. Nor a short prompt, but one at a time.
-        short = next((r for r in requests if 1 < r.pending <= room // 2), None) if open_room else None
+        # Decoding requests first: a long prompt must not stall them. Nor the shortest prompt, which goes next.
+        prompts = [request for request in requests if request.pending > 1] if open_room else []
+        short = min(prompts, key=lambda request: request.pending, default=None)
         for request in sorted(requests, key=lambda request: (request.pending > 1, request is not short)):
-            end = request.computed + min(request.pending, request.chunk or room, room)
+            spared = min(prompts[0].pending, room // 2) if request is short and short is not prompts[0] else 0
+            end = request.computed + min(request.pending, request.chunk or room, room - spared)
             if request.switch and not request.is_long:
                 end = min(end, request.switch.position)
             if request.open_blocks:

@@ -111,7 +111,7 @@ def test_a_stream_gets_a_token_in_every_step_of_anothers_long_prompt():
     assert len(stream.logits) == 1 + 6
 
 
-@pytest.mark.parametrize("lengths", [(1500, 5), (5, 150)])
+@pytest.mark.parametrize("lengths", [(1500, 5), (1500, 100), (5, 150)])
 @pytest.mark.parametrize("settings", [{}, {"rope_parameters": LONGROPE}], ids=["plain", "longrope"])
 def test_neither_a_long_prompt_nor_a_stream_keeps_a_newcomer_waiting(settings, lengths):
     batcher = kvpass.optimize(tiny.model(**settings), speculate="off").generate.batcher(2)

@@ -10,7 +10,7 @@ import openai
 import pydantic
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 import serving
 import tiny
@@ -19,19 +19,24 @@ pytestmark = [pytest.mark.xdist_group("server"), pytest.mark.filterwarnings("ign
 TOKENIZER = tiny.byte_tokenizer()
 CONTEXT, RUNNING, QUEUE = 1024, 12, 20
 HELLO = [{"role": "user", "content": "Héllo 🙂"}]
+PAGE = "https://app.example.com"
 ENDLESS = {"prompt": "x", "max_tokens": CONTEXT - 2, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return tiny.saved_for_chat(tmp_path_factory.mktemp("model"))
+    """Only its tokenizer names the end of a turn."""
+    saved = tiny.saved_for_chat(tmp_path_factory.mktemp("model"))
+    GenerationConfig(eos_token_id=tiny.CALL, pad_token_id=tiny.PAD).save_pretrained(saved)
+    return saved
 
 
 @pytest.fixture(scope="module")
 def server(folder):
     memory = f"--cache-memory={CONTEXT // 64 * tiny.BLOCK_BYTES}"
     limits = f"--max-running={RUNNING}", f"--max-queue={QUEUE}", "--max-body=64KiB"
-    with serving.Server(folder, memory, *limits, "--strict") as running:
+    access = f"--allow-origin={PAGE}", "--allow-host=llm.example.com"
+    with serving.Server(folder, memory, *limits, *access, "--strict") as running:
         yield running
         assert running.log() == ""  # no prompt, and no error
 
@@ -121,9 +126,10 @@ def test_a_stop_string_ends_the_text_and_no_part_of_it_is_streamed(server):
     assert [token for chunk in chunks for token in chunk.logprobs.tokens] == list(before)
 
 
-def test_an_end_token_ends_a_reply_unless_it_is_ignored(server):
+@pytest.mark.parametrize("end", [tiny.END, tiny.CALL], ids=["the tokenizer's", "the config's"])
+def test_an_end_token_ends_a_reply_unless_it_is_ignored(server, end):
     [ended], [ignored] = (
-        chat(server, logit_bias={tiny.END: 100}, extra_body={"ignore_eos": ignores}).choices
+        chat(server, logit_bias={end: 100}, extra_body={"ignore_eos": ignores}).choices
         for ignores in (False, True)
     )
     assert (ended.message.content, ended.finish_reason, ignored.finish_reason) == ("", "stop", "length")
@@ -194,6 +200,47 @@ def test_parts_are_joined_and_a_salt_keeps_kv_apart(server):
 
     parts = [{"type": "text", "text": "One"}, {"type": "text", "text": "two"}]
     assert [cached("One\ntwo", "a"), cached(parts, "a"), cached(parts, "b")] == [(0, 25), (24, 25), (0, 25)]
+
+
+def test_a_right_and_a_wrong_guess_at_another_clients_next_token_get_the_same_usage(server):
+    known = "No one else may read this note, which is longer than a block. My PIN is "
+    complete(server, known + "4821.")
+    counted = server.metric("cached_tokens_total")
+    right, wrong = (complete(server, f"{known}{guess}?", max_tokens=1).usage for guess in "47")
+    assert right == wrong
+    assert right.prompt_tokens_details.cached_tokens == 64
+    assert server.metric("cached_tokens_total") - counted == 2 * 64
+
+
+@pytest.mark.parametrize(
+    "headers", [{"Origin": "https://example.com"}, {"Origin": "null"}, {"Host": "example.com"}]
+)
+def test_a_foreign_page_or_host_is_refused_on_every_route(server, headers):
+    body, headers = json.dumps({"prompt": "x"}), headers | {"Content-Type": "text/plain"}
+    responses = [
+        server.http.post("/v1/completions", content=body, headers=headers),
+        server.http.options("/v1/completions", headers=headers | {"Access-Control-Request-Method": "POST"}),
+        *(
+            server.http.get(route, headers=headers)
+            for route in ("/health", "/metrics", "/v1/models", "/none")
+        ),
+    ]
+    for response in responses:
+        assert (response.status_code, response.headers.get("access-control-allow-origin")) == (403, None)
+        assert "--allow-" in response.json()["error"]["message"]
+
+
+def test_a_named_page_gets_its_preflight_without_the_key_and_can_read_replies_and_errors(server):
+    url, page = f"{server.url}/completions", {"Origin": PAGE, "Host": "llm.example.com"}
+    asks = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+    responses = [
+        httpx2.options(url, headers=page | asks),
+        httpx2.post(url, json={"prompt": "x"}, headers=page),
+        server.http.post(url, json={"prompt": "x", "stream": True}, headers=page),
+    ]
+    assert [response.status_code for response in responses] == [200, 401, 200]
+    assert {response.headers["access-control-allow-origin"] for response in responses} == {PAGE}
+    assert responses[0].headers["access-control-allow-headers"] == "authorization"
 
 
 def test_a_control_token_in_a_message_stays_text(server):

@@ -15,7 +15,7 @@ from kvpass.runtime.prompts import requests_for
 from kvpass.runtime.request import Request
 from kvpass.runtime.speculation.speculator import Speculator
 
-# Of prompts, in a CPU's step that streams wait for. With fewer, prefill would be bound by memory.
+# Of prompts, in a CPU's step, which streams and newcomers wait for. With fewer, memory would bound prefill.
 PROMPT_TOKENS_AMONG_STREAMS = 128
 _SCORED_TOGETHER = 128
 _UNREADY_SECONDS = 0.001
@@ -97,7 +97,7 @@ class ContinuousBatcher(Batcher):
         elif requests:
             decoder = self._engine.decoder
             # Streamed weights take as long to read for few tokens as for many.
-            is_short = decoding and decoder.kv.device.type == "cpu" and not decoder.streamed.bytes_a_step
+            is_short = decoder.kv.device.type == "cpu" and not decoder.streamed.bytes_a_step
             self._engine.step(
                 requests, decoding + PROMPT_TOKENS_AMONG_STREAMS if is_short else decoder.step_tokens
             )
