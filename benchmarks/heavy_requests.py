@@ -59,7 +59,10 @@ def heavy_requests(context: int) -> Iterator[Heavy]:
     # These fit.
     ids = [chance.randrange(1000, 9000) for _ in range(context - 16)]
     yield _completion("a prompt that fills the context", prompt=ids)
-    yield _chat("128 long choices", n=128, max_tokens=1000, ignore_eos=True)
+    yield _completion("128 short prompts", prompt=[ids[i : i + 30] for i in range(128)])
+    yield _completion("128 long prompts", prompt=[ids[i : i + len(ids) // 8] for i in range(128)])
+    sampling = {"temperature": 1, "top_p": 0.99, "logprobs": True, "top_logprobs": 20}
+    yield _chat("128 long choices with 20 logprobs", n=128, max_tokens=1000, ignore_eos=True, **sampling)
     yield _completion("an echo with 20 logprobs", prompt=ids[:1000], echo=True, logprobs=20)
     fields = {f"field{i}": {"type": "string"} for i in range(2000)}
     schema = {"type": "object", "properties": fields, "required": list(fields)}

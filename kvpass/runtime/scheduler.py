@@ -1,9 +1,11 @@
 """Decides which tokens go into the next step. Plain integers throughout."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
+from kvpass.runtime.cache.prefix import Salt
 from kvpass.runtime.draft import Draft
 from kvpass.runtime.request import Request
 
@@ -48,6 +50,14 @@ class Batch:
 
     def _nodes(self, request: Request) -> int:
         return len(self.drafts[request].tokens) if request in self.drafts else 1
+
+
+def lightest(prompts: Sequence[Request]) -> Request:
+    """The shortest of the sender who has least to compute. Many short prompts weigh as one long one."""
+    load: Counter[Salt] = Counter()
+    for request in prompts:
+        load[request.scope] += request.pending
+    return min(prompts, key=lambda request: (load[request.scope], request.pending))
 
 
 class Scheduler:
@@ -100,9 +110,9 @@ class Scheduler:
         room = min(self.step_tokens, open_room or self.step_tokens)
         # A step has one position table, so the two take turns.
         requests = [r for r in self._requests if r.is_long != self.was_long] or list(self._requests)
-        # Decoding requests first: a long prompt must not stall them. Nor the shortest prompt, which goes next.
+        # Decoding requests first: a long prompt must not stall them. Nor the lightest prompt, which goes next.
         prompts = [request for request in requests if request.pending > 1] if open_room else []
-        short = min(prompts, key=lambda request: request.pending, default=None)
+        short = lightest(prompts) if prompts else None
         for request in sorted(requests, key=lambda request: (request.pending > 1, request is not short)):
             spared = min(prompts[0].pending, room // 2) if request is short and short is not prompts[0] else 0
             end = request.computed + min(request.pending, request.chunk or room, room - spared)

@@ -16,12 +16,12 @@ KNOWN = 80  # of its tokens, to the one who guesses
 
 
 class Client(Job):
-    def __init__(self, prompt, most_tokens=1, salt=None, client=None):
-        super().__init__(prompt, most_tokens, salt, client=client or secrets.token_bytes(16))
+    def __init__(self, prompt, most_tokens=1, salt=None, client=None, scores=False):
+        super().__init__(prompt, most_tokens, salt, scores, client or secrets.token_bytes(16))
         self.logits, self.reply, self.has_ended = [], [], False
 
     def score(self, start, logits):
-        raise NotImplementedError
+        pass
 
     def choose(self, logits):
         self.logits.append(logits.clone())
@@ -186,6 +186,18 @@ def test_a_newcomer_gets_a_seat_from_a_call_that_holds_them_all():
     assert newcomer.has_ended
     run(batcher)
     assert [job.reply for job in many] == [many[0].reply] * 6
+
+
+@pytest.mark.parametrize("scores", [False, True])
+def test_a_newcomer_does_not_wait_for_a_call_with_many_shorter_prompts(scores):
+    batcher = batcher_with(seats=32, speculate="off")
+    batcher.waiting.extend(Client(tiny.text(30, i), client=b"one", scores=scores) for i in range(64))
+    batcher.advance()
+    batcher.waiting.append(newcomer := Client(SECRET[:40], scores=scores))
+    for _ in range(1 + scores):
+        batcher.advance()
+    assert newcomer.has_ended
+    run(batcher)
 
 
 def test_a_job_that_is_not_ready_holds_up_no_other():

@@ -43,7 +43,9 @@ def server(folder):
 
 @pytest.fixture(scope="module")
 def baseline(folder):
-    return AutoModelForCausalLM.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    model.generation_config.eos_token_id = [tiny.CALL, tiny.END]
+    return model
 
 
 def chat(server, messages=HELLO, **fields):

@@ -13,6 +13,7 @@ from kvpass.runtime.batching.batcher import Batcher, Job
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.prompts import requests_for
 from kvpass.runtime.request import Request
+from kvpass.runtime.scheduler import lightest
 from kvpass.runtime.speculation.speculator import Speculator
 
 # Of prompts, in a CPU's step, which streams and newcomers wait for. With fewer, memory would bound prefill.
@@ -86,8 +87,10 @@ class ContinuousBatcher(Batcher):
     def _step(self) -> list[Job]:
         """Returns the jobs that took part."""
         jobs = [job for job in self.running if not self._is_scoring(job) and job.is_ready()]
-        if scoring := next(filter(self._is_scoring, self.running), None):
-            self._score(scoring)
+        if scoring := {self._requests[job]: job for job in self.running if self._is_scoring(job)}:
+            # The lightest, so that it waits for no long one, and the oldest, so that none starves.
+            for request in dict.fromkeys((lightest(list(scoring)), next(iter(scoring)))):
+                self._score(scoring[request])
         elif self.running and not jobs:
             time.sleep(_UNREADY_SECONDS)
         requests = [self._requests[job] for job in jobs]
