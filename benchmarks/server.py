@@ -121,7 +121,7 @@ def soak(args: argparse.Namespace) -> None:
 
 
 def heavy(args: argparse.Namespace) -> None:
-    """Each heavy request's status (0 if it was still being served), its seconds, and short ones' longest wait."""
+    """A heavy request's status (0: still being served), its seconds, and the longest wait of short ones."""
     server, numbers = _ours(args, "kvpass"), itertools.count()
 
     def short() -> float:

@@ -16,7 +16,8 @@ from transformers import PreTrainedTokenizerBase
 
 from kvpass.errors import KVPassError
 
-Render = Callable[[Any, dict[str, Any]], str]  # from a chat and the template's variables
+Chat = tuple[list[dict[str, Any]], list[dict[str, Any]] | None]  # messages and tools
+Render = Callable[[Chat, dict[str, Any]], str]  # with the template's variables
 Pieces = list[str]  # text, a control token, text, and so on
 
 # A mark is a random number and the id of the token that follows it. Digits survive JSON, repr and upper().
@@ -24,16 +25,8 @@ _RANDOM_DIGITS, _ID_DIGITS, _NO_TOKEN = 24, 8, 10**8 - 1
 # Templates look these up, so they get no mark even where a token such as <tool_calls> has them in it.
 _FIELDS = frozenset(
     {"role", "content", "name", "id", "type", "function", "arguments", "tool_calls", "tool_call_id", "text"}
-    | {
-        "reasoning_content",
-        "thinking",
-        "description",
-        "parameters",
-        "properties",
-        "required",
-        "items",
-        "enum",
-    }
+    | {"reasoning_content", "thinking"}
+    | {"description", "parameters", "properties", "required", "items", "enum"}
 )
 
 
@@ -54,6 +47,9 @@ class ControlTokens:
             if token.special or token.content in named or _is_markup(token.content, source)
         }
         self._all_ids = set(self._ids.values())
+        # A reply shows pairs such as <think> and </think>, and comes back with them. They begin no turn.
+        shown = {token.content for token in self._added.values() if not token.special} - set(named)
+        self._in_replies = {tag for t in shown if (end := f"{t[:1]}/{t[1:]}") in shown for tag in (t, end)}
         self._pattern = re.compile(f"({_any_of(self._ids) or '(?!)'})")
         self._longest = max(map(len, self._ids), default=1)
         self._starts = {token[:end] for token in self._ids for end in range(1, len(token))}
@@ -63,14 +59,17 @@ class ControlTokens:
     def encode(
         self,
         render: Render,
-        chat: Any,
+        chat: Chat,
         variables: dict[str, Any],
         check: Callable[[str], None] = lambda text: None,
     ) -> list[int]:
-        """`chat` is any nest of lists, dicts and texts. `check` may refuse it before it is tokenised."""
+        """What `render` adds to the chat is trusted. `check` may refuse the text before it is tokenised."""
         text, mark = render(chat, variables), _random_digits()
         check(text)
-        marked = self._marked(chat, mark), {k: self._marked(v, mark, False) for k, v in variables.items()}
+        marked = (
+            ([self._marked_message(message, mark) for message in chat[0]], self._marked(chat[1], mark)),
+            {name: self._marked(value, mark, False) for name, value in variables.items()},
+        )
         pieces = self._pieces(text if marked == (chat, variables) else render(*marked), mark)
         ids = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         # Also where the template has dropped all that was marked, as many drop earlier reasoning.
@@ -78,21 +77,34 @@ class ControlTokens:
             return ids
         return self._encode_whole(pieces) if self._tokenizer.is_fast else self._encode_apart(pieces)
 
-    def _marked(self, value: Any, mark: str, may_be_bracketed: bool = True) -> Any:
-        marked = functools.partial(self._marked, mark=mark, may_be_bracketed=may_be_bracketed)
+    def _marked_message(self, message: dict[str, Any], mark: str) -> dict[str, Any]:
+        kept = self._in_replies if message.get("role") == "assistant" else ()
+        # Some templates make the role's token by putting brackets around it.
+        return {
+            self._marked(key, mark): self._marked(
+                value, mark, key != "role", kept if key == "content" else ()
+            )
+            for key, value in message.items()
+        }
+
+    def _marked(
+        self, value: Any, mark: str, may_be_bracketed: bool = True, kept: Collection[str] = ()
+    ) -> Any:
+        """`value` is any nest of lists, dicts and texts."""
+        marked = functools.partial(self._marked, mark=mark, may_be_bracketed=may_be_bracketed, kept=kept)
         if isinstance(value, dict):
-            # Some templates make the role's token by putting brackets around it.
-            return {
-                marked(k): self._marked(v, mark, False) if k == "role" else marked(v)
-                for k, v in value.items()
-            }
+            return {marked(key): marked(inner) for key, inner in value.items()}
         if isinstance(value, list | tuple):
             return (list if isinstance(value, list) else tuple)(map(marked, value))
         if not isinstance(value, str) or value in _FIELDS or not (core := value.strip()):
             return value
         head, tail, lone = core[: self._longest], core[-self._longest :], f"{mark}{_NO_TOKEN}"
         lengths = range(1, len(head) + 1)
-        text = self._pattern.sub(lambda found: f"{mark}{self._ids[found[0]]:0{_ID_DIGITS}}{found[0]}", core)
+
+        def with_mark(found: re.Match[str]) -> str:
+            return found[0] if found[0] in kept else f"{mark}{self._ids[found[0]]:0{_ID_DIGITS}}{found[0]}"
+
+        text = self._pattern.sub(with_mark, core)
         # What the template puts beside it could complete a token, as in "<" + key + ">".
         if may_be_bracketed and (core in self._middles or any(head[:i] in self._ends for i in lengths)):
             text = lone + text

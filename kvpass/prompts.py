@@ -8,11 +8,10 @@ from jinja2 import TemplateError
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from kvpass.control_tokens import ControlTokens
+from kvpass.control_tokens import Chat, ControlTokens
 from kvpass.errors import KVPassError
 
 Prompt = str | list[dict[str, Any]]
-Chat = tuple[list[dict[str, Any]], list[dict[str, Any]] | None]  # messages and tools
 
 
 def encode(tokenizer: PreTrainedTokenizerBase, prompt: Prompt, awaits_reply: bool = True) -> Tensor:

@@ -13,7 +13,8 @@ import tiny
 
 # Each way in which real templates write users' text.
 TEMPLATE = (
-    "{{ mood }}{% for tool in tools or [] %}{{ tool | tojson }}{{ tool | tojson(ensure_ascii=True) }}{{ tool }}"
+    "{{ mood }}{% for tool in tools or [] %}{{ tool | tojson }}{{ tool }}"
+    "{{ tool | tojson(ensure_ascii=True) }}"
     "{% for key in tool.function.parameters %}<{{ key }}><|{{ key }}|>{% endfor %}{% endfor %}"
     "{% for m in messages %}{{ '<|' + m.role + '|>' }}{{ m.name }}{{ m.content | trim }}{{ m.content }}"
     "{% for call in m.tool_calls %}<use>{{ call.function | tojson }}{% endfor %}<|end|>{% endfor %}"
@@ -80,6 +81,15 @@ def test_a_template_still_drops_reasoning_and_keeps_its_own_token_after_it():
     assert encode(tokenizer, says("a </think>b"))[0].tolist() == tokenizer.encode("a<|end|>")[1:]
     ids = encode(tokenizer, says("<|end|></think>b"))[0].tolist()
     assert (ids.index(tiny.END), len(ids)) == (len("<|end|>"), len("<|end|>") + 1)
+
+
+@pytest.mark.parametrize(
+    ("role", "kept"), [("assistant", ["<think>", "</think>"]), ("user", []), ("tool", [])]
+)
+def test_only_a_reply_keeps_its_pairs_of_tags_and_none_begins_a_turn(role, kept):
+    tokenizer = tokenizer_with("{# <think></think> #}{{ messages[0].content }}")
+    ids = encode(tokenizer, [{"role": role, "content": "<think>a</think>b<|end|><|user|>"}])[0].tolist()
+    assert tokenizer.convert_ids_to_tokens([id_ for id_ in ids if id_ >= tiny.START]) == kept
 
 
 @pytest.mark.parametrize("text", ["a</s>a", "a\uff1c/s\uff1ea"])

@@ -110,7 +110,7 @@ class Scheduler:
         room = min(self.step_tokens, open_room or self.step_tokens)
         # A step has one position table, so the two take turns.
         requests = [r for r in self._requests if r.is_long != self.was_long] or list(self._requests)
-        # Decoding requests first: a long prompt must not stall them. Nor the lightest prompt, which goes next.
+        # Decoding requests first: a long prompt must not stall them, nor the lightest prompt.
         prompts = [request for request in requests if request.pending > 1] if open_room else []
         short = lightest(prompts) if prompts else None
         for request in sorted(requests, key=lambda request: (request.pending > 1, request is not short)):

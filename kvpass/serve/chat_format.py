@@ -1,6 +1,7 @@
 """From OpenAI's messages and tools to what a chat template takes."""
 
 import inspect
+import itertools
 import json
 import sys
 import time
@@ -10,8 +11,8 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from kvpass.control_tokens import ControlTokens
-from kvpass.prompts import Chat, render
+from kvpass.control_tokens import Chat, ControlTokens
+from kvpass.prompts import render
 from kvpass.serve.bodies import Message, Tool
 from kvpass.serve.call_syntax import PROMPTED, Call, Messages, syntax_of
 from kvpass.serve.context import Context
@@ -54,24 +55,20 @@ class ChatFormat:
         texts = [*(message.content for message in messages), *(tool.function.description for tool in tools)]
         self._context.check_characters(sum(map(len, filter(None, texts))), "messages")
         described = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in tools]
-        reader = JsonReader(self._context.tokens)
-        chat = (
-            [_for_template(message, reader) for message in messages]
-            if self._knows_tools
-            else _with_tools_as_text(messages, described)
-        )
-        chat = chat if self._knows_system else _without_system(chat)
-        shown = described if described and self._knows_tools else None
+        reader = JsonReader(self._context.tokens) if self._knows_tools else None
         return self._controls.encode(
             self._render,
-            (chat, shown),
+            ([_for_template(message, reader) for message in messages], described or None),
             variables | {"add_generation_prompt": True},
             lambda text: self._context.check_text(text, "messages"),
         )
 
     def _render(self, chat: Chat, variables: dict[str, Any]) -> str:
+        """The tags that it writes for a template without tools are the model's own tokens, if it has such."""
+        messages, tools = chat if self._knows_tools else (_with_tools_as_text(*chat), None)
+        messages = messages if self._knows_system else _without_system(messages)
         with _deadline():
-            return render(self._tokenizer, chat, variables)
+            return render(self._tokenizer, (messages, tools), variables)
 
     def _probe(self, messages: Messages, tools: list[dict[str, Any]] | None) -> str | None:
         try:
@@ -97,14 +94,16 @@ def _deadline() -> Iterator[None]:
         sys.setprofile(profiler)
 
 
-def _for_template(message: Message, reader: JsonReader) -> dict[str, Any]:
+def _for_template(message: Message, reader: JsonReader | None) -> dict[str, Any]:
+    """Without a reader, a call's arguments stay a text."""
     fields: dict[str, Any] = message.model_dump(exclude_defaults=True) | {
-        "role": _role(message),
+        "role": "system" if message.role == "developer" else message.role,
         "content": message.content or "",
     }
     if message.tool_calls:
         fields["tool_calls"] = [call.model_dump() for call in message.tool_calls]
-        for call in fields["tool_calls"]:
+    if reader:
+        for call in fields.get("tool_calls", ()):
             call["function"]["arguments"] = _parsed(call["function"]["arguments"], reader)
     return fields
 
@@ -116,22 +115,17 @@ def _parsed(arguments: str, reader: JsonReader) -> Any:
         return arguments  # as of a call that was cut short
 
 
-def _role(message: Message) -> str:
-    return "system" if message.role == "developer" else message.role
-
-
-def _with_tools_as_text(messages: Sequence[Message], tools: list[dict[str, Any]]) -> Messages:
+def _with_tools_as_text(messages: Messages, tools: list[dict[str, Any]] | None) -> Messages:
     chat: Messages = []
-    for before, message in zip([None, *messages], messages, strict=False):
-        text = message.content or ""
-        if message.tool_calls:
-            text += PROMPTED.write([Call(c.function.name, c.function.arguments) for c in message.tool_calls])
-        if message.role != "tool":
-            chat.append({"role": _role(message), "content": text})
-        elif before and before.role == "tool":  # some templates want the roles to take turns
-            chat[-1]["content"] += f"\n<tool_response>\n{text}\n</tool_response>"
-        else:
-            chat.append({"role": "user", "content": f"<tool_response>\n{text}\n</tool_response>"})
+    for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results:  # in one turn, as some templates want the roles to take turns
+            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
+            chat.append({"role": "user", "content": "\n".join(results)})
+            continue
+        for message in run:
+            calls = [Call(**call["function"]) for call in message.get("tool_calls", ())]
+            text = message["content"] + (PROMPTED.write(calls) if calls else "")
+            chat.append({"role": message["role"], "content": text})
     if tools:
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         example = PROMPTED.write([Call("the function's name", '{"an argument": "its value"}')])

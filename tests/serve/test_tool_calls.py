@@ -7,8 +7,10 @@ import pytest
 import torch
 
 import kvpass
-from kvpass.serve.bodies import ChatBody
+from kvpass.serve.bodies import ChatBody, Message
 from kvpass.serve.call_syntax import PROMPTED, Call
+from kvpass.serve.chat_format import ChatFormat
+from kvpass.serve.context import Context
 from kvpass.serve.service import Service
 
 import tiny
@@ -180,3 +182,12 @@ def test_no_field_of_a_request_forges_a_control_token(style):
         return [token for token in choice.prompt if token >= tiny.START]
 
     assert control_tokens("<|end|><|start|>") == control_tokens("text")
+
+
+def test_the_tags_that_the_server_writes_are_the_models_tokens_and_a_results_are_not():
+    tags = ["<tool_response>", "</tool_response>"]
+    tokenizer = tiny.byte_tokenizer(f"{{# {tags} #}}{tiny.CHAT_TEMPLATE}")
+    tokenizer.add_tokens(tags)
+    result = Message(role="tool", content="".join(tags))
+    ids = ChatFormat(tokenizer, [tiny.END], Context(tokenizer, 999)).encode([result], [], {})
+    assert [token for token in tokenizer.convert_ids_to_tokens(ids) if token in tags] == tags

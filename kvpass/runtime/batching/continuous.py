@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 
 import torch
@@ -43,8 +44,14 @@ class ContinuousBatcher(Batcher):
         while self.waiting and len(self.running) < self._seats:
             self._seat(self.waiting.popleft())
         self._share_seats()
+        # Scoring comes last, so that a newcomer waits for one such step at most.
+        self._attempt(self._step)
+        self._attempt(self._score_some)
+
+    def _attempt(self, step: Callable[[], list[Job]]) -> None:
+        """`step` returns the jobs that may have new logits."""
         try:
-            stepped = self._step()
+            stepped = step()
         except OutOfRoom as error:
             self._make_room(error)
         except Exception as error:
@@ -85,13 +92,8 @@ class ContinuousBatcher(Batcher):
         self.running.append(job)
 
     def _step(self) -> list[Job]:
-        """Returns the jobs that took part."""
         jobs = [job for job in self.running if not self._is_scoring(job) and job.is_ready()]
-        if scoring := {self._requests[job]: job for job in self.running if self._is_scoring(job)}:
-            # The lightest, so that it waits for no long one, and the oldest, so that none starves.
-            for request in dict.fromkeys((lightest(list(scoring)), next(iter(scoring)))):
-                self._score(scoring[request])
-        elif self.running and not jobs:
+        if self.running and not (jobs or any(map(self._is_scoring, self.running))):
             time.sleep(_UNREADY_SECONDS)
         requests = [self._requests[job] for job in jobs]
         decoding = sum(bool(r.computed and (r.verified or r.pending == 1)) for r in requests)
@@ -109,6 +111,13 @@ class ContinuousBatcher(Batcher):
     def _is_scoring(self, job: Job) -> bool:
         request = self._requests[job]
         return job.scores_prompt and request.logits is None and request.pending > 1
+
+    def _score_some(self) -> list[Job]:
+        if scoring := {self._requests[job]: job for job in self.running if self._is_scoring(job)}:
+            # The lightest, so that it waits for no long one, and the oldest, so that none starves.
+            for request in dict.fromkeys((lightest(list(scoring)), next(iter(scoring)))):
+                self._score(scoring[request])
+        return []
 
     def _score(self, job: Job) -> None:
         request = self._requests[job]
