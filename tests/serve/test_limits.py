@@ -136,6 +136,14 @@ def test_a_mask_that_takes_too_long_refuses_its_schema(service, monkeypatch):
         choices_for(service, **follows({"type": "object"}))
 
 
+def test_the_tokenizer_keeps_no_cache_of_words_whose_speed_would_show_other_clients(monkeypatch):
+    tokenizer, sizes = tiny.byte_tokenizer(), []
+    monkeypatch.setattr(type(tokenizer.backend_tokenizer.model), "_resize_cache", sizes.append)
+    model = kvpass.optimize(tiny.model(vocab_size=tiny.BYTE_VOCABULARY))
+    Service("tiny", model, tokenizer, model.generate.batcher(1), CONTEXT)
+    assert sizes == [0]
+
+
 def test_half_a_surrogate_pair_in_arguments_stays_as_it_was_sent(service, tokenizer):
     [choice] = choices_for(service, **calls('"\\ud800"'))
     assert "ud800" in tokenizer.decode(choice.prompt)
