@@ -170,7 +170,8 @@ class ControlTokens:
             for id_, t in self._added.items()
         }
         twin.add_tokens(list(added.values()))
-        return twin, aliases, {twin.token_to_id(token.content): id_ for id_, token in added.items()}
+        own = {token.content: id_ for id_, token in twin.get_added_tokens_decoder().items()}
+        return twin, aliases, {own[token.content]: id_ for id_, token in added.items()}
 
 
 def _is_markup(token: str, template: str) -> bool:
