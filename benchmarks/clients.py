@@ -11,8 +11,6 @@ from contextlib import closing
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-PATIENCE = 10
-
 
 class Streamed(NamedTuple):
     status: int
@@ -41,9 +39,9 @@ def post(port: int, body: bytes, most_events: int | None = None) -> Streamed:
         return Streamed(response.status, text, tokens, first or time.perf_counter() - start)
 
 
-def status_of(port: int, route: str, body: bytes, is_chunked: bool) -> tuple[int, str]:
-    """And the error's message. After PATIENCE seconds it hangs up, with the status 0."""
-    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)) as connection:
+def status_of(port: int, route: str, body: bytes, is_chunked: bool, patience: float) -> tuple[int, str]:
+    """And the error's message. After `patience` seconds it hangs up, with the status 0."""
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=patience)) as connection:
         headers = {"Transfer-Encoding": "chunked"} if is_chunked else {}  # the body has its framing already
         try:
             connection.request("POST", f"/v1/{route}", body, headers)

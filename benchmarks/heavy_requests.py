@@ -16,6 +16,7 @@ class Heavy(NamedTuple):
     route: str
     body: bytes
     is_chunked: bool = False
+    patience: float = 10  # seconds
 
 
 def heavy_requests(context: int) -> Iterator[Heavy]:
@@ -54,11 +55,11 @@ def heavy_requests(context: int) -> Iterator[Heavy]:
     yield _schema("a pattern of a billion letters", long)
     late = {"type": "array", "prefixItems": [{"enum": [1, 2]}, long], "minItems": 2}
     yield _schema("that pattern, later in the reply", late)
-    name, route, body, _ = _chat("200,000 chunks of one byte", messages=[_user("a " * 100_000)])
+    name, route, body, *_ = _chat("200,000 chunks of one byte", messages=[_user("a " * 100_000)])
     yield Heavy(name, route, b"".join(b"1\r\n%c\r\n" % byte for byte in body) + b"0\r\n\r\n", is_chunked=True)
     # These fit.
     ids = [chance.randrange(1000, 9000) for _ in range(context - 16)]
-    yield _completion("a prompt that fills the context", prompt=ids)
+    yield _completion("a prompt that fills the context", prompt=ids)._replace(patience=300)
     yield _completion("128 short prompts", prompt=[ids[i : i + 30] for i in range(128)])
     yield _completion("128 long prompts", prompt=[ids[i : i + len(ids) // 8] for i in range(128)])
     sampling = {"temperature": 1, "top_p": 0.99, "logprobs": True, "top_logprobs": 20}

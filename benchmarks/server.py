@@ -21,7 +21,6 @@ from kvpass.sizes import format_size
 
 CLIENTS, REPLY_TOKENS = 16, 128
 CHATS, TURNS, TURN_TOKENS, SYSTEM_WORDS = 8, 5, 48, 450
-MOST_SHORT = 200  # requests beside a heavy one
 _WORDS = " ".join(pydoc_data.topics.topics.values()).split()
 _FORMS = ("Write a story about", "Explain to a child", "Write a short history of", "Give ten facts about")
 _SUBJECTS = (
@@ -133,7 +132,7 @@ def heavy(args: argparse.Namespace) -> None:
     with ThreadPoolExecutor(1) as pool:
         for name, *request in heavy_requests(server.context):
             start, answer, waits = time.perf_counter(), pool.submit(status_of, server.port, *request), []
-            while not waits or not (answer.done() or len(waits) == MOST_SHORT):
+            while not waits or not answer.done():
                 waits.append(short())
             status, message = answer.result()
             print(

@@ -200,6 +200,14 @@ def test_a_newcomer_does_not_wait_for_a_call_with_many_shorter_prompts(scores):
     run(batcher)
 
 
+@pytest.mark.parametrize("scores", [False, True])
+def test_steps_shrink_deep_in_a_prompt_where_each_token_takes_longer(scores, steps):
+    batcher = batcher_with(speculate="off")
+    steps.clear()
+    run(batcher, Client(tiny.text(2048 + 200), scores=scores))
+    assert steps[:19] == [[128]] * 16 + [[64]] * 3
+
+
 def test_a_job_that_is_not_ready_holds_up_no_other():
     batcher = batcher_with()
     batcher.waiting.extend([slow := Client([5], 2), other := Client([6], 5)])

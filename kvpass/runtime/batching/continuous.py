@@ -19,7 +19,8 @@ from kvpass.runtime.speculation.speculator import Speculator
 
 # Of prompts, in a CPU's step, which streams and newcomers wait for. With fewer, memory would bound prefill.
 PROMPT_TOKENS_AMONG_STREAMS = 128
-_SCORED_TOGETHER = 128
+# Attention makes a token this much further into its text cost about one first token more.
+_DEPTH_PER_COST, _MOST_COST = 2048, 4
 _UNREADY_SECONDS = 0.001
 _PLAIN_CALL = {"generation_config": GenerationConfig(use_cache=True)}
 
@@ -100,13 +101,16 @@ class ContinuousBatcher(Batcher):
         if self._speculator and 0 < decoding == len(requests):
             self._speculator.run(requests)
         elif requests:
-            decoder = self._engine.decoder
-            # Streamed weights take as long to read for few tokens as for many.
-            is_short = decoder.kv.device.type == "cpu" and not decoder.streamed.bytes_a_step
-            self._engine.step(
-                requests, decoding + PROMPT_TOKENS_AMONG_STREAMS if is_short else decoder.step_tokens
-            )
+            depth = max((request.computed for request in requests if request.pending > 1), default=0)
+            room = decoding + _prompt_tokens(depth)
+            self._engine.step(requests, room if self._has_short_steps else self._engine.decoder.step_tokens)
         return jobs
+
+    @property
+    def _has_short_steps(self) -> bool:
+        """Streamed weights take as long to read for few tokens as for many."""
+        decoder = self._engine.decoder
+        return decoder.kv.device.type == "cpu" and not decoder.streamed.bytes_a_step
 
     def _is_scoring(self, job: Job) -> bool:
         request = self._requests[job]
@@ -123,7 +127,11 @@ class ContinuousBatcher(Batcher):
         request = self._requests[job]
         decoder, start = self._engine.decoder, request.computed
         # With quantised KV there may be room for only one open block.
-        most = BLOCK_SIZE - start % BLOCK_SIZE if decoder.kv.block_bytes[True] else _SCORED_TOGETHER
+        most = (
+            BLOCK_SIZE - start % BLOCK_SIZE if decoder.kv.block_bytes[True] else PROMPT_TOKENS_AMONG_STREAMS
+        )
+        if self._has_short_steps:
+            most = min(most, _prompt_tokens(start))
         wanted = range(start, start + min(most, decoder.step_tokens, request.pending - 1))
         job.score(wanted.start, self._engine.logits_at([request], wanted))
 
@@ -183,3 +191,8 @@ class ContinuousBatcher(Batcher):
         with suppress(Exception):
             if self._speculator:
                 self._speculator.finish([self._requests[job]])
+
+
+def _prompt_tokens(depth: int) -> int:
+    """For a step that takes about as long at any depth."""
+    return PROMPT_TOKENS_AMONG_STREAMS // min(1 + depth // _DEPTH_PER_COST, _MOST_COST)
