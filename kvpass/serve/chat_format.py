@@ -1,17 +1,25 @@
 """From OpenAI's messages and tools to what a chat template takes."""
 
 import inspect
+import itertools
 import json
-from collections.abc import Sequence
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from kvpass.prompts import encode
+from kvpass.control_tokens import Chat, ControlTokens
+from kvpass.prompts import render
 from kvpass.serve.bodies import Message, Tool
 from kvpass.serve.call_syntax import PROMPTED, Call, Messages, syntax_of
+from kvpass.serve.context import Context
+from kvpass.serve.parsing import JsonReader
 from kvpass.serve.refusal import Refusal
 
+RENDERING_SECONDS = 30
 _INSTRUCTIONS = """You can call these functions:
 <tools>
 {tools}
@@ -22,12 +30,14 @@ Its result comes back in <tool_response> tags. If no function is needed, answer 
 
 
 class ChatFormat:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, end_tokens: Sequence[int]) -> None:
-        self._tokenizer = tokenizer
-        own = syntax_of(self._render, list(filter(None, (tokenizer.decode([end]) for end in end_tokens))))
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, end_tokens: Sequence[int], context: Context
+    ) -> None:
+        self._tokenizer, self._context, self._controls = tokenizer, context, ControlTokens(tokenizer)
+        own = syntax_of(self._probe, list(filter(None, (tokenizer.decode([end]) for end in end_tokens))))
         self.syntax, self._knows_tools = own or PROMPTED, own is not None
         probe = [{"role": "system", "content": "Ω"}, {"role": "user", "content": "Hello"}]
-        self._knows_system = "Ω" in (self._render(probe, None) or "")
+        self._knows_system = "Ω" in (self._probe(probe, None) or "")
 
     def encode(
         self, messages: Sequence[Message], tools: Sequence[Tool], variables: dict[str, Any]
@@ -36,63 +46,86 @@ class ChatFormat:
         if taken := variables.keys() & {
             "messages",
             "self",
+            *self._tokenizer.special_tokens_map,
             *inspect.signature(self._tokenizer.apply_chat_template).parameters,
         }:
             raise Refusal(
                 f"chat_template_kwargs may not set {min(taken)}. Leave it out.", "chat_template_kwargs"
             )
+        texts = [*(message.content for message in messages), *(tool.function.description for tool in tools)]
+        self._context.check_characters(sum(map(len, filter(None, texts))), "messages")
         described = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in tools]
-        chat = (
-            list(map(_for_template, messages))
-            if self._knows_tools
-            else _with_tools_as_text(messages, described)
+        reader = JsonReader(self._context.tokens) if self._knows_tools else None
+        return self._controls.encode(
+            self._render,
+            ([_for_template(message, reader) for message in messages], described or None),
+            variables | {"add_generation_prompt": True},
+            lambda text: self._context.check_text(text, "messages"),
         )
-        chat = chat if self._knows_system else _without_system(chat)
-        shown = described if described and self._knows_tools else None
-        return encode(self._tokenizer, chat, tools=shown, variables=variables)[0].tolist()
 
-    def _render(self, messages: Messages, tools: list[dict[str, Any]] | None) -> str | None:
+    def _render(self, chat: Chat, variables: dict[str, Any]) -> str:
+        """The tags that it writes for a template without tools are the model's own tokens, if it has such."""
+        messages, tools = chat if self._knows_tools else (_with_tools_as_text(*chat), None)
+        messages = messages if self._knows_system else _without_system(messages)
+        with _deadline():
+            return render(self._tokenizer, (messages, tools), variables)
+
+    def _probe(self, messages: Messages, tools: list[dict[str, Any]] | None) -> str | None:
         try:
             return self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
         except Exception:  # a template may raise anything at what it does not expect
             return None
 
 
-def _for_template(message: Message) -> dict[str, Any]:
+@contextmanager
+def _deadline() -> Iterator[None]:
+    """Some templates go through all messages for each message. Jinja itself has no way to stop one."""
+    end, profiler = time.monotonic() + RENDERING_SECONDS, sys.getprofile()
+
+    def on_call(*_: object) -> None:
+        if time.monotonic() > end:
+            excess = f"longer than the limit of {RENDERING_SECONDS} s"
+            raise Refusal(f"The chat template takes {excess}. Send fewer messages.", "messages")
+
+    sys.setprofile(on_call)
+    try:
+        yield
+    finally:
+        sys.setprofile(profiler)
+
+
+def _for_template(message: Message, reader: JsonReader | None) -> dict[str, Any]:
+    """Without a reader, a call's arguments stay a text."""
     fields: dict[str, Any] = message.model_dump(exclude_defaults=True) | {
-        "role": _role(message),
+        "role": "system" if message.role == "developer" else message.role,
         "content": message.content or "",
     }
     if message.tool_calls:
         fields["tool_calls"] = [call.model_dump() for call in message.tool_calls]
-        for call in fields["tool_calls"]:
-            call["function"]["arguments"] = _parsed(call["function"]["arguments"])
+    if reader:
+        for call in fields.get("tool_calls", ()):
+            call["function"]["arguments"] = _parsed(call["function"]["arguments"], reader)
     return fields
 
 
-def _parsed(arguments: str) -> Any:
+def _parsed(arguments: str, reader: JsonReader) -> Any:
     try:
-        return json.loads(arguments or "{}")
-    except (ValueError, RecursionError):
+        return reader.read(arguments or "{}", "messages")
+    except ValueError:
         return arguments  # as of a call that was cut short
 
 
-def _role(message: Message) -> str:
-    return "system" if message.role == "developer" else message.role
-
-
-def _with_tools_as_text(messages: Sequence[Message], tools: list[dict[str, Any]]) -> Messages:
+def _with_tools_as_text(messages: Messages, tools: list[dict[str, Any]] | None) -> Messages:
     chat: Messages = []
-    for before, message in zip([None, *messages], messages, strict=False):
-        text = message.content or ""
-        if message.tool_calls:
-            text += PROMPTED.write([Call(c.function.name, c.function.arguments) for c in message.tool_calls])
-        if message.role != "tool":
-            chat.append({"role": _role(message), "content": text})
-        elif before and before.role == "tool":  # some templates want the roles to take turns
-            chat[-1]["content"] += f"\n<tool_response>\n{text}\n</tool_response>"
-        else:
-            chat.append({"role": "user", "content": f"<tool_response>\n{text}\n</tool_response>"})
+    for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results:  # in one turn, as some templates want the roles to take turns
+            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
+            chat.append({"role": "user", "content": "\n".join(results)})
+            continue
+        for message in run:
+            calls = [Call(**call["function"]) for call in message.get("tool_calls", ())]
+            text = message["content"] + (PROMPTED.write(calls) if calls else "")
+            chat.append({"role": message["role"], "content": text})
     if tools:
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         example = PROMPTED.write([Call("the function's name", '{"an argument": "its value"}')])
