@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
+from kvpass import forks
 from kvpass.weights.file_stamp import FileStamp
 from kvpass.weights.page_tables import CopiedPages, MarkedPages, Span, map_pages
 from kvpass.weights.threads import on_threads
@@ -121,5 +122,4 @@ def _in_child() -> None:
         _lock.release()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_lock.release, after_in_child=_in_child)
+forks.around_fork(before=_before_fork, after_in_parent=_lock.release, after_in_child=_in_child)
