@@ -1,9 +1,11 @@
 """Decides which tokens go into the next step. Plain integers throughout."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
+from kvpass.runtime.cache.prefix import Salt
 from kvpass.runtime.draft import Draft
 from kvpass.runtime.request import Request
 
@@ -50,6 +52,14 @@ class Batch:
         return len(self.drafts[request].tokens) if request in self.drafts else 1
 
 
+def lightest(prompts: Sequence[Request]) -> Request:
+    """The shortest of the sender who has least to compute. Many short prompts weigh as one long one."""
+    load: Counter[Salt] = Counter()
+    for request in prompts:
+        load[request.scope] += request.pending
+    return min(prompts, key=lambda request: (load[request.scope], request.pending))
+
+
 class Scheduler:
     def __init__(self, step_tokens: int = STEP_TOKENS) -> None:
         self.step_tokens = step_tokens
@@ -75,10 +85,11 @@ class Scheduler:
 
     def will_compute_more_of(self, request: Request, cached: int) -> bool:
         """Whether the request had better wait, as others are about to compute what it needs next."""
-        end = cached + _WORTH_A_WAIT
-        return end < len(request.tokens) and any(
+        soon, block_end = cached + _WORTH_A_WAIT, blocks_for(cached + 1) * BLOCK_SIZE
+        return soon < len(request.tokens) and any(
             other.salt == request.salt
-            and other.computed < end
+            and other.computed < (end := soon if other.client == request.client else block_end)
+            and end < len(request.tokens)
             and other.tokens[cached:end] == request.tokens[cached:end]
             and other.tokens[:cached] == request.tokens[:cached]
             for other in self._requests
@@ -99,10 +110,12 @@ class Scheduler:
         room = min(self.step_tokens, open_room or self.step_tokens)
         # A step has one position table, so the two take turns.
         requests = [r for r in self._requests if r.is_long != self.was_long] or list(self._requests)
-        # Decoding requests first: a long prompt must not stall them. Nor a short prompt, but one at a time.
-        short = next((r for r in requests if 1 < r.pending <= room // 2), None) if open_room else None
+        # Decoding requests first: a long prompt must not stall them, nor the lightest prompt.
+        prompts = [request for request in requests if request.pending > 1] if open_room else []
+        short = lightest(prompts) if prompts else None
         for request in sorted(requests, key=lambda request: (request.pending > 1, request is not short)):
-            end = request.computed + min(request.pending, request.chunk or room, room)
+            spared = min(prompts[0].pending, room // 2) if request is short and short is not prompts[0] else 0
+            end = request.computed + min(request.pending, request.chunk or room, room - spared)
             if request.switch and not request.is_long:
                 end = min(end, request.switch.position)
             if request.open_blocks:
