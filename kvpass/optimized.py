@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import GenerationMixin, PreTrainedModel
 
 from kvpass.cache_setup import make_engine
-from kvpass.capture.obstacles import check_capturable
+from kvpass.capture.obstacles import obstacle_in
 from kvpass.compiler import compile_model
 from kvpass.errors import Unsupported
 from kvpass.fallbacks import Fallbacks
@@ -93,7 +93,7 @@ class OptimizedGenerate:
             weights, in_files = None, False
         originals: dict[str, Any] = {}
         try:
-            if (weights is not None or in_files) and not self._is_obstructed():
+            if (weights is not None or in_files) and not obstacle_in(self.model):
                 if weights is not None:
                     originals = pack_weights(self.model, weights, origin, in_files)
                 if in_files:
@@ -128,7 +128,7 @@ class OptimizedGenerate:
         """A hook is no reason to warn here, and a rank may score alone."""
         if self._ranks.count > 1:
             return None
-        return self._tracked.unchanged() or (None if self._is_obstructed() else self.current_engine())
+        return self._tracked.unchanged() or (None if obstacle_in(self.model) else self.current_engine())
 
     def batcher(self, most_running: int) -> Batcher:
         """For a model that will not change while it is served."""
@@ -170,13 +170,6 @@ class OptimizedGenerate:
         for name in options:
             if (value := getattr(self.options, name)) is not None:
                 self._fallbacks.add(self._fallbacks.of_calls, cause, f"{name}={value!r} was not applied")
-
-    def _is_obstructed(self) -> bool:
-        try:
-            check_capturable(self.model)
-        except Unsupported:
-            return True
-        return False
 
     def _compile(self) -> Engine | None:
         self._fallbacks.of_model.clear()

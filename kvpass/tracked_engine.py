@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 from kvpass import forks
 from kvpass.capture.call_trace import Calls, collecting_calls
 from kvpass.capture.guards import Guards
+from kvpass.capture.obstacles import obstacle_in
 from kvpass.compiler import runs_as_compiled
 from kvpass.garbage import collection_paused
 from kvpass.runtime.engine import Engine
@@ -32,10 +33,11 @@ class TrackedEngine:
         self._weights: list[Tensor] = []
         self._watch: Watch | None = None
         self._guards: Guards | None = None
+        self._obstacle: str | None = None
 
     @property
     def is_made(self) -> bool:
-        return self._guards is not None
+        return self._guards is not None or self._obstacle is not None
 
     def current(self) -> Engine | None:
         with self.lock:
@@ -51,13 +53,18 @@ class TrackedEngine:
 
     def drop(self) -> None:
         with self.lock:
-            self._guards = self._watch = self.latest = None
+            self._guards = self._watch = self._obstacle = self.latest = None
             self._weights = []
 
     @collection_paused()
     def _start_afresh(self) -> None:
         self.drop()  # first, as it may be all that keeps the old weights in memory
         file_rounded_weights(self.model)
+        if obstacle := obstacle_in(self.model):
+            # No guards, which would go through all that a hook collects.
+            self.latest = self._make()
+            self._obstacle = obstacle
+            return
         # Before anything is read, so that no edit falls between.
         weights = self._find_weights()
         watch = Watch(weights, offloaded_files(self.model))
@@ -67,6 +74,8 @@ class TrackedEngine:
         self._guard(weights, calls)
 
     def _is_current(self) -> bool:
+        if self._obstacle:
+            return obstacle_in(self.model) == self._obstacle
         if self._guards is None or self._watch is None:
             return False
         if self.latest is None:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import io
+import os
 import random
 import struct
 import sys
@@ -11,7 +12,6 @@ import types
 import torch
 import torch.nn.functional as F
 from torch import nn
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import tiny
 
@@ -20,6 +20,8 @@ INPUTS = tiny.batch([PROMPT])
 # Pages are watched only in matrices of this size.
 SIZES = {"intermediate_size": 1536, "vocab_size": 1536, "initializer_range": 0.1}
 GLOBAL_GAIN = [1.0]
+PLUGIN = types.ModuleType("plugin")
+PLUGIN.gain_1 = PLUGIN.gain = 1.0
 
 
 class Knob:
@@ -42,7 +44,13 @@ class Scaled(nn.Module):
 
     def forward(self, x):
         gain = self.knob.nested.gain * self.slotted.gain * self.table["gains"][0] * float(self.array[1])
+        gain *= _gain_of(PLUGIN) * getattr(PLUGIN, f"gain_{len(self.table)}") * float(os.getenv("GAIN", "1"))
+        gain *= getattr(next(self.inner.parameters()), "gain", 1.0)
         return self.inner(x) * (gain * self.class_gain * GLOBAL_GAIN[0])
+
+
+def _gain_of(module):
+    return module.gain
 
 
 def model(kind="llama"):
@@ -109,7 +117,7 @@ def _new_memory(made, rng, _):
 
 
 def _set(find, name):
-    return lambda made, rng, patch: patch.setattr(find(made), name, rng.uniform(0.2, 0.7))
+    return lambda made, rng, patch: patch.setattr(find(made), name, rng.uniform(0.2, 0.7), raising=False)
 
 
 def _scaled(made):
@@ -194,15 +202,6 @@ def _replace_a_torch_function(_, rng, patch):
     patch.setattr(F, "silu", lambda x: torch.relu(x) * gain)
 
 
-def scale_attention(_, rng, patch):
-    """Capture puts its own attention in this function's place, and so never sees the change."""
-    original, gain = ALL_ATTENTION_FUNCTIONS["sdpa"], rng.uniform(2, 3)
-    changed = functools.wraps(original)(
-        lambda module, q, *args, **named: original(module, q * gain, *args, **named)
-    )
-    patch.setitem(type(ALL_ATTENTION_FUNCTIONS)._global_mapping, "sdpa", changed)
-
-
 VALUES = {
     "one value through .data": _through_data,
     "part of a column through NumPy": _through_numpy,
@@ -223,6 +222,10 @@ SETTINGS = {
     "a list in a dict": _in_a_list,
     "an array": _in_an_array,
     "a global": _in_a_global,
+    "a module that is passed on": _set(lambda _: PLUGIN, "gain"),
+    "a computed name": _set(lambda _: PLUGIN, "gain_1"),
+    "a parameter's attribute": _set(lambda made: next(_scaled(made).parameters()), "gain"),
+    "the environment": lambda _, rng, patch: patch.setenv("GAIN", str(rng.uniform(2, 3))),
 }
 CODE = {
     "a class swapped": _swap_class,

@@ -1,5 +1,6 @@
 """A forked worker answers with the parent's bits, whatever the parent's threads were doing."""
 
+import gc
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -146,3 +147,12 @@ def test_a_fork_waits_for_a_block_that_delays_it():
         thread.submit(read)
         has_begun.wait()
         forking.succeeds(work)
+
+
+def test_a_child_collects_garbage_though_another_thread_was_compiling(monkeypatch):
+    def collects():
+        assert gc.isenabled()
+
+    with stopped_in(monkeypatch, Decoder, "__call__", lambda: kvpass.optimize(tiny.model())):
+        assert not gc.isenabled()
+        forking.succeeds(collects)

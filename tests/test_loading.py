@@ -1,6 +1,7 @@
 """`load`, on folders of safetensors."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -14,6 +15,7 @@ import kvpass
 from kvpass import home
 from kvpass.weights import conversion, packed_store
 from kvpass.weights.checkpoints.source import Source
+from kvpass.weights.file_stamp import has_writer
 
 import tiny
 
@@ -90,6 +92,16 @@ def test_json_as_editors_save_it_reads_the_same(tmp_path, encoding):
     for name in ("config.json", "generation_config.json", "model.safetensors.index.json"):
         (folder / name).write_text((folder / name).read_text(), encoding, newline="\r\n")
     assert torch.equal(logits_of(kvpass.load(folder)[0]), expected)
+
+
+def test_packed_weights_are_not_stored_while_a_mapping_could_edit_the_checkpoint_unseen(folder, packings):
+    path = folder / "model.safetensors"
+    if has_writer(path) is None or not os.major(path.stat().st_dev):
+        pytest.skip("this system does not tell of writers")
+    mapped = torch.from_file(str(path), shared=True, size=path.stat().st_size, dtype=torch.uint8)
+    mapped[-4] ^= 1
+    kvpass.load(folder, weights="int8")
+    assert packings and not list(home.folder("weights").glob("*.packed"))
 
 
 def test_packed_weights_are_mapped_again_until_the_checkpoint_changes(folder, packings):

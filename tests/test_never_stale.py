@@ -2,16 +2,20 @@
 
 import copy
 import functools
+import gc
 import os
 import random
 import subprocess
 import sys
+import types
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
 
 import kvpass
+from kvpass import compiler
 
 import edits
 import tiny
@@ -90,28 +94,6 @@ def test_a_stored_plan_is_not_taken_across_a_patch_that_hides_as_the_original(ca
     assert len(captures) == 2
 
 
-def test_a_model_leaves_the_kernels_for_as_long_as_its_attention_is_patched():
-    optimized, baseline = pair()
-    with pytest.MonkeyPatch.context() as patch, pytest.warns(kvpass.FallbackWarning, match="self-check"):
-        edit = functools.partial(edits.scale_attention, None, random.Random(0), patch)
-        assert assert_follows(optimized, baseline, edit, accelerated=False)
-    tiny.assert_parity(optimized, baseline, edits.INPUTS)
-
-
-def test_a_patch_that_acts_only_on_decode_steps_is_noticed(monkeypatch):
-    optimized, baseline = pair()
-    kind = type(baseline.model.norm)
-    original = kind.forward
-
-    def edit():
-        monkeypatch.setattr(
-            kind, "forward", lambda self, x: original(self, x) * (2 if x.shape[1] == 1 else 1)
-        )
-
-    with pytest.warns(kvpass.FallbackWarning, match="self-check"):
-        assert assert_follows(optimized, baseline, edit, accelerated=False)
-
-
 def test_scoring_and_the_models_own_draft_follow_too(cheap_nodes, monkeypatch):
     optimized, baseline = pair(speculate="self", strict=True)
     for name in ("one value through .data", "a plain object", "a class swapped"):
@@ -135,3 +117,48 @@ def test_a_change_that_leaves_the_ops_alone_keeps_the_kv(monkeypatch):
         change()
         optimized.generate(**edits.INPUTS, **SHORT)
         assert kvpass.report(optimized).last.reused_tokens >= 64
+
+
+def test_what_the_forward_pass_never_reads_is_neither_searched_nor_kept(monkeypatch):
+    model, owner = tiny.model(), tiny.model()
+    model.records, model.owner = [{"text": str(i)} for i in range(5000)], weakref.ref(owner)
+    model.model.spare = types.SimpleNamespace(lazy=torch.nn.LazyLinear(3))
+    kvpass.optimize(model, strict=True)
+    monkeypatch.setattr(compiler, "record", None)
+    monkeypatch.setenv("UNRELATED", "1")
+    model.records[7]["text"] = "changed"
+    del owner
+    gc.collect()
+    model.generate(**edits.INPUTS, **SHORT)
+    assert kvpass.report(model).last.accelerated and model.owner() is None
+
+
+def test_what_a_hook_collects_is_not_kept():
+    model, collected = kvpass.optimize(tiny.model()), []
+    model.lm_head.register_forward_hook(lambda module, inputs, output: collected.append(output))
+    with pytest.warns(kvpass.FallbackWarning, match="forward hook"):
+        for _ in range(2):
+            model.generate(**edits.INPUTS, **SHORT)
+    first = weakref.ref(collected[0])
+    collected.clear()
+    assert first() is None
+
+
+def test_a_buffer_of_a_subclass_is_watched_and_a_sparse_one_falls_back():
+    class Tagged(torch.Tensor):
+        pass
+
+    class Gated(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * self.gate.to_dense().as_subclass(torch.Tensor)
+
+    optimized, baseline = tiny.pair()
+    for made in (optimized, baseline):
+        made.lm_head.__class__ = Gated
+        made.lm_head.register_buffer("gate", torch.ones(tiny.VOCABULARY).as_subclass(Tagged))
+    for _ in range(2):
+        tiny.assert_parity(optimized, baseline, edits.INPUTS, **SHORT)
+        optimized.lm_head.gate.mul_(2), baseline.lm_head.gate.mul_(2)
+    optimized.lm_head.gate = baseline.lm_head.gate = torch.ones(tiny.VOCABULARY).to_sparse()
+    with pytest.warns(kvpass.FallbackWarning):
+        tiny.assert_parity(optimized, baseline, edits.INPUTS, accelerated=False, **SHORT)

@@ -1,27 +1,42 @@
-"""Notes which Python code a model's forward pass runs, for the guards."""
+"""Notes which Python code a model's forward pass runs, for the guards and the self-check."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
-# By the id of each piece of code, as equal ones may lie in different modules: that code, and its globals.
-Calls = dict[int, tuple[CodeType, dict[str, Any]]]
+from torch import Tensor
+
+# What models are made of. `transformers_modules` holds the code that comes with a checkpoint.
+_LIBRARIES = {"torch", "transformers", "transformers_modules", "kernels", "accelerate", "peft", "kvpass"}
+_LIBRARIES |= {"numpy", "einops", "optree", "typing_extensions", "huggingface_hub"}
+
+
+class Called(NamedTuple):
+    code: CodeType
+    globals: dict[str, Any]
+    is_patch: bool  # it was handed a tensor, and is the program's own or an unknown library's
+
+
+# By the id of each piece of code, as equal ones may lie in different modules.
+Calls = dict[int, Called]
 
 _calls: ContextVar[Calls | None] = ContextVar("calls", default=None)
 
 
 @contextmanager
 def collecting_calls() -> Iterator[Calls]:
-    """Of all runs within this that are `traced`."""
+    """Of all runs within this that are `traced`. An outer collection gets them too."""
     calls: Calls = {}
     token = _calls.set(calls)
     try:
         yield calls
     finally:
         _calls.reset(token)
+        if (outer := _calls.get()) is not None:
+            outer |= calls
 
 
 @contextmanager
@@ -32,8 +47,9 @@ def traced() -> Iterator[None]:
         return
 
     def on_call(frame: FrameType, *_: Any) -> None:
-        code = frame.f_code
-        calls[id(code)] = code, frame.f_globals
+        if id(code := frame.f_code) not in calls:
+            is_patch = not is_library(frame.f_globals.get("__name__")) and _has_tensor(frame)
+            calls[id(code)] = Called(code, frame.f_globals, is_patch)
 
     before = sys.gettrace()
     sys.settrace(on_call)
@@ -41,3 +57,19 @@ def traced() -> Iterator[None]:
         yield
     finally:
         sys.settrace(before)
+
+
+def package_of(module: Any) -> str:
+    return str(module).partition(".")[0]
+
+
+def is_library(module: Any) -> bool:
+    package = package_of(module)
+    return package in _LIBRARIES or package in sys.stdlib_module_names or package.startswith("namedtuple_")
+
+
+def _has_tensor(frame: FrameType) -> bool:
+    arguments = list(frame.f_locals.values())
+    for value in arguments.copy():
+        arguments += value.values() if type(value) is dict else value if type(value) is tuple else ()
+    return any(issubclass(type(value), Tensor) for value in arguments)

@@ -10,6 +10,7 @@ import dis
 import functools
 import gc
 import logging
+import os
 import sys
 import threading
 import weakref
@@ -26,10 +27,11 @@ import xxhash
 from torch import Tensor, nn
 
 from kvpass.accelerate_private import NOTES
-from kvpass.capture.call_trace import Calls
+from kvpass.capture.call_trace import Calls, is_library, package_of
 from kvpass.kernels.cpu.extension import native
 from kvpass.torch_private import global_forward_hooks
 from kvpass.transformers_private import GENERATION_STATE
+from kvpass.weights.read_only import ReadOnlyTensor
 from kvpass.weights.watch import Watch
 
 _UNREAD = GENERATION_STATE | NOTES
@@ -37,6 +39,7 @@ _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range, to
 _OPAQUE = (CodeType, FrameType, GetSetDescriptorType, logging.Logger, threading.Thread)
 _COLLECTIONS = (dict, list, set, deque)
 _TORCH_AS_MODELS_CALL_IT = ("torch.nn.", "torch.functional.", "torch._tensor.")
+_FEW = 1024  # items
 _IMMUTABLE_TYPE = 1 << 8  # in a class's flags
 _MISSING = object()
 
@@ -46,7 +49,8 @@ class Guards:
         """`weights` are watched by the caller."""
         self._model = model
         self._found = found = _Reachable(calls, [model, vars(model), *weights])
-        found.visit([type(model), Tensor, *self._own_attributes()])
+        own = {name: value for name, value in vars(model).items() if name not in _UNREAD}
+        found.visit([type(model), Tensor, *found.worth_entering(own), *chain(*map(_attributes_of, weights))])
         self._watch = Watch(found.tensors)
         self._objects, self._sizes = self._current()
 
@@ -85,13 +89,21 @@ class _Reachable:
         self.entries: list[tuple[dict[str, Any], list[str]]] = []  # of these namespaces, only these names
         self.readers: list[Callable[[], Iterable[Any]]] = []  # for state that is no reference
         self.tensors: list[Tensor] = []
-        self._seen = {id(value): value for value in (*skipped, sys.modules)}
+        self._seen = {id(value): value for value in (*skipped, sys.modules, os.environ)}
         self._pending: list[Any] = []
         self._named: dict[int, tuple[dict[str, Any], set[str]]] = {}
         self._modules_read: set[tuple[int, frozenset[str]]] = set()
-        self._ran = {key: call for key, call in calls.items() if not _is_trusted(call[1].get("__name__"))}
-        self._names = frozenset(chain.from_iterable(_uses(code).names for code, _ in self._ran.values()))
-        for code, namespace in self._ran.values():
+        self._ran = {
+            key: call for key, call in calls.items() if not _is_trusted(call.globals.get("__name__"))
+        }
+        self._names = frozenset(chain.from_iterable(_uses(call.code).names for call in self._ran.values()))
+        self._prefixes = tuple(name for name in self._names if name.endswith("_") and name.strip("_"))
+        if any(call.is_patch for call in self._ran.values()):
+            self.readers.append(lambda: chain.from_iterable(os.environ.items()))
+        else:
+            variables = [name for name in self._names if name.isupper() and name.isidentifier()]
+            self.readers.append(lambda: map(os.environ.get, variables))
+        for code, namespace, _ in self._ran.values():
             uses = _uses(code)
             self._read(namespace, uses.globals, uses.names)
             for module in _imported(uses.imports, namespace):
@@ -106,6 +118,15 @@ class _Reachable:
                 self._enter(value, type(value))
         self.entries = [(namespace, list(names)) for namespace, names in self._named.values()]
 
+    def worth_entering(self, attributes: dict[str, Any]) -> list[Any]:
+        """Not what is large, or held weakly, under a name that no code has spelt or begun."""
+        return [
+            value
+            for name, value in attributes.items()
+            if type(value) not in _PLAIN
+            and (name in self._names or not _is_bulky(value) or str(name).startswith(self._prefixes))
+        ]
+
     def _enter(self, value: Any, kind: type) -> None:
         """Not by `isinstance`, which proxies and lazy objects would answer with code of their own."""
         if issubclass(kind, _COLLECTIONS):
@@ -118,6 +139,7 @@ class _Reachable:
             self._pending += value
         elif issubclass(kind, Tensor):
             self.tensors.append(value)
+            self._pending += _attributes_of(value)
         elif kind is FunctionType:
             self._enter_function(value)
         elif issubclass(kind, type):
@@ -134,11 +156,18 @@ class _Reachable:
             self._pending.append(_target_of(value))
         elif kind is BuiltinFunctionType:
             self._pending += [] if isinstance(value.__self__, ModuleType) else [value.__self__]
-        elif not issubclass(kind, _OPAQUE) and _package_of(kind.__module__) != "kvpass":
+        elif not issubclass(kind, _OPAQUE) and package_of(kind.__module__) != "kvpass":
             if kind.__dictoffset__:
                 # Python makes this on demand, which would later look like a change.
-                object.__getattribute__(value, "__dict__")
+                self._enter_attributes(object.__getattribute__(value, "__dict__"))
             self._hold(value)
+
+    def _enter_attributes(self, attributes: dict[str, Any]) -> None:
+        if id(attributes) not in self._seen:
+            self._seen[id(attributes)] = attributes
+            for kept in (self.holders, self.collections, self.dicts):
+                kept.append(attributes)
+            self._pending += self.worth_entering(attributes)
 
     def _enter_function(self, function: FunctionType) -> None:
         if id(function.__code__) in self._ran:
@@ -154,10 +183,11 @@ class _Reachable:
         self.holders.append(namespace)
         self.readers.append(lambda: kind.__mro__)
         self._pending += kind.__mro__
-        # Many classes keep large tables that no forward pass reads.
-        self._pending += (
-            value for name, value in namespace.items() if callable(value) or name in self._names
-        )
+        if is_library(kind.__module__):
+            # Many keep tables that no forward pass reads.
+            self._pending += (v for name, v in namespace.items() if callable(v) or name in self._names)
+        else:
+            self._pending += self.worth_entering(namespace)
 
     def _hold(self, value: Any) -> None:
         self.holders.append(value)
@@ -168,9 +198,14 @@ class _Reachable:
         self._pending += read()
 
     def _read_module(self, module: ModuleType, names: frozenset[str]) -> None:
+        namespace = vars(module)
+        # The program's own may be passed around, and read by a name that is computed.
+        names = names if (is_known := is_library(namespace.get("__name__"))) else self._names
         if (id(module), names) not in self._modules_read:
             self._modules_read.add((id(module), names))
-            self._read(namespace := vars(module), filter(namespace.__contains__, names), names)
+            self._read(namespace, filter(namespace.__contains__, names), names)
+            if not is_known:
+                self.holders.append(namespace)
 
     def _read(self, namespace: dict[str, Any], names: Iterable[str], attributes: frozenset[str]) -> None:
         """Of a module that is found there, only the `attributes` count."""
@@ -206,23 +241,31 @@ def _imported(names: Iterable[str], namespace: dict[str, Any]) -> Iterator[Modul
     parts = (namespace.get("__package__") or "").split(".")
     for name in names:
         relative = (".".join(filter(None, (*parts[:end], name))) for end in range(len(parts) + 1))
-        yield from filter(None, map(sys.modules.get, (_package_of(name), *relative)))
+        yield from filter(None, map(sys.modules.get, (package_of(name), *relative)))
 
 
 def _is_trusted(module: Any) -> bool:
     """Code that no model is patched through, and whose tables change as it runs."""
-    if (package := _package_of(module)) == "torch":
+    if (package := package_of(module)) == "torch":
         return not f"{module}.".startswith(_TORCH_AS_MODELS_CALL_IT) and module != "torch"
     return package == "kvpass" or package in sys.stdlib_module_names
 
 
-def _package_of(module: Any) -> str:
-    return str(module).partition(".")[0]
+def _attributes_of(tensor: Tensor) -> list[dict[str, Any]]:
+    return [] if issubclass(type(tensor), ReadOnlyTensor) else [vars(tensor)]
+
+
+def _is_bulky(value: Any) -> bool:
+    kind = type(value)
+    if issubclass(kind, np.ndarray):
+        return bool(value.size > _FEW)
+    return kind is weakref.ref or (kind in (*_COLLECTIONS, tuple) and len(value) > _FEW)
 
 
 def _array_contents(values: Any) -> list[Any]:
-    values = np.asarray(values)
-    return [f"{values.dtype}{values.shape}{xxhash.xxh3_128_hexdigest(values.tobytes())}"]
+    values = np.ascontiguousarray(values)
+    contents = values.tobytes() if values.dtype.hasobject else values.view(np.uint8).data
+    return [f"{values.dtype}{values.shape}{xxhash.xxh3_128_hexdigest(contents)}"]
 
 
 def _target_of(reference: Any) -> Any:

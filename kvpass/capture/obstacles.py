@@ -21,6 +21,14 @@ _PLAIN_ATTENTION = ("eager", "sdpa", "flash_attention", "flex_attention")
 _PLAIN_EXPERTS = (None, "eager", "auto", "batched_mm", "grouped_mm", "deepgemm", "sonicmoe")
 
 
+def obstacle_in(model: PreTrainedModel) -> str | None:
+    try:
+        check_capturable(model)
+    except Unsupported as cause:
+        return str(cause)
+    return None
+
+
 def check_capturable(model: PreTrainedModel) -> None:
     if type(model).generate is not GenerationMixin.generate or not has_original_loop(model):
         raise Unsupported("its class has its own generate")

@@ -26,6 +26,7 @@ from kvpass.kernels import constants
 from kvpass.passes.graph import Depends, aten
 from kvpass.torch_private import OpOverload, TorchDispatchMode, is_composite, mutates
 from kvpass.weights.packed_tensor import place_of
+from kvpass.weights.watch import can_be_watched
 
 _LARGEST_LITERAL = 1 << 16
 
@@ -151,6 +152,8 @@ class Recorder(TorchDispatchMode):
         if not isinstance(tensor, Tensor):
             return tensor
         if (known := self._values.get(tensor)) is None:
+            if not can_be_watched(tensor):
+                raise Unsupported("the model uses a tensor that is sparse, or of another library's class")
             if id(tensor) in self._names:
                 value = self._tape.add_input(self._names[id(tensor)], tensor, Depends.WEIGHTS)
             elif tensor.numel() <= _LARGEST_LITERAL:

@@ -29,7 +29,7 @@ from kvpass.weights.model_tensors import configs_of, named_tensors, sharing_tens
 _TOKENS = 7
 
 
-def record(model: PreTrainedModel) -> Tape:
+def record(model: PreTrainedModel, tokens: int = _TOKENS) -> Tape:
     """Leaves the model, its config and the random generator as they were."""
     if "position_ids" not in inspect.signature(model.forward).parameters:
         raise Unsupported("its forward takes no position_ids")
@@ -39,16 +39,16 @@ def record(model: PreTrainedModel) -> Tape:
         set_attention_implementation(config, IMPLEMENTATION)
         set_experts_implementation(config, IMPLEMENTATION)
 
-    recorder = Recorder(named_tensors(twin), _TOKENS)
+    recorder = Recorder(named_tensors(twin), tokens)
     with torch.inference_mode(False), torch.no_grad():
-        token_ids = torch.ones(1, _TOKENS, dtype=torch.long, device=model.device)
-        positions = torch.arange(_TOKENS, device=model.device)[None]
+        token_ids = torch.ones(1, tokens, dtype=torch.long, device=model.device)
+        positions = torch.arange(tokens, device=model.device)[None]
         recorder.add_input("token_ids", token_ids, Depends.TOKENS)
         recorder.add_input("positions", positions, Depends.POSITION)
         for name, module in twin.named_modules():
             module.register_forward_pre_hook(lambda *_, name=name: recorder.enter_module(name))
             module.register_forward_hook(lambda *_: recorder.leave_module())
-        _mark_embeddings(twin, recorder)
+        _mark_embeddings(twin, recorder, tokens)
         original = attention_implementation(model.config)
         with capturing_attention(recorder, original), capturing_experts(recorder), recorder.recording():
             logits = plain_forward(twin, token_ids, positions, use_cache=False).logits
@@ -76,9 +76,9 @@ def attention_layers(tape: Tape) -> list[dict[str, Any]]:
     return [value.kwargs for value in tape.values if value.target is causal_attention]
 
 
-def _mark_embeddings(model: PreTrainedModel, recorder: Recorder) -> None:
+def _mark_embeddings(model: PreTrainedModel, recorder: Recorder, tokens: int) -> None:
     def mark(_: nn.Module, __: Any, output: Any) -> Tensor | None:
-        is_of_tokens = isinstance(output, Tensor) and output.shape[:-1] == (1, _TOKENS)
+        is_of_tokens = isinstance(output, Tensor) and output.shape[:-1] == (1, tokens)
         return recorder.call_opaque(embedded, x=output) if is_of_tokens else None
 
     with contextlib.suppress(NotImplementedError):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from kvpass.capture.call_trace import collecting_calls
 from kvpass.capture.recording import attention_layers
 from kvpass.capture.tape import Tape
 from kvpass.errors import Unsupported
@@ -16,6 +17,7 @@ from kvpass.kernels.plan_text import to_text
 from kvpass.kernels.step import BLOCK_SIZE, Step
 from kvpass.runtime.decoder import Decoder
 from kvpass.self_check.original import Original, Text
+from kvpass.self_check.patches import check_patches
 from kvpass.self_check.plan_on_torch import run_plan
 from kvpass.self_check.verdicts import remembered
 from kvpass.self_check.widening import Widening
@@ -44,7 +46,9 @@ class SelfCheck:
         self._texts = [_text(decoder.vocabulary, end) for end in ends]
         self._short = self._texts[0].first(_SHORT)
         # Capture never runs the model's own attention, cache or `generate`, which may have been patched too.
-        self.original_ops = self._original.digest_of_ops(self._texts[0], self._short)
+        with collecting_calls() as calls:
+            self.original_ops = self._original.digest_of_ops(decoder.plan, self._texts[0], self._short)
+        check_patches(model, decoder, calls, self._short, ends[0])
 
     def run(self, plan: Plan, tape: Tape, signature: str) -> None:
         """Raises Unsupported if anything differs. `plan` is the decoder's, before any KV is sealed."""

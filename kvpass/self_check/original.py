@@ -1,18 +1,20 @@
 """The model's own code, as the self-check runs it: with its own attention, and with its cache."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 import xxhash
 from torch import Tensor
 from torch.fx.node import map_aggregate
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from kvpass.capture.call_trace import traced
 from kvpass.capture.dry_products import PRODUCTS, dry
 from kvpass.capture.recording import plain_forward
 from kvpass.capture.tape import ByTensor
+from kvpass.kernels.plan import Plan
 from kvpass.torch_private import OpOverload, TorchDispatchMode
 from kvpass.transformers_private import (
     CACHE_ARGUMENT,
@@ -20,7 +22,8 @@ from kvpass.transformers_private import (
     prepares_own_inputs,
     set_attention_implementation,
 )
-from kvpass.weights.model_tensors import configs_of, sharing_tensors
+from kvpass.weights.digest import digest_of
+from kvpass.weights.model_tensors import configs_of, named_tensors, sharing_tensors, wrappers_of
 
 
 class Text(NamedTuple):
@@ -37,19 +40,26 @@ class Outputs(NamedTuple):
 
 
 class Original:
-    """A twin, as a forward pass may leave state behind."""
+    """A twin by default, as a forward pass may leave state behind."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        self._model = sharing_tensors(model)
+    def __init__(self, model: PreTrainedModel, copies: bool = True) -> None:
+        self._model = sharing_tensors(model) if copies else model
         self.prepares_own_inputs = prepares_own_inputs(self._model)
-        for config in configs_of(self._model):
-            # The others are compiled for 16 bits.
-            if attention_implementation(config) not in (None, "sdpa"):
-                set_attention_implementation(config, "eager")
+        for config in _of_fused_attention(self._model):
+            set_attention_implementation(config, "eager")
 
-    def forward(self, text: Text, rows: int, cache: Any = None) -> tuple[Tensor, Any]:
-        """The logits of the last tokens, and the cache. One that is given holds all tokens but the last."""
-        ids, positions = torch.tensor([[text.tokens], [text.positions]], device=self._model.device)
+    @staticmethod
+    def can_be_itself(model: PreTrainedModel) -> bool:
+        return not _of_fused_attention(model) and not any(map(wrappers_of, model.modules()))
+
+    def forward(self, text: Text, rows: int, cache: Any = None, batch: int = 1) -> tuple[Tensor, Any]:
+        """The logits of the last tokens, and the cache. One that is given holds all tokens but the last.
+
+        Further rows of the batch hold the tokens backwards, and should change nothing.
+        """
+        device = self._model.device
+        ids = torch.tensor([text.tokens, *[text.tokens[::-1]] * (batch - 1)], device=device)
+        positions = torch.tensor([text.positions] * batch, device=device)
         takes_rows = "logits_to_keep" in inspect.signature(self._model.forward).parameters
         settings: dict[str, Any] = {"logits_to_keep": rows} if takes_rows else {}
         if cache is not None:
@@ -60,8 +70,8 @@ class Original:
 
     def prefill_and_decode(self, text: Text, rows: int) -> Outputs:
         """The last token takes a step of its own, as code may treat such steps apart."""
-        earlier, cache = self.forward(text.first(-1), max(1, rows - 1))
-        last, cache = self.forward(text, 1, cache)
+        earlier, cache = self.forward(text.first(-1), max(1, rows - 1), batch=2)
+        last, cache = self.forward(text, 1, cache, batch=2)
         layers = getattr(cache, "layers", [])
         kv = [(getattr(layer, "keys", None), getattr(layer, "values", None)) for layer in layers]
         return Outputs(torch.cat([earlier, last])[-rows:], map_aggregate(kv, _first_row))
@@ -79,13 +89,20 @@ class Original:
         )
         return torch.cat(output.logits)
 
-    def digest_of_ops(self, text: Text, generated: Text) -> str:
+    def digest_of_ops(self, plan: Plan, text: Text, generated: Text | None = None) -> str:
         """Of those that the two methods above would call. It multiplies by no weight."""
-        with torch.inference_mode(), _OpLog() as log, traced():
-            if self.prepares_own_inputs:
+        tensors = named_tensors(self._model)
+        weights = {name: tensors[name] for name in plan.weights if name in tensors}
+        with torch.inference_mode(), _OpLog(weights) as log, traced():
+            if generated and self.prepares_own_inputs:
                 self.generated_logits(generated)
             self.prefill_and_decode(text, rows=2)
         return xxhash.xxh3_128_hexdigest(repr(log.ops).encode())
+
+
+def _of_fused_attention(model: PreTrainedModel) -> list[PreTrainedConfig]:
+    """Those kernels are compiled for 16 bits."""
+    return [c for c in configs_of(model) if attention_implementation(c) not in (None, "sdpa", "eager")]
 
 
 def _first_row(batch: Any) -> Any:
@@ -93,10 +110,12 @@ def _first_row(batch: Any) -> Any:
 
 
 class _OpLog(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
         super().__init__()
         self.ops: list[Any] = []
-        self._names: ByTensor[int] = ByTensor()  # for each result, the op that gave it
+        self._names: ByTensor[object] = ByTensor()  # for each result, the op that gave it
+        for name, weight in weights.items():
+            self._names[weight] = name
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.ops.append((op.name(), map_aggregate((args, kwargs), self._described)))
@@ -109,4 +128,7 @@ class _OpLog(TorchDispatchMode):
     def _described(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
+        if self._names.get(value) is None:
+            # The plan does not read it, so they agree at most for these very values.
+            self._names[value] = digest_of([value])
         return self._names.get(value), *value.shape, value.dtype

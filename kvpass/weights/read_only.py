@@ -9,6 +9,10 @@ from torch.fx.node import map_aggregate
 from kvpass.errors import KVPassError
 from kvpass.torch_private import OpOverload, WrapperTensor, written_arguments
 
+aten = torch.ops.aten
+# Their results share memory with their input, though their schemas do not say so.
+_UNMARKED_VIEWS = (aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default, aten._unsafe_view.default)
+
 
 def refuse_write(*_: Any, **__: Any) -> NoReturn:
     raise KVPassError(
@@ -36,6 +40,11 @@ class ReadOnlyTensor(WrapperTensor):
         (array := self.dequantize().numpy(**settings)).setflags(write=False)
         return array
 
+    def __dlpack__(self, **_: Any) -> NoReturn:  # type: ignore[override]
+        raise KVPassError(
+            "Packed weights have no memory to share. Export weight.dequantize(), which is a copy."
+        )
+
     def tolist(self) -> list[Any]:
         return self.dequantize().tolist()
 
@@ -46,7 +55,7 @@ class ReadOnlyTensor(WrapperTensor):
             return result
         if any(isinstance(tensor, ReadOnlyTensor) for tensor in written_arguments(op, args, kwargs)):
             refuse_write()
-        is_view = op.is_view and isinstance(args[0], ReadOnlyTensor)
+        is_view = (op.is_view or op in _UNMARKED_VIEWS) and isinstance(args[0], ReadOnlyTensor)
         args, kwargs = map_aggregate((args, kwargs), unpacked)
         result = op(*args, **kwargs)
         if not is_view:

@@ -18,6 +18,7 @@ from kvpass.torch_private import version_of
 from kvpass.weights.file_stamp import FileStamp
 from kvpass.weights.packed_tensor import PackedTensor, file_matrix_of, place_of
 from kvpass.weights.page_tables import Span
+from kvpass.weights.read_only import ReadOnlyTensor
 from kvpass.weights.threads import on_threads
 from kvpass.weights.written_pages import PageWatch
 
@@ -72,7 +73,7 @@ def _header(tensor: Tensor) -> tuple[object, ...]:
     if isinstance(tensor, PackedTensor):
         return place_of(tensor), tensor.dtype, tensor.shape, tensor.device, file_matrix_of(tensor)
     if not _has_plain_storage(tensor):
-        return type(tensor), tensor.dtype, tensor.shape
+        return type(tensor), *((tensor.dtype, tensor.shape) if _has_shape(tensor) else ())
     place = tensor.data_ptr(), tensor.untyped_storage().nbytes(), tensor.stride()
     return *place, tensor.dtype, tensor.shape, tensor.numel() > _SMALL and version_of(tensor)
 
@@ -85,8 +86,16 @@ def _editable(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
             yield stored
 
 
+def can_be_watched(tensor: Tensor) -> bool:
+    return isinstance(tensor, ReadOnlyTensor) or _has_plain_storage(tensor) or not tensor.numel()
+
+
+def _has_shape(tensor: Tensor) -> bool:
+    return not torch.nn.parameter.is_lazy(tensor) and not tensor.is_nested
+
+
 def _has_plain_storage(tensor: Tensor) -> bool:
-    if type(tensor) is not torch.nn.Parameter and type(tensor.data) is not Tensor:
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or not _has_shape(tensor):
         return False
     return tensor.layout == torch.strided and tensor.data_ptr() != 0 and tensor.numel() > 0
 

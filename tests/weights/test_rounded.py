@@ -174,7 +174,14 @@ def test_an_edit_in_place_is_refused_and_not_lost():
         weight.view(-1),
         weight[3][1:].detach(),
     ]
-    views += [*weight.chunk(2, 1), weight.unbind()[0], weight.diagonal(), weight[None], weight[3].data]
+    views += [
+        *weight.chunk(2, 1),
+        *weight.unsafe_chunk(2),
+        weight.unbind()[0],
+        weight.diagonal(),
+        weight[None],
+        weight[3].data,
+    ]
     for view in views:
         for edit in (
             view.zero_,
@@ -188,6 +195,8 @@ def test_an_edit_in_place_is_refused_and_not_lost():
             view.numpy()[0] = 1
     with pytest.raises(kvpass.KVPassError, match="restore"):
         model.lm_head.weight.data = torch.zeros(weight.shape)
+    with pytest.raises(kvpass.KVPassError, match="no memory to share"):
+        torch.from_dlpack(weight)
     assert weight[3].clone().zero_().sum() == 0 and torch.equal(weight[3], weight.dequantize()[3])
     with pytest.raises(RuntimeError, match="restore"):
         model.load_state_dict(baseline.state_dict())

@@ -1,7 +1,6 @@
 """A write to any one value is seen, with and without the kernel's help."""
 
 import mmap
-import multiprocessing
 import os
 
 import pytest
@@ -12,6 +11,7 @@ from hypothesis import strategies as st
 from kvpass.weights.file_stamp import FileStamp
 from kvpass.weights.watch import Watch
 
+import forking
 import tiny
 
 COUNT = 300_001  # of floats: its ends share pages with other memory
@@ -28,6 +28,13 @@ def test_a_write_to_any_one_value_is_seen(watching):
         assert not watch.holds(tensors)
 
     check()
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_tensors_without_plain_memory_do_no_harm():
+    odd = [torch.nn.UninitializedParameter(), torch.nested.nested_tensor([torch.ones(1), torch.ones(2)])]
+    odd += [torch.eye(2).to_sparse(), torch.empty(3, device="meta"), torch.empty(0)]
+    assert Watch(odd).holds(odd)
 
 
 def test_reading_is_no_change(watching):
@@ -92,12 +99,6 @@ def test_a_write_to_the_file_that_a_tensor_maps_is_seen(watching, tmp_path, thro
     assert tensor.any() and not watch.holds([tensor])
 
 
-def in_a_fork(function):
-    (child := multiprocessing.get_context("fork").Process(target=function)).start()
-    child.join(60)
-    assert child.exitcode == 0
-
-
 def test_a_write_by_another_process_is_seen_only_if_the_memory_is_shared(watching):
     own, shared = torch.zeros(COUNT), torch.zeros(COUNT).share_memory_()
     of_own, of_shared = Watch([own]), Watch([shared])
@@ -107,7 +108,7 @@ def test_a_write_by_another_process_is_seen_only_if_the_memory_is_shared(watchin
         own.numpy()[COUNT // 2] = shared.numpy()[COUNT // 2] = 1
         assert not of_own.holds([own])
 
-    in_a_fork(write)
+    forking.succeeds(write)
     assert of_own.holds([own]) and not of_shared.holds([shared])
 
 

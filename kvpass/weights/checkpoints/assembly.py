@@ -32,7 +32,8 @@ def origin_of(checkpoint: Checkpoint, keep_packed: bool) -> Origin:
         return next((matrix for file in files if (matrix := file.find(rows)) is not None), None)
 
     identity = ascii([file.identity for file in files]) + checkpoint.skeleton.config.to_json_string()
-    return Origin(identity if keep_packed else None, release, find)
+    is_settled = not any(file.is_being_written for file in files)
+    return Origin(identity if keep_packed and is_settled else None, release, find)
 
 
 def assemble(

@@ -12,6 +12,7 @@ from torch import Tensor
 from kvpass.errors import KVPassError
 from kvpass.forks import cached_property
 from kvpass.weights.file_matrix import FileMatrix
+from kvpass.weights.file_stamp import has_writer
 from kvpass.weights.weight_file import WeightFile
 
 GET_IT_AGAIN = "Download or copy it again."
@@ -49,7 +50,8 @@ class MappedFile:
             raise KVPassError(
                 f"{path} cannot be mapped: {error.strerror}. Copy it to a local disk."
             ) from error
-        # No edit leaves the time of the last change as it was.
+        # An edit moves the time of the last change, unless it comes through a mapping that is open now.
+        self.is_being_written = bool(has_writer(path))
         self.identity = (
             str(path.resolve()),
             status.st_size,
