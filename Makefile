@@ -5,12 +5,12 @@ SYSTEM_PATH := $(PATH)
 export PATH := $(abspath $(BIN)):$(PATH)
 
 NATIVE := $(shell find kvpass/kernels/cpu/csrc -type f)
-CPP := $(NATIVE) tests/emulated/avx512.h benchmarks/ceilings.cpp
+CPP := $(NATIVE) $(wildcard tests/emulated/*.h tests/emulated/*.cpp) benchmarks/ceilings.cpp
 PYTEST := $(BIN)/pytest -q -n auto --dist loadgroup
 GPU_TESTS := tests/test_gpu.py tests/test_triton_backend.py tests/kernels/test_triton_ops.py tests/test_compile_backend.py \
 	tests/runtime/streaming/test_streaming.py tests/runtime/parallel/test_spread.py
 
-.PHONY: demo test test-slow test-avx512 test-qemu test-qemu-full test-clang build-avx512 build-arm test-sanitized test-package gpu-check gpu-wheels bench bench-compile bench-cache bench-chunks bench-compression bench-server bench-speculation bench-quantization bench-streaming bench-parallel kv-quality parity models lint format install clean
+.PHONY: demo test test-slow test-emulated test-emulated-full count-tiles test-qemu test-qemu-full test-clang build-emulated build-arm test-sanitized test-package gpu-check gpu-wheels bench bench-compile bench-cache bench-chunks bench-compression bench-server bench-speculation bench-quantization bench-streaming bench-parallel kv-quality parity models lint format install clean
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -28,12 +28,23 @@ define build_kernels
 	cmake --build build/$(1)
 endef
 
-# Runs the AVX-512 kernels on any CPU with AVX2, with their intrinsics emulated.
-test-avx512: install build-avx512
-	KVPASS_TEST_BUILD=emulated PYTHONPATH=tests/emulated $(PYTEST) -k avx512 tests/kernels tests/test_parity.py
+EMULATED := KVPASS_TEST_BUILD=emulated PYTHONPATH=tests/emulated:tests
+EMULATED_TESTS := $(wildcard tests/emulated/check_*.py) tests/kernels tests/runtime/speculation/test_same_tokens.py
 
-build-avx512: $(VENV)/.build-tools
-	$(call build_kernels,emulated,-DKVPASS_EMULATE_AVX512=ON)
+# Runs the AVX-VNNI, AVX-512 and AMX kernels on any CPU with AVX2, with their instructions emulated.
+# A variant that extends another gets only the tests of its own kernels.
+test-emulated: install build-emulated
+	$(EMULATED) $(PYTEST) -p own_kernels $(EMULATED_TESTS) $(ARGS)
+
+# The same with every test that names such a variant or backend.
+test-emulated-full: install build-emulated
+	$(EMULATED) $(PYTEST) -m "not slow" -k "vnni or avx512 or amx" tests $(ARGS)
+
+count-tiles: install build-emulated
+	$(EMULATED) $(BIN)/python -m count_tiles
+
+build-emulated: $(VENV)/.build-tools
+	$(call build_kernels,emulated,-DKVPASS_EMULATED=ON)
 
 ARM_PYTHON := build/arm-python
 FOR_ARM := -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DPython_EXECUTABLE=$(abspath $(ARM_PYTHON))/python \

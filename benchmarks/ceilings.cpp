@@ -2,6 +2,8 @@
 // and independent of kvpass's own kernels.
 #include <omp.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <cstring>
 
@@ -85,8 +87,36 @@ extern "C" double read_gb_s(int threads, int way) {
                      : read_rate<4, true>)(data, threads);
 }
 
-// With bf16 dot products where the CPU has them, and otherwise in fp32.
+// Of bf16 products on AMX's tiles, or 0 if there are none to be had.
+double tile_gflop_s([[maybe_unused]] int threads) {
+#ifdef __AMX_BF16__
+  if (syscall(SYS_arch_prctl, 0x1023, 18) != 0) return 0;
+  constexpr long kRounds = kIterations / 8;
+  const double time = seconds(threads, [](int) {
+    alignas(64) unsigned char config[64] = {1}, factor[1024];
+    for (int tile = 0; tile < 8; ++tile) config[16 + 2 * tile] = 64, config[48 + tile] = 16;
+    for (int i = 0; i < 1024; ++i) factor[i] = i % 2 ? 0x3c | (i * 37 & 0x80) : i * 101;
+    asm volatile("ldtilecfg %0" : : "m"(config), "r"(factor) : "memory");
+    _tile_loadd(4, factor, 64);
+    _tile_loadd(5, factor, 64);
+    for (long i = 0; i < kRounds; ++i) {
+      _tile_dpbf16ps(0, 4, 5);
+      _tile_dpbf16ps(1, 4, 5);
+      _tile_dpbf16ps(2, 4, 5);
+      _tile_dpbf16ps(3, 4, 5);
+    }
+    _tile_release();
+    return 0.0f;
+  });
+  return 1e-9 * threads * kRounds * 4 * (2 * 16 * 16 * 32) / time;
+#else
+  return 0;
+#endif
+}
+
+// With tiles or bf16 dot products where the CPU has them, and otherwise in fp32.
 extern "C" double peak_gflop_s(int threads) {
+  if (const double rate = tile_gflop_s(threads)) return rate;
 #ifdef __AVX512BF16__
   return arithmetic_rate(
       threads, 4, [](Vec sum, Vec x) -> Vec { return _mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(x)); });
@@ -95,11 +125,17 @@ extern "C" double peak_gflop_s(int threads) {
 #endif
 }
 
-// With dot products of bytes where the CPU has VNNI, and otherwise twice the above.
+// With dot products of bytes where the CPU has VNNI but no tiles, and otherwise twice the above.
 extern "C" double peak_byte_gop_s(int threads) {
+  if (const double rate = tile_gflop_s(threads)) return 2 * rate;
 #ifdef __AVX512VNNI__
   return arithmetic_rate(threads, 8, [](Vec sum, Vec x) {
     asm("vpdpbusd %1, %1, %0" : "+v"(sum) : "v"(x));  // with the intrinsic, GCC copies the sums
+    return sum;
+  });
+#elif defined(__AVXVNNI__)
+  return arithmetic_rate(threads, 8, [](Vec sum, Vec x) {
+    asm("%{vex%} vpdpbusd %1, %1, %0" : "+x"(sum) : "x"(x));
     return sum;
   });
 #else

@@ -183,7 +183,7 @@ class Contest:
     def _on_torch(self) -> list[Generate]:
         """In bf16, or on a CPU that has no arithmetic for it in fp32."""
         variant = self._ours.model.generate.current_engine().decoder.backend.variant
-        dtype = torch.bfloat16 if "bf16" in variant else torch.float32
+        dtype = torch.bfloat16 if "bf16" in variant or variant == "amx" else torch.float32
         kinds = {"transformers": Generate, "kvboost": KvBoost}
         return [kind(name, self.args.model, dtype) for name, kind in kinds.items() if self._has(name)]
 

@@ -18,6 +18,7 @@ from kvpass.runtime.cache.disk import DEFAULT_CAP, DiskTier
 from kvpass.runtime.cache.fingerprint import Fingerprint
 from kvpass.runtime.cache.folder import Folder
 from kvpass.runtime.cache.host import HostTier
+from kvpass.runtime.cache.numerics import kernels_of
 from kvpass.runtime.cache.prefix_cache import PrefixCache
 from kvpass.runtime.cache.spread_storage import SpreadStorage
 from kvpass.runtime.chunks.blending import Blender
@@ -73,7 +74,7 @@ def make_cache(
 
 def _fingerprint(decoder: Decoder) -> Fingerprint:
     ranks = decoder.ranks
-    variant = decoder.backend.variant + (f", rank {ranks.rank} of {ranks.count}" if ranks.count > 1 else "")
+    variant = kernels_of(decoder) + (f", rank {ranks.rank} of {ranks.count}" if ranks.count > 1 else "")
     return Fingerprint(decoder.plan, variant, decoder.tensors)
 
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 SPECULATION_MODES = ("auto", "off", "self")
-_BACKENDS = ("auto", "avx512", "avx2", "generic", "torch", "triton", "neon")
+_BACKENDS = ("auto", "amx", "avx512", "avx2", "generic", "torch", "triton", "neon")
 
 
 def _flag(takes: str | tuple[object, ...], does: str) -> dict[str, Any]:
@@ -72,7 +72,7 @@ class Options:
         for option in fields(self):
             name, value, choices = option.name, getattr(self, option.name), option.metadata.get("choices")
             if choices and not any(isinstance(value, type(choice)) and value == choice for choice in choices):
-                valid = ", ".join(map(repr, choices))
+                valid = _backends_here() if name == "backend" else ", ".join(map(repr, choices))
                 raise KVPassError(f"{name}={value!r} is not supported. Valid values: {valid}.")
         object.__setattr__(self, "speculate", _mode_or_draft(self.speculate))
         for name in ("cache_memory", "cache_disk", "weight_memory"):
@@ -107,6 +107,12 @@ class Options:
         # The generated __init__ would refuse an unknown name without listing the valid ones.
         _check_names(options)
         return super().__new__(cls)
+
+
+def _backends_here() -> str:
+    from kvpass.kernels.selection import offered_backends  # it imports torch
+
+    return offered_backends()
 
 
 def _mode_or_draft(value: Any) -> str | nn.Module:

@@ -56,6 +56,10 @@ def run(variant, op, width, step, threads=1, on_wanted=False, **arguments):
     return result
 
 
+def rounds_to_bf16(variant):
+    return variant == "amx" or variant.endswith("bf16")
+
+
 def close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=2e-5, atol=2e-5)
 

@@ -132,7 +132,7 @@ def test_the_report_prints_and_is_json_ready():
     ("options", "complaint"),
     [
         ({"bakend": "avx2"}, "no option named 'bakend'.*backend, strict"),
-        ({"backend": "cuda"}, "'auto', 'avx512', 'avx2', 'generic', 'torch'"),
+        ({"backend": "cuda"}, f"values: {str(['auto', *tiny.BACKENDS])[1:-1]} on this CPU"),
         ({"strict": 1}, "False, True"),
         ({"kv": "int5"}, "kv='int5'.*None"),
         *(

@@ -21,7 +21,7 @@ MAY_IMPORT = {
     "weights": {"kernels"},
     "kernels": set(),
     "__main__": {"cli"},
-    "options": set(),
+    "options": {"kernels"},
 } | dict.fromkeys(FOR_ALL, frozenset())
 
 

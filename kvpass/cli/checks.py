@@ -21,7 +21,7 @@ from kvpass.api import optimized_generate
 from kvpass.cli.flags import Loading
 from kvpass.cli.serve import missing_for_server
 from kvpass.errors import FallbackWarning, KVPassError
-from kvpass.kernels.cpu.variants import native_backends
+from kvpass.kernels.cpu.variants import native_backends, variant_statuses
 from kvpass.kernels.selection import choose_backend, why_no_kernels
 from kvpass.options import Options
 from kvpass.sizes import format_size, free_memory, parse_size, total_memory
@@ -33,10 +33,14 @@ _FEATURES = (
     "avx2",
     "fma",
     "f16c",
+    "avx_vnni",
     "avx512f",
     "avx512bw",
     "avx512_vnni",
     "avx512_bf16",
+    "amx_tile",
+    "amx_bf16",
+    "amx_int8",
     "asimd",
     "asimddp",
     "bf16",
@@ -60,6 +64,8 @@ def of_machine(options: Options, loading: Loading) -> Iterator[Finding]:
     yield Finding("versions", "ok", ", ".join([*versions, f"Python {platform.python_version()}"]))
     yield Finding("cpu", "ok", _describe_cpu())
     yield _backend(options.backend, device := torch.device(loading.device))
+    if device.type == "cpu":
+        yield from _units(options.backend)
     yield _threads()
     yield Finding(
         "memory", "ok", f"{format_size(free_memory(device))} free of {format_size(total_memory(device))}"
@@ -119,6 +125,31 @@ def _backend(wanted: str, device: torch.device) -> Finding:
             "backend", "warning", detail, f"--device cuda would use the {torch.cuda.get_device_name()}."
         )
     return Finding("backend", "ok", detail)
+
+
+def _units(wanted: str) -> Iterator[Finding]:
+    """Which of the CPU's units the kernels use, and why not the others."""
+    backends = native_backends()
+    chosen = next(iter(backends.values()), None) if wanted == "auto" else backends.get(wanted)
+    statuses = {status.name: status for status in variant_statuses()}
+    used: list[str] = []
+    while chosen:
+        used.insert(0, chosen)
+        chosen = statuses[chosen].base
+    units = {name: status for name, status in statuses.items() if status.unit}
+    groups = {
+        "uses": [status.unit for name, status in units.items() if name in used],
+        "this backend does not need": [
+            status.unit for name, status in units.items() if name not in used and not status.obstacle
+        ],
+        "the CPU lacks": [status.unit for status in units.values() if not status.has_unit],
+    }
+    if detail := "; ".join(f"{verb} {', '.join(names)}" for verb, names in groups.items() if names):
+        yield Finding("units", "ok", detail)
+    for status in units.values():
+        if status.has_unit and status.obstacle:
+            remedy = "The kernels run without it. docs/platforms.md says what it needs."
+            yield Finding(status.unit, "warning", f"the CPU has it, but {status.obstacle}", remedy)
 
 
 def _threads() -> Finding:

@@ -6,7 +6,7 @@ from kvpass.errors import KVPassError
 from kvpass.kernels.backend import Backend
 from kvpass.kernels.cpu import extension
 from kvpass.kernels.cpu.program import CpuProgram
-from kvpass.kernels.cpu.variants import native_backends
+from kvpass.kernels.cpu.variants import backend_of, native_backends, variant_statuses
 from kvpass.kernels.native_backend import NativeBackend
 from kvpass.kernels.plan import Plan
 from kvpass.kernels.program import Program
@@ -23,10 +23,23 @@ def choose_backend(wanted: str, device: torch.device) -> str:
     available = [*(native_backends() if device.type == "cpu" else ()), "torch", *["triton"] * (not obstacle)]
     if wanted not in available:
         where = "this CPU" if device.type == "cpu" else f"the device {device}"
-        why = f": {obstacle}" if wanted == "triton" else f": {extension.OBSTACLE}" * (not extension.native)
+        cause = obstacle if wanted == "triton" else _cpu_obstacle(wanted)
+        why = f": {cause}" if cause else ""
         valid = ", ".join(map(repr, ["auto", *available]))
         raise KVPassError(f"backend={wanted!r} cannot run on {where}{why}. Valid values here: {valid}.")
     return wanted
+
+
+def offered_backends() -> str:
+    """For a message about a name that is no backend's, before any device is known."""
+    on_cpu = ", ".join(map(repr, ["auto", *native_backends(), "torch"]))
+    return f"{on_cpu} on this CPU, and 'triton' on a GPU"
+
+
+def _cpu_obstacle(backend: str) -> str | None:
+    """That of its plainest variant."""
+    obstacles = (status.obstacle for status in variant_statuses() if backend_of(status.name) == backend)
+    return next(obstacles, extension.OBSTACLE)
 
 
 def why_no_kernels(device: torch.device) -> str:

@@ -13,7 +13,7 @@ from torch import Tensor
 from kvpass.errors import KVPassError
 from kvpass.kernels import reference
 from kvpass.kernels.cpu.extension import OBSTACLE
-from kvpass.kernels.cpu.variants import native_backends
+from kvpass.kernels.cpu.variants import native_backends, rounding_backends
 from kvpass.kernels.packed import Format, PackedMatrix, Rounded
 from kvpass.kernels.program import WIDEST_HEAD, Columns, Pool, Program
 from kvpass.kernels.selection import make_program
@@ -202,4 +202,4 @@ class SingleOps:
 def native_ops() -> SingleOps:
     if not native_backends():
         raise KVPassError(f"Weights cannot be rounded, as {OBSTACLE}.")
-    return SingleOps(next(iter(native_backends())))
+    return SingleOps(next(iter(rounding_backends())))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from kvpass.errors import KVPassError
-from kvpass.kernels.cpu.variants import native_backends
+from kvpass.kernels.cpu.variants import rounding_backends
 from kvpass.kernels.packed import PANEL, Format, PackedMatrix
 from kvpass.sizes import format_size, free_memory
 from kvpass.torch_private import IGNORED_BY_DDP
@@ -47,7 +47,7 @@ def pack_weights(
     inputs = (
         [format_of(m.weight) for m in matrices.values()],
         model.dtype,
-        native_backends(),
+        rounding_backends(),
         torch.__version__,
     )
     identity = origin.identity and f"{origin.identity}{inputs}"

@@ -5,8 +5,16 @@ import os
 import sys
 from pathlib import Path
 
-_NAME = "kvpass.kernels.cpu._native"
-(_library,) = (Path(__file__).parents[2] / "build" / os.environ["KVPASS_TEST_BUILD"]).glob("_native*.so")
-_spec = importlib.util.spec_from_file_location(_NAME, _library)
-sys.modules[_NAME] = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(sys.modules[_NAME])
+
+class _OtherBuild:
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        if name != "kvpass.kernels.cpu._native":
+            return None
+        (library,) = (Path(__file__).parents[2] / "build" / os.environ["KVPASS_TEST_BUILD"]).glob(
+            "_native*.so"
+        )
+        return importlib.util.spec_from_file_location(name, library)
+
+
+sys.meta_path.insert(0, _OtherBuild)

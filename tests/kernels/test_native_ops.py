@@ -21,6 +21,7 @@ from ops import (
     close,
     plain_step,
     random_matrix,
+    rounds_to_bf16,
     run,
 )
 
@@ -83,7 +84,7 @@ def test_gated_linear_matches_its_reference(variant, seed, tokens, inputs, outpu
 def test_a_linear_that_may_round_its_inputs_rounds_to_nearest_or_not_at_all(variant, seed, tokens, inputs):
     torch.manual_seed(seed)
     x, weights = torch.randn(tokens, inputs), [(torch.randn(37, inputs) / inputs**0.5).bfloat16()]
-    seen = x.bfloat16().float() if variant.endswith("bf16") else x
+    seen = x.bfloat16().float() if rounds_to_bf16(variant) else x
     close(
         run(variant, "linear", 37, plain_step(tokens), x=x, weights=weights, round_inputs=True),
         reference.linear(seen, weights),

@@ -22,6 +22,8 @@ on_x86 = pytest.mark.skipif(not X86_CPUS, reason="there is no build for x86")
 def test_a_cpu_is_offered_its_variants_fastest_first_and_refused_the_others(cpu, variants):
     there = native.on(cpu)
     assert there.supported_variants() == variants
-    for lacking in {*ARM_CPUS, "avx2", "avx512", "avx512_vnni", "avx512_bf16"} - {*variants}:
+    for lacking in {*ARM_CPUS, "avx2", "avx2_vnni", "avx512", "avx512_vnni", "avx512_bf16", "amx"} - {
+        *variants
+    }:
         with pytest.raises(ValueError, match="this CPU cannot run"):
             there.Executor(lacking)

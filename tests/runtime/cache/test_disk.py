@@ -16,7 +16,7 @@ import torch
 import xxhash
 
 import kvpass
-from kvpass.kernels.cpu.variants import native_backends
+from kvpass.kernels.cpu.variants import rounding_backends
 from kvpass.runtime.cache import block_file, fingerprint, folder
 
 import tiny
@@ -164,7 +164,7 @@ def test_blocks_are_not_served_to_another_salt_variant_or_numerics_version(tmp_p
     filled(tmp_path)
     salted = opened(tmp_path)
     tiny.answer(salted, PROMPT, cache_salt="tenant")
-    models = [opened(tmp_path, backend=name) for name in list(native_backends())[1:]]
+    models = [opened(tmp_path, backend=name) for name in list(rounding_backends())[1:]]
     monkeypatch.setattr(fingerprint, "NUMERICS_VERSION", -1)
     for model in [*models, opened(tmp_path)]:
         tiny.answer(model, PROMPT)

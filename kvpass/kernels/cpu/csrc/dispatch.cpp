@@ -1,5 +1,6 @@
 // Picks kernels at run time. This file is compiled for the baseline instruction set.
 #include "require.h"
+#include "tile_access.h"
 #include "variant.h"
 
 #if defined(KVPASS_ARM) && defined(__APPLE__)
@@ -15,15 +16,44 @@ namespace kvpass {
 // clang-format off
 namespace generic { extern const Variant variant; }
 namespace avx2 { extern const Variant variant; }
+namespace avx2_vnni { extern const Variant variant; }
 namespace avx512 { extern const Variant variant; }
 namespace avx512_vnni { extern const Variant variant; }
 namespace avx512_bf16 { extern const Variant variant; }
+namespace amx { extern const Variant variant; }
 namespace neon { extern const Variant variant; }
 namespace neon_dot { extern const Variant variant; }
 namespace neon_bf16 { extern const Variant variant; }
 // clang-format on
 
 namespace {
+
+#ifdef KVPASS_X86
+struct X86Extensions {
+  bool avx2, avx_vnni, avx512, avx512_vnni, avx512_bf16, amx;
+};
+
+X86Extensions x86_extensions() {
+  // These builtins also check that the operating system saves the wide registers.
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#ifdef KVPASS_EMULATED
+  return {avx2, avx2, avx2, avx2, avx2, avx2};
+#else
+  // Older compilers' builtins have no names for AVX-VNNI and AMX.
+  constexpr unsigned kAvxVnni = 1u << 4, kAmx = 1u << 22 | 1u << 24 | 1u << 25;  // BF16, TILE and INT8
+  unsigned last_subleaf = 0, of_amx = 0, of_vnni = 0, b, c, d;
+  __get_cpuid_count(7, 0, &last_subleaf, &b, &c, &of_amx);
+  if (last_subleaf >= 1) __get_cpuid_count(7, 1, &of_vnni, &b, &c, &d);
+  return {avx2,
+          (of_vnni & kAvxVnni) != 0,
+          __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+              __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"),
+          __builtin_cpu_supports("avx512vnni") != 0,
+          __builtin_cpu_supports("avx512bf16") != 0,
+          (of_amx & kAmx) == kAmx};
+#endif
+}
+#endif
 
 #ifdef KVPASS_ARM
 struct ArmExtensions {
@@ -48,35 +78,53 @@ ArmExtensions arm_extensions() {
 }
 #endif
 
-std::vector<std::pair<std::string, const Variant*>> runnable() {
-  std::vector<std::pair<std::string, const Variant*>> found;
+class Statuses {
+ public:
+  Statuses() {
+    add("generic", "", true, &generic::variant);
 #ifdef KVPASS_X86
-  // These builtins also check that the operating system saves the wide registers.
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-#ifdef KVPASS_EMULATE_AVX512
-  const bool has_avx512 = has_avx2, has_bf16 = has_avx2;
-#else
-  const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
-  const bool has_bf16 = has_vnni && __builtin_cpu_supports("avx512bf16");
+    const X86Extensions has = x86_extensions();
+    const Variant *with_vnni = nullptr, *with_tiles = nullptr;
+#ifdef KVPASS_AVX_VNNI
+    with_vnni = &avx2_vnni::variant;
 #endif
-  if (has_bf16) found.emplace_back("avx512_bf16", &avx512_bf16::variant);
-#ifndef KVPASS_EMULATE_AVX512
-  if (has_vnni) found.emplace_back("avx512_vnni", &avx512_vnni::variant);
+#ifdef KVPASS_TILES
+    with_tiles = &amx::variant;
 #endif
-  if (has_avx512) found.emplace_back("avx512", &avx512::variant);
-  if (has_avx2) found.emplace_back("avx2", &avx2::variant);
+    add("avx2", "AVX2", has.avx2, &avx2::variant);
+    add("avx2_vnni", "AVX-VNNI", has.avx_vnni, with_vnni, "avx2");
+    add("avx512", "AVX-512", has.avx512, &avx512::variant);
+    add("avx512_vnni", "AVX-512 VNNI", has.avx512_vnni, &avx512_vnni::variant, "avx512");
+    add("avx512_bf16", "AVX-512 BF16", has.avx512_bf16, &avx512_bf16::variant, "avx512_vnni");
+    add("amx", "AMX", has.amx, with_tiles, "avx512_bf16");
+#ifdef KVPASS_TILES
+    if (all.back().obstacle.empty()) all.back().obstacle = obstacle_to_tiles();
+#endif
 #endif
 #ifdef KVPASS_ARM
-  const ArmExtensions has = arm_extensions();
-  if (has.dot && has.bf16) found.emplace_back("neon_bf16", &neon_bf16::variant);
-  if (has.dot) found.emplace_back("neon_dot", &neon_dot::variant);
-  found.emplace_back("neon", &neon::variant);
+    const ArmExtensions has = arm_extensions();
+    add("neon", "NEON", true, &neon::variant);
+    add("neon_dot", "DotProd", has.dot, &neon_dot::variant, "neon");
+    add("neon_bf16", "BF16", has.bf16, &neon_bf16::variant, "neon_dot");
 #endif
-  found.emplace_back("generic", &generic::variant);
-  return found;
-}
+  }
+
+  std::vector<VariantStatus> all;
+
+ private:
+  // `kernels` is null if the build left them out. They leave some instructions to those of `base`.
+  void add(const char* name, const std::string& unit, bool has_unit, const Variant* kernels,
+           const std::string& base = "") {
+    std::string obstacle;
+    for (const VariantStatus& other : all) {
+      if (other.name == base) obstacle = other.obstacle;
+    }
+    if (!kernels)
+      obstacle = "kvpass was built without it, which takes Linux, and GCC 11 or Clang 12 or later";
+    if (!has_unit) obstacle = "the CPU lacks " + unit;
+    all.push_back({name, unit, base, has_unit, obstacle, kernels});
+  }
+};
 
 bool is_zen5_or_later() {
 #ifdef KVPASS_X86
@@ -92,15 +140,22 @@ bool is_zen5_or_later() {
 
 const bool streams_into_l1 = is_zen5_or_later();
 
+const std::vector<VariantStatus>& variant_statuses() {
+  static const Statuses found;
+  return found.all;
+}
+
 std::vector<std::string> supported_variants() {
   std::vector<std::string> names;
-  for (const auto& entry : runnable()) names.push_back(entry.first);
+  for (const VariantStatus& status : variant_statuses()) {
+    if (status.obstacle.empty()) names.insert(names.begin(), status.name);
+  }
   return names;
 }
 
 const Variant& find_variant(const std::string& name) {
-  for (const auto& entry : runnable()) {
-    if (entry.first == name) return *entry.second;
+  for (const VariantStatus& status : variant_statuses()) {
+    if (status.name == name && status.obstacle.empty()) return *status.kernels;
   }
   throw std::invalid_argument("this CPU cannot run the kernels named " + name);
 }

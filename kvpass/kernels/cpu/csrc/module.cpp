@@ -194,6 +194,13 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);
   m.attr("BLOCK_SIZE") = kBlockSize;
   m.def("supported_variants", &supported_variants);
+  nb::class_<VariantStatus>(m, "VariantStatus")
+      .def_ro("name", &VariantStatus::name)
+      .def_ro("unit", &VariantStatus::unit)
+      .def_ro("base", &VariantStatus::base)
+      .def_ro("has_unit", &VariantStatus::has_unit)
+      .def_ro("obstacle", &VariantStatus::obstacle);
+  m.def("variant_statuses", &variant_statuses, nb::rv_policy::copy);
   m.def("draw", &draw_rows, "scores"_a.noconvert(), "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a,
         "state"_a.noconvert(), "used"_a);
   define_instructions(m);

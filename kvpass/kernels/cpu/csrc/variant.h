@@ -29,6 +29,17 @@ struct Variant {
   void (*aim)(const Linear&, Index rows, Worker&);
 };
 
+// A variant for this architecture, and the unit of the CPU that it is named after.
+struct VariantStatus {
+  std::string name, unit;
+  std::string base;  // the variant that it extends, if any
+  bool has_unit;
+  std::string obstacle;  // empty if it can run
+  const Variant* kernels;
+};
+
+// From the slowest to the fastest.
+const std::vector<VariantStatus>& variant_statuses();
 // The variants that this CPU can run, fastest first.
 std::vector<std::string> supported_variants();
 const Variant& find_variant(const std::string& name);

@@ -12,9 +12,10 @@
 
 namespace kvpass::KVPASS_VARIANT {
 
-constexpr Index kSpan = 4 * kBlockSize;
+constexpr Index kSpan = kSpanBlocks * kBlockSize;
 constexpr float kMasked = -__builtin_inff();
 
+template <class Multiplier>
 class AttentionKernel {
  public:
   AttentionKernel(const Attend& op, const Step& step, int threads, Carver& shared, Carver& own)
@@ -26,13 +27,12 @@ class AttentionKernel {
         state_size_(padded_size_ + kLanes),
         units_(Index(step.tiles.size()) * op.kv.kv_heads),
         spans_(step.last_position / kSpan + 1),
-        split_(threads > 1 && spans_ > 1 && units_ < 4 * threads) {
-    Index most_tokens = 0;
-    for (const QueryTile& tile : step.tiles) most_tokens = greater(most_tokens, tile.rows);
-    most_queries_ = most_tokens * group_;
+        split_(threads > 1 && spans_ > 1 && units_ < 4 * threads),
+        multiplier_(op.kv, most_tokens(step) * group_, own),
+        most_queries_(multiplier_.padded_queries) {
     span_states_ = split_ ? shared.take<float>(units_ * spans_ * most_queries_ * state_size_) : nullptr;
     queries_ = own.take<float>(most_queries_ * op.kv.key_size);
-    scores_ = own.take<float>(kOuterRows * kSpan);
+    scores_ = own.take<float>(Multiplier::kRows * kSpan);
     work_.stride = BlockProducts::work_width(op.kv, format_);
     work_.data = own.take<float>(kOuterRows * work_.stride);
     spread_ = own.take<std::uint8_t>(kBlockSize * work_.stride);
@@ -41,6 +41,7 @@ class AttentionKernel {
   }
 
   void run(Worker& worker) const {
+    multiplier_.start();
     if (split_) {
       // In runs of spans, as the end of one fetches the start of the next.
       Index loaded = -1;
@@ -75,6 +76,12 @@ class AttentionKernel {
     const QueryTile& tile;
     Index kv_head, queries;
   };
+
+  static Index most_tokens(const Step& step) {
+    Index most = 0;
+    for (const QueryTile& tile : step.tiles) most = greater(most, tile.rows);
+    return most;
+  }
 
   // Late tiles have the most to read, so they go first.
   Unit unit_at(Index i) const {
@@ -127,18 +134,16 @@ class AttentionKernel {
     const BlockProducts blocks{op_.kv, format_,      step_.blocks[tile.sequence].data(),
                                sealed, unit.kv_head, tile.last_position / kBlockSize,
                                work_,  spread_,      BlockProducts::can_pair(op_)};
-    for (Index first = 0; first < unit.queries; first += kOuterRows) {
-      with_count<kOuterRows>(unit.queries - first, [&](auto rows) {
-        attend_rows<rows>(blocks, unit, span, first, {states + first * state_size_, state_size_});
-      });
-    }
+    multiplier_.for_each_group(blocks, unit.queries, [&](auto& products, Index first, auto rows) {
+      attend_rows(products, rows, unit, span, first, {states + first * state_size_, state_size_});
+    });
   }
 
-  template <int Rows>
-  void attend_rows(const BlockProducts& blocks, const Unit& unit, Index span, Index first,
+  template <class Products, class Rows>
+  void attend_rows(Products& blocks, Rows rows, const Unit& unit, Index span, Index first,
                    PerQuery states) const {
-    Range ranges[Rows], any{kSpan, 0};
-    for (int r = 0; r < Rows; ++r) {
+    Range ranges[Multiplier::kRows], any{kSpan, 0};
+    for (int r = 0; r < rows; ++r) {
       clear(states[r]);
       ranges[r] = visible(token_of(unit, first + r), span);
       if (ranges[r].begin >= ranges[r].end) continue;
@@ -146,7 +151,7 @@ class AttentionKernel {
       any = {lesser(any.begin, ranges[r].begin), greater(any.end, end)};
     }
     if (any.begin >= any.end) return;
-    const Index span_block = span * (kSpan / kBlockSize), first_block = span_block + any.begin / kBlockSize;
+    const Index span_block = span * kSpanBlocks, first_block = span_block + any.begin / kBlockSize;
     const Index grain = blocks.is_read_whole(first_block) ? kBlockSize : kLanes;
     const Range computed{any.begin / grain * grain, round_up(any.end, kLanes)};
     const PerQuery queries{queries_ + first * op_.kv.key_size, op_.kv.key_size};
@@ -155,9 +160,9 @@ class AttentionKernel {
       const Index block = span_block + start / kBlockSize;
       const bool is_last = start + kBlockSize >= any.end;
       const void* next = is_last ? blocks.address(first_block, kValues) : blocks.address(block + 1, kKeys);
-      blocks.score<Rows>(queries, block, slots, {scores_ + start, kSpan}, next);
+      blocks.score(rows, queries, block, slots, {scores_ + start, kSpan}, next);
     });
-    for (int r = 0; r < Rows; ++r) {
+    for (int r = 0; r < rows; ++r) {
       const Index token = token_of(unit, first + r);
       const float* bias = op_.bias.data ? row(op_.bias, token) + span * kSpan : nullptr;
       float* scores = scores_ + r * kSpan;
@@ -171,7 +176,7 @@ class AttentionKernel {
       const Index block = span_block + start / kBlockSize;
       const bool is_last = start + kBlockSize >= any.end;
       const void* next = blocks.address(lesser(block + 1, blocks.own), is_last ? kKeys : kValues);
-      blocks.add_values<Rows>({scores_ + start, kSpan}, block, slots, states, next);
+      blocks.add_values(rows, {scores_ + start, kSpan}, block, slots, states, next);
     });
   }
 
@@ -278,21 +283,24 @@ class AttentionKernel {
   SealedFormat format_;
   Index group_, padded_size_, state_size_, units_, spans_;
   bool split_;  // too few units to keep the threads busy, so each span is a task
+  Multiplier multiplier_;
   Index most_queries_;
   float *span_states_, *queries_, *scores_, *latest_, *merged_;
   PerQuery work_;
   std::uint8_t* spread_;
 };
 
-inline Scratch scratch(const Attend& op, const Step& step, Index, int threads) {
+template <class Multiplier>
+Scratch scratch(const Attend& op, const Step& step, Index, int threads) {
   Carver shared, own;
-  AttentionKernel(op, step, threads, shared, own);
+  AttentionKernel<Multiplier>(op, step, threads, shared, own);
   return {shared.used, own.used};
 }
 
-inline void run(const Attend& op, const Step& step, Index, Worker& worker) {
+template <class Multiplier>
+void run(const Attend& op, const Step& step, Index, Worker& worker) {
   Carver shared{worker.shared}, own{worker.own};
-  AttentionKernel(op, step, worker.team.size, shared, own).run(worker);
+  AttentionKernel<Multiplier>(op, step, worker.team.size, shared, own).run(worker);
 }
 
 }  // namespace kvpass::KVPASS_VARIANT

@@ -9,6 +9,8 @@
 
 namespace kvpass::KVPASS_VARIANT {
 
+constexpr Index kSpanBlocks = 4;
+
 struct Range {
   Index begin, end;
 };
@@ -19,6 +21,7 @@ struct PerQuery {
   Index stride;
 
   float* operator[](Index query) const { return data + query * stride; }
+  PerQuery from(Index query) const { return {(*this)[query], stride}; }
 };
 
 // One KV head of one sequence, as a query in the block `own` sees it.
@@ -56,7 +59,8 @@ class BlockProducts {
 
   // scores[query][slot] = query . key, for these slots, which are whole vectors, or for all if it is sealed.
   template <int Rows>
-  void score(PerQuery queries, Index block, Range slots, PerQuery scores, const void* next) const {
+  void score(Count<Rows>, PerQuery queries, Index block, Range slots, PerQuery scores,
+             const void* next) const {
     if (is_sealed(block)) {
       return with_code(kv.bits,
                        [&](auto code) { score_sealed<decltype(code), Rows>(queries, block, scores, next); });
@@ -79,7 +83,8 @@ class BlockProducts {
   // sums[query] += weights[query][slot] * value, over these slots, or over all if it is read whole.
   // The weights are spoilt.
   template <int Rows>
-  void add_values(PerQuery weights, Index block, Range slots, PerQuery sums, const void* next) const {
+  void add_values(Count<Rows>, PerQuery weights, Index block, Range slots, PerQuery sums,
+                  const void* next) const {
     if (is_sealed(block)) {
       return with_code(kv.bits,
                        [&](auto code) { add_sealed<decltype(code), Rows>(weights, block, sums, next); });
@@ -88,17 +93,19 @@ class BlockProducts {
       const BF16* values = block_values<BF16>(kv, exact_blocks[block], kv_head);
       return pair_product<Rows>(weights, values, kv.value_size, sums, kBlockSize, kv.value_size, true, next);
     }
-    with_type(kv.keys.dtype, [&](auto type) {
-      using T = decltype(type);
-      const T* values = block_values<T>(kv, exact_blocks[block], kv_head) + slots.begin * kv.value_size;
-      OuterProduct<T>{
-          weights.data + slots.begin, weights.stride, values, kv.value_size, sums.data, sums.stride,
-          slots.end - slots.begin,    true,           next}
-          .template run<Rows>(kv.value_size);
-    });
+    with_type(kv.keys.dtype,
+              [&](auto type) { add_slots<decltype(type), Rows>(weights, block, slots, sums, next); });
   }
 
- private:
+ protected:
+  template <class T, int Rows>
+  void add_slots(PerQuery weights, Index block, Range slots, PerQuery sums, const void* next) const {
+    const T* values = block_values<T>(kv, exact_blocks[block], kv_head) + slots.begin * kv.value_size;
+    OuterProduct<T>{weights.data + slots.begin, weights.stride, values, kv.value_size, sums.data, sums.stride,
+                    slots.end - slots.begin,    true,           next}
+        .template run<Rows>(kv.value_size);
+  }
+
   template <int Rows, class Dot = RoundedDot>
   void pair_product(PerQuery a, const BF16* b, Index b_stride, PerQuery out, Index depth, Index columns,
                     bool add_to_out, const void* next) const {
@@ -189,6 +196,30 @@ class BlockProducts {
         store(sums[r] + j, load(sums[r] + j) + first_lanes(part, size - j));
       }
     }
+  }
+};
+
+// Calls body(first, rows) for as many queries at a time as the vector registers hold.
+template <class Body>
+KVPASS_INLINE void for_each_few(Index queries, Body body) {
+  for (Index first = 0; first < queries; first += kOuterRows) {
+    with_count<kOuterRows>(queries - first, [&](auto rows) { body(first, rows); });
+  }
+}
+
+// How attention takes its queries, and what multiplies them. TileAttention has the same members.
+struct VectorAttention {
+  static constexpr Index kRows = kOuterRows;
+  const Index padded_queries;  // the rows that products may write to
+
+  VectorAttention(const LayerKV&, Index most_queries, Carver&) : padded_queries(most_queries) {}
+
+  void start() const {}
+
+  // Calls body(products, first, rows) for up to kRows queries at a time.
+  template <class Body>
+  void for_each_group(const BlockProducts& blocks, Index queries, Body body) const {
+    for_each_few(queries, [&](Index first, auto rows) { body(blocks, first, rows); });
   }
 };
 

@@ -66,44 +66,41 @@ class ExpertGroups {
   Group* groups_;
 };
 
-// A group's inputs take no more than those of as many single tokens.
-inline Index input_bytes_a_choice(const ExpertLinear& op, const Step& step) {
-  return scratch(op.linear, step, 1, 1).shared;
+template <class Products>
+Index input_bytes_a_choice(const ExpertLinear& op, const Step& step) {
+  return Products::kInputPadding * scratch<Products>(op.linear, step, 1, 1).shared;
 }
 
-inline Scratch scratch(const ExpertLinear& op, const Step& step, Index rows, int) {
+template <class Products>
+Scratch scratch(const ExpertLinear& op, const Step& step, Index rows, int) {
   Carver own;
   const ExpertGroups groups(op, rows, own);
   Index most = 0;
   for (Index tokens = 1; tokens <= lesser(groups.choices, kBatchTokens); ++tokens) {
-    most = greater(most, scratch(op.linear, step, tokens, 1).own);
+    most = greater(most, scratch<Products>(op.linear, step, tokens, 1).own);
   }
-  return {groups.choices * input_bytes_a_choice(op, step), own.used + most};
+  return {groups.choices * input_bytes_a_choice<Products>(op, step), own.used + most};
 }
 
-inline void run(const ExpertLinear& op, const Step& step, Index rows, Worker& worker) {
+template <class Products>
+void run(const ExpertLinear& op, const Step& step, Index rows, Worker& worker) {
   Carver own{worker.own};
   const ExpertGroups groups(op, rows, own);
-  const Index count = groups.sort(), input_bytes = input_bytes_a_choice(op, step);
+  const Index count = groups.sort(), input_bytes = input_bytes_a_choice<Products>(op, step);
   if (worker.thread == 0) groups.clear_strays();
 
-  with_products(op.linear, [&](auto type) {
-    using Products = typename decltype(type)::Type;
-    const auto kernel = [&](Index i) {
-      Carver inputs{worker.shared + groups.choices_before(i) * input_bytes}, rest = own;
-      return LinearKernel<Products>(op.linear, groups[i], inputs, rest);
-    };
-    for_each_task(worker, count, [&](Index i) {
-      const Products products = kernel(i).products;
-      for (Index piece = 0; piece < products.pieces; ++piece) products.prepare(piece, groups[i]);
-    });
-    worker.team.barrier(worker.ahead);
-    share_out<Products>(
-        worker, count, groups.outputs, [&](Index i) { return kernel(i).products.most_rows; },
-        [&](Index i, Index first, Index outputs) {
-          kernel(i).compute({0, groups[i].tokens, first, outputs});
-        });
+  const auto kernel = [&](Index i) {
+    Carver inputs{worker.shared + groups.choices_before(i) * input_bytes}, rest = own;
+    return LinearKernel<Products>(op.linear, groups[i], inputs, rest);
+  };
+  for_each_task(worker, count, [&](Index i) {
+    const Products products = kernel(i).products;
+    for (Index piece = 0; piece < products.pieces; ++piece) products.prepare(piece, groups[i]);
   });
+  worker.team.barrier(worker.ahead);
+  share_out<Products>(
+      worker, count, groups.outputs, [&](Index i) { return kernel(i).products.most_rows; },
+      [&](Index i, Index first, Index outputs) { kernel(i).compute({0, groups[i].tokens, first, outputs}); });
 }
 
 }  // namespace kvpass::KVPASS_VARIANT

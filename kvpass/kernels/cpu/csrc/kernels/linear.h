@@ -34,7 +34,11 @@ struct Group {
   }
 };
 
-// The products of a linear whose weights are of type W. PackedProducts has the same members.
+inline bool may_multiply_bf16(const Linear& op) {
+  return op.round_inputs && op.weights[0].dtype == DType::bf16;
+}
+
+// The products of a linear whose weights are of type W. The other Products have the same members.
 template <class Dot, class W>
 class DenseProducts {
   // Reading weights in place beats repacking them for a handful of tokens, and for up to kFewTokens
@@ -44,22 +48,23 @@ class DenseProducts {
 
   const Linear& op_;
   Matmul<Dot> matmul_;
-  bool few_;
   Quad* totals_ = nullptr;
   Register* panel_ = nullptr;
 
  public:
   static constexpr Index kFewestRows = 48, kRowUnit = kTileRows;
+  // At most so many times the room for single tokens' inputs is taken by those of a group.
+  static constexpr Index kInputPadding = 1;
   const Index batch = matmul_.tokens, pieces = matmul_.tiles;
-  const Index most_rows = few_ ? kStreamedRows : Matmul<Dot>::kPanelRows, stride = most_rows;
+  const bool is_streamed =
+      batch <= kHandful ||
+      (batch <= kFewTokens && batch * matmul_.steps * Index(sizeof(Register)) <= kCachedInputBytes);
+  const Index most_rows = is_streamed ? kStreamedRows : Matmul<Dot>::kPanelRows, stride = most_rows;
 
   DenseProducts(const Linear& op, Index tokens, Carver& shared, Carver& own)
-      : op_(op),
-        matmul_{op.weights[0].width, tokens},
-        few_(tokens <= kHandful || (tokens <= kFewTokens &&
-                                    tokens * matmul_.steps * Index(sizeof(Register)) <= kCachedInputBytes)) {
+      : op_(op), matmul_{op.weights[0].width, tokens} {
     matmul_.inputs = shared.take<Register>(tokens * matmul_.steps);
-    if (few_) {
+    if (is_streamed) {
       totals_ = own.take<Quad>(tokens);
     } else {
       panel_ = own.take<Register>(most_rows * matmul_.slab_steps);
@@ -73,13 +78,12 @@ class DenseProducts {
   }
 
   ReadAhead streams_of(Index weight, const Task& task) const {
-    return few_ ? Matmul<Dot>::template streams_of<W>(op_.weights[weight], task.first, task.count)
-                : ReadAhead{};
+    return Matmul<Dot>::template streams_of<W>(op_.weights[weight], task.first, task.count);
   }
 
   // Returns the sums for some rows of one weight, as [token][stride] within `sums`.
   const float* multiply(Index weight, const Task& task, float* sums) const {
-    if (few_) {
+    if (is_streamed) {
       matmul_.template few_tokens<W>(op_.weights[weight], task.first, task.count, sums, stride, totals_);
     } else {
       matmul_.template many_tokens<W>(op_.weights[weight], task.first, task.count, sums, stride, panel_);
@@ -89,34 +93,37 @@ class DenseProducts {
 };
 
 // Each weight has its own format and its own factors for the inputs, so each gets them rounded anew.
+template <class Band>
 class PackedProducts {
+  using Matmul = PackedMatmul<Band>;
   static constexpr Index kStreamedTokens = 32;
 
   const Linear& op_;
   Index tokens_, slabs_;
   RoundedSlab* inputs_;  // [weight][batch][slab][token]
-  PackedMatmul::Room* room_;
+  typename Band::Room* room_;
 
-  PackedMatmul matmul(Index weight, Index first_token) const {
+  Matmul matmul(Index weight, Index first_token) const {
     const Index tokens = lesser(batch, tokens_ - first_token);
     return {op_.weights[weight], tokens, inputs_ + (weight * tokens_ + first_token) * slabs_};
   }
 
  public:
-  static constexpr Index kFewestRows = kBand, kRowUnit = kBand;
+  static constexpr Index kFewestRows = kBand, kRowUnit = kBand, kInputPadding = 1;
   const Index batch =
-      lesser(tokens_, round_up(ceil_div(tokens_, ceil_div(tokens_, kBatchTokens)), kPackedTokens));
+      lesser(tokens_, round_up(ceil_div(tokens_, ceil_div(tokens_, kBatchTokens)), Band::kTokens));
   const Index pieces = tokens_ * op_.weights.size();
-  const Index most_rows = tokens_ <= kStreamedTokens ? kStreamedRows : 2 * kBand;
+  const bool is_streamed = tokens_ <= kStreamedTokens;
+  const Index most_rows = is_streamed ? kStreamedRows : 2 * kBand;
   // The odd cache line keeps the tokens' sums out of each other's cache sets.
   const Index stride = most_rows + kBand + kPanel;
 
   PackedProducts(const Linear& op, Index tokens, Carver& shared, Carver& own)
       : op_(op),
         tokens_(tokens),
-        slabs_(PackedMatmul::slabs_of(op.weights[0].width)),
+        slabs_(Matmul::slabs_of(op.weights[0].width)),
         inputs_(shared.take<RoundedSlab>(op.weights.size() * slabs_ * tokens)),
-        room_(own.take<PackedMatmul::Room>(1)) {}
+        room_(own.take<typename Band::Room>(1)) {}
 
   void prepare(Index piece, const Group& group) const {
     const Index weights = op_.weights.size(), token = piece / weights;
@@ -125,8 +132,7 @@ class PackedProducts {
   }
 
   ReadAhead streams_of(Index weight, const Task& task) const {
-    return PackedMatmul{op_.weights[weight], lesser(batch, tokens_), nullptr}.streams_of(task.first,
-                                                                                         task.count);
+    return Matmul{op_.weights[weight], lesser(batch, tokens_), nullptr}.streams_of(task.first, task.count);
   }
 
   const float* multiply(Index weight, const Task& task, float* sums) const {
@@ -226,72 +232,53 @@ class LinearKernel {
   float *sums_, *up_sums_;  // [batch][stride]
 };
 
-template <class T>
-struct TypeOf {
-  using Type = T;
-};
-
-// Calls body(TypeOf<Products>{}) with the products for the way that the weights are stored.
-template <class Body>
-void with_products(const Linear& op, Body body) {
-  const DType dtype = op.weights[0].dtype;
-  if (dtype == DType::packed) return body(TypeOf<PackedProducts>{});
-  if (op.round_inputs && dtype == DType::bf16) return body(TypeOf<DenseProducts<RoundedDot, BF16>>{});
-  with_type(dtype, [&](auto type) { body(TypeOf<DenseProducts<FloatDot, decltype(type)>>{}); });
-}
-
 // One token's inputs take each thread less time to prepare than to wait for.
 constexpr bool prepares_own_inputs(Index rows) { return rows == 1; }
 
-inline Scratch scratch(const Linear& op, const Step&, Index rows, int) {
+template <class Products>
+Scratch scratch(const Linear& op, const Step&, Index rows, int) {
   Carver shared, own;
-  with_products(op, [&](auto type) {
-    LinearKernel<typename decltype(type)::Type>(op, {rows, op.out.width}, shared, own);
-  });
+  LinearKernel<Products>(op, {rows, op.out.width}, shared, own);
   return {shared.used, own.used + (prepares_own_inputs(rows) ? shared.used : 0)};
 }
 
-inline void aim(const Linear& op, Index rows, Worker& worker) {
-  with_products(op, [&](auto type) {
-    using Products = typename decltype(type)::Type;
-    Carver none;
-    const Products products(op, rows, none, none);
-    if (products.most_rows < kStreamedRows) return;
-    Task task{0, rows, 0, 0};
-    for (int thread = 0; thread <= worker.thread; ++thread) {
-      const Index left = op.out.width - (task.first += task.count);
-      task.count = share_of<Products>(left, lesser(left, kStreamedRows), worker.team.size);
-    }
-    if (task.count == 0) return;
-    Index weight = 0;
-    for (; task.first >= op.weights[weight].rows; ++weight) task.first -= op.weights[weight].rows;
-    task.count = lesser(task.count, op.weights[weight].rows - task.first);
-    worker.ahead = products.streams_of(weight, task);
-    worker.ahead.bytes = lesser(worker.ahead.bytes, ReadAhead::kMostBytes);
-  });
+template <class Products>
+void aim(const Linear& op, Index rows, Worker& worker) {
+  Carver none;
+  const Products products(op, rows, none, none);
+  if (!products.is_streamed) return;
+  Task task{0, rows, 0, 0};
+  for (int thread = 0; thread <= worker.thread; ++thread) {
+    const Index left = op.out.width - (task.first += task.count);
+    task.count = share_of<Products>(left, lesser(left, products.most_rows), worker.team.size);
+  }
+  if (task.count == 0) return;
+  Index weight = 0;
+  for (; task.first >= op.weights[weight].rows; ++weight) task.first -= op.weights[weight].rows;
+  task.count = lesser(task.count, op.weights[weight].rows - task.first);
+  worker.ahead = products.streams_of(weight, task);
+  worker.ahead.bytes = lesser(worker.ahead.bytes, ReadAhead::kMostBytes);
 }
 
-inline void run(const Linear& op, const Step&, Index rows, Worker& worker) {
-  with_products(op, [&](auto type) {
-    using Products = typename decltype(type)::Type;
-    Carver shared{worker.shared}, own{worker.own};
-    const Group all{rows, op.out.width};
-    const bool is_own = prepares_own_inputs(rows);
-    const LinearKernel<Products> kernel(op, all, is_own ? own : shared, own);
-    const Products& products = kernel.products;
-    if (is_own) {
-      for (Index piece = 0; piece < products.pieces; ++piece) products.prepare(piece, all);
-    } else {
-      for_each_row(worker, products.pieces, [&](Index piece) { products.prepare(piece, all); });
-      worker.team.barrier(worker.ahead);
-    }
-    share_out<Products>(
-        worker, ceil_div(rows, products.batch), all.outputs, [&](Index) { return products.most_rows; },
-        [&](Index batch, Index first, Index count) {
-          const Index first_token = batch * products.batch;
-          kernel.compute({first_token, lesser(products.batch, rows - first_token), first, count});
-        });
-  });
+template <class Products>
+void run(const Linear& op, const Step&, Index rows, Worker& worker) {
+  Carver shared{worker.shared}, own{worker.own};
+  const Group all{rows, op.out.width};
+  const bool is_own = prepares_own_inputs(rows);
+  const LinearKernel<Products> kernel(op, all, is_own ? own : shared, own);
+  const Products& products = kernel.products;
+  if (is_own) {
+    for (Index piece = 0; piece < products.pieces; ++piece) products.prepare(piece, all);
+  } else {
+    for_each_row(worker, products.pieces, [&](Index piece) { products.prepare(piece, all); });
+    worker.team.barrier(worker.ahead);
+  }
+  share_out<Products>(
+      worker, ceil_div(rows, products.batch), all.outputs, [&](Index) { return products.most_rows; },
+      [&](Index batch, Index first, Index count) {
+        const Index first_token = batch * products.batch;
+        kernel.compute({first_token, lesser(products.batch, rows - first_token), first, count});
+      });
 }
 
 }  // namespace kvpass::KVPASS_VARIANT

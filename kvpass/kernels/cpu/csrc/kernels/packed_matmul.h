@@ -117,14 +117,74 @@ template <class Codes, class Dot, bool Halves, int Tokens>
   }
 }
 
-class PackedMatmul {
- public:
-  struct Room {
-    BandSlab slab;
-    Ints bytes[kBandPanels][kSlab / 4][kPanelVectors];
-    Vec sums[kBatchTokens + kPackedTokens][kBandVectors];
-  };
+struct BandRoom {
+  BandSlab slab;
+  Ints bytes[kBandPanels][kSlab / 4][kPanelVectors];
+  Vec sums[round_up(kBatchTokens, 16)][kBandVectors];
 
+  // Decodes the slab's codes once for all tokens, and points the slab at the bytes that to_byte() makes of
+  // them.
+  template <class Stored, class ToByte>
+  KVPASS_INLINE void decode(ToByte to_byte) {
+    const Ints levels = slab.levels;
+    for (Index p = 0; p < kBandPanels; ++p) {
+      const char* codes = slab.codes[p];
+      for (Index chunk = 0, chunks = slab.chunks; chunk < chunks;
+           ++chunk, codes += Stored::kBits * kWordsBytes) {
+        KVPASS_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+          Ints words[kChunkSteps];
+          KVPASS_UNROLL for (int i = 0; i < kChunkSteps; ++i) words[i] =
+              to_byte(Stored::read(codes + v * sizeof(Ints), i, levels));
+          KVPASS_UNROLL for (int i = 0; i < kChunkSteps; ++i) bytes[p][chunk * kChunkSteps + i][v] = words[i];
+        }
+      }
+      slab.codes[p] = reinterpret_cast<const char*>(bytes[p]);
+    }
+  }
+};
+
+// Adds a slab's spans to a band's sums, in vector registers.
+class VectorBand {
+ public:
+  using Room = BandRoom;
+  static constexpr Index kTokens = kPackedTokens;
+
+  VectorBand(const Packing&, Index tokens) : tokens_(tokens) {}
+
+  template <class Stored, bool Halves>
+  void add_products(Room& room, const RoundedSlab* x) const {
+    using Dot = ByteDot<Stored::kLargest>;
+    if (tokens_ <= kFewTokens) return add_tiles<Stored, Dot, Halves>(room.slab, x);
+    room.decode<Stored>([](Ints levels) { return levels; });
+    add_tiles<Codes<8>, Dot, Halves>(room.slab, x);
+  }
+
+ private:
+  // Up to this many tokens, decoding the codes in each tile costs less than storing them as bytes.
+  static constexpr Index kFewTokens = 4 * kPackedTokens;
+
+  template <class Stored, class Dot, bool Halves>
+  void add_tiles(BandSlab& band, const RoundedSlab* x) const {
+    const Index tiles = ceil_div(tokens_, kPackedTokens), size = ceil_div(tokens_, tiles);
+    band.bytes_a_chunk = round_up(ceil_div(band.bytes, tiles * band.chunks), kCacheLine);
+    for (Index token = 0, fetched = 0; token < tokens_; token += size) {
+      for (Index vector = 0; vector < kBandVectors; vector += kPackedVectors) {
+        with_count<kPackedTokens>(lesser(size, tokens_ - token), [&](auto n) {
+          packed_tile<Stored, Dot, Halves, n>(band, vector, x, token, fetched);
+        });
+      }
+      fetched += band.chunks * band.bytes_a_chunk;
+    }
+  }
+
+  Index tokens_;
+};
+
+template <class Band>
+class PackedMatmul {
+  static_assert(round_up(kBatchTokens, Band::kTokens) <= std::extent_v<decltype(BandRoom::sums)>);
+
+ public:
   static Index slabs_of(Index columns) { return ceil_div(columns, kSlab); }
 
   // `inputs` is [slab][token].
@@ -154,7 +214,8 @@ class PackedMatmul {
   }
 
   // Returns the sums of `count` rows, which lie within `sums`. Its rows need kBand columns to spare.
-  const float* multiply(Index first, Index count, float* sums, Index stride, Room& room) const {
+  const float* multiply(Index first, Index count, float* sums, Index stride,
+                        typename Band::Room& room) const {
     first += packing_.first_row;
     const Index first_panel = first / kPanel, panels = ceil_div(first + count, kPanel) - first_panel;
     // A band's panels come from far-apart runs: a few long streams are what a prefetcher follows best.
@@ -168,6 +229,7 @@ class PackedMatmul {
       for (Index p = 0; p < kBandPanels; ++p) prefetch_to_l2(start_of(p, 0, 0), at);
     }
 
+    const Band multiplier(packing_, tokens_);
     BandSlab& band = room.slab;
     band.levels = levels_of(packing_);
     band.sums = room.sums;
@@ -180,6 +242,7 @@ class PackedMatmul {
     for (Index i = 0; i < run; ++i) {
       for (Index slab = 0; slab < slabs_of(packing_.columns); ++slab) {
         band.chunks = inputs_in(packing_, slab) / kChunk;
+        band.bytes = packing_.codes_at + band.chunks * packing_.bits * kWordsBytes;
         for (Index p = 0; p < kBandPanels; ++p) {
           const char* start = start_of(p, i, slab);
           for (Index v = 0; v < kPanelVectors; ++v) {
@@ -189,8 +252,9 @@ class PackedMatmul {
           band.ahead[p] = start + lead;
         }
         const RoundedSlab* x = inputs_ + slab * tokens_;
-        with_codes(packing_,
-                   [&](auto codes, auto halves) { add_products<decltype(codes), halves>(room, x); });
+        with_codes(packing_, [&](auto codes, auto halves) {
+          multiplier.template add_products<decltype(codes), halves>(room, x);
+        });
         if (packing_.offsets != Offsets::none) add_offsets(band, x);
       }
       for (Index token = 0; token < tokens_; ++token) {
@@ -205,48 +269,8 @@ class PackedMatmul {
   }
 
  private:
-  // Up to this many tokens, decoding the codes in each tile costs less than storing them as bytes.
-  static constexpr Index kFewTokens = 4 * kPackedTokens;
   // With more than two tokens, the reads that are in flight must also last through their arithmetic.
   static constexpr Index kLeadBytes = 3072, kLongLeadBytes = 6144;
-
-  template <class Stored, bool Halves>
-  void add_products(Room& room, const RoundedSlab* x) const {
-    using Dot = ByteDot<Stored::kLargest>;
-    BandSlab& band = room.slab;
-    if (tokens_ <= kFewTokens) return add_tiles<Stored, Dot, Halves>(band, x);
-    const Ints levels = band.levels;
-    for (Index p = 0; p < kBandPanels; ++p) {
-      const char* codes = band.codes[p];
-      for (Index chunk = 0, chunks = band.chunks; chunk < chunks;
-           ++chunk, codes += Stored::kBits * kWordsBytes) {
-        KVPASS_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-          Ints bytes[kChunkSteps];
-          KVPASS_UNROLL for (int i = 0; i < kChunkSteps; ++i) bytes[i] =
-              Stored::read(codes + v * sizeof(Ints), i, levels);
-          KVPASS_UNROLL for (int i = 0; i < kChunkSteps; ++i) room.bytes[p][chunk * kChunkSteps + i][v] =
-              bytes[i];
-        }
-      }
-      band.codes[p] = reinterpret_cast<const char*>(room.bytes[p]);
-    }
-    add_tiles<Codes<8>, Dot, Halves>(band, x);
-  }
-
-  template <class Stored, class Dot, bool Halves>
-  void add_tiles(BandSlab& band, const RoundedSlab* x) const {
-    const Index tiles = ceil_div(tokens_, kPackedTokens), size = ceil_div(tokens_, tiles);
-    band.bytes = packing_.codes_at + band.chunks * packing_.bits * kWordsBytes;
-    band.bytes_a_chunk = round_up(ceil_div(band.bytes, tiles * band.chunks), kCacheLine);
-    for (Index token = 0, fetched = 0; token < tokens_; token += size) {
-      for (Index vector = 0; vector < kBandVectors; vector += kPackedVectors) {
-        with_count<kPackedTokens>(lesser(size, tokens_ - token), [&](auto n) {
-          packed_tile<Stored, Dot, Halves, n>(band, vector, x, token, fetched);
-        });
-      }
-      fetched += band.chunks * band.bytes_a_chunk;
-    }
-  }
 
   void add_offsets(const BandSlab& band, const RoundedSlab* x) const {
     const Index spans = band.chunks * kChunk / packing_.span;

@@ -30,6 +30,11 @@ KVPASS_INLINE void prefetch_to_l2(const void* base, Index bytes_ahead) {
                      2);
 }
 
+template <class T>
+struct TypeOf {
+  using Type = T;
+};
+
 // Calls body(T{}) with the type that a dtype is stored as.
 template <class Body>
 KVPASS_INLINE void with_type(DType dtype, Body body) {
@@ -42,13 +47,16 @@ KVPASS_INLINE void with_type(DType dtype, Body body) {
   }
 }
 
+template <int Value>
+using Count = std::integral_constant<int, Value>;
+
 // Calls body with `count`, which lies between 1 and Most, as a compile-time constant.
 template <int Most, class Body>
 KVPASS_INLINE void with_count(Index count, Body body) {
   if constexpr (Most > 1) {
     if (count < Most) return with_count<Most - 1>(count, body);
   }
-  body(std::integral_constant<int, Most>{});
+  body(Count<Most>{});
 }
 
 // Some thread calls body(task) for each task. A barrier must come before the next such loop.

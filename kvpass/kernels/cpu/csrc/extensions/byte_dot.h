@@ -1,0 +1,20 @@
+// Dot products of bytes: packed weights' products, to the bit as the base variant gives them.
+#pragma once
+
+#include "../kernels/linear.h"
+
+namespace kvpass::KVPASS_VARIANT {
+
+struct Scope {};
+
+template <class Body>
+bool with_products(const Linear& op, Index, Body body) {
+  return op.weights[0].dtype == DType::packed && body(TypeOf<PackedProducts<VectorBand>>{});
+}
+
+template <class Body>
+bool with_attention(const Attend&, Body) {
+  return false;
+}
+
+}  // namespace kvpass::KVPASS_VARIANT

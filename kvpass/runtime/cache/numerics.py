@@ -1,0 +1,38 @@
+"""Which kernels' bits a decoder's KV has."""
+
+import torch
+from torch import Tensor
+
+from kvpass.kernels.cpu.variants import numerics_of
+from kvpass.runtime.decoder import Decoder
+from kvpass.weights.packed_tensor import file_matrix_of, format_of
+
+_TILE_DEPTH = 32  # attention multiplies in bf16 only if its heads are a multiple of this wide
+
+
+def kernels_of(decoder: Decoder) -> str:
+    """The same for decoders that compute the same bits from the same plan and weights."""
+    multiplies_bf16 = _multiplies_bf16(decoder)
+    # A decoder on several devices names a variant for each.
+    return " ".join(numerics_of(word, multiplies_bf16) for word in decoder.backend.variant.split(" "))
+
+
+def _multiplies_bf16(decoder: Decoder) -> bool:
+    """Whether a kernel may multiply bf16 values by bf16 values. In doubt it may."""
+    plan = decoder.plan
+    if not any(instruction.kwargs.get("round_inputs") for instruction in plan.instructions()):
+        return False
+    return (
+        any(
+            layer.dtype == torch.bfloat16
+            and layer.key_size % _TILE_DEPTH == layer.value_size % _TILE_DEPTH == 0
+            for layer in plan.layers
+        )
+        or any(_is_bf16_matrix(decoder.tensors[name]) for name in plan.weights)
+        or any(torch.bfloat16 in (*cast.args, *cast.kwargs.values()) for cast in plan.constants)
+    )
+
+
+def _is_bf16_matrix(weight: Tensor) -> bool:
+    dtypes = weight.dtype, getattr(file_matrix_of(weight), "form", None)
+    return weight.dim() > 1 and format_of(weight) is None and torch.bfloat16 in dtypes
