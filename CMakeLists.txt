@@ -91,7 +91,7 @@ if(TARGETS_X86 AND NOT KVPASS_GENERIC_ONLY)
     set(AVX2_VNNI ${AVX2} -mavxvnni)
     set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
     if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-      list(APPEND AVX512 -Wno-maybe-uninitialized) # GCC 12 warns about its own intrinsics
+      list(APPEND AVX512 -Wno-uninitialized -Wno-maybe-uninitialized) # GCC 12 warns about its own intrinsics
     endif()
     set(AVX512_VNNI ${AVX512} -mavx512vnni)
     set(AVX512_BF16 ${AVX512_VNNI} -mavx512bf16)

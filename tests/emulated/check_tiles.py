@@ -117,7 +117,7 @@ def test_a_thread_keeps_its_own_configuration_and_it_changes_no_result(config):
         (64, False, 256, 1.25),
         (128, False, 512, 1),
         (7, True, 0, 0),
-        (128, True, 256, 2),
+        (128, True, 256, 1.25),
     ],
 )
 def test_no_tile_is_multiplied_or_loaded_in_vain(tokens, is_packed, multiplies, loads_each):

@@ -114,7 +114,7 @@ class PackedProducts {
       lesser(tokens_, round_up(ceil_div(tokens_, ceil_div(tokens_, kBatchTokens)), Band::kTokens));
   const Index pieces = tokens_ * op_.weights.size();
   const bool is_streamed = tokens_ <= kStreamedTokens;
-  const Index most_rows = is_streamed ? kStreamedRows : 2 * kBand;
+  const Index most_rows = is_streamed ? kStreamedRows : Band::kTaskBands * kBand;
   // The odd cache line keeps the tokens' sums out of each other's cache sets.
   const Index stride = most_rows + kBand + kPanel;
 

@@ -147,7 +147,7 @@ struct BandRoom {
 class VectorBand {
  public:
   using Room = BandRoom;
-  static constexpr Index kTokens = kPackedTokens;
+  static constexpr Index kTokens = kPackedTokens, kTaskBands = 2;
 
   VectorBand(const Packing&, Index tokens) : tokens_(tokens) {}
 

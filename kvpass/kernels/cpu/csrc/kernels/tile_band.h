@@ -11,13 +11,15 @@
 namespace kvpass::KVPASS_VARIANT {
 
 class TileBand {
-  static constexpr int kRoundSpans = 4;
+  static constexpr int kRoundSpans = 2, kRoundPanels = 2;
 
  public:
   struct Room : BandRoom {
-    Ints products[kRoundSpans][kSide];  // by token
+    Ints products[kRoundSpans][kRoundPanels][kSide];  // by token
   };
   static constexpr Index kTokens = kSide;
+  // Nothing fetches the start of a task's weights ahead, and tiles would get through a short one too soon.
+  static constexpr Index kTaskBands = 6;
 
   // A tile takes as long for one token as for 16, and as long for a short span as for a long one.
   static bool gains(const Packing& packing, Index tokens) { return tokens * packing.span >= 512; }
@@ -41,7 +43,7 @@ class TileBand {
   }
 
  private:
-  // Up to four spans of one panel, for the tile of tokens that starts at `token`.
+  // One or two spans of two panels, for the tile of tokens that starts at `token`.
   struct Round {
     Index token, panel, span, spans;
   };
@@ -51,64 +53,81 @@ class TileBand {
 
   [[gnu::noinline]] void add_rounds(Room& room, const RoundedSlab* x) const {
     const BandSlab& band = room.slab;
-    const Index spans = band.chunks * kChunk / span_;
-    const Index share = round_up(ceil_div(band.bytes, ceil_div(tokens_, kSide)), kCacheLine);
+    const Index spans = band.chunks * kChunk / span_, turns = ceil_div(spans, kRoundSpans);
+    // Each round fetches its share of its panels' next slab, and of the next tile's inputs.
+    const Index of_codes = round_up(ceil_div(band.bytes, ceil_div(tokens_, kSide) * turns), kCacheLine);
+    const Index of_inputs =
+        round_up(ceil_div(kSide * sizeof(RoundedSlab), kBandPanels / kRoundPanels * turns), kCacheLine);
     Round last{};
-    for (Index token = 0, fetched = 0; token < tokens_; token += kSide, fetched += share) {
-      for (Index panel = 0; panel < kBandPanels; ++panel) {
-        for (Index span = 0; span < spans; span += kRoundSpans) {
+    for (Index token = 0, fetched = 0; token < tokens_; token += kSide) {
+      Index input = kSide * sizeof(RoundedSlab);
+      for (Index span = 0; span < spans; span += kRoundSpans, fetched += of_codes) {
+        for (Index panel = 0; panel < kBandPanels; panel += kRoundPanels) {
           const Round round{token, panel, span, lesser(kRoundSpans, spans - span)};
           multiply(round, band, x);
+          for (Index at = fetched, end = lesser(at + of_codes, band.bytes); at < end; at += kCacheLine) {
+            KVPASS_UNROLL for (int p = 0; p < kRoundPanels; ++p) prefetch_to_l2(band.ahead[panel + p], at);
+          }
+          for (const Index end = input + of_inputs; input < end; input += kCacheLine)
+            prefetch(x + token, input);
           if (last.spans) scale(last, room, x);
-          unrolled<kRoundSpans>([&](auto s) {
-            if (s < round.spans) tiles::store<kSums + s>(room.products[s], sizeof(Ints));
-          });
+          for_each_sum(
+              round, [&](auto sum, auto s, auto p) { tiles::store<sum>(room.products[s][p], sizeof(Ints)); });
           last = round;
-        }
-        for (Index at = fetched; at < lesser(fetched + share, band.bytes); at += kCacheLine) {
-          prefetch_to_l2(band.ahead[panel], at);
-        }
-        // Each panel fetches its share of the next tile's inputs.
-        constexpr Index kInputBytes = kSide / kBandPanels * sizeof(RoundedSlab);
-        KVPASS_UNROLL for (Index at = 0; at < kInputBytes; at += kCacheLine) {
-          prefetch(x + token, (kBandPanels + panel) * kInputBytes + at);
         }
       }
     }
     scale(last, room, x);
   }
 
-  KVPASS_INLINE void multiply(const Round& round, const BandSlab& band, const RoundedSlab* x) const {
-    const Index size = span_;
-    const std::int8_t* inputs = x[top_of(round)].codes + round.span * size;
-    const char* levels = band.codes[round.panel] + round.span * size * kPanel;
-    const bool is_signed = zero_ != 0;
+  // Calls body(the register, span, panel), counted from the round's first.
+  template <class Body>
+  static KVPASS_INLINE void for_each_sum(const Round& round, Body body) {
     unrolled<kRoundSpans>([&](auto s) __attribute__((always_inline)) {
       if (s >= round.spans) return;
-      constexpr int kSum = kSums + s, kInputs = kLeft + s % 2, kLevels = kRight + s % 2;
-      tiles::zero<kSum>();
-      tiles::load<kInputs>(inputs + s * size, sizeof(RoundedSlab));
-      tiles::load<kLevels>(levels + s * size * kPanel, kWordsBytes);
-      is_signed ? tiles::multiply_signed<kSum, kInputs, kLevels>()
-                : tiles::multiply_unsigned<kSum, kInputs, kLevels>();
+      unrolled<kRoundPanels>([&](auto p) __attribute__((always_inline)) {
+        body(Count<kSums + decltype(s)::value * kRoundPanels + p>{}, s, p);
+      });
+    });
+  }
+
+  // The inputs stay in their registers for all of the band's panels.
+  KVPASS_INLINE void multiply(const Round& round, const BandSlab& band, const RoundedSlab* x) const {
+    const Index size = span_;
+    const std::int8_t* inputs = x[top_of(round)].codes;
+    const bool is_signed = zero_ != 0;
+    for_each_sum(round, [&](auto sum, auto s, auto p) __attribute__((always_inline)) {
+      constexpr int kInputs = kLeft + s, kLevels = kRight + p;
+      const Index first = (round.span + s) * size;
+      tiles::zero<sum>();
+      if (round.panel + p == 0) tiles::load<kInputs>(inputs + first, sizeof(RoundedSlab));
+      tiles::load<kLevels>(band.codes[round.panel + p] + first * kPanel, kWordsBytes);
+      is_signed ? tiles::multiply_signed<sum, kInputs, kLevels>()
+                : tiles::multiply_unsigned<sum, kInputs, kLevels>();
     });
   }
 
   KVPASS_INLINE void scale(const Round& round, Room& room, const RoundedSlab* x) const {
     with_count<kRoundSpans>(round.spans, [&](auto spans) __attribute__((always_inline)) {
       constexpr int kSpans = spans;
-      Vec scales[kSpans];
-      KVPASS_UNROLL for (int s = 0; s < kSpans; ++s) {
-        scales[s] = room.slab.factors[round.panel].scales[(round.span + s) >> room.slab.group_shift];
-      }
       const Index top = top_of(round), end = top + height_, panel = round.panel, first = round.span;
-      for (Index token = round.token; token < end; ++token) {
-        Vec total = room.sums[token][panel];
-        KVPASS_UNROLL for (int s = 0; s < kSpans; ++s) {
-          const Vec sum = __builtin_convertvector(room.products[s][token - top], Vec);
-          total = madd(sum, scales[s] * x[token].spans[first + s].scale, total);
+      Vec scales[kSpans][kRoundPanels];
+      KVPASS_UNROLL for (int s = 0; s < kSpans; ++s) {
+        KVPASS_UNROLL for (int p = 0; p < kRoundPanels; ++p) {
+          scales[s][p] = room.slab.factors[panel + p].scales[(first + s) >> room.slab.group_shift];
         }
-        room.sums[token][panel] = total;
+      }
+      for (Index token = round.token; token < end; ++token) {
+        Vec of_inputs[kSpans];
+        KVPASS_UNROLL for (int s = 0; s < kSpans; ++s) of_inputs[s] = splat(x[token].spans[first + s].scale);
+        KVPASS_UNROLL for (int p = 0; p < kRoundPanels; ++p) {
+          Vec total = room.sums[token][panel + p];
+          KVPASS_UNROLL for (int s = 0; s < kSpans; ++s) {
+            const Vec sum = __builtin_convertvector(room.products[s][p][token - top], Vec);
+            total = madd(sum, scales[s][p] * of_inputs[s], total);
+          }
+          room.sums[token][panel + p] = total;
+        }
       }
     });
   }

@@ -95,6 +95,8 @@ struct TileMatmul {
     configure_tiles(kSide, kSide, kSide);
     const Index slab_steps = ceil_div(steps, ceil_div(steps, kPanelSteps));
     const Index panels = ceil_div(count, kPanelRows), blocks = ceil_div(token_tiles, 2);
+    // Weights that the last block fetched would come too late.
+    const Index early_blocks = greater(blocks - 1, 1), row_bytes = weight.stride * sizeof(BF16);
     for (Index step = 0; step < steps; step += slab_steps) {
       const Index length = lesser(slab_steps, steps - step), next_step = (step + length) % steps;
       for (Index p = 0, i = 0; p < panels; ++p, i += kPanelRows) {
@@ -106,7 +108,8 @@ struct TileMatmul {
                            (is_last ? next_step : step) * kTileDepth;
         const Index next_rows = is_last && next_step == 0 ? 0 : kPanelRows;
         for (Index b = 0; b < blocks; ++b) {
-          const Ahead of_weights = share_of(next, weight.stride * sizeof(BF16), next_rows, b, blocks);
+          const Ahead of_weights =
+              share_of(next, row_bytes, b < early_blocks ? next_rows : 0, b, early_blocks);
           const Ahead of_inputs = share_of(inputs_at(2 * b, next_step), kCacheLine, kSide, p, panels);
           with_count<2>(ceil_div(rows, kSide), [&](auto row_tiles) {
             with_count<2>(token_tiles - 2 * b, [&](auto n) {
@@ -190,7 +193,7 @@ struct TileMatmul {
   // Until the last slab, a tile of `sums` has the tokens as its columns.
   template <int RowTiles, int TokenTiles>
   [[gnu::noinline]] void block(const Row* panel, Index tile, Index first_step, Index length, float* sums,
-                               Index stride, Ahead of_weights, Ahead of_inputs) const {
+                               Index stride, const Ahead& of_weights, const Ahead& of_inputs) const {
     const auto for_each_tile = [&](auto body) __attribute__((always_inline)) {
       unrolled<TokenTiles>([&](auto t) {
         unrolled<RowTiles>([&](auto r) {
@@ -217,6 +220,7 @@ struct TileMatmul {
       });
       fetch(of_weights, step * kCacheLine);
     }
+    fetch(of_weights, length * kCacheLine - 1);  // a checkpoint's rows seldom start with a cache line
     for_each_tile([&](auto sum, float* place) { tiles::store<sum>(place, 4 * stride); });
     if (first_step + length < steps) return;
     for_each_tile([&](auto, float* place) { transpose_tile(place, stride, place, stride); });
