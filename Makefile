@@ -10,7 +10,7 @@ PYTEST := $(BIN)/pytest -q -n auto --dist loadgroup
 GPU_TESTS := tests/test_gpu.py tests/test_triton_backend.py tests/kernels/test_triton_ops.py tests/test_compile_backend.py \
 	tests/runtime/streaming/test_streaming.py tests/runtime/parallel/test_spread.py
 
-.PHONY: demo test test-slow test-emulated test-emulated-full count-tiles test-qemu test-qemu-full test-clang build-emulated build-arm test-sanitized test-package gpu-check gpu-wheels bench bench-compile bench-cache bench-chunks bench-compression bench-server bench-speculation bench-quantization bench-streaming bench-parallel kv-quality parity models lint format install clean
+.PHONY: demo test test-slow test-emulated test-emulated-full test-trapped count-tiles test-qemu test-qemu-full test-clang build-emulated build-arm test-sanitized test-package gpu-check gpu-wheels bench bench-compile bench-cache bench-chunks bench-compression bench-server bench-speculation bench-quantization bench-streaming bench-parallel bench-variants kv-quality parity models lint format install clean
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -29,7 +29,8 @@ define build_kernels
 endef
 
 EMULATED := KVPASS_TEST_BUILD=emulated PYTHONPATH=tests/emulated:tests
-EMULATED_TESTS := $(wildcard tests/emulated/check_*.py) tests/kernels tests/runtime/speculation/test_same_tokens.py
+EMULATED_TESTS := $(wildcard tests/emulated/check_*.py) tests/kernels tests/test_parity.py \
+	tests/weights/test_rounded.py tests/runtime/cache/test_reuse.py tests/runtime/speculation/test_same_tokens.py
 
 # Runs the AVX-VNNI, AVX-512 and AMX kernels on any CPU with AVX2, with their instructions emulated.
 # A variant that extends another gets only the tests of its own kernels.
@@ -39,6 +40,12 @@ test-emulated: install build-emulated
 # The same with every test that names such a variant or backend.
 test-emulated-full: install build-emulated
 	$(EMULATED) $(PYTEST) -m "not slow" -k "vnni or avx512 or amx" tests $(ARGS)
+
+# Runs the installed AMX kernels' own machine code, on a CPU that has AVX-512 BF16 and no tiles.
+TRAPPED := LD_PRELOAD=$(abspath build/emulated/libtile_traps.so)
+test-trapped: install build-emulated
+	$(TRAPPED) $(BIN)/python -c "from kvpass.kernels.selection import *; choose_backend('amx', torch.device('cpu'))"
+	$(TRAPPED) $(PYTEST) -m "not slow" -k amx tests $(ARGS)
 
 count-tiles: install build-emulated
 	$(EMULATED) $(BIN)/python -m count_tiles
@@ -127,6 +134,9 @@ bench-streaming: install
 
 bench-parallel: install
 	$(BIN)/python -m benchmarks.parallel $(ARGS)
+
+bench-variants: install
+	$(BIN)/python -m benchmarks.variants $(ARGS)
 
 kv-quality: install
 	$(BIN)/python -m benchmarks.kv_quality $(ARGS)

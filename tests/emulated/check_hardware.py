@@ -10,6 +10,9 @@ import torch
 
 from ops import OWN_FORMATS, WITH_ZERO_POINTS, Sequences, plain_step, random_matrix, run
 
+HAS_TILES = "amx_tile" in Path("/proc/cpuinfo").read_text()
+pytestmark = pytest.mark.xdist_group("hardware")
+
 
 def results_of(variant):
     torch.manual_seed(0)
@@ -25,29 +28,45 @@ def results_of(variant):
         ]:
             given = {"x": inputs, "weights": [weight], "round_inputs": True}
             results.append(run(variant, "linear", 50, plain_step(tokens), **given))
+    stack, chosen = torch.randn(3 * 40, 600).bfloat16(), torch.randint(3, (70, 2)).float()
+    given = {"x": x, "weights": [stack], "chosen": chosen, "experts": 3, "gated": True, "round_inputs": True}
+    results.append(run(variant, "expert_linear", 40, plain_step(70), 2, **given))
     for bits in (0, 4):
-        sequences = Sequences([140], 1, 2, 64, 32, torch.bfloat16, rotary=True)
+        sequences = Sequences([140], 1, 3, 64, 32, torch.bfloat16, rotary=True)
         pool = sequences.empty_pool(bits)
-        results.append(sequences.natively(variant, [range(140)], pool, scale=0.1, round_inputs=True))
+        for part in (range(139), range(139, 140)):
+            results.append(sequences.natively(variant, [part], pool, scale=0.1, round_inputs=True))
     return results
 
 
 @pytest.fixture(scope="module")
-def on_hardware(tmp_path_factory):
+def installed(tmp_path_factory):
+    """Each variant's results in the installed build. Where there are no tiles, their instructions trap."""
     file = tmp_path_factory.mktemp("hardware") / "results.pt"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))  # without sitecustomize.py
+        patch.setenv("LD_PRELOAD", str(Path(native.__file__).with_name("libtile_traps.so")))
         subprocess.run([sys.executable, __file__, file], check=True)
     return torch.load(file, weights_only=True)
 
 
-@pytest.mark.xdist_group("hardware")
-@pytest.mark.parametrize("variant", [name for name in native.supported_variants() if name != "generic"])
-def test_the_emulation_gives_the_bits_of_the_hardware(variant, on_hardware):
-    if variant not in on_hardware:
+def assert_same_bits(variant, installed):
+    if variant not in installed:
         pytest.skip("this CPU cannot run it")
-    for emulated, real in zip(results_of(variant), on_hardware[variant], strict=True):
+    for emulated, real in zip(results_of(variant), installed[variant], strict=True):
         assert torch.equal(emulated.view(torch.int32), real.view(torch.int32))
+
+
+@pytest.mark.parametrize("variant", [name for name in native.supported_variants() if name != "generic"])
+def test_the_emulation_gives_the_bits_of_the_hardware(variant, installed):
+    if variant == "amx" and not HAS_TILES:
+        pytest.skip("this CPU has no tiles")
+    assert_same_bits(variant, installed)
+
+
+@pytest.mark.skipif(HAS_TILES, reason="they run on the hardware")
+def test_the_optimised_tile_kernels_give_the_same_bits_when_their_instructions_are_trapped(installed):
+    assert_same_bits("amx", installed)
 
 
 if __name__ == "__main__":

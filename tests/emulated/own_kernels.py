@@ -15,7 +15,13 @@ _OWN_TESTS = {
     "avx512_bf16": _BF16,
     "amx": f"{_PACKED}|{_BF16}",
 }
-_OF_MODELS = {"amx": "wide_heads|through_a_tree.None-dtype1", "avx512": "wide_heads"}
+# Whole models in bf16: against transformers, and in any batch, on any threads, on a hit and in a draft.
+_OF_MODELS = (
+    "16_bit_model.llama-dtype0|odd_sizes_work_on_every_backend.dtype1|wide_heads|thread_count.llama-dtype1|"
+    "cold_run.llama.*None|through_a_tree.*dtype1"
+)
+# These name neither, or run on "auto", which is amx.
+_ALWAYS = "/check_|test_variants.py|neighbours_chunks_drafts_or_threads"
 
 
 def pytest_configure():
@@ -28,8 +34,10 @@ def pytest_collection_modifyitems(items):
 
 
 def _is_wanted(item):
-    if item.path.name.startswith("check_") or item.path.name == "test_variants.py":
+    if re.search(_ALWAYS, item.nodeid):
         return True
     given = item.callspec.params if hasattr(item, "callspec") else {}
-    pattern = _OWN_TESTS.get(given.get("variant")) or _OF_MODELS.get(given.get("backend"))
+    pattern = (
+        _OF_MODELS if given.get("backend") in ("amx", "avx512") else _OWN_TESTS.get(given.get("variant"))
+    )
     return bool(pattern and re.search(pattern, item.nodeid))

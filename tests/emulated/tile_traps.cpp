@@ -67,9 +67,12 @@ bool run_tile_instruction(const std::uint8_t* code, greg_t* registers) {
   Config config;
   switch (code[3] << 2 | (code[2] & 3)) {
     case 0x49 << 2 | kPlain:
-      its.address ? std::memcpy(&config, its.address + its.index, sizeof config), load_config(config) : release();
+      its.address             ? std::memcpy(&config, its.address + its.index, sizeof config),
+          load_config(config) : release();
       break;
-    case 0x49 << 2 | k66: store_config(config), std::memcpy(its.address + its.index, &config, sizeof config); break;
+    case 0x49 << 2 | k66:
+      store_config(config), std::memcpy(its.address + its.index, &config, sizeof config);
+      break;
     case 0x49 << 2 | kF2: zero(its.reg); break;
     case 0x4b << 2 | k66:
     case 0x4b << 2 | kF2: load(its.reg, its.address, its.index); break;
@@ -91,7 +94,8 @@ bool run_cpuid(const std::uint8_t* code, greg_t* registers) {
   __cpuid_count(leaf, subleaf, a, b, c, d);
   trap_cpuid(true);
   Dl_info asker;
-  if (leaf == 7 && subleaf == 0 && dladdr(code, &asker) && std::strstr(asker.dli_fname, "/_native.")) d |= kAmx;
+  if (leaf == 7 && subleaf == 0 && dladdr(code, &asker) && std::strstr(asker.dli_fname, "/_native."))
+    d |= kAmx;
   registers[REG_RAX] = a, registers[REG_RBX] = b, registers[REG_RCX] = c, registers[REG_RDX] = d;
   registers[REG_RIP] += 2;
   return true;
@@ -121,7 +125,8 @@ extern "C" {
 
 // The handlers above must stay.
 int sigaction(int signal, const struct sigaction* action, struct sigaction* before) noexcept {
-  return real_sigaction(signal, is_trapping && (signal == SIGILL || signal == SIGSEGV) ? nullptr : action, before);
+  return real_sigaction(signal, is_trapping && (signal == SIGILL || signal == SIGSEGV) ? nullptr : action,
+                        before);
 }
 
 long trapping_syscall(long number, long a, long b, long c, long d, long e, long f) asm("syscall");
