@@ -120,7 +120,7 @@ class Statuses {
       if (other.name == base) obstacle = other.obstacle;
     }
     if (!kernels)
-      obstacle = "kvpass was built without it, which takes Linux, and GCC 11 or Clang 12 or later";
+      obstacle = "kvpass was built without it, as that takes GCC 11 or Clang 12, and for AMX Linux";
     if (!has_unit) obstacle = "the CPU lacks " + unit;
     all.push_back({name, unit, base, has_unit, obstacle, kernels});
   }
