@@ -44,7 +44,7 @@ test-emulated-full: install build-emulated
 # Runs the installed AMX kernels' own machine code, on a CPU that has AVX-512 BF16 and no tiles.
 TRAPPED := LD_PRELOAD=$(abspath build/emulated/libtile_traps.so)
 test-trapped: install build-emulated
-	$(TRAPPED) $(BIN)/python -c "from kvpass.kernels.selection import *; choose_backend('amx', torch.device('cpu'))"
+	$(TRAPPED) $(BIN)/kvpass doctor --backend amx
 	$(TRAPPED) $(PYTEST) -m "not slow" -k amx tests $(ARGS)
 
 count-tiles: install build-emulated
