@@ -16,7 +16,7 @@ if(MSVC OR NOT Python_FOUND)
   return()
 endif()
 
-option(KVPASS_EMULATE_AVX512 "Emulate the AVX-512 kernels' intrinsics, to test them on a CPU with only AVX2" OFF)
+option(KVPASS_EMULATED "Emulate AVX-VNNI, AVX-512 and AMX, to test their kernels on a CPU with only AVX2" OFF)
 option(KVPASS_GENERIC_ONLY "Leave out the kernels for AVX and NEON, which take most of the build's time" OFF)
 option(KVPASS_QUICK_BUILD "Hardly optimise, and compile in a third of the time" OFF)
 option(KVPASS_SANITIZE "Check the kernels with ASan and UBSan" OFF)
@@ -24,7 +24,7 @@ if(KVPASS_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g1)
   add_link_options(-fsanitize=address,undefined)
 endif()
-if(KVPASS_QUICK_BUILD OR KVPASS_EMULATE_AVX512)
+if(KVPASS_QUICK_BUILD OR KVPASS_EMULATED)
   set(CMAKE_CXX_FLAGS_RELEASE "-O0 -DNDEBUG") # for the bindings: the kernels name their own level
 endif()
 
@@ -50,53 +50,88 @@ target_compile_options(_native PRIVATE -Wall -Wextra)
 set_source_files_properties(${SOURCES}/sampling.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
+# A variant has all the kernels, unless it EXTENDS a base variant WITH those of a file in extensions/.
 function(add_variant name)
-  add_library(${name} OBJECT ${SOURCES}/variant.cpp)
+  cmake_parse_arguments(PARSE_ARGV 1 its "" "EXTENDS;WITH" FLAGS)
+  if(its_EXTENDS)
+    add_library(${name} OBJECT ${SOURCES}/extension.cpp)
+    target_compile_definitions(${name} PRIVATE KVPASS_BASE=${its_EXTENDS} KVPASS_EXTENSION="extensions/${its_WITH}.h")
+  else()
+    add_library(${name} OBJECT ${SOURCES}/variant.cpp)
+  endif()
   target_compile_definitions(${name} PRIVATE KVPASS_VARIANT=${name} KVPASS_SIMD="simd/${name}.h")
   # With contraction off, only the kernels' own madd() fuses, so every code path rounds alike.
   target_compile_options(${name} PRIVATE -O2 -ffp-contract=off -fno-math-errno -fno-strict-aliasing
-    -Wall -Wextra ${ARGN})
-  if(KVPASS_SANITIZE)
-    target_compile_options(${name} PRIVATE -O0) # with the checks, optimising the tiles takes many minutes
+    -Wall -Wextra ${its_FLAGS})
+  if(KVPASS_SANITIZE OR KVPASS_EMULATED)
+    target_compile_options(${name} PRIVATE -O0) # optimising the tiles then takes many minutes
   elseif(KVPASS_QUICK_BUILD)
     target_compile_options(${name} PRIVATE -Og)
   endif()
   target_sources(_native PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
-if(KVPASS_EMULATE_AVX512)
-  set(UNTESTED -O0) # that build's tests never run these variants
-endif()
-add_variant(generic ${UNTESTED})
+add_variant(generic)
 if(TARGETS_X86 AND NOT KVPASS_GENERIC_ONLY)
   target_compile_definitions(_native PRIVATE KVPASS_X86)
   set(AVX2 -mavx2 -mfma -mf16c)
-  if(KVPASS_EMULATE_AVX512)
-    target_compile_definitions(_native PRIVATE KVPASS_EMULATE_AVX512)
-    # At -O2, the unrolled tiles in emulated vectors take minutes to compile.
-    set(AVX512 ${AVX2} -O1 -Wno-psabi -include ${CMAKE_CURRENT_SOURCE_DIR}/tests/emulated/avx512.h)
-    set(AVX512_BF16 ${AVX512})
+  if(KVPASS_EMULATED)
+    set(EMULATED ${CMAKE_CURRENT_SOURCE_DIR}/tests/emulated)
+    target_compile_definitions(_native PRIVATE KVPASS_EMULATED)
+    target_sources(_native PRIVATE ${EMULATED}/intrinsics.cpp ${EMULATED}/tiles.cpp)
+    set_source_files_properties(${EMULATED}/intrinsics.cpp ${EMULATED}/tiles.cpp
+      PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=off;-Wno-psabi;${AVX2}")
+    add_library(tile_traps MODULE ${EMULATED}/tile_traps.cpp ${EMULATED}/tiles.cpp)
+    target_link_libraries(tile_traps PRIVATE ${CMAKE_DL_LIBS})
+    foreach(flags AVX2_VNNI AVX512 AVX512_VNNI AVX512_BF16)
+      set(${flags} ${AVX2} -Wno-psabi -include ${EMULATED}/intrinsics.h)
+    endforeach()
+    list(APPEND AVX2_VNNI -DKVPASS_KEEPS_ASSEMBLY)
+    set(TILES ${EMULATED}/tiles.h)
   else()
+    set(AVX2_VNNI ${AVX2} -mavxvnni)
     set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
     if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-      list(APPEND AVX512 -Wno-maybe-uninitialized) # GCC 12 warns about its own intrinsics
+      list(APPEND AVX512 -Wno-uninitialized -Wno-maybe-uninitialized) # GCC 12 warns about its own intrinsics
     endif()
     set(AVX512_VNNI ${AVX512} -mavx512vnni)
     set(AVX512_BF16 ${AVX512_VNNI} -mavx512bf16)
-    # Not emulated: that takes minutes to compile, and the other two have all of its code between them.
-    add_variant(avx512_vnni ${AVX512_VNNI})
+    set(TILES ${SOURCES}/simd/tiles.h)
   endif()
-  add_variant(avx2 ${AVX2} ${UNTESTED})
-  add_variant(avx512 ${AVX512})
-  add_variant(avx512_bf16 ${AVX512_BF16})
+  add_variant(avx2 FLAGS ${AVX2})
+  add_variant(avx512 FLAGS ${AVX512})
+  add_variant(avx512_vnni EXTENDS avx512 WITH byte_dot FLAGS ${AVX512_VNNI})
+  add_variant(avx512_bf16 EXTENDS avx512_vnni WITH bf16_dot FLAGS ${AVX512_BF16})
+
+  # An older compiler or assembler builds all but these two.
+  include(CheckCXXSourceCompiles)
+  string(JOIN " " CMAKE_REQUIRED_FLAGS ${AVX2_VNNI})
+  check_cxx_source_compiles([[
+    #include <immintrin.h>
+    __m256i x;
+    int main() { x = _mm256_dpbusd_avx_epi32(x, x, x); }]] BUILDS_AVX_VNNI)
+  unset(CMAKE_REQUIRED_FLAGS)
+  check_cxx_source_compiles("
+    #include \"${SOURCES}/simd/tiles.h\"
+    int main() { kvpass::tiles::multiply_bf16<0, 1, 2>(); }" BUILDS_AMX)
+  if(BUILDS_AVX_VNNI)
+    add_variant(avx2_vnni EXTENDS avx2 WITH byte_dot FLAGS ${AVX2_VNNI})
+    target_compile_definitions(_native PRIVATE KVPASS_AVX_VNNI)
+  endif()
+  if(BUILDS_AMX)
+    add_variant(amx EXTENDS avx512_bf16 WITH tiles FLAGS ${AVX512_BF16})
+    target_sources(_native PRIVATE ${SOURCES}/tile_access.cpp)
+    target_compile_definitions(amx PRIVATE KVPASS_TILES="${TILES}")
+    target_compile_definitions(_native PRIVATE KVPASS_TILES="${TILES}")
+  endif()
 elseif(TARGETS_ARM AND NOT KVPASS_GENERIC_ONLY)
   target_compile_definitions(_native PRIVATE KVPASS_ARM)
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     set(NEON -fno-schedule-insns) # it moves loads so far ahead that the tiles spill
   endif()
-  add_variant(neon ${NEON})
-  add_variant(neon_dot ${NEON} -march=armv8.2-a+dotprod)
-  add_variant(neon_bf16 ${NEON} -march=armv8.2-a+dotprod+bf16)
+  add_variant(neon FLAGS ${NEON})
+  add_variant(neon_dot EXTENDS neon WITH byte_dot FLAGS ${NEON} -march=armv8.2-a+dotprod)
+  add_variant(neon_bf16 EXTENDS neon_dot WITH bf16_dot FLAGS ${NEON} -march=armv8.2-a+dotprod+bf16)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION kvpass/kernels/cpu)

@@ -207,6 +207,13 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);
   m.attr("BLOCK_SIZE") = kBlockSize;
   m.def("supported_variants", &supported_variants);
+  nb::class_<VariantStatus>(m, "VariantStatus")
+      .def_ro("name", &VariantStatus::name)
+      .def_ro("unit", &VariantStatus::unit)
+      .def_ro("base", &VariantStatus::base)
+      .def_ro("has_unit", &VariantStatus::has_unit)
+      .def_ro("obstacle", &VariantStatus::obstacle);
+  m.def("variant_statuses", &variant_statuses, nb::rv_policy::copy);
   m.def("same_objects", &same_objects, "first"_a, "second"_a);
   m.def("allowed_cpus", &allowed_cpus);
   m.def("seconds_without_a_core", &seconds_without_a_core, "threads"_a,
