@@ -63,12 +63,12 @@ def answer_with_random_edits(folder, seeds):
     """Returns how many tokens came from the folder, for each."""
     reused = []
     for seed in seeds:
-        rng, baseline = random.Random(seed), edits.model()
+        rng, optimized, baseline = random.Random(seed), edits.model(), edits.model()
         with pytest.MonkeyPatch.context() as patch:
             for names in (edits.VALUES, edits.SETTINGS, edits.CODE):
                 if seed and rng.random() < 0.5:
-                    edits.apply(rng.choice(list(names)), seed, patch, baseline)
-            optimized = kvpass.optimize(copy.deepcopy(baseline), cache_dir=folder, strict=True)
+                    edits.apply(rng.choice(list(names)), seed, patch, optimized, baseline)
+            kvpass.optimize(optimized, cache_dir=folder, strict=True)
             tiny.assert_parity(optimized, baseline, edits.INPUTS, **SHORT)
             reused.append(kvpass.report(optimized).last.reused_tokens)
             kvpass.cache(optimized).flush()
