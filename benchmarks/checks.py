@@ -12,7 +12,7 @@ from statistics import median
 
 from huggingface_hub import snapshot_download
 
-_TURN, _HISTORY, _NEW, _TURNS = 30, 512, 64, 15
+_TURN, _HISTORY, _NEW, _TURNS, _REPLIES = 30, 512, 12, 9, 5
 _FIGURES = {
     "load": "`load` to first token, in a later process (s)",
     "turn": f"first token of a {_TURN}-token turn on a hit (ms)",
@@ -44,8 +44,10 @@ def measure(source: str, skipped_ways: int) -> dict[str, float]:
     seconds_for(history := list(range(1000, 1000 + _HISTORY)), 1)
     turns = ([*history, *range(2000 + 100 * i, 2000 + 100 * i + _TURN)] for i in range(_TURNS))
     figures["turn"] = 1000 * median(seconds_for(tokens, 1) for tokens in turns)
-    seconds_for(history[:8], _NEW)
-    return figures | {"decode": kvpass.report(model).last.tokens_per_s}
+    rates = [
+        seconds_for(history[:8], _NEW) and kvpass.report(model).last.tokens_per_s for _ in range(_REPLIES)
+    ]
+    return figures | {"decode": median(rates)}
 
 
 def main() -> None:
@@ -78,8 +80,9 @@ def main() -> None:
             runs[name].append(json.loads(output))
     print("| |", *(f"{name} |" for name in contestants), "\n|---|---|---|---|---|")
     for figure, label in _FIGURES.items():
-        other, *ours = (median(run[figure] for run in runs[name][1:]) for name in contestants)
-        print(f"| {label} | {other:.3g} |", *(f"{value:.3g}, {value / other:.2f}x |" for value in ours))
+        other, *ours = ([run[figure] for run in runs[name][1:]] for name in contestants)
+        ratios = (median(a / b for a, b in zip(values, other, strict=True)) for values in ours)
+        print(f"| {label} | {median(other):.3g} |", *(f"{ratio:.2f}x |" for ratio in ratios))
 
 
 if __name__ == "__main__":

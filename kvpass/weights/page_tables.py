@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvpass.weights.threads import on_threads
+
 _USERFAULTFD = {"x86_64": 323, "aarch64": 282}
 _USER_MODE_ONLY = 1  # needs no privilege, and the kernel's own writes clear marks all the same
 _API, _REGISTER, _UNREGISTER, _PAGEMAP_SCAN = 0xC018AA3F, 0xC020AA00, 0x8010AA01, 0xC0606610
@@ -106,17 +108,18 @@ class CopiedPages:
         pass
 
     def is_clean(self, span: Span) -> bool:
+        return all(on_threads(self._has_no_copies, span.pieces(_PAGES_AT_ONCE * mmap.PAGESIZE)))
+
+    def _has_no_copies(self, span: Span) -> bool:
         first, end = (address // mmap.PAGESIZE for address in span)
-        for page in range(first, end, _PAGES_AT_ONCE):
-            count = min(_PAGES_AT_ONCE, end - page)
-            try:
-                entries = np.frombuffer(os.pread(self._pagemap, 8 * count, 8 * page), np.uint64)
-            except OSError:
-                return False
-            flags = entries >> np.uint64(56)
-            if len(flags) < count or np.any((flags & _HAS_PAGE > 0) & (flags & _IS_OF_A_FILE == 0)):
-                return False
-        return True
+        try:
+            entries = np.frombuffer(os.pread(self._pagemap, 8 * (end - first), 8 * first), np.uint64)
+        except OSError:
+            return False
+        flags = entries >> np.uint64(56)
+        return len(flags) == end - first and not np.any(
+            (flags & _HAS_PAGE > 0) & (flags & _IS_OF_A_FILE == 0)
+        )
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
