@@ -40,7 +40,7 @@ class ReadOnlyTensor(WrapperTensor):
         (array := self.dequantize().numpy(**settings)).setflags(write=False)
         return array
 
-    def __dlpack__(self, **_: Any) -> NoReturn:  # type: ignore[override]
+    def __dlpack__(self, **_: Any) -> NoReturn:
         raise KVPassError(
             "Packed weights have no memory to share. Export weight.dequantize(), which is a copy."
         )
