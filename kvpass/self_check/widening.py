@@ -27,8 +27,11 @@ class Widening(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.is_view and not is_composite(op):
-            return op(*args, **kwargs or {})
+            return op(_exact(args[0]), *args[1:], **kwargs or {})
         args, kwargs = map_aggregate((args, kwargs or {}), self._unless_weight)
+        if op in (aten.linear.default, aten.matmul.default) and self._is_weight(args[1]):
+            # Or torch would give each row of the batch a copy of the weight.
+            args = args[0].contiguous(), *args[1:]
         if op is GROUPED_MM or is_composite(op):
             with self:
                 return (grouped_mm if op is GROUPED_MM else op.decompose)(*args, **kwargs)
