@@ -1,6 +1,7 @@
 """Promises 1 and 2 on tiny models."""
 
 import copy
+import types
 
 import pytest
 import torch
@@ -51,7 +52,10 @@ def test_a_soft_cap_is_ignored_where_the_models_sdpa_ignores_it(monkeypatch):
     def as_in_older_releases(*arguments, softcap=None, **settings):
         return sdpa_attention_forward(*arguments, **settings)
 
-    monkeypatch.setitem(AttentionInterface._global_mapping, "sdpa", as_in_older_releases)
+    # As a function of transformers' own file, since a patch would fall back.
+    older = types.FunctionType(as_in_older_releases.__code__, sdpa_attention_forward.__globals__)
+    older.__kwdefaults__ = as_in_older_releases.__kwdefaults__
+    monkeypatch.setitem(AttentionInterface._global_mapping, "sdpa", older)
     baseline = tiny.model("gemma2", **FAMILIES["gemma2"])
     baseline.config._attn_implementation = "sdpa"
     tiny.assert_parity(kvpass.optimize(copy.deepcopy(baseline), strict=True), baseline, BATCH)
