@@ -38,11 +38,12 @@ def assert_follows(optimized, baseline, edit, accelerated=True):
     return (tiny.logits(baseline, edits.INPUTS, **SHORT) - before).abs().max() > 3e-3
 
 
-def test_each_route_is_followed_when_used_twice(monkeypatch):
+@pytest.mark.parametrize("repeats", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_each_route_is_followed(monkeypatch, repeats):
     optimized, baseline = pair(strict=True)
     for name in edits.ALL:
         with monkeypatch.context() as patch:
-            for seed in (1, 2):
+            for seed in (1, 2) if repeats or name == "a closure" else (1,):
                 edit = functools.partial(edits.apply, name, seed, patch, optimized, baseline)
                 assert assert_follows(optimized, baseline, edit), name
 

@@ -25,7 +25,7 @@ def window_of(mask: MaskFunction, local_size: int | None, device: torch.device) 
         except IndexError as error:
             raise Unsupported("its attention mask reads a value for each token") from error
 
-    seen_from_far = int(visible(far)[1].sum())
+    seen_from_far = int(visible(far)[1].count_nonzero())
     window = 0 if seen_from_far > far else seen_from_far
     # Two neighbours at each distance, as a chunked mask equals some window for any one query.
     for query in (0, 1, 2, window, window + 1, 4098, 4099, far, far + 1):
