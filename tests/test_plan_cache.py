@@ -41,6 +41,7 @@ def test_a_model_of_the_same_shape_uses_the_stored_plan_with_its_own_weights(cap
     assert len(captures) == 1
 
 
+@pytest.mark.slow
 def test_another_process_finds_the_plan(captures):
     kvpass.optimize(tiny.model("gemma2"))
     script = "import kvpass, tiny; kvpass.compiler.lower = None"

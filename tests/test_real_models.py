@@ -110,6 +110,7 @@ def launched(example, *arguments):
     return launching.run("-m", "accelerate.commands.launch", "--config_file", config, script, *arguments)
 
 
+@pytest.mark.slow
 def test_the_data_parallel_example_gives_each_rank_a_document():
     output = launched("data_parallel")
     reused = dict(re.findall(r"rank (\d): (\d+) of", output))
@@ -120,6 +121,7 @@ def test_the_device_map_example_streams(capsys, monkeypatch):
     assert "each step streams" in output_of("launch/device_map.py", capsys, monkeypatch)
 
 
+@pytest.mark.slow
 def test_the_tensor_parallel_example_gives_the_text_of_transformers():
     tokenizer = AutoTokenizer.from_pretrained(GPT2)
     inputs = tokenizer("The three laws of motion are", return_tensors="pt")
