@@ -49,8 +49,8 @@ class Guards:
         """`weights` are watched by the caller."""
         self._model = model
         self._found = found = _Reachable(calls, [model, vars(model), *weights])
-        own = {name: value for name, value in vars(model).items() if name not in _UNREAD}
-        found.visit([type(model), Tensor, *found.worth_entering(own), *chain(*map(_attributes_of, weights))])
+        own = found.worth_entering(self._own_attributes())
+        found.visit([type(model), Tensor, *own, *chain(*map(_attributes_of, weights))])
         self._watch = Watch(found.tensors)
         self._objects, self._sizes = self._current()
 
@@ -66,8 +66,8 @@ class Guards:
             and self._watch.holds(self._found.tensors)
         )
 
-    def _own_attributes(self) -> Iterator[Any]:
-        return chain.from_iterable(item for item in vars(self._model).items() if item[0] not in _UNREAD)
+    def _own_attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self._model).items() if name not in _UNREAD}
 
     def _current(self) -> tuple[list[Any], list[int]]:
         found = self._found
@@ -76,7 +76,7 @@ class Guards:
         for namespace, names in found.entries:
             objects += [namespace.get(name, _MISSING) for name in names]
         objects += chain.from_iterable(read() for read in found.readers)
-        objects += (type(self._model), *self._own_attributes(), *global_forward_hooks())
+        objects += (type(self._model), *chain(*self._own_attributes().items()), *global_forward_hooks())
         objects.append(torch.get_default_dtype())
         return objects, [len(objects), *map(len, found.collections)]
 
