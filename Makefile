@@ -7,7 +7,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 NATIVE := $(shell find kvpass/kernels/cpu/csrc -type f)
 CPP := $(NATIVE) $(wildcard tests/emulated/*.h tests/emulated/*.cpp) benchmarks/ceilings.cpp
 PYTEST := $(BIN)/pytest -q -n auto --dist loadgroup
-GPU_TESTS := tests/test_gpu.py tests/test_triton_backend.py tests/kernels/test_triton_ops.py tests/test_compile_backend.py \
+GPU_TESTS := tests/test_gpu.py tests/kernels/test_triton_backend.py tests/kernels/test_triton_ops.py tests/compiler/test_torch_compile.py \
 	tests/runtime/streaming/test_streaming.py tests/runtime/parallel/test_spread.py
 
 .PHONY: demo test test-slow test-emulated test-emulated-full test-trapped count-tiles test-qemu test-qemu-full test-clang build-emulated build-arm test-sanitized test-package gpu-check gpu-wheels bench bench-compile bench-cache bench-checks bench-chunks bench-compression bench-server bench-speculation bench-quantization bench-streaming bench-parallel bench-sweep bench-variants kv-quality parity models lint format install clean

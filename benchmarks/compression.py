@@ -23,7 +23,7 @@ from benchmarks import llama_cpp
 from benchmarks.prompts import read_text
 from kvpass.kernels.sealed import BITS
 from kvpass.kernels.step import BLOCK_SIZE
-from kvpass.quality import Tally
+from kvpass.quality.loss import Tally
 from kvpass.runtime.cache.compact import basis_file
 from kvpass.runtime.cache.compact.channels import Channels
 from kvpass.runtime.cache.compact.codec import Codec
@@ -35,7 +35,7 @@ from kvpass.runtime.cache.numerics import kernels_of
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.request import Request
 from kvpass.runtime.scheduler import Batch
-from kvpass.sizes import format_size
+from kvpass.system.sizes import format_size
 
 # As in llama-perplexity, a window's second half is scored. Compact KV is restored anew before each of these.
 _WINDOW, _SCORED = 1024, (range(512, 768), range(768, 1023))

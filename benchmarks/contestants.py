@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, CompileConfig, DynamicCache
 from transformers.generation import BaseStreamer
 
 import kvpass
-from kvpass.transformers_private import CACHE_ARGUMENT
+from kvpass.upstream.transformers_private import CACHE_ARGUMENT
 
 
 def in_turns(

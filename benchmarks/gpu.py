@@ -14,7 +14,7 @@ import transformers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel, StaticCache
 
 import kvpass
-from kvpass.transformers_private import CACHE_ARGUMENT
+from kvpass.upstream.transformers_private import CACHE_ARGUMENT
 
 _FIELDS = (
     "hidden_size",

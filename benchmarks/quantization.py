@@ -21,7 +21,7 @@ from benchmarks.llama_cpp import LlamaCpp, Perplexity, gguf_file
 from benchmarks.machine import Ceilings, describe_cpu, output_of
 from benchmarks.prompts import read_text
 from kvpass import quantizing
-from kvpass.quality import Tally
+from kvpass.quality.loss import Tally
 from kvpass.weights.awq import search
 
 _WINDOW = 512

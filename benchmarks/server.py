@@ -17,7 +17,7 @@ from benchmarks.clients import KvpassServer, Streamed, body_for, post, status_of
 from benchmarks.heavy_requests import heavy_requests
 from benchmarks.llama_cpp import LlamaServer
 from benchmarks.machine import describe_cpu
-from kvpass.sizes import format_size
+from kvpass.system.sizes import format_size
 
 CLIENTS, REPLY_TOKENS = 16, 128
 CHATS, TURNS, TURN_TOKENS, SYSTEM_WORDS = 8, 5, 48, 450

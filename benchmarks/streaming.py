@@ -22,8 +22,8 @@ import kvpass
 from benchmarks.disk import BareReader, forget_cached_pages, slowed_to
 from benchmarks.machine import WORK, describe_cpu, output_of
 from benchmarks.tasks import OPEN_CHAT, code_edits
-from kvpass import home
 from kvpass.reporting import Call
+from kvpass.system import home
 
 _REFERENCE = "\n".join(pydoc_data.topics.topics.values())
 

@@ -11,24 +11,24 @@ from kvpass.options import Options
 
 if TYPE_CHECKING:
     from kvpass.api import cache, optimize, report, restore
-    from kvpass.cache_handle import CacheHandle, CacheStats
-    from kvpass.data_parallel import map_prompts, split_prompts
+    from kvpass.hf.cache_handle import CacheHandle, CacheStats
+    from kvpass.hf.kv_cache import KVCache
     from kvpass.loading import load
+    from kvpass.quality.verification import Verdict, verify
     from kvpass.quantizing import quantize
     from kvpass.reporting import Report
-    from kvpass.standalone import KVCache
-    from kvpass.verification import Verdict, verify
+    from kvpass.runtime.parallel.data_parallel import map_prompts, split_prompts
 
 # These import torch and transformers, which takes seconds that `kvpass --help` should not wait.
 _HOMES = {
     "api": ("cache", "optimize", "report", "restore"),
-    "cache_handle": ("CacheHandle", "CacheStats"),
-    "data_parallel": ("map_prompts", "split_prompts"),
+    "hf.cache_handle": ("CacheHandle", "CacheStats"),
+    "runtime.parallel.data_parallel": ("map_prompts", "split_prompts"),
     "loading": ("load",),
     "quantizing": ("quantize",),
     "reporting": ("Report",),
-    "standalone": ("KVCache",),
-    "verification": ("Verdict", "verify"),
+    "hf.kv_cache": ("KVCache",),
+    "quality.verification": ("Verdict", "verify"),
 }
 __all__ = [
     "CacheHandle",
@@ -55,7 +55,7 @@ def __getattr__(name: str) -> Any:
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("kvpass")
     if name in __all__:
-        importlib.import_module("kvpass.versions").check_transformers()
+        importlib.import_module("kvpass.upstream.versions").check_transformers()
         # All at once, so that no later call stops to import.
         for home, names in _HOMES.items():
             module = importlib.import_module(f"kvpass.{home}")

@@ -6,15 +6,15 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers import PreTrainedModel
 
-from kvpass.cache_handle import CacheHandle
-from kvpass.causal_lm import causal_lm_in
 from kvpass.errors import KVPassError
-from kvpass.optimized import OptimizedGenerate
+from kvpass.hf.cache_handle import CacheHandle
+from kvpass.hf.causal_lm import causal_lm_in
+from kvpass.hf.optimized import OptimizedGenerate
+from kvpass.hf.scoring import Scoring
 from kvpass.options import Options
-from kvpass.parallel_setup import ranks_for, share_cores
 from kvpass.reporting import Report
-from kvpass.scoring import Scoring
-from kvpass.transformers_private import drop_decoding_loops, support_decoding_loops
+from kvpass.runtime.parallel.setup import ranks_for, share_cores
+from kvpass.upstream.transformers_private import drop_decoding_loops, support_decoding_loops
 from kvpass.weights.conversion import support_packed, tell_ddp, unpack_weights
 from kvpass.weights.origin import Origin
 

@@ -11,9 +11,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvpass.api import switch_on
 from kvpass.errors import KVPassError
-from kvpass.garbage import collection_paused
 from kvpass.options import Options
-from kvpass.parallel_setup import keeps_weights_in_files, ranks_for, share_cores
+from kvpass.runtime.parallel.setup import keeps_weights_in_files, ranks_for, share_cores
+from kvpass.system.garbage import collection_paused
 from kvpass.weights.checkpoints.assembly import assemble, origin_of
 from kvpass.weights.checkpoints.checkpoint import Checkpoint
 from kvpass.weights.checkpoints.opening import open_checkpoint

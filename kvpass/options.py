@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
 from kvpass.errors import KVPassError
-from kvpass.sizes import parse_size
+from kvpass.system.sizes import parse_size
 
 if TYPE_CHECKING:
     from torch import nn

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils.logging import tqdm
 
-from kvpass.causal_lm import causal_lm_in
-from kvpass.compiler import compile_model
+from kvpass.compiler.compile import compile_model
 from kvpass.errors import KVPassError, Unsupported
-from kvpass.prompts import Prompt, encode
+from kvpass.hf.causal_lm import causal_lm_in
+from kvpass.text.prompts import Prompt, encode
 from kvpass.weights.awq.folds import folds_of
 from kvpass.weights.awq.scaling import Scaling
 from kvpass.weights.awq.search import best_clipped, best_scales, moments_of

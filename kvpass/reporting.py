@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvpass.runtime.cache.reuse import Reuse
-from kvpass.sizes import format_size
+from kvpass.system.sizes import format_size
 
 _NEXT_LINE = "\n" + " " * 13
 _MOST_LINES = 8

@@ -51,7 +51,7 @@ def private_plan_cache(tmp_path_factory):
 def untrimmed_heap():
     """After a streamed model has trimmed it, later tests would count reused pages as growth."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("kvpass.compiler.give_back_free_pages", lambda: None)
+        patch.setattr("kvpass.compiler.compile.give_back_free_pages", lambda: None)
         yield
 
 
@@ -74,7 +74,7 @@ def one_thread():
 @pytest.fixture
 def captures(monkeypatch, tmp_path):
     """An empty plan cache, and a list that grows whenever a plan is made."""
-    from kvpass import compiler
+    from kvpass.compiler import compile as compiler
 
     monkeypatch.setenv("KVPASS_HOME", str(tmp_path))
     seen = []

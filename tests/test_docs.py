@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import kvpass
-from kvpass import compiler, speculation_setup
 from kvpass.cli import main
+from kvpass.compiler import compile as compiler
+from kvpass.hf import speculation as speculation_setup
 
 import tiny
 import tiny_gguf

@@ -8,31 +8,25 @@ import pytest
 import kvpass
 
 PACKAGE = Path(kvpass.__file__).parent
-FOR_ALL = {
-    "errors",
-    "sizes",
-    "home",
-    "debug",
-    "forks",
-    "torch_private",
-    "transformers_private",
-    "accelerate_private",
-}
-TOP = {path.stem for path in PACKAGE.glob("*.py")}
-ALL_BELOW = TOP | {"self_check", "capture", "runtime", "standalone", "passes", "weights", "kernels"}
-MAY_IMPORT = {
-    "cli": ALL_BELOW | {"serve"},
-    "serve": ALL_BELOW,
-    "self_check": {"capture", "runtime", "passes", "weights", "kernels"},
-    "capture": {"passes", "weights", "kernels"},
-    "runtime": {"weights", "kernels"},
-    "standalone": {"kernels", "options"},
-    "passes": {"weights", "kernels"},
-    "weights": {"kernels"},
-    "kernels": set(),
-    "__main__": {"cli"},
-    "options": {"kernels"},
-} | dict.fromkeys(FOR_ALL, frozenset())
+# A layer may import those in the rows below its own.
+ORDER = [
+    {"__main__"},
+    {"cli"},
+    {"serve"},
+    {"__init__"},
+    {"quality", "quantizing"},
+    {"loading"},
+    {"api"},
+    {"hf"},
+    {"compiler", "reporting", "text"},
+    {"runtime", "passes"},
+    {"weights", "options"},
+    {"kernels"},
+    {"upstream"},
+    {"system"},
+    {"errors"},
+]
+ROW = {layer: row for row, layers in enumerate(ORDER) for layer in layers}
 
 
 def imports_of(path):
@@ -50,13 +44,14 @@ def imports():
 
 
 def test_each_layer_imports_only_those_below_it(imports):
-    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} <= MAY_IMPORT.keys()
-    assert not [
-        (file, name)
-        for layer, file, name in imports
-        if name[0] == "kvpass"
-        and (name[1:] or ["__init__"])[0] not in {layer, *FOR_ALL, *MAY_IMPORT.get(layer, ALL_BELOW)}
+    own = [
+        (layer, file, (name[1:] or ["__init__"])[0]) for layer, file, name in imports if name[0] == "kvpass"
     ]
+    assert not [(file, used) for layer, file, used in own if used != layer and ROW[used] <= ROW[layer]]
+
+
+def test_the_top_has_few_modules():
+    assert len(list(PACKAGE.glob("*.py"))) <= 8
 
 
 def test_kernels_know_nothing_of_transformers(imports):
@@ -67,7 +62,7 @@ def test_kernels_know_nothing_of_transformers(imports):
 
 def test_a_librarys_private_names_are_imported_in_one_module(imports):
     private = [
-        (layer, name) for layer, _, name in imports if any(part[0] == "_" and part[1] != "_" for part in name)
+        (file, name) for _, file, name in imports if any(part[0] == "_" and part[1] != "_" for part in name)
     ]
     assert private
-    assert not [(layer, name) for layer, name in private if layer != f"{name[0]}_private"]
+    assert not [(file, name) for file, name in private if file != f"upstream/{name[0]}_private"]

@@ -12,7 +12,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.torch import load_file, save_file
 
 import kvpass
-from kvpass import home
+from kvpass.system import home
 from kvpass.weights import conversion, packed_store
 from kvpass.weights.checkpoints.source import Source
 from kvpass.weights.file_stamp import has_writer

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import kvpass
 from kvpass import quantizing
-from kvpass.compiler import compile_model
+from kvpass.compiler.compile import compile_model
 from kvpass.weights.awq import search
 from kvpass.weights.awq.folds import folds_of
 from kvpass.weights.awq.scaling import Scaling

@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 import kvpass
 from kvpass.kernels.cpu.variants import native_backends
-from kvpass.sizes import parse_size
-from kvpass.transformers_private import CACHE_ARGUMENT
+from kvpass.system.sizes import parse_size
+from kvpass.upstream.transformers_private import CACHE_ARGUMENT
 from kvpass.weights.dispatched import device_of
 
 NATIVE_BACKENDS = list(native_backends())

@@ -14,7 +14,7 @@ from kvpass.cli.output import AsJson, show, tell
 from kvpass.cli.prompt_files import read_corpus
 from kvpass.errors import KVPassError
 from kvpass.options import Options
-from kvpass.versions import check_transformers
+from kvpass.upstream.versions import check_transformers
 
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 Figures = dict[str, Any]

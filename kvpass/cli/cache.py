@@ -7,14 +7,14 @@ from typing import Annotated
 import typer
 
 import kvpass
-from kvpass import home
 from kvpass.cli.flags import Loading, Model, with_groups
 from kvpass.cli.output import AsJson, show
 from kvpass.cli.prompting import Prompting, check_arguments
 from kvpass.errors import KVPassError
 from kvpass.options import Options
 from kvpass.runtime.cache.folder import Folder
-from kvpass.sizes import format_size
+from kvpass.system import home
+from kvpass.system.sizes import format_size
 
 app = typer.Typer(help="Inspects, fills or empties what is kept on disk.")
 

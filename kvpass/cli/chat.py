@@ -28,7 +28,7 @@ def chat(
         raise KVPassError("chat reads from one terminal, and so cannot use --parallel. Use generate.")
     loaded, tokenizer = loading.optimized(model, options)
     from kvpass.cli.replying import Replier
-    from kvpass.prompts import encode
+    from kvpass.text.prompts import encode
 
     if not tokenizer.chat_template:
         raise KVPassError(

@@ -16,7 +16,6 @@ import psutil
 import torch
 
 import kvpass
-from kvpass import home
 from kvpass.api import optimized_generate
 from kvpass.cli.flags import Loading
 from kvpass.cli.serve import missing_for_server
@@ -25,7 +24,8 @@ from kvpass.kernels.cpu.threads import usable_cpus
 from kvpass.kernels.cpu.variants import native_backends, variant_statuses
 from kvpass.kernels.selection import choose_backend, why_no_kernels
 from kvpass.options import Options
-from kvpass.sizes import format_size, free_memory, parse_size, total_memory
+from kvpass.system import home
+from kvpass.system.sizes import format_size, free_memory, parse_size, total_memory
 from kvpass.weights.checkpoints.checkpoint import Checkpoint, Quantised
 from kvpass.weights.rounding import FORMATS
 

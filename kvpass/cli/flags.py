@@ -14,7 +14,7 @@ import typer
 import kvpass
 from kvpass.errors import KVPassError
 from kvpass.options import Options
-from kvpass.versions import check_transformers
+from kvpass.upstream.versions import check_transformers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase

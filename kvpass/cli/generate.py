@@ -24,7 +24,7 @@ def generate(
     entries = prompting.read()
     loaded, tokenizer = loading.optimized(model, options)
     from kvpass.cli.replying import Replier
-    from kvpass.parallel_setup import ranks_for
+    from kvpass.runtime.parallel.setup import ranks_for
 
     prompts = [prompting.tokens_of(entry, tokenizer) for entry in entries]
     replier = Replier(

@@ -24,8 +24,8 @@ from kvpass.cli.flags import Loading
 from kvpass.cli.output import warnings_as_lines
 from kvpass.errors import KVPassError
 from kvpass.options import Options
-from kvpass.prompts import encode
-from kvpass.verification import lossy_parts
+from kvpass.quality.verification import lossy_parts
+from kvpass.text.prompts import encode
 
 # Open questions, as drafts would make an edit or a repeat several times faster.
 _TOPICS = (

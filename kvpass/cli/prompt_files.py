@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from kvpass.errors import KVPassError
 
 if TYPE_CHECKING:
-    from kvpass.prompts import Prompt
+    from kvpass.text.prompts import Prompt
 
 STANDARD_INPUT = Path("-")
 LARGEST_FILE = 256 << 20

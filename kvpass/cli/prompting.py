@@ -65,7 +65,7 @@ class Prompting:
         return [Entry("\n\n".join(filter(None, parts)))]
 
     def tokens_of(self, entry: Entry, tokenizer: "PreTrainedTokenizerBase") -> list[int]:
-        from kvpass.prompts import encode
+        from kvpass.text.prompts import encode
 
         prompt = entry.prompt
         if isinstance(prompt, str) and (

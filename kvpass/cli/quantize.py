@@ -7,7 +7,7 @@ import kvpass
 from kvpass.cli.flags import Loading, Model, with_groups
 from kvpass.cli.output import AsJson, show
 from kvpass.cli.prompt_files import read_corpus
-from kvpass.sizes import format_size
+from kvpass.system.sizes import format_size
 
 
 @with_groups

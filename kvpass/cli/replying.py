@@ -10,8 +10,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 import kvpass
 from kvpass.cli.decoding import Decoding
-from kvpass.prompts import end_tokens
-from kvpass.text_stream import Spelling, TextStream
+from kvpass.text.prompts import end_tokens
+from kvpass.text.stream import Spelling, TextStream
 
 
 @dataclass

@@ -13,7 +13,7 @@ from kvpass.errors import KVPassError
 from kvpass.options import Options
 from kvpass.serve.access import Access
 from kvpass.serve.limits import Limits
-from kvpass.sizes import parse_size
+from kvpass.system.sizes import parse_size
 
 _EXTRA = ("fastapi", "llguidance", "prometheus_client", "pydantic", "uvicorn")
 _limit = functools.partial(typer.Option, rich_help_panel="Limits", metavar="count")

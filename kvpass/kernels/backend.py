@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvpass.debug import OpTimes
 from kvpass.kernels.plan import Instruction, Plan, Slot
 from kvpass.kernels.step import Step
+from kvpass.system.debug import OpTimes
 
 # Raise this with any change to the bits that a backend computes, or to how weights are rounded, so that
 # KV and packed weights on disk are not mixed with it.

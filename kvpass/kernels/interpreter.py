@@ -11,7 +11,7 @@ from torch.fx.node import map_aggregate
 
 from kvpass.kernels import constants, placement_ops, reference, routing
 from kvpass.kernels.plan import Instruction, Slot
-from kvpass.torch_private import OpOverload
+from kvpass.upstream.torch_private import OpOverload
 
 STEP_OPS = (*reference.STEP_OPS, *routing.STEP_OPS)
 _NAMED_OPS: dict[str, Any] = {

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
-from kvpass.debug import OpTimes
-from kvpass.forks import cached_property
 from kvpass.kernels.backend import WHOLE, Backend, Bounds
 from kvpass.kernels.buffers import Layout, assign_buffers, narrow_activations
 from kvpass.kernels.interpreter import STEP_OPS, interpret
 from kvpass.kernels.plan import Instruction, Plan, Slot
 from kvpass.kernels.program import Columns, Pool, Program
 from kvpass.kernels.step import Step
+from kvpass.system.debug import OpTimes
+from kvpass.system.forks import cached_property
 
 _NATIVE_OPS = {op.__name__ for op in STEP_OPS} - {"narrow"}
 # What flattening wraps around an op that has no kernel. Naming them would only hide that op.

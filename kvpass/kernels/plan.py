@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx.node import map_aggregate
 
-from kvpass.forks import cached_property
 from kvpass.kernels.sealed import SealedFormat
 from kvpass.kernels.step import BLOCK_SIZE
+from kvpass.system.forks import cached_property
 
 PRODUCTS = ("linear", "gated_linear")
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvpass import forks
 from kvpass.kernels.cpu.extension import native
+from kvpass.system import forks
 
 # In a CPU generator's state: one more than its words that are left, and the next one's index. Then the words.
 _PLACE, _PLACE_AT = struct.Struct("=iiQ"), 8

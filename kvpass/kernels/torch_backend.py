@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvpass.debug import OpTimes
 from kvpass.kernels.backend import WHOLE, Backend, Bounds
 from kvpass.kernels.interpreter import interpret
 from kvpass.kernels.plan import Plan, Slot
 from kvpass.kernels.step import Step
+from kvpass.system.debug import OpTimes
 
 
 class TorchBackend(Backend):

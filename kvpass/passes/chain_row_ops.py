@@ -9,7 +9,7 @@ from kvpass.kernels import reference
 from kvpass.kernels.program import WIDEST_NORM
 from kvpass.kernels.single_ops import Link, Value
 from kvpass.passes.graph import FLOAT_DTYPES, arguments, aten, calls, keywords, val
-from kvpass.torch_private import OpOverload, same_sizes
+from kvpass.upstream.torch_private import OpOverload, same_sizes
 
 
 def chain_row_ops(graph: Graph, device: Any, run: Callable[..., Any], readable: Callable[..., Any]) -> None:

@@ -28,7 +28,7 @@ from kvpass.passes.graph import (
 )
 from kvpass.passes.layouts import Layout, insert_columns, moved
 from kvpass.passes.token_wise import output_token_axis
-from kvpass.torch_private import OpOverload
+from kvpass.upstream.torch_private import OpOverload
 
 _MOVES = {
     aten.reshape.default,

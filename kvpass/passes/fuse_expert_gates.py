@@ -15,7 +15,7 @@ from kvpass.passes.graph import (
     shaped,
     val,
 )
-from kvpass.torch_private import named_arguments
+from kvpass.upstream.torch_private import named_arguments
 
 
 class FuseExpertGates(Pass):

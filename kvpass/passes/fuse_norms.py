@@ -18,7 +18,7 @@ from kvpass.passes.graph import (
     replace,
     val,
 )
-from kvpass.torch_private import FUSED_RMS_NORM, named_arguments, same_sizes
+from kvpass.upstream.torch_private import FUSED_RMS_NORM, named_arguments, same_sizes
 
 
 class FuseNorms(Pass):

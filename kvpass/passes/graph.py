@@ -15,7 +15,7 @@ from torch.fx.node import map_arg
 
 from kvpass.kernels import constants, reference
 from kvpass.kernels.interpreter import call
-from kvpass.torch_private import same_sizes
+from kvpass.upstream.torch_private import same_sizes
 
 aten = torch.ops.aten
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)

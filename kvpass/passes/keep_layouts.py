@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from kvpass.passes.graph import Pass, aten, calls, insert, val
-from kvpass.torch_private import OpOverload, same_sizes
+from kvpass.upstream.torch_private import OpOverload, same_sizes
 
 _READ_STRIDES = (
     aten.as_strided.default,

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 from torch.fx import GraphModule
 
-from kvpass import debug
 from kvpass.passes.flatten_tokens import FlattenTokens
 from kvpass.passes.fold_positions import FoldPositions
 from kvpass.passes.freeze_length import FreezeLength
@@ -27,6 +26,7 @@ from kvpass.passes.split_linears import SplitLinears
 from kvpass.passes.swap_attention import SwapAttention
 from kvpass.passes.widen_activations import WidenActivations
 from kvpass.passes.write_in_place import WriteInPlace
+from kvpass.system import debug
 
 _FUSIONS = (FuseNorms, RecognizeActivations, SplitLinears, FuseGatedMLP, FuseEpilogues, MergeLinears)
 

@@ -6,7 +6,7 @@ from torch.fx import Graph, Node
 
 from kvpass.kernels import reference
 from kvpass.passes.graph import FLOAT_DTYPES, Pass, evaluate, is_constant, replace, same_shape_and_dtype, val
-from kvpass.torch_private import OpOverload, with_real_tensors
+from kvpass.upstream.torch_private import OpOverload, with_real_tensors
 
 _MOST_OPS = 16
 

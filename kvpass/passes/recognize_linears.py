@@ -3,7 +3,7 @@ from torch.fx import Node
 
 from kvpass.kernels import reference
 from kvpass.passes.graph import FLOAT_DTYPES, Pass, arguments, aten, calls, insert, is_constant, replace, val
-from kvpass.torch_private import same_sizes
+from kvpass.upstream.torch_private import same_sizes
 
 
 class RecognizeLinears(Pass):

@@ -17,7 +17,7 @@ from kvpass.passes.graph import (
     shaped,
     val,
 )
-from kvpass.torch_private import named_arguments
+from kvpass.upstream.torch_private import named_arguments
 
 _ALONG_A_DIM = (aten._softmax.default, aten.sum.dim_IntList, aten.topk.default, aten.gather.default)
 

@@ -5,7 +5,7 @@ from torch.fx import Node
 from kvpass.kernels import reference
 from kvpass.passes.graph import Pass, aten, calls, insert, is_last_dim, keywords, replace, val
 from kvpass.passes.linears import is_plain_linear
-from kvpass.torch_private import named_arguments
+from kvpass.upstream.torch_private import named_arguments
 
 
 class SplitLinears(Pass):

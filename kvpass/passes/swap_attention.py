@@ -5,7 +5,7 @@ from torch.fx import GraphModule, Node
 
 from kvpass.kernels import reference
 from kvpass.passes.graph import FLOAT_DTYPES, Pass, arguments, aten, calls, replace, val
-from kvpass.torch_private import same_sizes
+from kvpass.upstream.torch_private import same_sizes
 
 
 class SwapAttention(Pass):

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from kvpass.passes.graph import Pass, arguments, aten, calls, replace
-from kvpass.torch_private import OpOverload
+from kvpass.upstream.torch_private import OpOverload
 
 
 def _write_slice(whole: Tensor, part: Tensor, *where: Any, **named: Any) -> Tensor:

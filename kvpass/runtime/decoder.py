@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvpass.debug import OpTimes
-from kvpass.forks import cached_property
 from kvpass.kernels.backend import Backend, Bounds
 from kvpass.kernels.plan import Instruction, Plan, Slot
 from kvpass.kernels.reference import rotate
@@ -24,6 +22,8 @@ from kvpass.runtime.parallel.spread import SpreadBackend, devices_of
 from kvpass.runtime.position_table import PositionRows
 from kvpass.runtime.queries import Queries
 from kvpass.runtime.streaming.rewrite import look_up_in_files, stream
+from kvpass.system.debug import OpTimes
+from kvpass.system.forks import cached_property
 from kvpass.weights.binding import bind_weights, constants_of
 from kvpass.weights.read_only import contents_of
 

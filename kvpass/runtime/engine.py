@@ -13,8 +13,6 @@ from itertools import accumulate, product
 import torch
 from torch import Tensor
 
-from kvpass import forks
-from kvpass.debug import OpTimes
 from kvpass.errors import KVPassError, OutOfRoom
 from kvpass.kernels.cpu.threads import torch_on_the_same_threads
 from kvpass.kernels.step import BLOCK_SIZE
@@ -30,6 +28,8 @@ from kvpass.runtime.parallel.drafts import leaders_drafts
 from kvpass.runtime.position_table import MOST_POSITIONS
 from kvpass.runtime.request import Request
 from kvpass.runtime.scheduler import Batch, Scheduler
+from kvpass.system import forks
+from kvpass.system.debug import OpTimes
 
 
 class Engine:

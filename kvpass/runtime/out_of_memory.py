@@ -2,7 +2,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kvpass.errors import KVPassError
-from kvpass.torch_private import is_out_of_memory
+from kvpass.upstream.torch_private import is_out_of_memory
 
 
 @contextmanager

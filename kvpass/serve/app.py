@@ -27,7 +27,7 @@ from kvpass.serve.refusal import Refusal, as_refusal
 from kvpass.serve.replies import ChatReply, CompletionReply, Reply
 from kvpass.serve.service import Service
 from kvpass.serve.worker import Worker
-from kvpass.sizes import format_size
+from kvpass.system.sizes import format_size
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 408: {"Connection": "close"}}
 

@@ -11,13 +11,13 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from kvpass.control_tokens import Chat, ControlTokens
-from kvpass.prompts import render
 from kvpass.serve.bodies import Message, Tool
 from kvpass.serve.call_syntax import PROMPTED, Call, Messages, syntax_of
 from kvpass.serve.context import Context
 from kvpass.serve.parsing import JsonReader
 from kvpass.serve.refusal import Refusal
+from kvpass.text.control_tokens import Chat, ControlTokens
+from kvpass.text.prompts import render
 
 RENDERING_SECONDS = 30
 _INSTRUCTIONS = """You can call these functions:

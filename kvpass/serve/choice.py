@@ -13,7 +13,7 @@ from kvpass.runtime.batching.batcher import Job
 from kvpass.serve.call_syntax import Call, CallSyntax
 from kvpass.serve.logprobs import Chance, chances_of
 from kvpass.serve.sampler import Sampler
-from kvpass.text_stream import Holdback, Spelling, TextStream
+from kvpass.text.stream import Holdback, Spelling, TextStream
 
 
 @dataclass

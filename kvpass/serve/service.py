@@ -5,7 +5,6 @@ import secrets
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvpass.errors import KVPassError
-from kvpass.prompts import end_tokens
 from kvpass.runtime.batching.batcher import Batcher
 from kvpass.serve.bodies import MOST_CHOICES, Body, ChatBody, CompletionBody, Tool
 from kvpass.serve.chat_format import ChatFormat
@@ -14,8 +13,9 @@ from kvpass.serve.context import Context
 from kvpass.serve.grammars import Grammars, Offer
 from kvpass.serve.refusal import Refusal
 from kvpass.serve.sampler import Sampler, Sampling, generator_for
-from kvpass.text_stream import Spelling
-from kvpass.transformers_private import keep_no_words
+from kvpass.text.prompts import end_tokens
+from kvpass.text.stream import Spelling
+from kvpass.upstream.transformers_private import keep_no_words
 
 _COMPLETION_TOKENS = 16  # OpenAI's default on that route
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvpass.kernels.interpreter import interpret, widen
 from kvpass.kernels.plan import Plan, Slot
-from kvpass.sizes import free_memory
+from kvpass.system.sizes import free_memory
 from kvpass.weights.packed_tensor import PackedTensor, Stored
 from kvpass.weights.read_only import UnpackedView, contents_of, unpacked
 

@@ -10,8 +10,8 @@ from transformers import PreTrainedModel
 from kvpass.errors import KVPassError
 from kvpass.kernels.cpu.variants import rounding_backends
 from kvpass.kernels.packed import PANEL, Format, PackedMatrix
-from kvpass.sizes import format_size, free_memory
-from kvpass.torch_private import IGNORED_BY_DDP
+from kvpass.system.sizes import format_size, free_memory
+from kvpass.upstream.torch_private import IGNORED_BY_DDP
 from kvpass.weights.matrices import Matrix, matrices_of, swap_parameters
 from kvpass.weights.origin import Origin
 from kvpass.weights.packed_store import packed_files, packed_matrices

@@ -10,7 +10,7 @@ from accelerate.utils import OffloadedWeightsLoader
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from kvpass.accelerate_private import main_device, offloaded_tensors
+from kvpass.upstream.accelerate_private import main_device, offloaded_tensors
 from kvpass.weights.checkpoints.mapped_file import MappedFile
 from kvpass.weights.checkpoints.safetensors_files import tensors_in
 from kvpass.weights.file_matrix import FileMatrix

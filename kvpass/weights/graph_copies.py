@@ -12,8 +12,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from kvpass import forks
 from kvpass.kernels.packed import PANEL, Format, PackedMatrix
+from kvpass.system import forks
 from kvpass.weights.packed_tensor import Stored
 from kvpass.weights.rounding import FORMATS, round_into
 from kvpass.weights.watch import Watch

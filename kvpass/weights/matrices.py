@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from kvpass.transformers_private import expert_stacks
+from kvpass.upstream.transformers_private import expert_stacks
 from kvpass.weights.packed_tensor import PackedTensor, Stored
 
 

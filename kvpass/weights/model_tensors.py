@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from kvpass.accelerate_private import accelerate_wrappers
-from kvpass.torch_private import compiled_methods
-from kvpass.transformers_private import GENERATION_STATE
+from kvpass.upstream.accelerate_private import accelerate_wrappers
+from kvpass.upstream.torch_private import compiled_methods
+from kvpass.upstream.transformers_private import GENERATION_STATE
 from kvpass.weights.dispatched import on_main_device
 
 _COLLECTIONS = (OrderedDict, dict, set)

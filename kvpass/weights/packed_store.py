@@ -19,11 +19,11 @@ from filelock import FileLock
 from torch import Tensor
 from transformers.utils.logging import tqdm
 
-from kvpass import home
 from kvpass.errors import KVPassError
 from kvpass.kernels.backend import NUMERICS_VERSION
 from kvpass.kernels.packed import Format, PackedMatrix, round_up
-from kvpass.sizes import format_size, free_memory
+from kvpass.system import home
+from kvpass.system.sizes import format_size, free_memory
 from kvpass.weights.file_matrix import FileMatrix
 from kvpass.weights.pages import as_tensor, new_pages
 from kvpass.weights.scratch_file import scratch_file

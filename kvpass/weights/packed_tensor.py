@@ -16,7 +16,7 @@ from kvpass.errors import KVPassError
 from kvpass.kernels.cpu.variants import native_backends
 from kvpass.kernels.packed import Format, PackedMatrix, row_runs
 from kvpass.kernels.single_ops import native_ops
-from kvpass.torch_private import OpOverload
+from kvpass.upstream.torch_private import OpOverload
 from kvpass.weights.file_matrix import FileMatrix
 from kvpass.weights.read_only import ReadOnlyTensor, contents_of, refuse_write, unpacked
 

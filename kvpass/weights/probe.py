@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from kvpass.transformers_private import expert_stacks
+from kvpass.upstream.transformers_private import expert_stacks
 from kvpass.weights.matrices import Matrix, swap_parameters
 from kvpass.weights.model_tensors import sharing_tensors
 from kvpass.weights.packed_tensor import PackedTensor

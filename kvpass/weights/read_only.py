@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from kvpass.errors import KVPassError
-from kvpass.torch_private import OpOverload, WrapperTensor, written_arguments
+from kvpass.upstream.torch_private import OpOverload, WrapperTensor, written_arguments
 
 aten = torch.ops.aten
 # Their results share memory with their input, though their schemas do not say so.

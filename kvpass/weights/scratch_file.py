@@ -4,9 +4,9 @@ import shutil
 import tempfile
 from collections.abc import Iterable
 
-from kvpass import home
 from kvpass.errors import KVPassError
-from kvpass.sizes import format_size
+from kvpass.system import home
+from kvpass.system.sizes import format_size
 from kvpass.weights.weight_file import WeightFile
 
 

@@ -13,8 +13,8 @@ import xxhash
 from torch import Tensor
 
 from kvpass.kernels.triton.target import obstacle as triton_obstacle
-from kvpass.sizes import free_memory
-from kvpass.torch_private import version_of
+from kvpass.system.sizes import free_memory
+from kvpass.upstream.torch_private import version_of
 from kvpass.weights.file_stamp import FileStamp
 from kvpass.weights.packed_tensor import PackedTensor, file_matrix_of, place_of
 from kvpass.weights.page_tables import Span

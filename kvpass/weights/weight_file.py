@@ -12,8 +12,8 @@ from typing import BinaryIO
 import numpy as np
 import xxhash
 
-from kvpass import forks
 from kvpass.errors import KVPassError
+from kvpass.system import forks
 
 PAGE = 4096
 _HASHED_AT_ONCE = 1 << 20

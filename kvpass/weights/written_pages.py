@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
-from kvpass import forks
+from kvpass.system import forks
 from kvpass.weights.file_stamp import FileStamp
 from kvpass.weights.page_tables import CopiedPages, MarkedPages, Span, map_pages
 from kvpass.weights.threads import on_threads

@@ -184,7 +184,7 @@ def test_clear_removes_the_tokens_that_a_killed_writer_has_left(run, tmp_path):
 def test_verify_exits_with_its_verdict(run, folder, monkeypatch):
     [verdict] = run("verify", folder, "--max-new-tokens=3", "--json").results
     assert verdict["ok"]
-    monkeypatch.setitem(kvpass.verification.MOST_WEIGHT_DIVERGENCE, "int8", 0)
+    monkeypatch.setitem(kvpass.quality.verification.MOST_WEIGHT_DIVERGENCE, "int8", 0)
     done = run("verify", folder, "--max-new-tokens=3", "--weights=int8", "-f-", stdin=b"A prompt")
     assert (done.status, "FAILED" in done.out, "'A prompt'" in done.out) == (1, True, True)
 

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 import torch
 
-from kvpass.compiler import compile_model
+from kvpass.compiler.compile import compile_model
 from kvpass.kernels.buffers import assign_buffers
 from kvpass.kernels.step import Step
 

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import kvpass
-from kvpass import parallel_setup
 from kvpass.kernels.cpu import contention, threads
 from kvpass.kernels.cpu.contention import Contention
 from kvpass.kernels.cpu.extension import native
 from kvpass.kernels.cpu.quota import cpu_quota
+from kvpass.runtime.parallel import setup as parallel_setup
 
 import forking
 import tiny

@@ -1,6 +1,6 @@
 import pytest
 
-from kvpass.compiler import compile_model
+from kvpass.compiler.compile import compile_model
 
 import tiny
 

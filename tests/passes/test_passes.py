@@ -11,8 +11,8 @@ from torch import nn
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from kvpass.capture import dry_products
-from kvpass.capture.recorder import Recorder
+from kvpass.compiler.capture import dry_products
+from kvpass.compiler.capture.recorder import Recorder
 from kvpass.errors import Unsupported
 from kvpass.kernels import routing
 from kvpass.kernels.interpreter import name_of

@@ -16,7 +16,7 @@ from transformers.generation import BaseStreamer
 import kvpass
 from kvpass.kernels.cpu.program import CpuProgram
 from kvpass.kernels.native_backend import NativeBackend
-from kvpass.transformers_private import CACHE_ARGUMENT
+from kvpass.upstream.transformers_private import CACHE_ARGUMENT
 
 import tiny
 

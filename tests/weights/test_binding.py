@@ -1,7 +1,7 @@
 import torch
 
 import kvpass
-from kvpass.compiler import compile_model
+from kvpass.compiler.compile import compile_model
 from kvpass.weights import binding
 from kvpass.weights.model_tensors import named_tensors
 

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from kvpass import forks
+from kvpass.system import forks
 
 native: Any = None
 OBSTACLE: str | None = None

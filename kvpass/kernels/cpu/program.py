@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from kvpass import forks
 from kvpass.kernels.cpu.extension import native
 from kvpass.kernels.cpu.threads import team_for
 from kvpass.kernels.packed import Format, PackedMatrix
 from kvpass.kernels.program import Columns, Pool, Program, as_matrix
 from kvpass.kernels.step import Step
+from kvpass.system import forks
 
 
 class CpuProgram(Program):

@@ -12,7 +12,7 @@ from functools import cache
 
 import torch
 
-from kvpass import forks
+from kvpass.system import forks
 
 _NON_BLOCKING, _RELAXED = 1, 2
 _recording = forks.new_lock()

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 import triton
 
-from kvpass import forks
 from kvpass.kernels.triton.cuda_graph import CudaGraph, DriverError
 from kvpass.kernels.triton.launch import Launch
 from kvpass.kernels.triton.target import Target
+from kvpass.system import forks
 
 # The interpreter patches Triton's modules while it runs.
 _interpreting = forks.new_lock()

@@ -5,15 +5,11 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
-import torch
-from transformers import GenerationConfig, PreTrainedModel
-
 from kvpass.errors import OutOfRoom
 from kvpass.kernels.cpu.threads import torch_on_the_same_threads
 from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.runtime.batching.batcher import Batcher, Job
 from kvpass.runtime.engine import Engine
-from kvpass.runtime.prompts import requests_for
 from kvpass.runtime.request import Request
 from kvpass.runtime.scheduler import lightest
 from kvpass.runtime.speculation.speculator import Speculator
@@ -23,15 +19,18 @@ PROMPT_TOKENS_AMONG_STREAMS = 128
 # Attention makes a token this much further into its text cost about one first token more.
 _DEPTH_PER_COST, _MOST_COST = 2048, 4
 _UNREADY_SECONDS = 0.001
-_PLAIN_CALL = {"generation_config": GenerationConfig(use_cache=True)}
 
 
 class ContinuousBatcher(Batcher):
     def __init__(
-        self, model: PreTrainedModel, engine: Engine, speculator: Speculator | None, most_running: int
+        self,
+        request_for: Callable[[Job], Request],
+        engine: Engine,
+        speculator: Speculator | None,
+        most_running: int,
     ) -> None:
         super().__init__(most_running, engine.longest_text(), engine.decoder.vocabulary)
-        self._model, self._engine, self._speculator = model, engine, speculator
+        self._request_for, self._engine, self._speculator = request_for, engine, speculator
         self._requests: dict[Job, Request] = {}  # a paused job keeps its own, with no KV
         self._seats = most_running  # fewer from a shortage until a job ends
         with engine.exclusive() as cache:
@@ -78,11 +77,8 @@ class ContinuousBatcher(Batcher):
 
     def _seat(self, job: Job) -> None:
         if job not in self._requests:
-            ids, growth = torch.tensor([job.prompt], device="cpu"), max(0, job.most_tokens - 1)
             try:
-                [request] = requests_for(
-                    self._model, self._engine.decoder, ids, growth, job.salt, _PLAIN_CALL
-                )
+                request = self._request_for(job)
             except Exception as error:
                 job.end(error)
                 return

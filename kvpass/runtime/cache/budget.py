@@ -6,7 +6,7 @@ from kvpass.runtime.cache.compact.tier import CompactTier
 from kvpass.runtime.cache.index import Entry, PrefixIndex
 from kvpass.runtime.cache.pool import Block, BlockPool
 from kvpass.runtime.cache.storage import KVStorage
-from kvpass.sizes import free_memory
+from kvpass.system.sizes import free_memory
 
 SHARE_OF_FREE_MEMORY = 0.5
 # Compact blocks may fill this much of the limit. In the rest, the blocks used last keep their own bits.

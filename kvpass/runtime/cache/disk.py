@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 
-from kvpass import forks
 from kvpass.runtime.cache import block_file
 from kvpass.runtime.cache.compact.codec import Codec
 from kvpass.runtime.cache.fingerprint import Fingerprint
@@ -20,7 +19,8 @@ from kvpass.runtime.cache.index import Entry
 from kvpass.runtime.cache.pool import Block
 from kvpass.runtime.cache.prefix import TOKEN_BYTES, Prefix, Tokens, common_tokens, count_tokens
 from kvpass.runtime.cache.storage import KVStorage
-from kvpass.sizes import format_size
+from kvpass.system import forks
+from kvpass.system.sizes import format_size
 
 DEFAULT_CAP = 10 << 30
 _LOW_FIVE_BITS = b"0123456789abcdefghijklmnopqrstuv" * 8

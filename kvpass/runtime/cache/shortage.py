@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from kvpass.runtime.cache.budget import Shortage
 from kvpass.runtime.cache.prefix_cache import PrefixCache
 from kvpass.runtime.request import Request
-from kvpass.sizes import format_size
+from kvpass.system.sizes import format_size
 
 
 def explain_shortage(cache: PrefixCache, requests: Sequence[Request], shortage: Shortage) -> str:

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvpass.forks import cached_property
 from kvpass.kernels.backend import Backend
 from kvpass.kernels.plan import Slot
 from kvpass.kernels.reference import read_kv
@@ -17,6 +16,7 @@ from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.runtime.cache.arena import Arena
 from kvpass.runtime.cache.pool import Block
 from kvpass.runtime.cache.stream_order import StreamOrder
+from kvpass.system.forks import cached_property
 
 
 class Share(NamedTuple):

@@ -13,9 +13,9 @@ import torch.distributed as dist
 from accelerate import PartialState
 from torch import Tensor
 
-from kvpass import forks
 from kvpass.errors import KVPassError
 from kvpass.runtime.parallel.ranks import ALONE, OutOfStep, Ranks, digest_of
+from kvpass.system import forks
 
 # Most exchanges fit one message: a topic, the number of values, and this many of them.
 _FRAME = 132

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
-from kvpass.debug import OpTimes
 from kvpass.kernels.backend import WHOLE, Backend, Bounds
 from kvpass.kernels.plan import Instruction, Plan, Slot
 from kvpass.kernels.selection import make_backend
 from kvpass.kernels.step import Step
 from kvpass.runtime.bound_plan import BoundPlan, computed_outside, matrices_read_by
+from kvpass.system.debug import OpTimes
 from kvpass.weights.packed_tensor import moved
 from kvpass.weights.read_only import contents_of
 

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
-from kvpass import forks
-from kvpass.debug import OpTimes
 from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.runtime.draft import Draft, Verified
 from kvpass.runtime.engine import Engine
@@ -21,6 +19,8 @@ from kvpass.runtime.speculation.near_misses import NearMisses
 from kvpass.runtime.speculation.step_costs import PLAIN_STEPS, StepCosts
 from kvpass.runtime.speculation.successors import Successors
 from kvpass.runtime.speculation.suffix_index import SuffixIndex
+from kvpass.system import forks
+from kvpass.system.debug import OpTimes
 
 MOST_NODES = BLOCK_SIZE  # a tree branches only within a block
 # More rows hardly ever all guess right, and their step is bound by arithmetic anyway.

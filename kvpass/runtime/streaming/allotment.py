@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kvpass.errors import KVPassError
 from kvpass.runtime.scheduler import STEP_TOKENS
-from kvpass.sizes import format_size
+from kvpass.system.sizes import format_size
 
 LEAST_BUFFERS = 2
 _MOST_STEP_TOKENS = 8192

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvpass.runtime.streaming.ring import Ring
 from kvpass.runtime.streaming.stage import Stage
-from kvpass.sizes import free_memory
+from kvpass.system.sizes import free_memory
 
 _SHARE_OF_HOST_MEMORY = 0.75
 

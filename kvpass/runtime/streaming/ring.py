@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvpass import forks
 from kvpass.kernels.cpu.waiting import sleep_until_done
 from kvpass.kernels.packed import round_up
 from kvpass.runtime.streaming.stage import Stage
+from kvpass.system import forks
 from kvpass.weights.pages import new_pages
 from kvpass.weights.weight_file import PAGE
 

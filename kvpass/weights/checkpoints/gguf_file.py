@@ -10,7 +10,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
 
 from kvpass.errors import KVPassError
-from kvpass.transformers_private import read_gguf_header
+from kvpass.upstream.transformers_private import read_gguf_header
 from kvpass.weights.checkpoints.checkpoint import blaming
 from kvpass.weights.checkpoints.gguf_blocks import BLOCK_TYPES, BlockType
 from kvpass.weights.checkpoints.mapped_file import GET_IT_AGAIN, MappedFile

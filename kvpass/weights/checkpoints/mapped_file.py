@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kvpass.errors import KVPassError
-from kvpass.forks import cached_property
+from kvpass.system.forks import cached_property
 from kvpass.weights.file_matrix import FileMatrix
 from kvpass.weights.file_stamp import has_writer
 from kvpass.weights.weight_file import WeightFile

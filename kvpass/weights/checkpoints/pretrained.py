@@ -8,7 +8,7 @@ import torch
 from transformers import CONFIG_MAPPING, AutoConfig, GenerationConfig, PreTrainedConfig
 
 from kvpass.errors import KVPassError
-from kvpass.transformers_private import set_revision
+from kvpass.upstream.transformers_private import set_revision
 from kvpass.weights.checkpoints import awq_layout, compressed_layout
 from kvpass.weights.checkpoints.checkpoint import Checkpoint, blaming
 from kvpass.weights.checkpoints.safetensors_files import read_tensors

@@ -52,7 +52,7 @@ def test_assistant_model_drafts_for_that_call_and_is_compiled_once(speculate, mo
     optimized, baseline = tiny.pair(options={"speculate": speculate, "strict": True})
     assistant = tiny.model()
     assert tokens_a_step(optimized, baseline, assistant_model=assistant) > 4
-    monkeypatch.setattr("kvpass.draft_setup.compile_model", None)
+    monkeypatch.setattr("kvpass.hf.draft_models.compile_model", None)
     assert tokens_a_step(optimized, baseline, assistant_model=assistant) > 4
     assert (tokens_a_step(optimized, baseline) == 1) is (speculate == "off")
 

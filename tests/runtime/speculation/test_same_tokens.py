@@ -9,7 +9,7 @@ import torch
 from transformers.generation import BaseStreamer
 
 import kvpass
-from kvpass import speculation_setup
+from kvpass.hf import speculation as speculation_setup
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.speculation.drafter import Clue, Drafter, Kind
 

@@ -6,9 +6,9 @@ import torch
 import xxhash
 from torch import Tensor
 
-from kvpass.forks import cached_property
 from kvpass.kernels.cpu.variants import native_backends
 from kvpass.kernels.single_ops import native_ops
+from kvpass.system.forks import cached_property
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import safetensors.torch
 
-from kvpass import home
 from kvpass.runtime.cache.compact.basis import Basis
+from kvpass.system import home
 
 # Of the file, of the payloads that are coded with it, and of the way that it is fitted.
 FORMAT_VERSION = 1

@@ -1,0 +1,111 @@
+"""The attention and mask functions that a model is captured with."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from kvpass.compiler.capture.call_trace import traced
+from kvpass.compiler.capture.masks import MaskFunction, window_of
+from kvpass.compiler.capture.recorder import Recorder
+from kvpass.errors import Unsupported
+from kvpass.passes.captured_attention import causal_attention
+
+IMPLEMENTATION = "kvpass_capture"
+# Arguments that reach attention without bearing on its result. The mask alone decides the window.
+_HARMLESS = {"position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep", "sliding_window"}
+
+
+@dataclass
+class _Mask:
+    tensor: Tensor
+    function: MaskFunction
+    local_size: int | None
+    window: int | None = None
+
+
+@dataclass
+class _Capture:
+    recorder: Recorder
+    original: str | None  # the model's own implementation
+    masks: list[_Mask] = field(default_factory=list)
+
+
+_capture: ContextVar[_Capture] = ContextVar("capture")
+
+
+@contextmanager
+def capturing_attention(recorder: Recorder, original: str | None) -> Iterator[None]:
+    """Within this, a model whose config names IMPLEMENTATION records its attention as one op."""
+    AttentionInterface.register(IMPLEMENTATION, _attention)
+    AttentionMaskInterface.register(IMPLEMENTATION, _mask)
+    token = _capture.set(_Capture(recorder, original))
+    try:
+        yield
+    finally:
+        _capture.reset(token)
+
+
+def _mask(
+    q_length: int, mask_function: MaskFunction, device: torch.device, local_size: int | None = None, **_: Any
+) -> Tensor:
+    """A stand-in, by which attention finds the mask function that the model meant for its layer."""
+    tensor = torch.ones(1, 1, q_length, q_length, dtype=torch.bool, device=device).tril()
+    _capture.get().masks.append(_Mask(tensor, mask_function, local_size))
+    return tensor
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,  # [1, heads, tokens, key_size]
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    if dropout:
+        raise Unsupported("its attention uses dropout, as it does until model.eval() is called")
+    # With a mask, transformers' own implementations follow the mask and not this flag.
+    others.pop("is_causal", None)
+    for name, argument in others.items():
+        if name not in _HARMLESS and argument is not None and argument is not False:
+            raise Unsupported(f"its attention takes the argument {name!r}")
+    if len(query) != 1 or key.shape[:3] != value.shape[:3] or key.shape[2] != query.shape[2]:
+        raise Unsupported("its attention reads other keys than those of its tokens")
+
+    layer = getattr(module, "layer_idx", None)
+    q, k, v = (x.transpose(1, 2).flatten(2) for x in (query, key, value))
+    out = _capture.get().recorder.call_opaque(
+        causal_attention,
+        q=q,
+        k=k,
+        v=v,
+        kv_heads=key.shape[1],
+        scale=float(query.shape[-1] ** -0.5 if scaling is None else scaling),
+        window=_window(attention_mask, query.device),
+        # transformers' sdpa either ignores the cap or, in newer releases, refuses it.
+        softcap=0.0 if _capture.get().original == "sdpa" else float(softcap or 0),
+        kv_dtype=torch.promote_types(key.dtype, value.dtype),
+        cache_index=layer if isinstance(layer, int) else None,
+    )
+    return out.unflatten(2, (query.shape[1], -1)), None
+
+
+def _window(tensor: Tensor | None, device: torch.device) -> int:
+    capture = _capture.get()
+    mask = next((mask for mask in capture.masks if mask.tensor is tensor), None)
+    if mask is None:
+        raise Unsupported("it builds its own attention mask")
+    if mask.window is None:
+        # On a short text, the original code may never call it.
+        with capture.recorder.paused(), traced():
+            mask.window = window_of(mask.function, mask.local_size, device)
+    return mask.window

@@ -1,0 +1,33 @@
+"""Stand-ins for the results of large products, for runs that only find out which ops a model calls.
+
+Such a run reads no matrix, so its time does not grow with the weights.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from kvpass.kernels import routing
+from kvpass.passes.captured_attention import causal_attention
+from kvpass.passes.graph import aten
+from kvpass.upstream.torch_private import GROUPED_MM
+
+# From an op's arguments: one that has the result's dtype, and the result's last size.
+_Rule = Callable[..., tuple[Tensor, int]]
+PRODUCTS: dict[Any, _Rule] = {
+    aten.mm.default: lambda x, matrix: (x, matrix.shape[-1]),
+    aten.addmm.default: lambda _, x, matrix, **__: (x, matrix.shape[-1]),
+    aten.linear.default: lambda x, weight, *_: (x, len(weight)),
+    aten.scaled_dot_product_attention.default: lambda q, _, v, *__, **___: (q, v.shape[-1]),
+    GROUPED_MM: lambda x, stack, *_, **__: (x, stack.shape[-1]),
+    causal_attention: lambda q, k, v, **_: (q, q.shape[-1] * v.shape[-1] // k.shape[-1]),
+    routing.expert_linear: lambda x, weights, chosen, **_: (x, chosen.shape[1] * weights[0].shape[1]),
+}
+
+
+def dry(op: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A tensor of the product's shape and dtype."""
+    x, width = PRODUCTS[op](*args, **kwargs)
+    # Not zeros, which a router would divide by their sum.
+    return x.new_full((*x.shape[:-1], width), 0.5)

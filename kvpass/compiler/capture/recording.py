@@ -1,0 +1,103 @@
+"""Records `(token_ids[1, T], positions[1, T]) -> logits`, without the cache."""
+
+import contextlib
+import functools
+import inspect
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor, nn
+from transformers import DynamicCache, PreTrainedModel
+
+from kvpass.compiler.capture.attention import IMPLEMENTATION, capturing_attention
+from kvpass.compiler.capture.experts import capturing_experts
+from kvpass.compiler.capture.recorder import Recorder
+from kvpass.compiler.capture.tape import Tape
+from kvpass.errors import Unsupported
+from kvpass.passes.captured_attention import causal_attention
+from kvpass.passes.captured_embeddings import embedded
+from kvpass.passes.graph import Depends
+from kvpass.upstream.transformers_private import (
+    attention_implementation,
+    set_attention_implementation,
+    set_experts_implementation,
+)
+from kvpass.weights.model_tensors import configs_of, named_tensors, sharing_tensors
+
+_TOKENS = 7
+
+
+def record(model: PreTrainedModel, tokens: int = _TOKENS) -> Tape:
+    """Leaves the model, its config and the random generator as they were."""
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        raise Unsupported("its forward takes no position_ids")
+    # Models built from one config object share it, so the attention is switched on a copy.
+    twin = sharing_tensors(model)
+    for config in configs_of(twin):
+        set_attention_implementation(config, IMPLEMENTATION)
+        set_experts_implementation(config, IMPLEMENTATION)
+
+    recorder = Recorder(named_tensors(twin), tokens)
+    with torch.inference_mode(False), torch.no_grad():
+        token_ids = torch.ones(1, tokens, dtype=torch.long, device=model.device)
+        positions = torch.arange(tokens, device=model.device)[None]
+        recorder.add_input("token_ids", token_ids, Depends.TOKENS)
+        recorder.add_input("positions", positions, Depends.POSITION)
+        for name, module in twin.named_modules():
+            module.register_forward_pre_hook(lambda *_, name=name: recorder.enter_module(name))
+            module.register_forward_hook(lambda *_: recorder.leave_module())
+        _mark_embeddings(twin, recorder, tokens)
+        original = attention_implementation(model.config)
+        with capturing_attention(recorder, original), capturing_experts(recorder), recorder.recording():
+            logits = plain_forward(twin, token_ids, positions, use_cache=False).logits
+        tape = recorder.finish(logits)
+    _check_layers(model, attention_layers(tape))
+    return tape
+
+
+def signature_of(tape: Tape) -> str:
+    """The same for any two tapes that the passes would make the same plan of."""
+    text = f"{torch.__version__}{_own_source()}{tape.text()}"
+    return xxhash.xxh3_128_hexdigest(text.encode(errors="backslashreplace"))
+
+
+@functools.cache
+def _own_source() -> str:
+    state = xxhash.xxh3_128()
+    for path in sorted(Path(__file__).parents[2].rglob("*.py")):
+        state.update(path.read_bytes())
+    return state.hexdigest()
+
+
+def attention_layers(tape: Tape) -> list[dict[str, Any]]:
+    """The arguments of each."""
+    return [value.kwargs for value in tape.values if value.target is causal_attention]
+
+
+def _mark_embeddings(model: PreTrainedModel, recorder: Recorder, tokens: int) -> None:
+    def mark(_: nn.Module, __: Any, output: Any) -> Tensor | None:
+        is_of_tokens = isinstance(output, Tensor) and output.shape[:-1] == (1, tokens)
+        return recorder.call_opaque(embedded, x=output) if is_of_tokens else None
+
+    with contextlib.suppress(NotImplementedError):
+        model.get_input_embeddings().register_forward_hook(mark)
+
+
+def _check_layers(model: PreTrainedModel, layers: list[dict[str, Any]]) -> None:
+    if not layers:
+        raise Unsupported("its attention does not go through transformers' AttentionInterface")
+    # The trace ran without a cache, and a sliding cache forgets keys whatever the mask says.
+    cached = DynamicCache(config=model.config.get_text_config(decoder=True)).layers
+    kept = {index: getattr(layer, "sliding_window", None) for index, layer in enumerate(cached)}
+    for layer in layers:
+        if (limit := kept.get(layer["cache_index"])) and not 0 < layer["window"] <= limit:
+            raise Unsupported("its cache keeps fewer keys than its attention mask shows")
+
+
+def plain_forward(model: PreTrainedModel, token_ids: Tensor, positions: Tensor, **settings: Any) -> Any:
+    # With no mask, transformers would search the positions for packed sequences.
+    mask = torch.ones(token_ids.shape, dtype=torch.long, device=token_ids.device)
+    inputs = {"input_ids": token_ids, "position_ids": positions, "attention_mask": mask}
+    return model(**inputs | settings, return_dict=True)

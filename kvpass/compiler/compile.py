@@ -1,0 +1,152 @@
+"""From a model to a checked decoder: capture, passes and lowering, or a stored plan."""
+
+import functools
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+from torch import nn
+from torch.fx import GraphModule
+from transformers import PreTrainedModel
+from transformers.utils.logging import tqdm
+
+from kvpass.compiler import plan_cache
+from kvpass.compiler.capture.call_trace import traced
+from kvpass.compiler.capture.obstacles import check_capturable
+from kvpass.compiler.capture.recording import record, signature_of
+from kvpass.compiler.capture.tape import Tape
+from kvpass.compiler.self_check.check import SelfCheck
+from kvpass.errors import KVPassError, Unsupported
+from kvpass.kernels.plan import Plan
+from kvpass.kernels.sealed import BITS
+from kvpass.options import Options
+from kvpass.passes.lower import lower
+from kvpass.passes.pipeline import DECODER_PASSES, run_passes
+from kvpass.runtime.cache.budget import SHARE_OF_FREE_MEMORY
+from kvpass.runtime.cache.sealed_plan import with_sealed_blocks
+from kvpass.runtime.decoder import Decoder
+from kvpass.runtime.out_of_memory import reporting_memory
+from kvpass.runtime.parallel.setup import ranks_for, sample_of_weights
+from kvpass.runtime.streaming.rewrite import ONLY_THE_RING
+from kvpass.system import debug
+from kvpass.system.sizes import parse_size, total_memory
+from kvpass.weights.dispatched import is_dispatched, is_offloaded
+from kvpass.weights.model_tensors import named_tensors, sharing_tensors
+from kvpass.weights.packed_tensor import file_matrix_of
+from kvpass.weights.pages import give_back_free_pages
+
+
+def compile_model(model: PreTrainedModel, backend: str, options: Options | None = None) -> Decoder:
+    """Raises Unsupported, with the cause, if the model has to stay on its original code."""
+    options = options or Options()
+    ranks, budget = ranks_for(options), parse_size(options.weight_memory)
+    budget = budget or (ONLY_THE_RING if is_offloaded(model) else None)
+    with ranks.together("compiling a model"), _recorded(model) as (model, tape):
+        signature = signature_of(tape)
+        checked_decoder = functools.partial(
+            _checked_decoder, model, tape, signature, backend, options, budget
+        )
+        tensors = named_tensors(model)
+        stored = None if debug.enabled("graphs") else plan_cache.load(signature, tensors)
+        if stored is not None:
+            with suppress(Unsupported), _any_failure_falls_back():
+                return checked_decoder(stored)
+        plan, evaluated = _make_plan(tape)
+        _free_what_was_left(model, has_cycles=True)
+        decoder = checked_decoder(plan)
+        plan_cache.store(signature, plan, {name: tensors[name] for name in evaluated})
+        return decoder
+
+
+def runs_as_compiled(model: PreTrainedModel, decoder: Decoder) -> bool:
+    """Whether the model's code, with its settings as they are now, calls the ops that it called then."""
+    with suppress(Unsupported), _recorded(model) as (model, tape):
+        return decoder.recorded == (signature_of(tape), SelfCheck(model, decoder).original_ops)
+    return False
+
+
+@contextmanager
+def _recorded(model: PreTrainedModel) -> Iterator[tuple[PreTrainedModel, Tape]]:
+    """The model with all its tensors on one device, and its ops."""
+    check_capturable(model)
+    with _any_failure_falls_back():
+        model = sharing_tensors(model) if is_dispatched(model) else model
+        with torch.autocast(model.device.type, enabled=False):
+            try:
+                with _any_failure_falls_back(lambda: " (in capture)"):
+                    tape = record(model)
+                yield model, tape
+            except Exception:
+                # The self-check traces for the guards. Without it, they still have to see the cause go.
+                with suppress(Exception), traced():
+                    record(model)
+                raise
+
+
+def _make_plan(tape: Tape) -> tuple[Plan, list[str]]:
+    """With the names of the weights whose values the passes have read."""
+    layout = "kvpass: compiling, {desc} ({n}/{total}, {elapsed})"
+    with tqdm(total=len(DECODER_PASSES), desc="capture", bar_format=layout, leave=False) as progress:
+        stages = ["capture"]
+
+        def on_pass(name: str) -> None:
+            stages.append(name)
+            progress.update()
+            progress.set_description_str(name)
+
+        with _any_failure_falls_back(lambda: f" (in {stages[-1]})"):
+            graph = run_passes(GraphModule(nn.Module(), tape.graph()), DECODER_PASSES, on_pass).graph
+        inputs = graph.find_nodes(op="placeholder")
+        return lower(graph), [node.meta["role"] for node in inputs if node.meta.get("is_evaluated")]
+
+
+def _checked_decoder(
+    model: PreTrainedModel,
+    tape: Tape,
+    signature: str,
+    backend: str,
+    options: Options,
+    budget: int | None,
+    plan: Plan,
+) -> Decoder:
+    sealed = plan if options.kv is None else with_sealed_blocks(plan, BITS[options.kv])
+    total = total_memory(model.device)
+    most_kv_bytes = min(total, parse_size(options.cache_memory) or int(SHARE_OF_FREE_MEMORY * total))
+    ranks = ranks_for(options)
+    subject = ranks.count > 1 and (
+        list(plan.weights),
+        sealed.layers,
+        options.weights,
+        sample_of_weights(model),
+    )
+    with ranks.together("sharding a model", subject):
+        with torch.inference_mode():
+            decoder = Decoder(
+                sealed, named_tensors(model), backend, model.device, most_kv_bytes, budget, ranks
+            )
+        (check := SelfCheck(model, decoder)).run(plan, tape, signature)
+    decoder.recorded = signature, check.original_ops
+    _free_what_was_left(model, has_cycles=False)
+    return decoder
+
+
+def _free_what_was_left(model: PreTrainedModel, has_cycles: bool) -> None:
+    """By a run of the original code. Where weights are streamed, it would count against their budget."""
+    if any(map(file_matrix_of, model.parameters())):
+        if has_cycles:
+            gc.collect()
+        give_back_free_pages()
+
+
+@contextmanager
+def _any_failure_falls_back(place: Callable[[], str] = str) -> Iterator[None]:
+    # Capture runs code that kvpass has never seen, and whatever that raises, the original may still work.
+    try:
+        with reporting_memory():
+            yield
+    except KVPassError:
+        raise
+    except Exception as error:
+        cause = next(iter(str(error).splitlines()), "")
+        raise Unsupported(f"compiling it failed with {type(error).__name__}: {cause}{place()}") from error

@@ -1,0 +1,160 @@
+"""Compares a plan, and then the kernels that run it, with the original code in fp32."""
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from kvpass.compiler.capture.call_trace import collecting_calls
+from kvpass.compiler.capture.recording import attention_layers
+from kvpass.compiler.capture.tape import Tape
+from kvpass.compiler.self_check.original import Original, Text
+from kvpass.compiler.self_check.patches import check_patches
+from kvpass.compiler.self_check.plan_on_torch import run_plan
+from kvpass.compiler.self_check.verdicts import remembered
+from kvpass.compiler.self_check.widening import Widening
+from kvpass.errors import Unsupported
+from kvpass.kernels.plan import Plan
+from kvpass.kernels.plan_text import to_text
+from kvpass.kernels.step import BLOCK_SIZE, Step
+from kvpass.runtime.decoder import Decoder
+from kvpass.weights.packed_tensor import PackedTensor, format_of
+
+# A text crosses a block's edge, and then leaps.
+_POSITIONS = [*range(BLOCK_SIZE + 2), 255, 1000, 4099, 33_001, 131_075, 1_000_003, 1_000_004]
+# Not the number that models are captured with, so that anything baked in from that shows.
+_SHORT, _ROWS = 6, 8
+# The errors allowed, as a share of the values' spread.
+_PLAN_TOLERANCE = 2e-5
+# The kernels round KV and a product's inputs to the model's dtype, and a packed matrix's inputs to 8 bits.
+_KERNEL_TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.1, torch.bfloat16: 0.3}
+_KERNEL_TOLERANCE_IF_PACKED = 0.3
+# At a near tie, that rounding decides between two experts. Wrong kernels fail on every text.
+_TEXTS_IF_ROUTED = 6
+
+
+class SelfCheck:
+    def __init__(self, model: PreTrainedModel, decoder: Decoder) -> None:
+        self._model, self._decoder = model, decoder
+        self._original = Original(model)
+        end, stable = decoder.positions.end, decoder.plan.stable_length
+        # If there is a second position table, a second text takes that.
+        ends = [min(end, stable or end), *[end] * bool(decoder.plan.last_position)]
+        self._texts = [_text(decoder.vocabulary, end) for end in ends]
+        self._short = self._texts[0].first(_SHORT)
+        # Capture never runs the model's own attention, cache or `generate`, which may have been patched too.
+        with collecting_calls() as calls:
+            self.original_ops = self._original.digest_of_ops(decoder.plan, self._texts[0], self._short)
+        check_patches(model, decoder, calls, self._short, ends[0])
+
+    def run(self, plan: Plan, tape: Tape, signature: str) -> None:
+        """Raises Unsupported if anything differs. `plan` is the decoder's, before any KV is sealed."""
+        _check_windows(plan, tape)
+        decoder = self._decoder
+        subject = [signature.encode(), self.original_ops.encode(), to_text(plan)]
+        blank = bytes(_is_blank(decoder.tensors[name]) for name in plan.weights)
+        check_plan = functools.partial(self._check_plan, plan)
+        decoder.matches_own_cache = remembered(check_plan, [*subject, blank], decoder.ranks)
+        # The kernels always run. Only the original's answer to the very same logits is spared.
+        logits = self._kernel_logits(self._short)
+        check_kernels = functools.partial(self._check_kernels, logits)
+        remembered(check_kernels, [*subject, logits.cpu().numpy().tobytes()], decoder.ranks)
+
+    def _check_plan(self, plan: Plan) -> bool:
+        """Returns whether the plan's KV is what the model's own cache would hold."""
+        # Some models magnify fp32's rounding past the tolerance. A fault stays in fp64 too.
+        with contextlib.suppress(Unsupported):
+            return all([self._compare(plan, text, torch.float32) for text in self._texts])  # noqa: C419
+        return all([self._compare(plan, text, torch.float64) for text in self._texts])  # noqa: C419
+
+    def _compare(self, plan: Plan, text: Text, dtype: torch.dtype) -> bool:
+        count, short = len(text.tokens), len(self._short.tokens)
+        # Trained models put huge values in the first token and cancel them at the end, so it is left out.
+        wanted = range(max(1, min(short - 2, count - _ROWS)), count)
+        rows = sorted({*wanted[-_ROWS:], short - 2, short - 1})
+        tries_generate = self._original.prepares_own_inputs and text is self._texts[0]
+        with torch.inference_mode(), Widening(dtype):
+            ours = run_plan(plan, self._decoder.tensors, self._model.device, text, rows)
+            generated = self._original.generated_logits(self._short) if tries_generate else None
+            theirs = self._original.prefill_and_decode(text, len(wanted[-_ROWS:]))
+        if not _logits_agree(ours.logits[-len(theirs.logits) :], theirs.logits, _PLAN_TOLERANCE):
+            raise Unsupported("the compiled model's logits differ from the original's in the self-check")
+        at = rows.index(short - 2)
+        if generated is not None and not _logits_agree(ours.logits[at : at + 2], generated, _PLAN_TOLERANCE):
+            raise Unsupported("its generate gives forward other inputs than the tokens and their positions")
+        return _hold_the_same(ours.kv, theirs.kv)
+
+    def _check_kernels(self, logits: Tensor) -> bool:
+        parameters = list(self._model.parameters())
+        tolerance = max(_KERNEL_TOLERANCE[parameter.dtype] for parameter in parameters)
+        tolerance = max(tolerance, _KERNEL_TOLERANCE_IF_PACKED * any(map(format_of, parameters)))
+        is_routed = any(i.op == "expert_linear" for i in self._decoder.plan.instructions())
+        for shift in range(_TEXTS_IF_ROUTED if is_routed else 1):
+            tokens = [(token + shift) % self._decoder.vocabulary for token in self._short.tokens]
+            text = self._short._replace(tokens=tokens)
+            with torch.inference_mode(), Widening(torch.float32):
+                expected, _ = Original(self._model).forward(text, len(tokens) - 1)
+            if _logits_agree(self._kernel_logits(text) if shift else logits, expected, tolerance):
+                return True
+        raise Unsupported("the kernels' logits differ from the original's in the self-check")
+
+    @torch.inference_mode()
+    def _kernel_logits(self, text: Text) -> Tensor:
+        """In two steps, so that the last token reads the others from the pool."""
+        decoder, (tokens, positions) = self._decoder, text
+        decoder.kv.reserve({})
+        earlier = decoder(Step(tokens[:-1], positions[:-1], [len(tokens) - 1], [[0]], positions[1:-1], [[0]]))
+        # Twice, as on a GPU the first step of a shape is recorded, and all others are replayed.
+        for token in (0, tokens[-1]) if self._model.device.type == "cuda" else tokens[-1:]:
+            last = decoder(Step([token], positions[-1:], [1], [[0]], [0], [[0]]))
+        return torch.cat([earlier, last])
+
+
+def _text(vocabulary: int, end: int) -> Text:
+    positions = sorted({min(position, end - 1) for position in _POSITIONS})
+    return Text([(2 * i + 1) * vocabulary // 157 % vocabulary for i in _spread(len(positions))], positions)
+
+
+def _spread(count: int) -> list[int]:
+    """Distinct numbers below 73, of which any few lie far apart."""
+    return [(5 + 28 * i) % 73 for i in range(count)]
+
+
+def _check_windows(plan: Plan, tape: Tape) -> None:
+    """Against the model's masks, as no text of a check's length could show a long one."""
+    expected = [layer["window"] for layer in attention_layers(tape)]
+    windows = [i.kwargs.get("window", 0) for i in plan.instructions() if i.op == "attend"]
+    if windows != expected or windows != [layer.window for layer in plan.layers]:
+        raise Unsupported("the compiled model's attention differs from the original's in the self-check")
+
+
+def _is_blank(weight: Tensor) -> bool:
+    """As a new adapter's zeros are. Such values can hide a fault, so trained ones are checked again."""
+    if isinstance(weight, PackedTensor) or not weight.numel():
+        return False
+    return len(set(weight[(0,) * (weight.dim() - 1)].flatten()[:8].tolist())) < 2
+
+
+def _logits_agree(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
+    # Some models forbid tokens with a huge negative logit, which would swamp the spread.
+    usable = expected.abs() < 1e4
+    if actual.shape != expected.shape or not usable.any() or not torch.equal(actual.abs() < 1e4, usable):
+        raise Unsupported("the compiled model and the original disagree on which logits are finite")
+    middle = expected.nanmedian(-1, keepdim=True).values
+    return _is_close((actual - middle)[usable], (expected - middle)[usable], tolerance)
+
+
+def _hold_the_same(ours: list[tuple[Any, Any]], theirs: list[tuple[Any, Any]]) -> bool:
+    # Some models cache a compressed form, or let layers share one entry.
+    return len(ours) == len(theirs) and all(
+        cached is not None and _is_close(own[:, -1:], cached[:, -1:], _KERNEL_TOLERANCE[torch.float32])
+        for pairs in zip(ours, theirs, strict=True)
+        for own, cached in zip(*pairs, strict=True)
+    )
+
+
+def _is_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
+    return actual.shape == expected.shape and bool((actual - expected).norm() <= tolerance * expected.norm())

@@ -1,0 +1,134 @@
+"""The model's own code, as the self-check runs it: with its own attention, and with its cache."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+from torch import Tensor
+from torch.fx.node import map_aggregate
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+
+from kvpass.compiler.capture.call_trace import traced
+from kvpass.compiler.capture.dry_products import PRODUCTS, dry
+from kvpass.compiler.capture.recording import plain_forward
+from kvpass.compiler.capture.tape import ByTensor
+from kvpass.kernels.plan import Plan
+from kvpass.upstream.torch_private import OpOverload, TorchDispatchMode
+from kvpass.upstream.transformers_private import (
+    CACHE_ARGUMENT,
+    attention_implementation,
+    prepares_own_inputs,
+    set_attention_implementation,
+)
+from kvpass.weights.digest import digest_of
+from kvpass.weights.model_tensors import configs_of, named_tensors, sharing_tensors, wrappers_of
+
+
+class Text(NamedTuple):
+    tokens: list[int]
+    positions: list[int]  # they may skip, and attention still counts tokens
+
+    def first(self, count: int) -> "Text":
+        return Text(self.tokens[:count], self.positions[:count])
+
+
+class Outputs(NamedTuple):
+    logits: Tensor  # [rows, vocabulary]
+    kv: list[tuple[Any, Any]]  # each layer's keys and values, [kv_heads, tokens, size]
+
+
+class Original:
+    """A twin by default, as a forward pass may leave state behind."""
+
+    def __init__(self, model: PreTrainedModel, copies: bool = True) -> None:
+        self._model = sharing_tensors(model) if copies else model
+        self.prepares_own_inputs = prepares_own_inputs(self._model)
+        for config in _of_fused_attention(self._model):
+            set_attention_implementation(config, "eager")
+
+    @staticmethod
+    def can_be_itself(model: PreTrainedModel) -> bool:
+        return not _of_fused_attention(model) and not any(map(wrappers_of, model.modules()))
+
+    def forward(self, text: Text, rows: int, cache: Any = None, batch: int = 1) -> tuple[Tensor, Any]:
+        """The logits of the last tokens, and the cache. One that is given holds all tokens but the last.
+
+        Further rows of the batch hold the tokens backwards, and should change nothing.
+        """
+        device = self._model.device
+        ids = torch.tensor([text.tokens, *[text.tokens[::-1]] * (batch - 1)], device=device)
+        positions = torch.tensor([text.positions] * batch, device=device)
+        takes_rows = "logits_to_keep" in inspect.signature(self._model.forward).parameters
+        settings: dict[str, Any] = {"logits_to_keep": rows} if takes_rows else {}
+        if cache is not None:
+            settings |= {"attention_mask": torch.ones_like(ids), CACHE_ARGUMENT: cache}
+            ids, positions = ids[:, -1:], positions[:, -1:]
+        output = plain_forward(self._model, ids, positions, use_cache=True, **settings)
+        return output.logits[0, -rows:], output.get(CACHE_ARGUMENT)
+
+    def prefill_and_decode(self, text: Text, rows: int) -> Outputs:
+        """The last token takes a step of its own, as code may treat such steps apart."""
+        earlier, cache = self.forward(text.first(-1), max(1, rows - 1), batch=2)
+        last, cache = self.forward(text, 1, cache, batch=2)
+        layers = getattr(cache, "layers", [])
+        kv = [(getattr(layer, "keys", None), getattr(layer, "values", None)) for layer in layers]
+        return Outputs(torch.cat([earlier, last])[-rows:], map_aggregate(kv, _first_row))
+
+    def generated_logits(self, text: Text) -> Tensor:
+        """After the last two tokens, as `generate` computes them."""
+        prompt = torch.tensor([text.tokens[:-1]], device=self._model.device)
+        self._model.generation_config = GenerationConfig(
+            max_new_tokens=2, output_logits=True, return_dict_in_generate=True
+        )
+        output = self._model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            prefix_allowed_tokens_fn=lambda *_: text.tokens[-1:],
+        )
+        return torch.cat(output.logits)
+
+    def digest_of_ops(self, plan: Plan, text: Text, generated: Text | None = None) -> str:
+        """Of those that the two methods above would call. It multiplies by no weight."""
+        tensors = named_tensors(self._model)
+        weights = {name: tensors[name] for name in plan.weights if name in tensors}
+        with torch.inference_mode(), _OpLog(weights) as log, traced():
+            if generated and self.prepares_own_inputs:
+                self.generated_logits(generated)
+            self.prefill_and_decode(text, rows=2)
+        return xxhash.xxh3_128_hexdigest(repr(log.ops).encode())
+
+
+def _of_fused_attention(model: PreTrainedModel) -> list[PreTrainedConfig]:
+    """Those kernels are compiled for 16 bits."""
+    return [c for c in configs_of(model) if attention_implementation(c) not in (None, "sdpa", "eager")]
+
+
+def _first_row(batch: Any) -> Any:
+    return batch[0] if isinstance(batch, Tensor) and batch.dim() == 4 else None
+
+
+class _OpLog(TorchDispatchMode):
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.ops: list[Any] = []
+        self._names: ByTensor[object] = ByTensor()  # for each result, the op that gave it
+        for name, weight in weights.items():
+            self._names[weight] = name
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.ops.append((op.name(), map_aggregate((args, kwargs), self._described)))
+        result = dry(op, args, kwargs or {}) if op in PRODUCTS else op(*args, **kwargs or {})
+        for tensor in result if isinstance(result, list | tuple) else [result]:
+            if isinstance(tensor, Tensor):
+                self._names[tensor] = len(self.ops)
+        return result
+
+    def _described(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if self._names.get(value) is None:
+            # The plan does not read it, so they agree at most for these very values.
+            self._names[value] = digest_of([value])
+        return self._names.get(value), *value.shape, value.dtype

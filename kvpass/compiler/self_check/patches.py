@@ -1,0 +1,46 @@
+"""More checks for a model that runs patches, as those may act only where no short comparison looks."""
+
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from kvpass.compiler.capture.call_trace import Calls, collecting_calls, traced
+from kvpass.compiler.capture.recording import record
+from kvpass.compiler.capture.tape import Tape
+from kvpass.compiler.self_check.original import Original, Text
+from kvpass.errors import Unsupported
+from kvpass.runtime.decoder import Decoder
+
+# A long recording's tokens, and the values in its widest activation.
+_MOST_TOKENS, _MOST_VALUES = 2100, 1 << 25
+
+
+def check_patches(model: PreTrainedModel, decoder: Decoder, calls: Calls, text: Text, longest: int) -> None:
+    """`calls` are those of the original code, and the plan's first position table ends at `longest`."""
+    patches = {key: call for key, call in calls.items() if call.is_patch}
+    if not patches:
+        return
+    with collecting_calls() as captured, traced():
+        tape = record(model)
+    # A model's class may bring its own attention and `generate`, as those of transformers do.
+    own = {kind.__module__ for kind in type(model).__mro__}
+    for key, (code, namespace, _) in patches.items():
+        if key not in captured and (module := namespace.get("__name__")) not in own:
+            place = "its attention, its cache or its generate"
+            raise Unsupported(f"{module}.{code.co_name} is patched into {place}")
+    if Original.can_be_itself(model):
+        itself, twin = Original(model, copies=False), Original(model)
+        if itself.digest_of_ops(decoder.plan, text) != twin.digest_of_ops(decoder.plan, text):
+            raise Unsupported("a patch picks out some of its modules by their identity")
+    with traced():
+        long = record(model, min(longest, _MOST_TOKENS, _MOST_VALUES // decoder.vocabulary))
+    if _outline(long) != _outline(tape):
+        raise Unsupported("its code computes otherwise when it is given more tokens at once")
+
+
+def _outline(tape: Tape) -> list[tuple[Any, ...]]:
+    """Its ops and their factors. Whole numbers may be sizes."""
+    return [
+        (value.target, *(a for a in (*value.args, *value.kwargs.values()) if isinstance(a, float)))
+        for value in tape.values
+    ]

@@ -1,0 +1,42 @@
+"""What a plan computes, by the op set's own definitions and with no backend."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from kvpass.compiler.self_check.original import Outputs, Text
+from kvpass.kernels.interpreter import interpret
+from kvpass.kernels.plan import Plan
+from kvpass.kernels.reference import read_kv
+from kvpass.kernels.step import Step, blocks_for
+from kvpass.runtime.position_table import past_the_switch
+from kvpass.weights.binding import constants_of
+
+
+def run_plan(
+    plan: Plan, tensors: Mapping[str, Tensor], device: torch.device, text: Text, wanted: Sequence[int]
+) -> Outputs:
+    count, blocks = len(text.tokens), list(range(blocks_for(len(text.tokens))))
+    values = constants_of(plan, tensors, device)
+    if plan.last_position and text.positions[-1] >= (plan.stable_length or 0):
+        values |= past_the_switch(plan, values, device)
+    values[plan.token_ids], values[plan.positions] = torch.tensor(text, device=device)[..., None]
+    values[plan.step] = Step(text.tokens, list(range(count)), [count], [blocks], list(wanted))
+    for part in (part for layer in plan.layers for part in layer.exact_parts):
+        values[part.slot] = torch.zeros(len(blocks), *part.shape, dtype=part.dtype, device=device)
+    if table := plan.position_table:
+        interpret(table.program, values, device)
+    last_reader = {slot: instruction for instruction in plan.instructions() for slot in instruction.inputs}
+    activations = {instruction.out for instruction in plan.instructions()}
+    for instruction in plan.instructions():
+        # A table that reached as far as these positions would be large.
+        if table and instruction.kwargs.get("table") == table.slot:
+            values[instruction.out] = values[table.rows][:count]
+        else:
+            interpret([instruction], values, device)
+        for slot in activations.intersection(instruction.inputs):
+            if last_reader[slot] is instruction:
+                del values[slot]
+    kv = [read_kv(values[layer.keys], values[layer.values], blocks, count) for layer in plan.layers]
+    return Outputs(values[plan.logits], kv)

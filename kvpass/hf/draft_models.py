@@ -1,0 +1,118 @@
+"""From a draft model, its name or "self" to an engine that can draft for a target."""
+
+import functools
+import os
+from contextlib import suppress
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.utils import cached_file
+
+from kvpass.compiler.compile import compile_model
+from kvpass.errors import KVPassError, Unsupported
+from kvpass.hf.causal_lm import causal_lm_in
+from kvpass.hf.tracked_engine import TrackedEngine
+from kvpass.kernels.selection import choose_backend
+from kvpass.options import Options
+from kvpass.runtime.cache.setup import make_cache
+from kvpass.runtime.engine import Engine
+from kvpass.weights.conversion import formats_for, pack_weights
+from kvpass.weights.dispatched import device_of
+from kvpass.weights.matrices import matrices_of
+from kvpass.weights.model_tensors import sharing_tensors
+from kvpass.weights.origin import Origin
+from kvpass.weights.read_only import contents_of
+
+# Models of one family pad their tables differently, and may give a few spare ids to special tokens.
+_MOST_PADDING, _LEAST_AGREEMENT = 128, 0.99
+_LARGEST_COPY = 0.85  # of the model's size
+
+
+class CompiledDraft:
+    """`engine()` is None while the model cannot draft, and `obstacle` then says why."""
+
+    def __init__(self, source: Any, target: PreTrainedModel, options: Options, origin: Origin) -> None:
+        self.source = source
+        self._options = Options(
+            reuse=options.reuse, cache_memory=options.cache_memory, backend=options.backend
+        )
+        self._origin = origin
+        self.mismatch: str | None = None
+        if isinstance(source, str) and source == "self":
+            self._tracked = TrackedEngine(target, functools.partial(self._compile_copy, target))
+        else:
+            model = (
+                _load(source, device_of(target))
+                if isinstance(source, str)
+                else causal_lm_in(source, "A draft")
+            )
+            self._tracked = TrackedEngine(model, functools.partial(self._compile, model))
+            self.mismatch = _vocabulary_mismatch(model, target)
+        self.obstacle = self.mismatch
+
+    def engine(self) -> Engine | None:
+        return None if self.mismatch else self._tracked.current()
+
+    def clear(self) -> None:
+        if engine := self._tracked.latest:
+            engine.clear()
+
+    def _compile_copy(self, target: PreTrainedModel) -> Engine | None:
+        # Any later copy is of weights that have changed, and so are not the checkpoint's.
+        origin, self._origin = self._origin, Origin()
+        matrices, formats = matrices_of(target), formats_for(target, "int4")
+        sizes = {name: contents_of(matrix.weight).nbytes for name, matrix in matrices.items()}
+        smaller = sizes | {name: form.nbytes(*matrices[name].shape) for name, form in formats.items()}
+        if sum(smaller.values()) > _LARGEST_COPY * sum(sizes.values()):
+            self.obstacle = "an int4 copy to draft with would be hardly smaller than the model"
+            return None
+        twin = sharing_tensors(target)
+        pack_weights(twin, "int4", origin)
+        return self._compile(twin)
+
+    def _compile(self, model: PreTrainedModel) -> Engine | None:
+        try:
+            decoder = compile_model(
+                model, choose_backend(self._options.backend, device_of(model)), self._options
+            )
+        except Unsupported as cause:
+            self.obstacle = f"the draft model cannot be compiled: {cause}"
+            return None
+        return Engine(decoder, make_cache(decoder, self._options))
+
+
+def _load(name: str, device: torch.device) -> PreTrainedModel:
+    try:
+        # Loading may draw random numbers, and the program's seed must give the text that it gave before.
+        with torch.random.fork_rng(devices=[]):
+            model = AutoModelForCausalLM.from_pretrained(name, trust_remote_code=False, use_safetensors=True)
+    except Exception as error:
+        cause = next(iter(str(error).splitlines()), type(error).__name__)
+        raise KVPassError(
+            f"speculate={name!r} could not be loaded as a draft model: {cause} "
+            "Check the name, or load the model yourself and pass that."
+        ) from error
+    with suppress(Exception):  # without it, the vocabularies are compared by size
+        cached_file(name, "tokenizer.json")
+    return model.to(device)
+
+
+def _vocabulary_mismatch(draft: PreTrainedModel, target: PreTrainedModel) -> str | None:
+    """By their tokenizers where both are on this machine, and else by their sizes alone."""
+    ours, theirs = (model.config.get_text_config().vocab_size for model in (draft, target))
+    tokens, wanted = _tokens_of(draft.name_or_path), _tokens_of(target.name_or_path)
+    if abs(ours - theirs) > (_MOST_PADDING if tokens and wanted else 0):
+        return f"the draft model has another vocabulary ({ours} tokens, against the model's {theirs})"
+    if tokens and wanted and len(tokens.items() & wanted.items()) < _LEAST_AGREEMENT * len(wanted):
+        return "the draft model has another vocabulary (its tokenizer gives tokens other ids)"
+    return None
+
+
+def _tokens_of(name: str | os.PathLike[str]) -> dict[str, int]:
+    try:
+        path = name and cached_file(name, "tokenizer.json", local_files_only=True)
+        return Tokenizer.from_file(path).get_vocab(with_added_tokens=False) if path else {}
+    except Exception:  # tokenizers raises nothing narrower
+        return {}

@@ -1,0 +1,243 @@
+"""What `optimize` puts in the place of a model's `generate`."""
+
+import functools
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationMixin, PreTrainedModel
+
+from kvpass.compiler.capture.obstacles import obstacle_in
+from kvpass.compiler.compile import compile_model
+from kvpass.compiler.fallbacks import Fallbacks
+from kvpass.compiler.self_check.embeddings import check_takes_embeddings
+from kvpass.errors import Unsupported
+from kvpass.hf import calls
+from kvpass.hf.generate import EngineLoop
+from kvpass.hf.original_batcher import OriginalBatcher
+from kvpass.hf.progress import Progress
+from kvpass.hf.rows import request_for_job
+from kvpass.hf.speculation import Speculation
+from kvpass.hf.tracked_engine import TrackedEngine
+from kvpass.kernels.selection import choose_backend, why_no_kernels
+from kvpass.options import Options
+from kvpass.reporting import Call, Report
+from kvpass.runtime.batching.batcher import Batcher
+from kvpass.runtime.batching.continuous import ContinuousBatcher
+from kvpass.runtime.cache.setup import make_engine
+from kvpass.runtime.engine import Engine
+from kvpass.runtime.parallel.setup import check_shardable, keeps_weights_in_files, ranks_for
+from kvpass.system.sizes import parse_size
+from kvpass.weights.conversion import let_go_of_checkpoint, pack_weights
+from kvpass.weights.dispatched import device_of, is_offloaded
+from kvpass.weights.filing import file_weights, load_filed_weights
+from kvpass.weights.matrices import swap_parameters
+from kvpass.weights.origin import Origin
+from kvpass.weights.read_only import contents_of
+
+
+class OptimizedGenerate:
+    """An object, not a closure, so that a copied or pickled model gets one of its own."""
+
+    def __init__(self, model: PreTrainedModel, options: Options, replaced: Any) -> None:
+        self.model = model
+        self.options = options
+        self.replaced = replaced  # the model's own instance attribute `generate`, if it had one
+        self._fallbacks = Fallbacks(options.strict)
+        self._ranks = ranks_for(options)
+        self._tracked = TrackedEngine(model, self._compile, self._ranks)
+        self.speculation = Speculation(model, options)
+        self._last: Call | None = None
+        self.disk_names: set[str] = set()  # of each state of the model that has used cache_dir
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        # The copy compiles, from the stored plan, when it is first used.
+        return self.model, self.options, self.replaced
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        OptimizedGenerate.__init__(self, *state)
+
+    @functools.wraps(GenerationMixin.generate)
+    def __call__(self, *args: Any, cache_salt: str | None = None, **kwargs: Any) -> Any:
+        with self._ranks.together("calling generate"):
+            # The original code samples too, where a call falls back.
+            self._ranks.share_random_state(device_of(self.model))
+            return self._generate(args, kwargs, cache_salt)
+
+    def _generate(self, args: tuple[Any, ...], kwargs: dict[str, Any], cache_salt: str | None) -> Any:
+        started = time.perf_counter()
+        calls.check_salt(cache_salt)
+        arguments = calls.by_name(args, kwargs)
+        calls.check_not_empty(arguments)
+        loop = self._loop_for(arguments, cache_salt)
+        if loop is not None:
+            own = {name: value for name, value in arguments.items() if name not in calls.FOR_ASSISTANT}
+            output = type(self.model).generate(self.model, **own | {"custom_generate": loop})
+        else:
+            original = self.replaced or functools.partial(type(self.model).generate, self.model)
+            output = original(*args, **kwargs)
+        if loop is not None and loop.progress is not None:
+            self._last = _accelerated_call(loop.progress, started)
+        else:
+            self._last = _original_call(arguments, output, started)
+        return output
+
+    def prepare(self, origin: Origin) -> None:
+        """Packs and files the weights as asked, and compiles. If it raises, they are as they were."""
+        weights, in_files = self.options.weights, keeps_weights_in_files(self.options)
+        check_shardable(self.model, self._ranks)
+        if self.options.parallel is not None and self._ranks.count == 1:
+            self._note_unapplied("no launcher such as torchrun has started several processes", "parallel")
+        if is_offloaded(self.model):
+            self._note_unapplied("accelerate holds the offloaded weights", "weights")
+            weights, in_files = None, False
+        originals: dict[str, Any] = {}
+        try:
+            if (weights is not None or in_files) and not obstacle_in(self.model):
+                if weights is not None:
+                    originals = pack_weights(self.model, weights, origin, in_files)
+                if in_files:
+                    originals = file_weights(self.model, origin) | originals
+                let_go_of_checkpoint(self.model)
+                origin.release()
+            self.speculation.prepare()
+            if is_served := self.current_engine() is not None:
+                self.speculation.prepare_copy(origin)
+        except BaseException:
+            swap_parameters(self.model, originals)
+            raise
+        if not is_served:
+            # On the original code, packed weights would be slower as well as less exact.
+            swap_parameters(self.model, originals)
+            self._note_unapplied("the model fell back", "weights", "parallel")
+            if load_filed_weights(self.model, parse_size(self.options.weight_memory)):
+                self._note_unapplied("the model fell back", "weight_memory")
+            else:
+                consequence = "each forward pass reads its matrices from the disk"
+                self._fallbacks.add(self._fallbacks.of_calls, "the model fell back", consequence)
+
+    def current_engine(self) -> Engine | None:
+        """The engine for the model as it is now, or None if the model has to run on its original code."""
+        return self._tracked.current()
+
+    def own_engine(self) -> Engine | None:
+        """The same, for what one rank may do alone. Compiling again would need all of them."""
+        return self.current_engine() if self._ranks.count == 1 else self._tracked.latest
+
+    def engine_for_scoring(self) -> Engine | None:
+        """A hook is no reason to warn here, and a rank may score alone."""
+        if self._ranks.count > 1:
+            return None
+        return self._tracked.unchanged() or (None if obstacle_in(self.model) else self.current_engine())
+
+    def batcher(self, most_running: int) -> Batcher:
+        """For a model that will not change while it is served."""
+        if (engine := self.current_engine()) is None:
+            return OriginalBatcher(self.model, self)
+        note = functools.partial(self._fallbacks.add, self._fallbacks.of_calls)
+        speculator = self.speculation.for_call(engine, {}, note, in_lockstep=False)
+        request_for = functools.partial(request_for_job, self.model, engine.decoder)
+        return ContinuousBatcher(request_for, engine, speculator, most_running)
+
+    def let_go(self) -> None:
+        """Frees the engine, which this object's own cycles would keep until a garbage collection."""
+        self._tracked.drop()
+
+    def report(self) -> Report:
+        with self._tracked.lock:
+            # Only a copy that has never run needs compiling here, and a report should not raise.
+            is_new_copy = not self._tracked.is_made and not self._fallbacks.of_model
+            engine = self.own_engine() if is_new_copy else self._tracked.latest
+        fallbacks = [*self._fallbacks.of_model, *self._fallbacks.of_calls]
+        if engine is None:
+            return Report(
+                "transformers",
+                fallbacks,
+                sum(contents_of(p).nbytes for p in self.model.parameters()),
+                0,
+                self._last,
+            )
+        decoder = engine.decoder
+        return Report(
+            decoder.backend.name,
+            fallbacks,
+            decoder.weight_bytes,
+            decoder.kv.bytes_per_token,
+            self._last,
+            decoder.streamed.bytes_a_step,
+        )
+
+    def _note_unapplied(self, cause: str, *options: str) -> None:
+        for name in options:
+            if (value := getattr(self.options, name)) is not None:
+                self._fallbacks.add(self._fallbacks.of_calls, cause, f"{name}={value!r} was not applied")
+
+    def _compile(self) -> Engine | None:
+        self._fallbacks.of_model.clear()
+        self.speculation.start_afresh()
+        note = functools.partial(self._fallbacks.add, self._fallbacks.of_model)
+        device = device_of(self.model)
+        backend = choose_backend(self.options.backend, device)
+        try:
+            if self.replaced is not None:
+                raise Unsupported("its generate had already been replaced")
+            decoder = compile_model(self.model, backend, self.options)
+        except Unsupported as cause:
+            note(cause, f"{type(self.model).__name__} runs on its original code")
+            return None
+        if ops := decoder.backend.ops_left_to_torch:
+            note(f"there is no kernel for {', '.join(ops)}", "that part runs on torch")
+        if backend == "torch" and self.options.backend == "auto":
+            note(why_no_kernels(device), "the torch backend runs the model")
+        if (engine := make_engine(decoder, self.options, note)).disk:
+            self.disk_names.add(engine.disk.name)
+        return engine
+
+    def _loop_for(self, arguments: dict[str, Any], salt: str | None) -> EngineLoop | None:
+        engine = self.current_engine()
+        if engine is None:
+            return None
+        note = functools.partial(self._fallbacks.add, self._fallbacks.of_calls)
+        fall_back = functools.partial(note, consequence="the call runs on the original code")
+        try:
+            config = calls.check_settings(self.model, arguments)
+            if arguments.get("inputs_embeds") is not None:
+                calls.check_embeddings(self.model, arguments, engine.decoder)
+                check_takes_embeddings(self.model, engine.decoder)
+        except Unsupported as cause:
+            fall_back(cause)
+            return None
+        calls.check_token_ids(arguments)
+        if config.guidance_scale not in (None, 1):
+            note("the call sets guidance_scale", "its unconditional pass runs on the original code")
+        speculator = self.speculation.for_call(engine, arguments, note)
+        return EngineLoop(engine, speculator, salt, calls.passed_cache(arguments), fall_back)
+
+
+def _accelerated_call(progress: Progress, started: float) -> Call:
+    later_tokens = progress.new_tokens - progress.first_tokens
+    tokens, since = (
+        (later_tokens, progress.first_token_at) if later_tokens else (progress.new_tokens, started)
+    )
+    return Call(
+        accelerated=True,
+        prompt_tokens=progress.prompt_tokens,
+        reused_tokens=sum(reuse.tokens for reuse in progress.reuse),
+        new_tokens=progress.new_tokens,
+        steps=progress.steps,
+        ttft_s=progress.first_token_at - started,
+        tokens_per_s=tokens / (time.perf_counter() - since),
+        reuse=progress.reuse,
+        tokens_per_step=progress.rounds / progress.steps if progress.steps else None,
+        approximate_tokens=sum(reuse.approximate_tokens for reuse in progress.reuse),
+    )
+
+
+def _original_call(arguments: dict[str, Any], output: Any, started: float) -> Call:
+    prompt, mask = calls.prompt_of(arguments), arguments.get("attention_mask")
+    ids = prompt if isinstance(prompt, Tensor) and prompt.dim() else torch.empty(0)
+    prompt_tokens = int(mask.count_nonzero()) if isinstance(mask, Tensor) else ids.numel()
+    sequences = getattr(output, "sequences", output)
+    new_tokens = sequences[..., ids.shape[-1] :].numel() if isinstance(sequences, Tensor) else 0
+    return Call(False, prompt_tokens, 0, new_tokens, None, None, new_tokens / (time.perf_counter() - started))

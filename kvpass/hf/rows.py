@@ -1,0 +1,99 @@
+"""From the rows of a `generate` call to requests. Raises Unsupported where the answer would change."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, GenerationConfig, GenerationMixin, PreTrainedModel
+
+from kvpass.errors import KVPassError, Unsupported
+from kvpass.kernels.plan import Plan
+from kvpass.runtime.batching.batcher import Job
+from kvpass.runtime.cache.prefix import refined
+from kvpass.runtime.decoder import Decoder
+from kvpass.runtime.request import Request, Switch
+from kvpass.upstream.transformers_private import CACHE_ARGUMENT
+
+_PLAIN_CALL = {"generation_config": GenerationConfig(use_cache=True)}
+
+
+def requests_for(
+    model: PreTrainedModel,
+    decoder: Decoder,
+    columns: Tensor,  # [batch, length] ids, or [batch, length, width] embeddings
+    growth: int,  # how many more tokens may be computed
+    salt: str | None,
+    call: dict[str, Any],
+) -> list[Request]:
+    """One for each row, with its real tokens alone."""
+    config, plan = call["generation_config"], decoder.plan
+    rows = _unpadded(columns, call.get("attention_mask"), plan)
+    if config.return_dict_in_generate and config.use_cache and not decoder.matches_own_cache:
+        raise Unsupported("return_dict_in_generate returns a cache, and this model's has a layout of its own")
+
+    requests = []
+    for row in rows:
+        request = Request([0] * len(row), config.prefill_chunk_size, salt, len(row) + growth)
+        if row.dim() == 1:
+            request.tokens, request.seeks_chunks = row.tolist(), True
+        else:
+            request.embeddings = row.detach()
+            request.salt = refined(salt, request.embeddings.float().contiguous().cpu().numpy().data)
+        requests.append(request)
+    if plan.stable_length is not None and max(map(len, rows)) + growth > plan.stable_length:
+        _set_switches(model, plan, requests, columns.shape[1], call)
+    return requests
+
+
+def request_for_job(model: PreTrainedModel, decoder: Decoder, job: Job) -> Request:
+    ids, growth = torch.tensor([job.prompt], device="cpu"), max(0, job.most_tokens - 1)
+    return requests_for(model, decoder, ids, growth, job.salt, _PLAIN_CALL)[0]
+
+
+def _unpadded(columns: Tensor, mask: Tensor | None, plan: Plan) -> list[Tensor]:
+    if mask is None:
+        return list(columns)
+    if mask.shape != columns.shape[:2] or not ((mask == 0) | (mask == 1)).all():
+        raise Unsupported("the attention mask is not a 0 or 1 for each token")
+    kept = mask.bool()
+    if not kept.any(1).all():
+        raise KVPassError("A prompt in the batch is empty: its attention mask is all zeros. Leave it out.")
+    if not kept[:, -1].all():
+        raise Unsupported("the prompts are padded on the right (set the tokenizer's padding_side to 'left')")
+    # A window counts columns, masked or not.
+    if any(layer.window for layer in plan.layers) and (kept[:, :-1] & ~kept[:, 1:]).any():
+        raise Unsupported("the attention mask has holes, and the model has a sliding window")
+    return [row[keep] for row, keep in zip(columns, kept.to(columns.device), strict=True)]
+
+
+def _set_switches(
+    model: PreTrainedModel, plan: Plan, requests: list[Request], columns: int, call: dict[str, Any]
+) -> None:
+    """All rows switch in the step in which the longest passes the stable length."""
+    config, cache = call["generation_config"], call.get(CACHE_ARGUMENT)
+    left = (plan.stable_length or 0) - max(len(request.tokens) for request in requests)
+    # In these the original has parts of the prompt, or of the reply, from before the switch.
+    is_in_parts = config.prefill_chunk_size or (cache is not None and cache.get_seq_length())
+    if not plan.last_position or is_in_parts or (left >= 0 and requests[0].embeddings is not None):
+        raise Unsupported(
+            f"the text may pass {plan.stable_length} tokens, where the model rescales its positions"
+        )
+    starts_over = left < 0 or not config.use_cache or _drops_cache(model, columns + left + 1)
+    for request in requests:
+        if left < 0:
+            request.make_long()
+        else:
+            request.switch = Switch(len(request.tokens) + left, starts_over)
+
+
+def _drops_cache(model: PreTrainedModel, columns: int) -> bool:
+    """Whether the model's own `generate` computes all again, in the step that has so many columns."""
+    if type(model).prepare_inputs_for_generation is GenerationMixin.prepare_inputs_for_generation:
+        return False
+    cache, past = DynamicCache(), torch.zeros(1, 1, columns - 1, 1)
+    cache.update(past, past, 0)
+    ids = torch.zeros(1, columns, dtype=torch.long, device=model.device)
+    inputs = model.prepare_inputs_for_generation(ids, next_sequence_length=1, **{CACHE_ARGUMENT: cache})
+    if (drops := inputs.get(CACHE_ARGUMENT) is None) != (inputs["input_ids"].shape[1] == columns):
+        raise Unsupported("the text may pass the length at which the model forgets it")
+    return drops

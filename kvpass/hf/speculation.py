@@ -1,0 +1,89 @@
+"""From the options and a call's arguments to that call's speculator."""
+
+from collections.abc import Callable
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from kvpass.errors import KVPassError
+from kvpass.hf.causal_lm import causal_lm_in
+from kvpass.hf.draft_models import CompiledDraft
+from kvpass.options import Options
+from kvpass.runtime.engine import Engine
+from kvpass.runtime.speculation.draft_model import DraftModel
+from kvpass.runtime.speculation.speculator import Experience, Speculator, drafters_without_a_model
+from kvpass.system import forks
+from kvpass.weights.origin import Origin
+
+
+class Speculation:
+    """What an optimized model keeps for drafting."""
+
+    def __init__(self, model: PreTrainedModel, options: Options) -> None:
+        self._model = model
+        self._options = options
+        self._lock = forks.new_lock()
+        self._draft: CompiledDraft | None = None  # of the option
+        self._assistant: CompiledDraft | None = None  # the latest that a call has passed
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        self._experience = Experience([] if self._options.speculate == "off" else drafters_without_a_model())
+
+    def forget_texts(self) -> None:
+        self.start_afresh()
+        for draft in filter(None, (self._draft, self._assistant)):
+            draft.clear()
+
+    def prepare(self) -> None:
+        """Raises if a draft model that the options name cannot draft."""
+        if self._options.speculate != "self" and (draft := self._own_draft()) and draft.engine() is None:
+            raise _refusal(draft, "speculate")
+
+    def prepare_copy(self, origin: Origin) -> None:
+        """For a model that is compiled: makes the copy that drafts with `speculate="self"`."""
+        if self._options.speculate == "self":
+            # The model reads those pages of the checkpoint, so they stay.
+            origin = origin._replace(release=Origin().release)
+            self._draft = CompiledDraft("self", self._model, self._options, origin)
+            self._draft.engine()
+
+    def for_call(
+        self, engine: Engine, arguments: dict[str, Any], note: Callable[..., None], in_lockstep: bool = True
+    ) -> Speculator | None:
+        if (assistant := arguments.get("assistant_model")) is None:
+            draft = self._own_draft()
+        else:
+            draft = self._compiled_assistant(assistant)
+            # With a second tokenizer, transformers would translate between the two.
+            if draft.mismatch and arguments.get("assistant_tokenizer") is None:
+                raise _refusal(draft, "assistant_model")
+        draft_engine = draft.engine() if draft else None
+        if draft and draft_engine is None:
+            note(draft.obstacle, "the call goes on without it")
+        if draft_engine is None and not self._experience.drafters:
+            return None
+        more_drafters = [DraftModel(draft_engine)] if draft_engine else []
+        return Speculator(engine, self._experience, more_drafters, in_lockstep)
+
+    def _own_draft(self) -> CompiledDraft | None:
+        with self._lock:
+            if self._draft is None and self._options.speculate not in ("auto", "off"):
+                self._draft = CompiledDraft(self._options.speculate, self._model, self._options, Origin())
+            return self._draft
+
+    def _compiled_assistant(self, assistant: Any) -> CompiledDraft:
+        causal_lm_in(assistant, "assistant_model")
+        with self._lock:
+            kept = (draft for draft in (self._draft, self._assistant) if draft and draft.source is assistant)
+            self._assistant = next(kept, None) or CompiledDraft(
+                assistant, self._model, self._options, Origin()
+            )
+            return self._assistant
+
+
+def _refusal(draft: CompiledDraft, argument: str) -> KVPassError:
+    return KVPassError(
+        f"kvpass cannot draft with this model: {draft.obstacle}. "
+        f"Give {argument} a smaller model of the same family, or leave it out."
+    )
