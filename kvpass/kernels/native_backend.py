@@ -91,7 +91,9 @@ class NativeBackend(Backend):
 
     def _is_native(self, instruction: Instruction) -> bool:
         if instruction.op == "embedding":
-            return instruction.kwargs["indices"] in (self.plan.token_ids, self.plan.positions)
+            return instruction.kwargs["indices"] == self.plan.token_ids or self.plan.reads_position_table(
+                instruction
+            )
         return instruction.op in _NATIVE_OPS and (
             instruction.width > 0 or instruction.op in ("store_kv", "seal_kv")
         )

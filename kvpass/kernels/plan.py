@@ -118,6 +118,10 @@ class Plan:
     def serves(self, length: int) -> bool:
         return self.last_position is not None or length <= (self.stable_length or length)
 
+    def reads_position_table(self, instruction: Instruction) -> bool:
+        """Such a lookup goes by the step's `table_rows`."""
+        return self.position_table is not None and instruction.kwargs.get("table") == self.position_table.slot
+
     def instructions(self) -> Iterator[Instruction]:
         for segment in self.segments:
             yield from segment

@@ -104,23 +104,25 @@ def store_kv(
     sin: Tensor | None = None,
     first: Sequence[int] = (),
     second: Sequence[int] = (),
+    group: int = 0,  # of layers that share block tables
 ) -> None:
     """Rotates the keys, and writes keys and values to their slots."""
     kv_heads = keys.shape[1]
     places = step.slots
-    blocks = [table[place // BLOCK_SIZE] for rows, table in step.sequences() for place in places[rows]]
+    blocks = [table[place // BLOCK_SIZE] for rows, table in step.sequences(group) for place in places[rows]]
     slots = [place % BLOCK_SIZE for place in places]
     keys[blocks, :, :, slots] = rotate(k.unflatten(1, (kv_heads, -1)), cos, sin, first, second).to(keys.dtype)
     values[blocks, :, slots] = v.unflatten(1, (kv_heads, -1)).to(values.dtype)
 
 
-def seal_kv(keys: Tensor, values: Tensor, sealed: Tensor, bits: int, step: Step) -> None:
+def seal_kv(keys: Tensor, values: Tensor, sealed: Tensor, bits: int, step: Step, group: int = 0) -> None:
     """Quantises each block whose last position is in the step, but for a sequence's first.
 
     `sealed` is [blocks, kv_heads, bytes of a record].
     """
     layout = SealedFormat(bits, keys.shape[2], values.shape[3])
-    for (rows, blocks), sealed_blocks in zip(step.sequences(), step.sealed_blocks, strict=True):
+    for sequence, (rows, blocks) in enumerate(step.sequences(group)):
+        sealed_blocks = step.sealed_table(sequence, group)
         for index, slot in (divmod(position, BLOCK_SIZE) for position in step.positions[rows]):
             if index and slot == BLOCK_SIZE - 1:
                 sealed[sealed_blocks[index]] = layout.seal(keys[blocks[index]].mT, values[blocks[index]])
@@ -142,6 +144,7 @@ def attend(
     sealed: Tensor | None = None,
     bits: int = 0,
     round_inputs: bool = False,  # the model computed both products in 16 bits, so a backend may too
+    group: int = 0,
 ) -> Tensor:
     """Rotates the queries. Each then reads its sequence's stored positions up to its own.
 
@@ -155,12 +158,15 @@ def attend(
         position = step.positions[row]
         return position // BLOCK_SIZE if bits else 0, None if slots[row] == position else row
 
-    for sequence, (span, blocks) in enumerate(step.sequences()):
-        for (own, branch), group in itertools.groupby(range(span.start, span.stop), view_of):
-            rows = list(group)
+    for sequence, (span, blocks) in enumerate(step.sequences(group)):
+        for (own, branch), alike in itertools.groupby(range(span.start, span.stop), view_of):
+            rows = list(alike)
             positions = [step.positions[row] for row in rows]
-            earlier = None if sealed is None else sealed[step.sealed_blocks[sequence][1:own]]
-            k, v = read_kv(keys, values, blocks, max(slots[row] for row in rows) + 1, earlier, bits)
+            earlier = None if sealed is None else sealed[step.sealed_table(sequence, group)[1:own]]
+            length = max(slots[row] for row in rows) + 1
+            k, v = read_kv(
+                keys, values, blocks, length, earlier, bits, window and min(positions) - window + 1
+            )
             if branch is not None:
                 read = step.slots_read_by(branch)
                 k, v = k[:, read], v[:, read]
@@ -171,16 +177,25 @@ def attend(
 
 
 def read_kv(
-    keys: Tensor, values: Tensor, blocks: list[int], length: int, records: Tensor | None = None, bits: int = 0
+    keys: Tensor,
+    values: Tensor,
+    blocks: list[int],
+    length: int,
+    records: Tensor | None = None,
+    bits: int = 0,
+    start: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """A sequence's first `length` keys and values, each as [kv_heads, length, size].
 
     `records` stand for its blocks from the second on, as far as they go. The result is then fp32.
+    Blocks that lie wholly before the position `start` read as zeros, whatever stands in for them.
     """
     k, v = keys[blocks].mT, values[blocks]
     if records is not None and len(records):
         k, v, layout = k.float(), v.float(), SealedFormat(bits, k.shape[3], v.shape[3])
         k[1 : 1 + len(records)], v[1 : 1 + len(records)] = layout.unseal(records)
+    behind = max(start, 0) // BLOCK_SIZE
+    k[:behind], v[:behind] = 0, 0
     return k.transpose(0, 1).flatten(1, 2)[:, :length], v.transpose(0, 1).flatten(1, 2)[:, :length]
 
 

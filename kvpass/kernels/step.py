@@ -15,9 +15,12 @@ class Step:
     token_ids: list[int]
     positions: list[int]
     lengths: list[int]  # how many of the tokens each sequence has
-    blocks: list[list[int]]  # for each sequence, the block that holds each BLOCK_SIZE positions
+    # Block tables: the block that holds each BLOCK_SIZE positions. Each group of layers has its own, and
+    # that of sequence s in group g is at g * len(lengths) + s. A block that lies wholly behind the window
+    # of the sequence's first token here is never read, so any block may stand in for it.
+    blocks: list[list[int]]
     wanted: list[int]  # the rows whose logits are wanted
-    # With quantised KV: each sequence's sealed blocks. A query reads its own block and the first from
+    # With quantised KV: such tables of sealed blocks. A query reads its own block and the first from
     # `blocks`, and those between from here. Entries that no query reads may be any block.
     sealed_blocks: list[list[int]] = field(default_factory=list)
     # With drafts: for each draft token the row that it follows, and -1 for every other token.
@@ -26,6 +29,8 @@ class Step:
     is_long: bool = False
     # From each of these rows on, [tokens, width] in the place of what the ids would give.
     embeddings: list[tuple[int, Tensor]] = field(default_factory=list)
+    # The row of the position table that each token reads. If empty, the positions.
+    table_rows: list[int] = field(default_factory=list)
 
     @property
     def slots(self) -> list[int]:
@@ -43,12 +48,15 @@ class Step:
             read[self.positions[row]], row = slots[row], self.parents[row]
         return read
 
-    def sequences(self) -> Iterator[tuple[slice, list[int]]]:
-        """Each sequence's rows and blocks."""
-        start = 0
-        for length, blocks in zip(self.lengths, self.blocks, strict=True):
+    def sequences(self, group: int = 0) -> Iterator[tuple[slice, list[int]]]:
+        """Each sequence's rows, and its block table in this group."""
+        start, count = 0, len(self.lengths)
+        for length, blocks in zip(self.lengths, self.blocks[group * count :][:count], strict=True):
             yield slice(start, start + length), blocks
             start += length
+
+    def sealed_table(self, sequence: int, group: int = 0) -> list[int]:
+        return self.sealed_blocks[group * len(self.lengths) + sequence]
 
 
 def blocks_for(tokens: int) -> int:

@@ -61,6 +61,7 @@ def assert_refused_and_still_usable(program, op, out, arguments, step, complaint
         ("linear", OUT, {"x": X, "weights": [Columns(6, 0, 8)]}, "nothing else, must be bytes"),
         ("select_rows", OUT, {"x": X}, "wanted rows"),
         ("attend", OUT, ATTEND | {"window": -1}, "window"),
+        *(("attend", OUT, ATTEND | {"group": group}, "no block tables") for group in (-1, 1)),
         ("attend", OUT, ATTEND | {"bias": Columns(0, 0, 1)}, "mask is shorter"),
         ("attend", OUT, ATTEND | {"cos": X, "sin": X, "first": [0] * 8, "second": [8] * 8}, "out of range"),
         ("attend", OUT, ATTEND | {"cos": X, "sin": X, "first": [0], "second": [0]}, "head size"),
@@ -80,6 +81,7 @@ def test_a_bad_instruction_is_refused(program, op, out, arguments, complaint):
         ({"blocks": [[2]]}, "outside the pool"),
         ({"blocks": [[-1]]}, "out of range"),
         ({"blocks": []}, "block table"),
+        ({"lengths": [1, 1], "blocks": [[0], [1], [0]]}, "block table"),
         ({"lengths": [3]}, "exceed"),
         ({"lengths": [1]}, "no sequence"),
         ({"wanted": [2]}, "wanted row"),
@@ -129,6 +131,7 @@ def test_bad_sealed_blocks_are_refused(program, op, change, tables, complaint):
         (False, {"token_ids": [0, 8]}, "vocabulary"),
         (False, {"token_ids": [0, -1]}, "out of range"),
         (True, {"positions": [0, 8]}, "position table"),
+        *((True, {"table_rows": rows}, "position table") for rows in ([0, 8], [0, -1], [0])),
     ],
 )
 def test_a_look_up_past_its_table_is_refused(program, by_position, step, complaint):

@@ -31,7 +31,7 @@ def run_plan(
     activations = {instruction.out for instruction in plan.instructions()}
     for instruction in plan.instructions():
         # A table that reached as far as these positions would be large.
-        if table and instruction.kwargs.get("table") == table.slot:
+        if table and plan.reads_position_table(instruction):
             values[instruction.out] = values[table.rows][:count]
         else:
             interpret([instruction], values, device)

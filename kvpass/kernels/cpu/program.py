@@ -40,7 +40,9 @@ class CpuProgram(Program):
 
     def run(self, first: int, last: int, step: Step, timed: bool = False) -> list[float]:
         tokens = step.token_ids, step.positions, step.lengths
-        checked = native.Step(*tokens, step.blocks, step.wanted, step.sealed_blocks, step.parents)
+        checked = native.Step(
+            *tokens, step.blocks, step.wanted, step.sealed_blocks, step.parents, step.table_rows
+        )
         with team_for(len(step.token_ids)) as threads:
             return self._executor.run(first, last, checked, threads, timed)
 
@@ -148,17 +150,17 @@ def _blocks(pool: Pool | None) -> Any:
     return _operand(pool and Columns(pool.slot, 0, math.prod(pool.block_shape)))
 
 
-def _layer(keys: Pool, values: Pool, sealed: Pool | None = None, bits: int = 0) -> Any:
+def _layer(keys: Pool, values: Pool, group: int, sealed: Pool | None = None, bits: int = 0) -> Any:
     sizes = *keys.block_shape[:2], values.block_shape[2]
-    return native.LayerKV(_blocks(keys), _blocks(values), *sizes, _blocks(sealed), bits)
+    return native.LayerKV(_blocks(keys), _blocks(values), *sizes, _blocks(sealed), bits, group)
 
 
-def _store_kv(k: Columns, v: Columns, keys: Pool, values: Pool, **rotation: Any) -> Any:
-    return native.StoreKV(_operand(k), _operand(v), _rotary(**rotation), _layer(keys, values))
+def _store_kv(k: Columns, v: Columns, keys: Pool, values: Pool, group: int = 0, **rotation: Any) -> Any:
+    return native.StoreKV(_operand(k), _operand(v), _rotary(**rotation), _layer(keys, values, group))
 
 
-def _seal_kv(keys: Pool, values: Pool, sealed: Pool, bits: int) -> Any:
-    return native.SealKV(_layer(keys, values, sealed, bits))
+def _seal_kv(keys: Pool, values: Pool, sealed: Pool, bits: int, group: int = 0) -> Any:
+    return native.SealKV(_layer(keys, values, group, sealed, bits))
 
 
 def _attend(
@@ -173,13 +175,14 @@ def _attend(
     sealed: Pool | None = None,
     bits: int = 0,
     round_inputs: bool = False,
+    group: int = 0,
     **rotation: Any,
 ) -> Any:
     operands = (
         _operand(out),
         _operand(q),
         _rotary(**rotation),
-        _layer(keys, values, sealed, bits),
+        _layer(keys, values, group, sealed, bits),
         _operand(bias),
     )
     return native.Attend(*operands, q.width // keys.block_shape[1], window, scale, softcap, round_inputs)

@@ -277,12 +277,13 @@ def attend(
     sealed: Tensor | None = None,
     bits: int = 0,
     round_inputs: bool = False,  # it multiplies in the KV's dtype either way
+    group: int = 0,
     **rotation: Any,
 ) -> list[Launch]:
     pools, heads = pools_of(keys, values, sealed, bits)
-    group = q.shape[1] // (heads.kv_heads * heads.key_size)
-    require(group > 0 and window >= 0, "attention has no queries, or a negative window")
-    count, shape, step = group * heads.kv_heads, site.shape, site.step
+    per_kv_head = q.shape[1] // (heads.kv_heads * heads.key_size)
+    require(per_kv_head > 0 and window >= 0, "attention has no queries, or a negative window")
+    count, shape, step = per_kv_head * heads.kv_heads, site.shape, site.step
     results, queries = site.operand(out, count * heads.value_size), site.operand(q, count * heads.key_size)
     operands = (
         pools,
@@ -292,11 +293,13 @@ def attend(
 
     block_bytes = (heads.key_lanes + heads.value_lanes) * BLOCK.value * keys.element_size()
     is_small = keys.dtype != torch.float32 and heads.value_lanes <= 128
-    scoring = _Scoring(group, 64 if is_small else 16, float(scale), min(window, 1 << 30), float(softcap))
+    scoring = _Scoring(
+        per_kv_head, 64 if is_small else 16, float(scale), min(window, 1 << 30), float(softcap)
+    )
     stages = 1 if sealed is not None else max(1, min(3, site.target.shared_bytes // block_bytes - 2))
     warps = 8 if keys.dtype == torch.float32 else 4
 
-    parts = tiles_of(shape.tile_rows * group, scoring.queries)
+    parts = tiles_of(shape.tile_rows * per_kv_head, scoring.queries)
     size = site.rows * shape.spans * count * (heads.value_lanes + 4) if shape.spans > 1 else 4
     partials = site.workspace.scratch("spans", [size], torch.float32)
     arguments = (
@@ -305,7 +308,7 @@ def attend(
         *operands,
         partials,
         step.positions,
-        step.tiles,
+        step.tiles[group],
         step.tables,
         parts,
         shape.spans,

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from kvpass.kernels.step import BLOCK_SIZE, Step
@@ -14,8 +14,9 @@ class Limits:
 
     token_id: int = sys.maxsize
     position: int = 1 << 30
-    block: int | None = None  # None if no instruction touches such blocks
-    sealed_block: int | None = None
+    table_row: int = 1 << 30
+    blocks: dict[int, int] = field(default_factory=dict)  # for each group whose pools are touched
+    sealed_blocks: dict[int, int] = field(default_factory=dict)
 
     @staticmethod
     def of(instructions: Iterable[dict[str, Any]]) -> "Limits":
@@ -23,37 +24,43 @@ class Limits:
         limits = Limits()
         for given in instructions:
             if "table" in given and given["by_position"]:
-                limits.position = min(limits.position, len(given["table"]))
+                limits.table_row = min(limits.table_row, len(given["table"]))
             elif "table" in given:
                 limits.token_id = min(limits.token_id, len(given["table"]))
             if "q" in given and given.get("bias") is not None:
                 limits.position = min(limits.position, given["bias"].shape[1])
+            group = given.get("group", 0)
             if "keys" in given:
                 # A slot's number must fit in 32 bits.
-                most = limits.block or (1 << 31) // BLOCK_SIZE
-                limits.block = min(most, len(given["keys"]), len(given["values"]))
+                most = limits.blocks.get(group, (1 << 31) // BLOCK_SIZE)
+                limits.blocks[group] = min(most, len(given["keys"]), len(given["values"]))
             if given.get("sealed") is not None:
-                limits.sealed_block = min(limits.sealed_block or sys.maxsize, len(given["sealed"]))
+                most = limits.sealed_blocks.get(group, sys.maxsize)
+                limits.sealed_blocks[group] = min(most, len(given["sealed"]))
         return limits
 
     def check(self, step: Step) -> None:
         count = len(step.token_ids)
-        if not count == len(step.positions) == sum(step.lengths) or len(step.parents) not in (0, count):
+        if not count == len(step.positions) == sum(step.lengths) or {
+            len(step.parents),
+            len(step.table_rows),
+        } - {0, count}:
             raise ValueError("the step's lists differ in length")
         _check("token id", step.token_ids, self.token_id)
         _check("position", step.positions, self.position)
+        _check("row of the position table", step.table_rows or step.positions, self.table_row)
         _check("wanted row", step.wanted, count)
-        if self.block is None:
+        if not self.blocks:
             return
         _check("length", step.lengths, count + 1)
         if any(parent >= row for row, parent in enumerate(step.parents)):
             raise ValueError("a draft token comes before its parent")
-        for sequence, (rows, blocks) in enumerate(step.sequences()):
-            _check("block", blocks, self.block)
-            _check("position", step.positions[rows], len(blocks) * BLOCK_SIZE)
-            if self.sealed_block is not None:
-                _check("sealed block", step.sealed_blocks[sequence], self.sealed_block)
-                _check("position", step.positions[rows], len(step.sealed_blocks[sequence]) * BLOCK_SIZE)
+        for ends, tables in ((self.blocks, step.blocks), (self.sealed_blocks, step.sealed_blocks)):
+            _check("group", list(ends), len(tables) // max(1, len(step.lengths)))
+            for group, end in ends.items():
+                for index, (rows, _) in enumerate(step.sequences(), group * len(step.lengths)):
+                    _check("block", tables[index], end)
+                    _check("position", step.positions[rows], len(tables[index]) * BLOCK_SIZE)
 
 
 def _check(what: str, numbers: list[int], end: int) -> None:

@@ -167,7 +167,9 @@ def _store_kv(
     store(values_of(pools, block, head, H) + slot * H.value_size + lanes, values, is_value)
 
 
-def store_kv(site: Site, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, **rotation: Any) -> list[Launch]:
+def store_kv(
+    site: Site, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, group: int = 0, **rotation: Any
+) -> list[Launch]:
     pools, heads = pools_of(keys, values)
     rotary = rotary_of(site, heads.key_size, **rotation)
     operands = (
@@ -176,4 +178,6 @@ def store_kv(site: Site, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, **r
     )
     tokens = 16 if site.rows > 4 else 4
     grid = tiles_of(site.rows, tokens), heads.kv_heads
-    return [Launch(_store_kv, grid, *operands, pools, rotary, site.step.slots, site.rows, tokens, heads)]
+    return [
+        Launch(_store_kv, grid, *operands, pools, rotary, site.step.slots[group], site.rows, tokens, heads)
+    ]

@@ -98,9 +98,7 @@ class TritonProgram(Program):
         known = self._ranges.get((first, last)) or self._resolve(first, last)
         limits = known.limits
         limits.check(step)
-        shape, numbers = lay_out(
-            step, self._repeats, limits.block is not None, limits.sealed_block is not None
-        )
+        shape, numbers = lay_out(step, self._repeats, limits.blocks.keys(), limits.sealed_blocks.keys())
         if len(numbers) > len(self._numbers):
             self._finish()
             self._ranges.clear()

@@ -61,7 +61,7 @@ def _take_rows(
 
 
 def embedding(site: Site, out: Tensor, table: Tensor | PackedMatrix, by_position: bool) -> list[Launch]:
-    indices = site.step.positions if by_position else site.step.token_ids
+    indices = site.step.table_rows if by_position else site.step.token_ids
     if isinstance(table, PackedMatrix):
         return [look_up_packed(site, out, table, indices)]
     return by_tiles(_take_rows, site, out, site.operand(table, out.shape[1], 1), indices)

@@ -205,7 +205,13 @@ def _seal(pools: Pools, seals: tl.tensor, H: tl.constexpr, OVERLAP: tl.constexpr
         _write_codes(record, keys, values, H)
 
 
-def seal_kv(site: Site, keys: Tensor, values: Tensor, sealed: Tensor, bits: int) -> list[Launch]:
+def seal_kv(
+    site: Site, keys: Tensor, values: Tensor, sealed: Tensor, bits: int, group: int = 0
+) -> list[Launch]:
     pools, heads = pools_of(keys, values, sealed, bits)
     grid = site.shape.seals, heads.kv_heads
-    return [Launch(_seal, grid, pools, site.step.seals, heads, num_warps=8, num_stages=1)] if grid[0] else []
+    return (
+        [Launch(_seal, grid, pools, site.step.seals[group], heads, num_warps=8, num_stages=1)]
+        if grid[0]
+        else []
+    )

@@ -3,7 +3,7 @@
 All steps of one `Shape` launch the same kernels with the same arguments, so one CUDA graph serves them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -26,26 +26,31 @@ class Shape(NamedTuple):
     tile_rows: int = 0  # of the longest tile
     spans: int = 1  # if more than 1, each has programs of its own
     seals: int = 0
+    groups: int = 1  # of layers, each with slots, tiles and seals of its own
 
     @property
     def section_sizes(self) -> list[int]:
         """In multiples of 16 bytes, as Triton compiles a kernel again for another alignment."""
-        sizes = self.tokens, self.tokens, self.tokens, self.wanted, TILE_FIELDS * self.tiles, 2 * self.seals
+        of_a_group = self.tokens, TILE_FIELDS * self.tiles, 2 * self.seals
+        sizes = self.tokens, self.tokens, self.tokens, self.wanted, *of_a_group * self.groups
         return [round_up(size, 4) for size in sizes]
 
 
 class Sections(NamedTuple):
     token_ids: Tensor
     positions: Tensor
-    slots: Tensor  # block * BLOCK_SIZE + slot, and -1 for padding
+    table_rows: Tensor
     wanted: Tensor
-    tiles: Tensor
-    seals: Tensor  # an exact block and the sealed one that it becomes, and -1 for padding
+    # These three have a section for each group.
+    slots: list[Tensor]  # block * BLOCK_SIZE + slot, and -1 for padding
+    tiles: list[Tensor]
+    seals: list[Tensor]  # an exact block and the sealed one that it becomes, and -1 for padding
     tables: Tensor  # the tiles' blocks and paths
 
     @staticmethod
     def of(numbers: Tensor, shape: Shape) -> "Sections":
-        return Sections(*numbers.tensor_split(list(accumulate(shape.section_sizes))))
+        ids, positions, rows, wanted, *rest, tables = numbers.tensor_split([*accumulate(shape.section_sizes)])
+        return Sections(ids, positions, rows, wanted, rest[::3], rest[1::3], rest[2::3], tables)
 
 
 class Tile(NamedTuple):
@@ -66,45 +71,58 @@ def bucket(count: int) -> int:
     return next((size for size in (0, 1, 4, 16, 32, 64) if count <= size), round_up(count, 128))
 
 
-def lay_out(step: Step, padded: bool, with_kv: bool, seals_kv: bool) -> tuple[Shape, list[int]]:
+def lay_out(
+    step: Step, padded: bool, groups: Collection[int], sealed_groups: Collection[int]
+) -> tuple[Shape, list[int]]:
+    """Only the sections of these `groups` are filled."""
     size = bucket if padded else int
-    shape = Shape(size(len(step.token_ids)), size(len(step.wanted)))
-    slots: list[int] = []
-    tiles: list[Tile] = []
-    seals: list[int] = []
+    shape = Shape(size(len(step.token_ids)), size(len(step.wanted)), groups=max(groups, default=-1) + 1)
+    rows = step.token_ids, step.positions, step.table_rows or step.positions, step.wanted
+    sections = [(section, 0) for section in rows]
     tables: list[int] = []
-    if with_kv:
+    if groups:
         spans = 1 << (max(step.positions) // (SPAN_BLOCKS * BLOCK_SIZE)).bit_length()
         if shape.tokens > _MOST_SPLIT_ROWS or shape.tokens * spans > _MOST_PARTIAL_SUMS:
             spans = 1
-        places = step.slots
-        for sequence, (rows, blocks) in enumerate(step.sequences()):
-            slots += [blocks[place // BLOCK_SIZE] * BLOCK_SIZE + place % BLOCK_SIZE for place in places[rows]]
-            sealed = step.sealed_blocks[sequence] if seals_kv else []
-            table = len(tables)
-            tables += blocks + sealed
-            for run in _runs(step.positions, rows):
-                own = step.positions[run[0]] // BLOCK_SIZE
-                tile = Tile(run[0], len(run), table, table + len(blocks), 0, own + 1)
-                tiles += _by_branch(tile, step, places, tables, is_split=spans > 1)
-                if seals_kv and own and (own + 1) * BLOCK_SIZE - 1 in step.positions[run.start : run.stop]:
-                    seals += blocks[own], sealed[own]
+        most_seals = 0
+        for group in range(shape.groups):
+            slots, tiles, seals = (
+                _of_group(step, group, group in sealed_groups, spans > 1, tables)
+                if group in groups
+                else ([], [], [])
+            )
+            sections += (slots, -1), ([field for tile in tiles for field in tile], 0), (seals, -1)
+            most_seals = max(most_seals, len(seals) // 2)
+        # Every group has the same tiles, but for their tables.
         longest = max(tile.rows for tile in tiles)
-        shape = Shape(*shape[:2], size(len(tiles)), size(longest), spans, size(len(seals) // 2))
+        shape = Shape(*shape[:2], size(len(tiles)), size(longest), spans, size(most_seals), shape.groups)
 
-    fields = [field for tile in tiles for field in tile]
-    sections = (
-        (step.token_ids, 0),
-        (step.positions, 0),
-        (slots, -1),
-        (step.wanted, 0),
-        (fields, 0),
-        (seals, -1),
-    )
     numbers: list[int] = []
     for (section, filler), length in zip(sections, shape.section_sizes, strict=True):
         numbers += section + [filler] * (length - len(section))
     return shape, numbers + tables
+
+
+def _of_group(
+    step: Step, group: int, seals_kv: bool, is_split: bool, tables: list[int]
+) -> tuple[list[int], list[Tile], list[int]]:
+    """Its slots, tiles and seals. `tables` gains what the tiles point to."""
+    slots: list[int] = []
+    tiles: list[Tile] = []
+    seals: list[int] = []
+    places = step.slots
+    for sequence, (rows, blocks) in enumerate(step.sequences(group)):
+        slots += [blocks[place // BLOCK_SIZE] * BLOCK_SIZE + place % BLOCK_SIZE for place in places[rows]]
+        sealed = step.sealed_table(sequence, group) if seals_kv else []
+        table = len(tables)
+        tables += blocks + sealed
+        for run in _runs(step.positions, rows):
+            own = step.positions[run[0]] // BLOCK_SIZE
+            tile = Tile(run[0], len(run), table, table + len(blocks), 0, own + 1)
+            tiles += _by_branch(tile, step, places, tables, is_split)
+            if seals_kv and own and (own + 1) * BLOCK_SIZE - 1 in step.positions[run.start : run.stop]:
+                seals += blocks[own], sealed[own]
+    return slots, tiles, seals
 
 
 def _runs(positions: list[int], rows: slice) -> Iterator[range]:

@@ -30,7 +30,7 @@ struct Operand {
   const Packing* packing = nullptr;
 };
 
-// out = table[token id], or table[position]
+// out = table[token id], or table[the token's row of the position table]
 struct Embedding {
   Operand out, table;
   bool by_position;
@@ -136,6 +136,7 @@ struct LayerKV {
   // first block and its own.
   Operand sealed;
   Index bits;
+  Index group;  // of layers that share block tables
 };
 
 // Rotates the step's keys, and writes keys and values to their slots.
@@ -151,6 +152,7 @@ struct SealKV {
 };
 
 // Each query reads its sequence's positions up to its own: the last `window` of them, or all if 0.
+// A block that lies wholly behind the window is never read.
 struct Attend {
   Operand out, q;
   Rotary rotary;

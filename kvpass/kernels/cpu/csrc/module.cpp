@@ -156,8 +156,8 @@ void define_instructions(nb::module_& m) {
   nb::class_<Rotary>(m, "Rotary")
       .def(nb::init<O, O, Indices, Indices>(), "cos"_a, "sin"_a, "first"_a, "second"_a);
   nb::class_<LayerKV>(m, "LayerKV")
-      .def(nb::init<O, O, Index, Index, Index, O, Index>(), "keys"_a, "values"_a, "kv_heads"_a, "key_size"_a,
-           "value_size"_a, "sealed"_a, "bits"_a);
+      .def(nb::init<O, O, Index, Index, Index, O, Index, Index>(), "keys"_a, "values"_a, "kv_heads"_a,
+           "key_size"_a, "value_size"_a, "sealed"_a, "bits"_a, "group"_a);
 
   nb::class_<Embedding>(m, "Embedding").def(nb::init<O, O, bool>(), "out"_a, "table"_a, "by_position"_a);
   nb::class_<Linear>(m, "Linear")
@@ -223,9 +223,9 @@ NB_MODULE(_native, m) {
   m.def("draw", &draw_rows, "scores"_a.noconvert(), "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a,
         "state"_a.noconvert(), "used"_a);
   define_instructions(m);
-  nb::class_<Step>(m, "Step").def(nb::init<Indices, Indices, Indices, Tables, Indices, Tables, Indices>(),
-                                  "token_ids"_a, "positions"_a, "lengths"_a, "blocks"_a, "wanted"_a,
-                                  "sealed_blocks"_a, "parents"_a);
+  nb::class_<Step>(m, "Step").def(
+      nb::init<Indices, Indices, Indices, Tables, Indices, Tables, Indices, Indices>(), "token_ids"_a,
+      "positions"_a, "lengths"_a, "blocks"_a, "wanted"_a, "sealed_blocks"_a, "parents"_a, "table_rows"_a);
   nb::class_<Latch>(m, "Latch")
       .def(nb::init<>())
       .def("open", &Latch::open)

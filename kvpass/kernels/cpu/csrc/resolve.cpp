@@ -21,7 +21,7 @@ class Resolver {
     weights(op.table);
     activations(op.out, op.table.width);
     if (op.by_position) {
-      require(step_.last_position < op.table.rows, "a position is past the position table");
+      require(step_.last_table_row < op.table.rows, "a position is past the position table");
     } else {
       require(step_.last_token_id < op.table.rows, "a token id is outside the vocabulary");
     }
@@ -259,8 +259,10 @@ class Resolver {
     require(kv.keys.width == kv.kv_heads * kv.key_size * kBlockSize &&
                 kv.values.width == kv.kv_heads * kv.value_size * kBlockSize,
             "the pool's blocks have the wrong size");
-    require(step_.blocks_cover_positions, "a position has no block");
-    require(step_.last_block < kv.keys.rows && step_.last_block < kv.values.rows,
+    require(kv.group >= 0 && kv.group < Index(step_.groups.size()), "a layer's group has no block tables");
+    const GroupExtent& group = step_.groups[kv.group];
+    require(group.covers_positions, "a position has no block");
+    require(group.last_block < kv.keys.rows && group.last_block < kv.values.rows,
             "a block lies outside the pool");
     if (kv.bits != 0) sealed_blocks(kv);
   }
@@ -274,7 +276,8 @@ class Resolver {
             "sealed blocks must lie at even addresses");
     require(step_.sealed_blocks.size() == step_.blocks.size(),
             "each sequence needs a table of sealed blocks");
-    require(step_.last_sealed_block < kv.sealed.rows, "a sealed block lies outside the pool");
+    require(step_.groups[kv.group].last_sealed_block < kv.sealed.rows,
+            "a sealed block lies outside the pool");
   }
 
   const std::vector<Slot>& slots_;

@@ -20,34 +20,43 @@ Index largest_index(const std::vector<Index>& values, const char* complaint) {
 
 Step::Step(std::vector<Index> token_ids_, std::vector<Index> positions_, const std::vector<Index>& lengths,
            std::vector<std::vector<Index>> blocks_, std::vector<Index> wanted_,
-           std::vector<std::vector<Index>> sealed_blocks_, std::vector<Index> parents_)
+           std::vector<std::vector<Index>> sealed_blocks_, std::vector<Index> parents_,
+           std::vector<Index> table_rows_)
     : token_ids(std::move(token_ids_)),
       positions(std::move(positions_)),
       blocks(std::move(blocks_)),
       wanted(std::move(wanted_)),
       sealed_blocks(std::move(sealed_blocks_)),
       parents(std::move(parents_)),
-      slots(positions) {
+      table_rows(std::move(table_rows_)),
+      slots(positions),
+      sequences(lengths.size()) {
   const Index tokens = token_ids.size();
   if (parents.empty()) parents.assign(tokens, -1);
   require(Index(parents.size()) == tokens, "each token needs one parent");
   require(tokens <= kMaxSize && positions.size() == token_ids.size(), "each token needs one position");
-  require(lengths.size() == blocks.size(), "each sequence needs one block table");
-  for (Index sequence = 0; sequence < Index(sealed_blocks.size()); ++sequence) {
-    require(
-        sealed_blocks.size() == blocks.size() && sealed_blocks[sequence].size() == blocks[sequence].size(),
-        "the tables of sealed and exact blocks differ in size");
-    last_sealed_block =
-        std::max(last_sealed_block, largest_index(sealed_blocks[sequence], "a block is out of range"));
+  groups.resize(sequences ? blocks.size() / sequences : 0);
+  require(groups.size() * sequences == blocks.size() && (!sequences || !groups.empty()),
+          "each sequence needs one block table in each group");
+  for (Index table = 0; table < Index(blocks.size()); ++table) {
+    GroupExtent& group = groups[table / sequences];
+    group.last_block = std::max(group.last_block, largest_index(blocks[table], "a block is out of range"));
+    if (sealed_blocks.empty()) continue;
+    require(sealed_blocks.size() == blocks.size() && sealed_blocks[table].size() == blocks[table].size(),
+            "the tables of sealed and exact blocks differ in size");
+    group.last_sealed_block =
+        std::max(group.last_sealed_block, largest_index(sealed_blocks[table], "a block is out of range"));
   }
   last_token_id = largest_index(token_ids, "a token id is out of range");
   last_position = largest_index(positions, "a position is out of range");
+  if (table_rows.empty()) table_rows = positions;
+  require(Index(table_rows.size()) == tokens, "each token needs one row of the position table");
+  last_table_row = largest_index(table_rows, "a row of the position table is out of range");
   require(largest_index(wanted, "a wanted row is out of range") < tokens, "a wanted row is out of range");
 
   Index start = 0;
-  for (Index sequence = 0; sequence < Index(lengths.size()); ++sequence) {
+  for (Index sequence = 0; sequence < sequences; ++sequence) {
     require(lengths[sequence] >= 0 && lengths[sequence] <= tokens - start, "the sequences exceed the tokens");
-    last_block = std::max(last_block, largest_index(blocks[sequence], "a block is out of range"));
     const Index end = start + lengths[sequence];
     for (Index row = start; row < end; ++row) {
       if (parents[row] != -1) place_draft(row, start);
@@ -60,7 +69,10 @@ Step::Step(std::vector<Index> token_ids_, std::vector<Index> positions_, const s
       const Index last = *std::max_element(positions.begin() + row, positions.begin() + row + rows);
       tiles.push_back({sequence, row, rows, last});
       if (last >= kBlockSize && (last + 1) % kBlockSize == 0) filling_tiles.push_back(tiles.back());
-      blocks_cover_positions &= last / kBlockSize < Index(blocks[sequence].size());
+      for (Index group = 0; group < Index(groups.size()); ++group) {
+        groups[group].covers_positions &=
+            last / kBlockSize < Index(blocks[group * sequences + sequence].size());
+      }
     }
     start = end;
   }

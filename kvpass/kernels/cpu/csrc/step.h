@@ -13,26 +13,40 @@ struct QueryTile {
   Index last_position;
 };
 
+// What a pool must hold, for the block tables of one group of layers.
+struct GroupExtent {
+  Index last_block = -1, last_sealed_block = -1;
+  bool covers_positions = true;
+};
+
 struct Step {
   // Throws std::invalid_argument unless the parts agree. A sequence with no blocks has no KV.
   Step(std::vector<Index> token_ids, std::vector<Index> positions, const std::vector<Index>& lengths,
        std::vector<std::vector<Index>> blocks, std::vector<Index> wanted,
-       std::vector<std::vector<Index>> sealed_blocks, std::vector<Index> parents);
+       std::vector<std::vector<Index>> sealed_blocks, std::vector<Index> parents,
+       std::vector<Index> table_rows);
 
   std::vector<Index> token_ids, positions;        // [tokens]
-  std::vector<std::vector<Index>> blocks;         // [sequences][position / kBlockSize]
+  std::vector<std::vector<Index>> blocks;         // [groups * sequences][position / kBlockSize]
   std::vector<Index> wanted;                      // rows whose logits are wanted
   std::vector<std::vector<Index>> sealed_blocks;  // as `blocks`, or empty
   std::vector<Index> parents;                     // [tokens]: a draft token's parent row, else -1
+  std::vector<Index> table_rows;                  // [tokens]: rows of the position table
 
   // [tokens]: where each row's KV goes, counted as positions are. A row that is displaced, with its slot
   // after its position, has both in one block, and so have its descendants.
   std::vector<Index> slots;
   std::vector<QueryTile> tiles;
   std::vector<QueryTile> filling_tiles;  // those that end a block other than a sequence's first
-  Index last_token_id = -1, last_position = -1, last_block = -1, last_sealed_block = -1;
-  bool blocks_cover_positions = true;
+  std::vector<GroupExtent> groups;
+  Index sequences, last_token_id = -1, last_position = -1, last_table_row = -1;
 
+  const Index* block_table(const LayerKV& kv, const QueryTile& tile) const {
+    return blocks[kv.group * sequences + tile.sequence].data();
+  }
+  const Index* sealed_table(const LayerKV& kv, const QueryTile& tile) const {
+    return kv.bits ? sealed_blocks[kv.group * sequences + tile.sequence].data() : nullptr;
+  }
   bool is_displaced(Index row) const { return slots[row] != positions[row]; }
 
  private:

@@ -26,7 +26,7 @@ class AttentionKernel {
         padded_size_(round_up(op.kv.value_size, kLanes)),
         state_size_(padded_size_ + kLanes),
         units_(Index(step.tiles.size()) * op.kv.kv_heads),
-        spans_(step.last_position / kSpan + 1),
+        spans_(most_spans(op, step)),
         split_(threads > 1 && spans_ > 1 && units_ < 4 * threads),
         multiplier_(op.kv, most_tokens(step) * group_, own),
         most_queries_(multiplier_.padded_queries) {
@@ -47,10 +47,11 @@ class AttentionKernel {
       Index loaded = -1;
       for_each_row(worker, units_ * spans_, [&](Index task) {
         const Unit unit = unit_at(task / spans_);
-        if (!reads(unit, task % spans_)) return;
+        const Index span = first_span(unit) + task % spans_;
+        if (!reads(unit, span)) return;
         if (loaded != task / spans_) load_queries(unit);
         loaded = task / spans_;
-        attend(unit, task % spans_, span_states(task / spans_, task % spans_));
+        attend(unit, span, span_states(task / spans_, task % spans_));
       });
       worker.team.barrier(worker.ahead);
     }
@@ -58,9 +59,9 @@ class AttentionKernel {
       const Unit unit = unit_at(task);
       if (!split_) load_queries(unit);
       for (Index query = 0; query < unit.queries; ++query) clear(merged_ + query * state_size_);
-      for (Index span = 0; span < spans_; ++span) {
+      for (Index i = 0, span = first_span(unit); i < spans_; ++i, ++span) {
         if (!reads(unit, span)) continue;
-        float* states = split_ ? span_states(task, span) : latest_;
+        float* states = split_ ? span_states(task, i) : latest_;
         if (!split_) attend(unit, span, states);
         for (Index query = 0; query < unit.queries; ++query) {
           merge(merged_ + query * state_size_, states + query * state_size_);
@@ -81,6 +82,16 @@ class AttentionKernel {
     Index most = 0;
     for (const QueryTile& tile : step.tiles) most = greater(most, tile.rows);
     return most;
+  }
+
+  // A tile lies in one block, so a window bounds its spans however long the text is.
+  static Index most_spans(const Attend& op, const Step& step) {
+    const Index all = step.last_position / kSpan + 1;
+    return op.window ? lesser(all, ceil_div(op.window - 1, kSpan) + 1) : all;
+  }
+
+  Index first_span(const Unit& unit) const {
+    return greater(0, unit.tile.last_position / kSpan + 1 - spans_);
   }
 
   // Late tiles have the most to read, so they go first.
@@ -130,8 +141,8 @@ class AttentionKernel {
 
   void attend(const Unit& unit, Index span, float* states) const {
     const QueryTile& tile = unit.tile;
-    const Index* sealed = op_.kv.bits ? step_.sealed_blocks[tile.sequence].data() : nullptr;
-    const BlockProducts blocks{op_.kv, format_,      step_.blocks[tile.sequence].data(),
+    const Index* sealed = step_.sealed_table(op_.kv, tile);
+    const BlockProducts blocks{op_.kv, format_,      step_.block_table(op_.kv, tile),
                                sealed, unit.kv_head, tile.last_position / kBlockSize,
                                work_,  spread_,      BlockProducts::can_pair(op_)};
     multiplier_.for_each_group(blocks, unit.queries, [&](auto& products, Index first, auto rows) {

@@ -57,7 +57,7 @@ inline void unpack_rows(const Embedding& op, const Index* indices, Index begin, 
 }
 
 inline void run(const Embedding& op, const Step& step, Index rows, Worker& worker) {
-  const Index* indices = op.by_position ? step.positions.data() : step.token_ids.data();
+  const Index* indices = op.by_position ? step.table_rows.data() : step.token_ids.data();
   if (op.table.packing) {
     return for_each_task(worker, ceil_div(rows, kPanel), [&](Index task) {
       unpack_rows(op, indices, task * kPanel, lesser(rows, (task + 1) * kPanel));

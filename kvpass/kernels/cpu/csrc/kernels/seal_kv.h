@@ -166,10 +166,10 @@ inline void run(const SealKV& op, const Step& step, Index, Worker& worker) {
   for_each_task(worker, Index(step.filling_tiles.size()) * kv.kv_heads, [&](Index task) {
     const QueryTile& tile = step.filling_tiles[task / kv.kv_heads];
     const Index index = tile.last_position / kBlockSize, kv_head = task % kv.kv_heads;
-    const Record record(kv, format, step.sealed_blocks[tile.sequence][index], kv_head);
+    const Record record(kv, format, step.sealed_table(kv, tile)[index], kv_head);
     with_type(kv.keys.dtype, [&](auto type) {
       Carver own{worker.own};
-      Sealer(kv, own).seal<decltype(type)>(step.blocks[tile.sequence][index], kv_head, record);
+      Sealer(kv, own).seal<decltype(type)>(step.block_table(kv, tile)[index], kv_head, record);
     });
   });
 }

@@ -56,7 +56,7 @@ inline void run(const StoreKV& op, const Step& step, Index, Worker& worker) {
       for (Index token = tile.first_row; token < tile.first_row + tile.rows; ++token) {
         const Index slot = step.slots[token];
         store_token<decltype(type)>(op, token, task % op.kv.kv_heads,
-                                    step.blocks[tile.sequence][slot / kBlockSize], slot % kBlockSize,
+                                    step.block_table(op.kv, tile)[slot / kBlockSize], slot % kBlockSize,
                                     reinterpret_cast<float*>(worker.own));
       }
     });
