@@ -57,9 +57,9 @@ class Chooser:
     def scores(self, ids: PaddedIds, logits: Tensor) -> Tensor:
         return self._processors(ids.tensor, logits) if self._processors else logits
 
-    def choose(self, scores: Tensor) -> list[int]:
+    def choose(self, scores: Tensor, generator: torch.Generator | None = None) -> list[int]:
         if self._samples:
-            return draw(scores, self._truncation)
+            return draw(scores, self._truncation, generator)
         if scores.is_cpu and scores.dtype == torch.float32:
             # The same choice, ties and NaN included, in a tenth of the time.
             return scores.numpy(force=True).argmax(axis=-1).tolist()

@@ -35,6 +35,17 @@ def draw(scores: Tensor, truncation: Truncation, generator: torch.Generator | No
     return tokens or draw_on_torch(scores, truncation, generator)
 
 
+def skip(rows: int, vocabulary: int, generator: torch.Generator) -> bool:
+    """Moves the generator on as a draw for so many rows would. False, with nothing changed, if it cannot."""
+    if generator.device.type != "cpu" or not _native_draws_alike():
+        return False
+    scores = torch.full((1, vocabulary), -torch.inf, dtype=torch.float32, device="cpu")
+    scores[0, 0] = 0
+    for _ in range(rows):
+        draw_natively(scores, Truncation(min_p=1), generator)
+    return True
+
+
 def draw_on_torch(scores: Tensor, truncation: Truncation, generator: torch.Generator | None) -> list[int]:
     temperature, top_k, top_p, min_p = truncation
     scores = scores / temperature

@@ -44,6 +44,16 @@ def test_a_seed_draws_what_transformers_draws_and_leaves_the_same_state(draw, cu
     assert torch.equal(ours.get_state(), theirs.get_state())
 
 
+@given(st.integers(0, 5), st.sampled_from([1, 3, 312, 4099]), st.integers(0, 700))
+def test_skipping_rows_leaves_the_state_that_drawing_them_does(rows, size, seed):
+    ours, theirs = (torch.Generator().manual_seed(seed) for _ in range(2))
+    for generator in (ours, theirs):
+        torch.rand(seed, generator=generator)
+    assert sampling.skip(rows, size, ours)
+    torch.multinomial(torch.ones(rows, size), 1, generator=theirs)
+    assert torch.equal(ours.get_state(), theirs.get_state())
+
+
 def test_the_native_draw_is_the_one_in_use(monkeypatch):
     sampling.draw(torch.zeros(1, 9), Truncation())
     monkeypatch.delattr(sampling, "draw_on_torch")
