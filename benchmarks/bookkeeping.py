@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any
 
 from kvpass.kernels.step import BLOCK_SIZE
-from kvpass.runtime.cache import lookup
+from kvpass.runtime.cache.lookup import Lookup
 from kvpass.runtime.cache.prefix_cache import PrefixCache
 from kvpass.runtime.request import Request
 
@@ -14,8 +14,7 @@ _BLOCKS_A_PROMPT, _PROMPTS_A_ROUND = 10, 50
 
 
 class _NoStorage:
-    def __init__(self) -> None:
-        self.block_bytes = {False: 1, True: 0}
+    windows, block_bytes, is_quantised, gives_back = (0,), ((1, 0),), False, True
 
     def reserve(self, *_: Any) -> None:
         pass
@@ -26,7 +25,7 @@ class _NoStorage:
 class _FullCache:
     def __init__(self, blocks: int) -> None:
         self._cache = PrefixCache(_NoStorage(), blocks, b"")
-        self._prompts = 0
+        self._lookup, self._prompts = Lookup(self._cache), 0
         self._kept = blocks // _BLOCKS_A_PROMPT // 2
         self._serve_new(blocks // _BLOCKS_A_PROMPT)
 
@@ -46,8 +45,7 @@ class _FullCache:
         for number in numbers:
             request = Request([number * 2654435761 % 2**32] * (_BLOCKS_A_PROMPT * BLOCK_SIZE))
             start = time.perf_counter()
-            lookup.reuse(self._cache, request)
-            self._cache.reserve(request, len(request.tokens))
+            self._lookup.attach(request)
             self._cache.advance(request, len(request.tokens))
             self._cache.release(request)
             seconds += time.perf_counter() - start

@@ -29,12 +29,11 @@ from kvpass.runtime.cache.compact.channels import Channels
 from kvpass.runtime.cache.compact.codec import Codec
 from kvpass.runtime.cache.compact.fitting import RATIO, Fit
 from kvpass.runtime.cache.compact.sampling import sample_kv
-from kvpass.runtime.cache.fingerprint import Fingerprint
 from kvpass.runtime.cache.index import Place
 from kvpass.runtime.cache.numerics import kernels_of
+from kvpass.runtime.cache.tiers.fingerprint import Fingerprint
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.request import Request
-from kvpass.runtime.scheduler import Batch
 from kvpass.system.sizes import format_size
 
 # As in llama-perplexity, a window's second half is scored. Compact KV is restored anew before each of these.
@@ -215,17 +214,17 @@ def _live(engine: Engine, trial: Trial) -> Tensor:
 def _restored(engine: Engine, codec: Codec, sizes: list[int], trial: Trial) -> Tensor:
     """Adds the sizes of the blocks' payloads to `sizes`."""
     with engine.exclusive() as cache:
-        payloads = list(map(codec.encode, cache.walk(trial.tokens, None, trial.scored[-1].start)[1]))
+        engine.lookup.attach(whole := Request(trial.tokens[: trial.scored[-1].start + 1]))
+        payloads = [codec.encode(entry) for entry in cache.release(whole, keep=False)]
     sizes += [] if trial.answers else map(len, payloads)
     logits = []
     for run in trial.scored:
-        request = Request(trial.tokens[: run.start + 1], is_private=True)
+        request = Request(trial.tokens[: run.start + 1], shared_tokens=0)
         with engine.exclusive() as cache:
             cache.attach(request)
-            cache.reserve(request, run.start)
-            restored = codec.decode(payloads[: run.start // BLOCK_SIZE], Place(0, is_long=False))
-            for block, packed in zip(request.blocks, restored, strict=True):
-                cache.storage.unpack(block, BLOCK_SIZE, packed)
+            cache.allocate(request, run.start)
+            for index, packed in enumerate(codec.decode(payloads[: run.start // BLOCK_SIZE], Place(0, 0))):
+                cache.storage.unpack(cache.blocks_of(request, index), False, BLOCK_SIZE, packed)
             cache.advance(request, run.start)
         logits.append(_continued(engine, request, trial, run))
     return torch.cat(logits)
@@ -233,16 +232,13 @@ def _restored(engine: Engine, codec: Codec, sizes: list[int], trial: Trial) -> T
 
 def _continued(engine: Engine, request: Request, trial: Trial, run: range) -> Tensor:
     """The logits at these positions, for a request that ends with the first of them."""
+    logits: list[Tensor] = []
+    request.logits_from, request.on_logits = run.start, lambda _, part: logits.append(part.clone())
     with engine.serving([request]):
         engine.run([request])
         request.tokens += trial.tokens[run.start + 1 : run.stop]
-        with engine.exclusive() as cache:
-            cache.reserve(request, run.stop)
-            cache.open_up_to(request, run.stop)
-            step = Batch([(request, run.stop)], {}).step()
-            logits = engine.decoder(dataclasses.replace(step, wanted=list(range(len(run) - 1))))
-            cache.advance(request, run.stop)
-        return torch.cat([request.logits[None], logits])
+        engine.run([request])
+    return torch.cat(logits)
 
 
 def _time_a_restore(model: PreTrainedModel, prompt: list[int]) -> None:

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import kvpass
 from benchmarks.prompts import read_text
 from kvpass.kernels.sealed import BITS
+from kvpass.runtime.texts import score
 
 _MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 
@@ -52,7 +53,7 @@ def _compare(source: str, windows: Tensor, formats: list[str | None]) -> None:
     engines = {kv: model.generate.current_engine() for kv, model in models.items()}
     divergences, losses = ({kv: [] for kv in formats} for _ in range(2))
     for window in windows:
-        logs = {kv: engine.score(window[:-1].tolist()).log_softmax(-1) for kv, engine in engines.items()}
+        logs = {kv: score(engine, window[:-1].tolist()).log_softmax(-1) for kv, engine in engines.items()}
         for kv, log in logs.items():
             divergences[kv].append(float((logs[None].exp() * (logs[None] - log)).sum(-1).mean()))
             losses[kv].append(-float(log.take_along_dim(window[1:, None], -1).mean()))

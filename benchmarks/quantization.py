@@ -22,6 +22,7 @@ from benchmarks.machine import Ceilings, describe_cpu, output_of
 from benchmarks.prompts import read_text
 from kvpass import quantizing
 from kvpass.quality.loss import Tally
+from kvpass.runtime.texts import score
 from kvpass.weights.awq import search
 
 _WINDOW = 512
@@ -50,7 +51,7 @@ class Bench:
     def logits(self, contestant: Generate) -> Tensor:
         """For the second half of each window, as llama-perplexity takes them."""
         engine = contestant.model.generate.current_engine()
-        return torch.cat([engine.score(window[:-1].tolist())[_WINDOW // 2 :] for window in self.windows])
+        return torch.cat([score(engine, window[:-1].tolist())[_WINDOW // 2 :] for window in self.windows])
 
     def quality(self, contestant: Generate) -> dict[str, Any]:
         logits = self.truth if contestant is self.full else self.logits(contestant)

@@ -121,14 +121,14 @@ def _mode_or_draft(value: Any) -> str | nn.Module:
     if is_model or (isinstance(value, str) and value in SPECULATION_MODES):
         return value
     if isinstance(name, str) and name:
-        if os.path.isdir(folder := os.path.expanduser(name)):  # noqa: PTH111, PTH112 (pathlib's own can raise)
-            return os.path.abspath(folder)  # noqa: PTH100
+        if os.path.exists(path := os.path.expanduser(name)):  # noqa: PTH110, PTH111 (pathlib's own can raise)
+            return os.path.abspath(path)  # noqa: PTH100
         # A bare word is likelier a misspelt mode than a model, and should not start a download.
         if isinstance(value, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
             return name
     raise KVPassError(
         f"speculate={value!r} is not supported. Valid values: {', '.join(map(repr, SPECULATION_MODES))}, "
-        "a draft model, its folder, or its name on the hub as 'owner/model'."
+        "a draft model, its folder or .gguf file, or its name on the hub as 'owner/model'."
     )
 
 

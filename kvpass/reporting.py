@@ -10,14 +10,6 @@ from kvpass.system.sizes import format_size
 
 _NEXT_LINE = "\n" + " " * 13
 _MOST_LINES = 8
-_ONLY_IF_ANY = (
-    "streamed_bytes",
-    "approximate_tokens",
-    "recomputed_tokens",
-    "restored_tokens",
-    "compact_blocks",
-    "compact_bytes",
-)
 
 
 @dataclass(frozen=True)
@@ -58,7 +50,7 @@ class Report:
     streamed_bytes: int = 0  # of the weights, which every step reads again
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self, dict_factory=without_idle_fields)
+        return dataclasses.asdict(self)
 
     def __str__(self) -> str:
         streamed = f", of which each step streams {format_size(self.streamed_bytes)}"
@@ -76,7 +68,3 @@ class Report:
             ]
             rows["reused"] = _NEXT_LINE.join(lines[:_MOST_LINES] + ["..."] * (len(lines) > _MOST_LINES))
         return "\n".join(["kvpass", *(f"  {name:<11}{value}" for name, value in rows.items())])
-
-
-def without_idle_fields(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {name: value for name, value in fields if value or name not in _ONLY_IF_ANY}

@@ -9,6 +9,7 @@ import torch
 
 import kvpass
 from kvpass.kernels.step import Step
+from kvpass.runtime.texts import score
 
 import tiny
 
@@ -71,7 +72,7 @@ def test_a_seed_draws_the_baselines_text_and_leaves_the_generator_alike():
 def test_a_tokens_bits_are_the_same_in_any_step(options):
     model, prompt = real(**options), tiny.text(600)
     text, alone = tiny.answer(model, prompt, new=50)
-    assert torch.equal(model.generate.current_engine().score(text)[599:-1], alone)
+    assert torch.equal(score(model.generate.current_engine(), text)[599:-1], alone)
     assert torch.equal(tiny.answer(model, prompt, new=50)[1], alone)
     assert tiny.reuse_of(model).tokens >= 576 and kvpass.report(model).last.steps < 25
     for chunk in (3, 20, 100):
@@ -125,7 +126,9 @@ def test_evicted_blocks_come_back_from_pinned_memory_and_then_from_disk(tmp_path
         kvpass.cache(model).flush()
         assert torch.equal(tiny.answer(model, tiny.text(200))[1], cold)
         assert (tiny.reuse_of(model).tokens, tiny.reuse_of(model).disk_tokens) == (199, from_disk)
-    assert all(block.is_pinned() for block in model.generate.current_engine()._cache.host._copies.values())
+    assert all(
+        block.is_pinned() for [block] in model.generate.current_engine().lookup.tiers[0]._copies.values()
+    )
 
 
 def test_threads_on_streams_of_their_own_get_the_same_bits_while_another_samples():

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 import kvpass
 from kvpass.kernels.cpu.variants import native_backends
+from kvpass.runtime.texts import score
 from kvpass.system.sizes import parse_size
 from kvpass.upstream.transformers_private import CACHE_ARGUMENT
 from kvpass.weights.dispatched import device_of
@@ -109,7 +110,7 @@ def assert_near(optimized, baseline, share):
     """The logits after every token of a text differ by at most this share of their spread."""
     ids = text(40)
     ours, theirs = (
-        optimized.generate.current_engine().score(ids),
+        score(optimized.generate.current_engine(), ids),
         baseline.forward(torch.tensor([ids], device=baseline.device)).logits[0].float(),
     )
     assert (ours - theirs).norm() <= share * theirs.norm()

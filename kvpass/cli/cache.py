@@ -12,7 +12,7 @@ from kvpass.cli.output import AsJson, show
 from kvpass.cli.prompting import Prompting, check_arguments
 from kvpass.errors import KVPassError
 from kvpass.options import Options
-from kvpass.runtime.cache.folder import Folder
+from kvpass.runtime.cache.tiers.folder import Folder
 from kvpass.system import home
 from kvpass.system.sizes import format_size
 

@@ -25,6 +25,7 @@ from kvpass.cli.output import warnings_as_lines
 from kvpass.errors import KVPassError
 from kvpass.options import Options
 from kvpass.quality.verification import lossy_parts
+from kvpass.runtime.texts import score
 from kvpass.text.prompts import encode
 
 # Open questions, as drafts would make an edit or a repeat several times faster.
@@ -162,7 +163,7 @@ def _perplexity(model: PreTrainedModel, windows: tuple[Tensor, ...], is_optimize
     engine = optimized_generate(model).current_engine() if is_optimized else None
 
     def loss_of(ids: Tensor) -> float:
-        logits = engine.score(ids.tolist()) if engine else model(ids[None], use_cache=False).logits[0]
+        logits = score(engine, ids.tolist()) if engine else model(ids[None], use_cache=False).logits[0]
         return float(cross_entropy(logits[:-1].float(), ids[1:], reduction="sum"))
 
     losses = [loss_of(window) for window in windows if len(window) > 1]

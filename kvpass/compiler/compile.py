@@ -27,6 +27,7 @@ from kvpass.runtime.cache.budget import SHARE_OF_FREE_MEMORY
 from kvpass.runtime.cache.sealed_plan import with_sealed_blocks
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.out_of_memory import reporting_memory
+from kvpass.runtime.parallel.decoder import ShardedDecoder
 from kvpass.runtime.parallel.setup import ranks_for, sample_of_weights
 from kvpass.runtime.streaming.rewrite import ONLY_THE_RING
 from kvpass.system import debug
@@ -122,10 +123,9 @@ def _checked_decoder(
     )
     with ranks.together("sharding a model", subject):
         with torch.inference_mode():
-            decoder = Decoder(
-                sealed, named_tensors(model), backend, model.device, most_kv_bytes, budget, ranks
-            )
-        (check := SelfCheck(model, decoder)).run(plan, tape, signature)
+            make = functools.partial(ShardedDecoder, ranks) if ranks.count > 1 else Decoder
+            decoder = make(sealed, named_tensors(model), backend, model.device, most_kv_bytes, budget)
+        (check := SelfCheck(model, decoder)).run(plan, tape, signature, ranks)
     decoder.recorded = signature, check.original_ops
     _free_what_was_left(model, has_cycles=False)
     return decoder

@@ -12,10 +12,12 @@ import torch
 from kvpass.errors import KVPassError
 from kvpass.hf.calls import check_salt
 from kvpass.hf.optimized import OptimizedGenerate
-from kvpass.reporting import without_idle_fields
-from kvpass.runtime.cache.disk import remove_files
 from kvpass.runtime.cache.prefix import count_tokens
+from kvpass.runtime.cache.tiers.disk import remove_files
 from kvpass.runtime.engine import Engine
+from kvpass.runtime.longrope import request_for
+from kvpass.runtime.setup import disk_of
+from kvpass.runtime.texts import warm
 from kvpass.system.sizes import format_size
 
 
@@ -42,7 +44,7 @@ class CacheStats:
     compact_bytes: int = 0  # their part of `memory_bytes`
 
     def to_dict(self) -> dict[str, int]:
-        return dataclasses.asdict(self, dict_factory=without_idle_fields)
+        return dataclasses.asdict(self)
 
     def __str__(self) -> str:
         memory = f"{format_size(self.memory_bytes)} of {format_size(self.memory_limit)}"
@@ -85,7 +87,7 @@ class CacheHandle:
                 "Warm a shorter text."
             )
         for prompt in prompts:
-            engine.warm(engine.request_for(prompt, cache_salt), pin)
+            warm(engine, prompt, cache_salt, pin)
 
     def unpin(self, ids: Any, *, cache_salt: str | None = None) -> bool:
         """Takes what `warm` was given, and returns whether that was pinned. Its KV stays until evicted."""
@@ -95,14 +97,14 @@ class CacheHandle:
             return False
         with engine.exclusive() as cache:
             unpinned = [
-                cache.unpin(prompt, engine.request_for(prompt, cache_salt).salt) for prompt in prompts
+                cache.pins.remove(request_for(engine.decoder.plan, p, salt=cache_salt)) for p in prompts
             ]
         return any(unpinned)
 
     def flush(self) -> None:
         """Waits until the KV of all finished calls is in `cache_dir`."""
-        if (engine := self._engine()) and engine.disk:
-            engine.disk.flush()
+        if disk := disk_of(self._engine()):
+            disk.flush()
 
     def clear(self, *, disk: bool = True) -> None:
         """Forgets all KV, pinned or not, and the texts that drafts draw on.
@@ -111,34 +113,27 @@ class CacheHandle:
         """
         (generate := self._generate()).speculation.forget_texts()
         if engine := self._engine():
-            engine.clear()
+            with engine.exclusive():
+                engine.scheduler.reset(keep=False)
         if disk and generate.options.cache_dir and generate.disk_names:
             remove_files(Path(generate.options.cache_dir), generate.disk_names)
 
     def stats(self) -> CacheStats:
         if (engine := self._engine()) is None:
             return CacheStats()
-        disk = engine.disk
-        on_disk = {"disk_bytes": disk.used_bytes(), "disk_limit": disk.folder.cap} if disk else {}
+        # Without the lock, as the disk's takes long.
+        of_tiers = {name: value for tier in engine.lookup.cache.tiers for name, value in tier.stats().items()}
         with engine.exclusive() as cache:
-            entries = list(cache.index)
+            entries = [entry for entry in cache.index if any(entry.blocks)]
             return CacheStats(
                 blocks=len(entries),
                 tokens=sum(count_tokens(entry.tokens) for entry in entries),
                 memory_bytes=cache.budget.used_bytes,
-                memory_limit=cache.budget.update_limit(),
-                pinned_bytes=cache.pinned_bytes,
-                prompt_tokens=cache.totals["all"],
-                reused_tokens=cache.totals["reused"],
-                disk_tokens=cache.totals["disk"],
-                approximate_tokens=cache.totals["approximate"],
-                evicted_blocks=cache.budget.evicted_blocks,
-                disk_errors=disk.errors if disk else 0,
-                host_bytes=cache.host.used_bytes if cache.host else 0,
-                host_limit=cache.host.limit_bytes if cache.host else 0,
-                compact_blocks=len(cache.compact or ()),
-                compact_bytes=cache.compact.used_bytes if cache.compact else 0,
-                **on_disk,
+                memory_limit=cache.budget.limit(),
+                pinned_bytes=cache.pins.nbytes,
+                evicted_blocks=cache.evicted_blocks,
+                **engine.lookup.totals,
+                **of_tiers,
             )
 
     def _engine(self) -> Engine | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.utils import cached_file
 
 from kvpass.compiler.compile import compile_model
@@ -16,8 +16,11 @@ from kvpass.hf.causal_lm import causal_lm_in
 from kvpass.hf.tracked_engine import TrackedEngine
 from kvpass.kernels.selection import choose_backend
 from kvpass.options import Options
-from kvpass.runtime.cache.setup import make_cache
 from kvpass.runtime.engine import Engine
+from kvpass.runtime.setup import make_engine
+from kvpass.weights.checkpoints.assembly import assemble, origin_of
+from kvpass.weights.checkpoints.opening import open_checkpoint
+from kvpass.weights.checkpoints.source import locate
 from kvpass.weights.conversion import formats_for, pack_weights
 from kvpass.weights.dispatched import device_of
 from kvpass.weights.matrices import matrices_of
@@ -57,7 +60,8 @@ class CompiledDraft:
 
     def clear(self) -> None:
         if engine := self._tracked.latest:
-            engine.clear()
+            with engine.exclusive():
+                engine.scheduler.reset(keep=False)
 
     def _compile_copy(self, target: PreTrainedModel) -> Engine | None:
         # Any later copy is of weights that have changed, and so are not the checkpoint's.
@@ -80,20 +84,17 @@ class CompiledDraft:
         except Unsupported as cause:
             self.obstacle = f"the draft model cannot be compiled: {cause}"
             return None
-        return Engine(decoder, make_cache(decoder, self._options))
+        return make_engine(decoder, self._options, note=lambda cause, consequence: None)
 
 
 def _load(name: str, device: torch.device) -> PreTrainedModel:
     try:
         # Loading may draw random numbers, and the program's seed must give the text that it gave before.
-        with torch.random.fork_rng(devices=[]):
-            model = AutoModelForCausalLM.from_pretrained(name, trust_remote_code=False, use_safetensors=True)
-    except Exception as error:
-        cause = next(iter(str(error).splitlines()), type(error).__name__)
-        raise KVPassError(
-            f"speculate={name!r} could not be loaded as a draft model: {cause} "
-            "Check the name, or load the model yourself and pass that."
-        ) from error
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.device("cpu"):
+            checkpoint = open_checkpoint(locate(name, None, None, trust_remote_code=False), None)
+            model = assemble(checkpoint, origin_of(checkpoint, keep_packed=True), will_pack=False)
+    except KVPassError as error:
+        raise KVPassError(f"speculate={name!r} could not be loaded as a draft model: {error}") from error
     with suppress(Exception):  # without it, the vocabularies are compared by size
         cached_file(name, "tokenizer.json")
     return model.to(device)

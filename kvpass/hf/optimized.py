@@ -25,9 +25,9 @@ from kvpass.options import Options
 from kvpass.reporting import Call, Report
 from kvpass.runtime.batching.batcher import Batcher
 from kvpass.runtime.batching.continuous import ContinuousBatcher
-from kvpass.runtime.cache.setup import make_engine
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.parallel.setup import check_shardable, keeps_weights_in_files, ranks_for
+from kvpass.runtime.setup import disk_of, make_engine
 from kvpass.system.sizes import parse_size
 from kvpass.weights.conversion import let_go_of_checkpoint, pack_weights
 from kvpass.weights.dispatched import device_of, is_offloaded
@@ -190,8 +190,8 @@ class OptimizedGenerate:
             note(f"there is no kernel for {', '.join(ops)}", "that part runs on torch")
         if backend == "torch" and self.options.backend == "auto":
             note(why_no_kernels(device), "the torch backend runs the model")
-        if (engine := make_engine(decoder, self.options, note)).disk:
-            self.disk_names.add(engine.disk.name)
+        if disk := disk_of(engine := make_engine(decoder, self.options, note)):
+            self.disk_names.add(disk.name)
         return engine
 
     def _loop_for(self, arguments: dict[str, Any], salt: str | None) -> EngineLoop | None:
@@ -212,10 +212,11 @@ class OptimizedGenerate:
         if config.guidance_scale not in (None, 1):
             note("the call sets guidance_scale", "its unconditional pass runs on the original code")
         speculator = self.speculation.for_call(engine, arguments, note)
-        return EngineLoop(engine, speculator, salt, calls.passed_cache(arguments), fall_back)
+        return EngineLoop(engine, self._ranks, speculator, salt, calls.passed_cache(arguments), fall_back)
 
 
 def _accelerated_call(progress: Progress, started: float) -> Call:
+    reuses = [request.reuse for request in progress.prompts if request.reuse]
     later_tokens = progress.new_tokens - progress.first_tokens
     tokens, since = (
         (later_tokens, progress.first_token_at) if later_tokens else (progress.new_tokens, started)
@@ -223,14 +224,14 @@ def _accelerated_call(progress: Progress, started: float) -> Call:
     return Call(
         accelerated=True,
         prompt_tokens=progress.prompt_tokens,
-        reused_tokens=sum(reuse.tokens for reuse in progress.reuse),
+        reused_tokens=sum(reuse.tokens for reuse in reuses),
         new_tokens=progress.new_tokens,
         steps=progress.steps,
         ttft_s=progress.first_token_at - started,
         tokens_per_s=tokens / (time.perf_counter() - since),
-        reuse=progress.reuse,
+        reuse=reuses,
         tokens_per_step=progress.rounds / progress.steps if progress.steps else None,
-        approximate_tokens=sum(reuse.approximate_tokens for reuse in progress.reuse),
+        approximate_tokens=sum(reuse.approximate_tokens for reuse in reuses),
     )
 
 

@@ -5,6 +5,8 @@ it comes back unchanged, finds those in its own.
 """
 
 from collections.abc import Sequence
+from itertools import chain, repeat
+from math import inf
 from typing import NamedTuple
 
 import torch
@@ -14,8 +16,10 @@ from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from kvpass.errors import Unsupported
+from kvpass.kernels.plan import Plan
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.request import Request
+from kvpass.runtime.texts import with_kv
 
 _RECEIPT = "kvpass_receipt"
 _MASKED = -1
@@ -35,22 +39,42 @@ def fill_cache(
     if mask is not None:
         is_token[:, : mask.shape[1]] = mask.to(device) > 0
 
-    def spread(rows: Sequence[Tensor]) -> Tensor:  # each [kv_heads, tokens, size]
-        if all(row.shape[1] == length for row in rows):
-            return torch.stack(tuple(rows))[:, :, start:]
-        tokens = torch.cat(tuple(rows), dim=1).transpose(0, 1)
-        dense = tokens.new_zeros(*is_token.shape, *tokens.shape[1:])
-        dense[is_token] = tokens
-        return dense.transpose(1, 2)[:, :, start:]
-
-    for layer in range(len(engine.decoder.plan.layers)):
-        keys, values = zip(*engine.read_kv(requests, layer), strict=True)
-        cache.update(spread(keys), spread(values), layer)
+    layers: list[list[Tensor]] = []  # keys and values, as [batch, kv_heads, columns, size]
+    for row, (request, kept) in enumerate(zip(requests, is_token[:, start:], strict=True)):
+        count = int(kept.sum())
+        columns = slice(len(kept) - count, None) if kept[len(kept) - count :].all() else kept
+        with with_kv(engine, request) as own:
+            for layer in range(len(engine.decoder.plan.layers)):
+                pair = engine.decoder.read_kv(layer, own.tables_of(request), request.computed)
+                if not row:
+                    with torch.inference_mode(False):  # as the caller may write to them
+                        layers.append(
+                            [x.new_zeros(len(requests), len(x), len(kept), x.shape[2]) for x in pair]
+                        )
+                for dense, values in zip(layers[layer], pair, strict=True):
+                    dense[row][:, columns] = values[:, request.computed - count :]
+    for layer in range(len(layers)):
+        cache.update(*layers[layer], layer)
+        layers[layer].clear()
     if type(cache) is DynamicCache and requests[0].embeddings is None:
         ids = torch.full(is_token.shape, _MASKED, device="cpu")
         ids[is_token.cpu()] = ids.new_tensor([token for request in requests for token in request.tokens])
         # Plain values, so that a copy of the cache is known too, and a saved one loads without kvpass.
         setattr(cache, _RECEIPT, (engine.name, _digest(cache), ids))
+
+
+def keeps_whole_text(cache: Cache, plan: Plan) -> bool:
+    """Whether it would keep KV from behind a layer's window."""
+    kept = [
+        own.sliding_window
+        if type(own) is DynamicSlidingWindowLayer and not getattr(own, "record_past", 0)
+        else inf
+        for own in cache.layers
+    ]
+    return any(
+        0 < layer.window < length
+        for layer, length in zip(plan.layers, chain(kept, repeat(inf)), strict=False)
+    )
 
 
 def whole_prompt(passed: PassedCache, engine: Engine, input_ids: Tensor, mask: Tensor | None) -> Tensor:

@@ -11,7 +11,8 @@ from kvpass.kernels.plan import Plan
 from kvpass.runtime.batching.batcher import Job
 from kvpass.runtime.cache.prefix import refined
 from kvpass.runtime.decoder import Decoder
-from kvpass.runtime.request import Request, Switch
+from kvpass.runtime.longrope import request_for
+from kvpass.runtime.request import Request
 from kvpass.upstream.transformers_private import CACHE_ARGUMENT
 
 _PLAIN_CALL = {"generation_config": GenerationConfig(use_cache=True)}
@@ -31,17 +32,17 @@ def requests_for(
     if config.return_dict_in_generate and config.use_cache and not decoder.matches_own_cache:
         raise Unsupported("return_dict_in_generate returns a cache, and this model's has a layout of its own")
 
+    lengths, switches = list(map(len, rows)), [dict[str, Any]()] * len(rows)
+    if plan.stable_length is not None and max(lengths) + growth > plan.stable_length:
+        switches = _switches(model, plan, lengths, columns, call)
     requests = []
-    for row in rows:
-        request = Request([0] * len(row), config.prefill_chunk_size, salt, len(row) + growth)
+    for row, switch in zip(rows, switches, strict=True):
+        fields = {"max_length": len(row) + growth, "max_step_tokens": config.prefill_chunk_size, **switch}
         if row.dim() == 1:
-            request.tokens, request.seeks_chunks = row.tolist(), True
+            requests.append(request_for(plan, row.tolist(), salt=salt, allows_chunks=True, **fields))
         else:
-            request.embeddings = row.detach()
-            request.salt = refined(salt, request.embeddings.float().contiguous().cpu().numpy().data)
-        requests.append(request)
-    if plan.stable_length is not None and max(map(len, rows)) + growth > plan.stable_length:
-        _set_switches(model, plan, requests, columns.shape[1], call)
+            own = refined(salt, row.detach().float().contiguous().cpu().numpy().data)
+            requests.append(request_for(plan, [0] * len(row), salt=own, embeddings=row.detach(), **fields))
     return requests
 
 
@@ -66,24 +67,20 @@ def _unpadded(columns: Tensor, mask: Tensor | None, plan: Plan) -> list[Tensor]:
     return [row[keep] for row, keep in zip(columns, kept.to(columns.device), strict=True)]
 
 
-def _set_switches(
-    model: PreTrainedModel, plan: Plan, requests: list[Request], columns: int, call: dict[str, Any]
-) -> None:
+def _switches(
+    model: PreTrainedModel, plan: Plan, lengths: list[int], columns: Tensor, call: dict[str, Any]
+) -> list[dict[str, Any]]:
     """All rows switch in the step in which the longest passes the stable length."""
     config, cache = call["generation_config"], call.get(CACHE_ARGUMENT)
-    left = (plan.stable_length or 0) - max(len(request.tokens) for request in requests)
+    left = (plan.stable_length or 0) - max(lengths)
     # In these the original has parts of the prompt, or of the reply, from before the switch.
     is_in_parts = config.prefill_chunk_size or (cache is not None and cache.get_seq_length())
-    if not plan.last_position or is_in_parts or (left >= 0 and requests[0].embeddings is not None):
+    if not plan.last_position or is_in_parts or (left >= 0 and columns.dim() == 3):
         raise Unsupported(
             f"the text may pass {plan.stable_length} tokens, where the model rescales its positions"
         )
-    starts_over = left < 0 or not config.use_cache or _drops_cache(model, columns + left + 1)
-    for request in requests:
-        if left < 0:
-            request.make_long()
-        else:
-            request.switch = Switch(len(request.tokens) + left, starts_over)
+    starts_over = left < 0 or not config.use_cache or _drops_cache(model, columns.shape[1] + left + 1)
+    return [{"switch": max(0, length + left), "starts_over": starts_over} for length in lengths]
 
 
 def _drops_cache(model: PreTrainedModel, columns: int) -> bool:

@@ -11,8 +11,9 @@ from transformers import DynamicCache, PreTrainedModel
 
 from kvpass.errors import KVPassError
 from kvpass.hf.optimized import OptimizedGenerate
-from kvpass.hf.returned_cache import fill_cache
+from kvpass.hf.returned_cache import fill_cache, keeps_whole_text
 from kvpass.runtime.engine import Engine
+from kvpass.runtime.texts import AllLogits
 from kvpass.upstream.torch_private import CallInterceptor, global_forward_hooks, is_being_traced
 from kvpass.upstream.transformers_private import CACHE_ARGUMENT, has_causal_lm_loss
 
@@ -66,15 +67,18 @@ def _scored(model: PreTrainedModel, given: dict[str, Any]) -> Any:
     ):
         return None
 
-    requests = [engine.request_for(row, is_private=True) for row in ids.tolist()]
-    fields: dict[str, Any] = {}
-    with engine.serving(requests):
-        logits = engine.all_logits(requests, min(length, given.get("logits_to_keep") or length), output.dtype)
-        if use_cache:
-            fields[CACHE_ARGUMENT] = cache = DynamicCache(config=model.config.get_text_config(decoder=True))
-            fill_cache(cache, engine, requests, None, length)
+    scored = AllLogits(engine, ids.tolist(), min(length, given.get("logits_to_keep") or length), output.dtype)
+    cache = DynamicCache(config=model.config.get_text_config(decoder=True)) if use_cache else None
+    keeps_all_kv = cache is not None and keeps_whole_text(cache, engine.decoder.plan)
+    for request in scored.requests:
+        request.keeps_all_kv = keeps_all_kv
+    with engine.serving(scored.requests):
+        engine.run(scored.requests)
+        logits = scored.tensor
+        if cache is not None:
+            fill_cache(cache, engine, scored.requests, None, length)
         loss = None if labels is None else _loss(model, logits, labels)
-    result = output.kind(loss=loss, logits=logits, **fields)
+    result = output.kind(loss=loss, logits=logits, **{CACHE_ARGUMENT: cache} if use_cache else {})
     return result if given.get("return_dict", model.config.return_dict) else result.to_tuple()
 
 

@@ -11,7 +11,7 @@ from kvpass.hf.draft_models import CompiledDraft
 from kvpass.options import Options
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.speculation.draft_model import DraftModel
-from kvpass.runtime.speculation.speculator import Experience, Speculator, drafters_without_a_model
+from kvpass.runtime.speculation.speculator import DraftHistory, Speculator, default_drafters
 from kvpass.system import forks
 from kvpass.weights.origin import Origin
 
@@ -28,7 +28,7 @@ class Speculation:
         self.start_afresh()
 
     def start_afresh(self) -> None:
-        self._experience = Experience([] if self._options.speculate == "off" else drafters_without_a_model())
+        self._history = DraftHistory([] if self._options.speculate == "off" else default_drafters())
 
     def forget_texts(self) -> None:
         self.start_afresh()
@@ -61,10 +61,10 @@ class Speculation:
         draft_engine = draft.engine() if draft else None
         if draft and draft_engine is None:
             note(draft.obstacle, "the call goes on without it")
-        if draft_engine is None and not self._experience.drafters:
+        if draft_engine is None and not self._history.drafters:
             return None
         more_drafters = [DraftModel(draft_engine)] if draft_engine else []
-        return Speculator(engine, self._experience, more_drafters, in_lockstep)
+        return Speculator(engine.decoder, self._history, more_drafters, in_lockstep)
 
     def _own_draft(self) -> CompiledDraft | None:
         with self._lock:

@@ -11,6 +11,7 @@ from kvpass.compiler.capture.obstacles import obstacle_in
 from kvpass.compiler.compile import runs_as_compiled
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.parallel.ranks import ALONE, Ranks
+from kvpass.runtime.setup import disk_of
 from kvpass.system import forks
 from kvpass.system.garbage import collection_paused
 from kvpass.weights.dispatched import offloaded_files, offloaded_values
@@ -94,7 +95,7 @@ class TrackedEngine:
         return True
 
     def _has_weights(self, weights: list[Tensor]) -> bool:
-        if self.latest and self.latest.disk and self.latest.disk.fingerprint.is_stale:
+        if (disk := disk_of(self.latest)) and disk.fingerprint.is_stale:
             return False
         return self._watch is not None and self._watch.holds(weights)
 

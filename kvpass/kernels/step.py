@@ -25,9 +25,7 @@ class Step:
     sealed_blocks: list[list[int]] = field(default_factory=list)
     # With drafts: for each draft token the row that it follows, and -1 for every other token.
     parents: list[int] = field(default_factory=list)
-    # These two are the decoder's to apply. Its texts are past the plan's stable length:
-    is_long: bool = False
-    # From each of these rows on, [tokens, width] in the place of what the ids would give.
+    # For the decoder: from each of these rows on, [tokens, width] in the place of what the ids would give.
     embeddings: list[tuple[int, Tensor]] = field(default_factory=list)
     # The row of the position table that each token reads. If empty, the positions.
     table_rows: list[int] = field(default_factory=list)

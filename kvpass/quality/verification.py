@@ -17,6 +17,7 @@ from kvpass.hf.causal_lm import causal_lm_in
 from kvpass.kernels.interpreter import NARROW_DTYPES
 from kvpass.quality.baselines import before_rounding, in_fp32, rounded_by_kvpass
 from kvpass.quality.loss import Tally, divergence
+from kvpass.runtime.texts import score
 from kvpass.text.prompts import Prompt, encode
 from kvpass.weights.dispatched import device_of
 from kvpass.weights.packed_tensor import format_of
@@ -158,7 +159,7 @@ def verify(
             truth = _logits_of(exact, ours.sequences).to(logits)
             if losses:
                 lost = divergence(logits, truth[-len(logits) :])
-                tally += Tally.of(engine.score(ours.sequences[0, :-1].tolist()), truth, ids[0, 1:])
+                tally += Tally.of(score(engine, ours.sequences[0, :-1].tolist()), truth, ids[0, 1:])
             else:
                 # transformers' own 16-bit run sets the bar, whatever dtype a given baseline has.
                 rounded = _logits_of(generate.model, ours.sequences).to(logits)

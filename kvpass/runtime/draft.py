@@ -1,8 +1,13 @@
 """Tokens that may come next, as the engine verifies them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
 
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from kvpass.runtime.request import Request
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ class Draft:
 
 
 @dataclass(frozen=True)
-class Verified:
+class VerifiedDraft:
     """A draft after its step. Its owner chooses tokens as ever, and those in the tree need no step."""
 
     draft: Draft
@@ -45,3 +50,16 @@ class Verified:
         if len(tokens) != self.start + len(self.path) + 1:
             return None
         return self.draft.child(self.path[-1], tokens[-1])
+
+
+class Proposer(Protocol):
+    """Where speculation meets the scheduler."""
+
+    def propose(self, requests: Sequence["Request"]) -> Sequence[Draft]:
+        """A draft for each, or none at all. They have one pending token each, and run in the next step."""
+
+    def observe(self, requests: Sequence["Request"], was_alone: bool) -> None:
+        """After that step, which may have had other rows too."""
+
+    def finish(self, requests: Sequence["Request"]) -> None:
+        """They have been removed from the engine."""

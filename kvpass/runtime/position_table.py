@@ -18,63 +18,57 @@ _RUN = 256
 MOST_POSITIONS = 1 << 24
 
 
-class PositionRows:
-    """If the plan has a `last_position`, there is a second table, for texts past its stable length."""
+def second_table_start(plan: Plan) -> int:
+    """The row where the table for texts past the stable length begins, or 0 if the plan has none."""
+    return -(-(plan.stable_length or 0) // _RUN) * _RUN if plan.last_position else 0
 
+
+class PositionRows:
     def __init__(
         self, backend: Backend, constants: Mapping[Slot, Tensor], all_constants: Mapping[Slot, Any]
     ) -> None:
         """`constants` are those that the table's program reads, on the CPU."""
         self._backend = backend
         self._table = backend.plan.position_table
-        self._constants = {False: dict(constants)}
-        if backend.plan.last_position:
+        self._second = second_table_start(backend.plan)
+        self._constants = self._later_constants = constants
+        if self._second:
             changed = past_the_switch(backend.plan, all_constants, backend.device)
-            self._constants[True] = {slot: changed.get(slot, t).cpu() for slot, t in constants.items()}
+            self._later_constants = {slot: changed.get(slot, t).cpu() for slot, t in constants.items()}
         width = self._table.width if self._table else 0
-        self._rows = dict.fromkeys(
-            self._constants, torch.empty(0, width, dtype=torch.float32, device=backend.device)
-        )
-        self._bound: Tensor | None = None
+        # Those computed so far. Any thread may read them.
+        self.rows = torch.empty(0, width, dtype=torch.float32, device=backend.device)
+        self._bound_rows = 0 if self._table else 2 * MOST_POSITIONS
         self.end = MOST_POSITIONS  # the first position that the model has no row for
         if self._table and not self._exists(MOST_POSITIONS - 1):
             self.end = bisect_left(
                 range(MOST_POSITIONS), True, key=lambda position: not self._exists(position)
             )
 
-    def reserve(self, positions: int, is_long: bool = False) -> None:
+    def reserve(self, count: int) -> None:
         """Binds a table that has so many rows."""
-        if self._table is None:
+        if count <= self._bound_rows:
             return
-        if positions > (known := len(rows := self._rows[is_long])):
-            starts = range(known, min(max(positions, 2 * known), self.end), _RUN)
-            runs = [self._compute(start, min(start + _RUN, self.end), is_long) for start in starts]
-            rows = self._rows[is_long] = torch.cat([rows, *(run.to(rows.device) for run in runs)])
-        if rows is not self._bound:
-            self._bound = None  # if this is interrupted, the next step binds again
-            self._backend.bind(self._table.slot, rows)
-            self._bound = rows
+        assert self._table is not None
+        known, end = len(self.rows), self._second + self.end
+        starts = range(known, min(max(count, 2 * known), end), _RUN)
+        runs = [self._compute(start, min(start + _RUN, end)).to(self.rows.device) for start in starts]
+        self.rows, self._bound_rows = torch.cat([self.rows, *runs]), 0  # in case this is interrupted
+        self._backend.bind(self._table.slot, self.rows)
+        self._bound_rows = len(self.rows)
 
-    def rows(self, positions: int, is_long: bool) -> Tensor:
-        """At least so many, if there is a table."""
-        self.reserve(positions, is_long)
-        return self.computed(is_long)
-
-    def computed(self, is_long: bool) -> Tensor:
-        """The rows so far. Any thread may ask."""
-        return self._rows[is_long]
-
-    def _compute(self, start: int, end: int, is_long: bool = False) -> Tensor:
+    def _compute(self, start: int, end: int) -> Tensor:
         # On the CPU, where a position past a learned table raises and does not poison the device.
         assert self._table is not None
-        values: dict[Slot, Any] = dict(self._constants[is_long])
-        values[self._backend.plan.positions] = torch.arange(start, end, device="cpu")[:, None]
+        first = self._second * (start >= self._second)
+        values: dict[Slot, Any] = dict(self._later_constants if first else self._constants)
+        values[self._backend.plan.positions] = torch.arange(start - first, end - first, device="cpu")[:, None]
         interpret(self._table.program, values, torch.device("cpu"))
         return values[self._table.rows]
 
     def _exists(self, position: int) -> bool:
         try:
-            self._compute(position, position + 1)
+            self._compute(self._second + position, self._second + position + 1)
         except (IndexError, RuntimeError):
             return False
         return True

@@ -1,129 +1,231 @@
-"""Decides which tokens go into the next step. Plain integers throughout."""
+"""Decides what goes into each step, and takes its results. When KV runs out, the youngest give way."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Sequence
 
-from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
-from kvpass.runtime.cache.prefix import Salt
-from kvpass.runtime.draft import Draft
+from torch import Tensor
+
+from kvpass.kernels.step import BLOCK_SIZE, blocks_for
+from kvpass.runtime.batch import Batch, first_wanted
+from kvpass.runtime.cache.budget import Shortage
+from kvpass.runtime.cache.capacity import fits_alone, out_of_room
+from kvpass.runtime.cache.lookup import Lookup
+from kvpass.runtime.draft import Draft, VerifiedDraft
+from kvpass.runtime.policy import Policy
 from kvpass.runtime.request import Request
 
-# Enough to keep prefill bound by arithmetic, and few enough that Ctrl-C and other requests wait little.
-STEP_TOKENS = 512
 # Waiting for another request's KV can add a step, which costs about as much as computing this many tokens.
 _WORTH_A_WAIT = 8
 
 
-@dataclass(frozen=True)
-class Batch:
-    ends: list[tuple[Request, int]]  # each request, and how many of its tokens are computed afterwards
-    drafts: dict[Request, Draft]  # of some that reach their last token
-
-    @property
-    def finishing(self) -> dict[Request, int]:
-        """Those that reach their last token, in the order of the wanted rows, and how many each has."""
-        return {request: self._nodes(request) for request, end in self.ends if end == len(request.tokens)}
-
-    def step(self) -> Step:
-        """The requests must have blocks up to their ends, and for their drafts."""
-        step = Step([], [], [], [], [], is_long=any(request.is_long for request, _ in self.ends))
-        for request, end in self.ends:
-            first, nodes = len(step.token_ids), self._nodes(request)
-            step.token_ids.extend(request.tokens[request.computed : end])
-            step.positions.extend(range(request.computed, end))
-            if request.embeddings is not None and request.computed < len(request.embeddings):
-                step.embeddings.append((first, request.embeddings[request.computed : end]))
-            step.parents.extend([-1] * (end - request.computed))
-            last = len(step.token_ids) - 1
-            if draft := self.drafts.get(request):
-                step.token_ids.extend(draft.tokens[1:])
-                step.positions.extend(end - 1 + depth for depth in draft.depths[1:])
-                step.parents.extend(last + parent for parent in draft.parents[1:])
-            step.lengths.append(len(step.token_ids) - first)
-            exact, sealed = request.tables(end - 1 + nodes)
-            step.blocks.append(exact)
-            step.sealed_blocks.append(sealed)
-            if end == len(request.tokens):
-                step.wanted.extend(range(last, last + nodes))
-        return step
-
-    def _nodes(self, request: Request) -> int:
-        return len(self.drafts[request].tokens) if request in self.drafts else 1
-
-
-def lightest(prompts: Sequence[Request]) -> Request:
-    """The shortest of the sender who has least to compute. Many short prompts weigh as one long one."""
-    load: Counter[Salt] = Counter()
-    for request in prompts:
-        load[request.scope] += request.pending
-    return min(prompts, key=lambda request: (load[request.scope], request.pending))
-
-
 class Scheduler:
-    def __init__(self, step_tokens: int = STEP_TOKENS) -> None:
-        self.step_tokens = step_tokens
-        self._requests: dict[Request, None] = {}
-        self.was_long = False  # the latest step's position table
+    """A request is queued from its arrival until it is ready. It keeps its KV until it is removed."""
+
+    def __init__(self, lookup: Lookup, step_tokens: int) -> None:
+        self.arrivals: deque[Request] = deque()  # any thread may append
+        self.preemptions = 0
+        self._lookup, self._cache, self._step_tokens = lookup, lookup.cache, step_tokens
+        self._waiting: OrderedDict[Request, None] = OrderedDict()  # with no KV
+        self._running: dict[Request, None] = {}
+        self._is_full = False  # from a shortage until a request leaves
+        self._drafts_overflowed = False
 
     def __contains__(self, request: Request) -> bool:
-        return request in self._requests
-
-    def admit(self, request: Request) -> None:
-        """The request must have blocks for all its tokens."""
-        self._requests[request] = None
-
-    def remove(self, request: Request) -> None:
-        self._requests.pop(request, None)
-
-    def clear(self) -> None:
-        self._requests.clear()
+        return request in self._running or request in self._waiting
 
     @property
-    def pending(self) -> int:
-        return sum(request.pending for request in self._requests)
+    def is_empty(self) -> bool:
+        return not (self._cache.paths or self._waiting)
 
-    def will_compute_more_of(self, request: Request, cached: int) -> bool:
-        """Whether the request had better wait, as others are about to compute what it needs next."""
+    def schedule(self, policy: Policy) -> Batch:
+        batch = Batch({})
+        if self._take_arrivals():
+            if self._waiting:
+                self._admit(policy)
+            for request, count in list(policy.shares(self._running, self._step_tokens)):
+                if request in self._running:
+                    self._add_tokens(batch, request, count)
+            if batch.ends and not self._drafts_overflowed:
+                self._add_drafts(batch)
+        return batch
+
+    def commit(self, batch: Batch, logits: Tensor) -> None:
+        """The logits may be overwritten afterwards."""
+        # A draft token whose KV overflows can spoil its neighbours' sums, so the step is repeated without.
+        self._drafts_overflowed = len(logits) > len(batch.ends) and bool(
+            batch.drafts and logits[:, 0].isnan().any()
+        )
+        if self._drafts_overflowed:
+            return
+        row = 0
+        for request, end in batch.ends.items():
+            start = first_wanted(request, end)
+            if request.on_logits and max(start, request.logits_from) < end:
+                request.on_logits(start, logits[row : row + end - start])
+                request.logits_from = end
+            row += end - start
+            self._cache.advance(request, end)
+            if end < len(request.tokens):
+                continue
+            request.steps += request.logits is not None
+            if draft := batch.drafts.get(request):
+                nodes = logits[row - 1 : (row := row + len(draft.tokens) - 1)].clone()
+                request.verified, request.logits = VerifiedDraft(draft, end - 1, nodes), nodes[0]
+            else:
+                request.logits = logits[row - 1].clone()
+            del self._running[request]
+        for proposer, requests in batch.proposers.items():
+            proposer.observe(requests, was_alone=len(requests) == len(batch.ends))
+        # Last, as their owners then go on with them.
+        for request in batch.ends:
+            request.is_ready = request not in self._running
+
+    def remove(self, requests: Iterable[Request], keep: bool = True) -> None:
+        self._take_arrivals()
+        for request in requests:
+            self._running.pop(request, None)
+            self._waiting.pop(request, None)
+            self._cache.release(request, keep)
+        self._is_full = False
+
+    def _preempt(self, request: Request) -> None:
+        """Its KV stays cached until the room is needed. What is lost is computed again."""
+        self.preemptions += request.logits is not None
+        self._cache.release(request)
+        if request in self._running:
+            del self._running[request]
+            self._waiting[request] = None
+            self._waiting.move_to_end(request, last=False)
+
+    def make_room(self, requests: Sequence[Request]) -> None:
+        """For others that wait: ends all drafts, or with none preempts the youngest eighth of these."""
+        has_drafts = any(request.verified for request in self._cache.paths)
+        self._end_drafts()
+        for request in (
+            () if has_drafts else sorted(requests, key=lambda r: r.arrival)[len(requests) * 7 // 8 :]
+        ):
+            self._preempt(request)
+        self._is_full = False
+
+    def reset(self, keep: bool) -> None:
+        """Resets the cache too. Whoever still waits for logits has to add the request again."""
+        self._running, self._waiting, self._is_full = {}, OrderedDict(), False
+        self._cache.reset(keep)
+
+    def _take_arrivals(self) -> bool:
+        """False if one is refused, so that its owner hears of that before any work is done."""
+        is_sound = True
+        while self.arrivals:
+            request = self.arrivals.popleft()
+            self._cache.keep_draft(request)
+            request.before_scheduling(self._cache)
+            if not request.pending:
+                request.is_ready = True
+            elif request in self._cache.paths:
+                self._running[request] = None
+            elif fits_alone(self._cache, request, len(request.tokens)):
+                self._waiting[request] = None
+            else:
+                self._refuse(request)
+                is_sound = False
+        return is_sound
+
+    def _admit(self, policy: Policy) -> None:
+        cache, room = self._cache, self._step_tokens - sum(request.pending for request in self._running)
+        admitted: list[Request] = []
+        for seen, request in enumerate(self._waiting):
+            if (self._is_full and cache.paths) or (room <= 0 and not policy.admits_eagerly):
+                break
+            if seen - len(admitted) >= self._step_tokens:  # so many had better wait
+                break
+            if self._had_better_wait(request):
+                continue
+            try:
+                self._lookup.attach(request)
+            except Shortage:
+                cache.release(request, keep=False)
+                self._is_full = True
+                if cache.paths:
+                    break
+                self._refuse(request)
+            else:
+                self._running[request], self._is_full = None, False
+                room -= request.pending
+            admitted.append(request)
+        for request in admitted:
+            del self._waiting[request]
+
+    def _had_better_wait(self, request: Request) -> bool:
+        """Whether others are about to compute what it needs next."""
+        if not (self._running and request.shared_tokens) or self._cache.fingerprint is None:
+            return False
+        cached = self._lookup.tokens_in_memory(request)
         soon, block_end = cached + _WORTH_A_WAIT, blocks_for(cached + 1) * BLOCK_SIZE
         return soon < len(request.tokens) and any(
             other.salt == request.salt
             and other.computed < (end := soon if other.client == request.client else block_end)
-            and end < len(request.tokens)
+            and end < min(len(request.tokens), other.shared_tokens)
             and other.tokens[cached:end] == request.tokens[cached:end]
             and other.tokens[:cached] == request.tokens[:cached]
-            for other in self._requests
+            for other in self._running
         )
 
-    def next_batch(
-        self,
-        spare_blocks: int = 0,
-        drafts: Mapping[Request, Draft] | None = None,
-        open_room: int | None = None,
-    ) -> Batch:
-        """Changes nothing, so an interrupted step is simply scheduled again.
+    def _allocate(self, request: Request, end: int) -> None:
+        try:
+            self._cache.allocate(request, end, len(request.tokens))
+        except Shortage:
+            self._end_drafts()
+            self._cache.allocate(request, end, len(request.tokens))
 
-        With quantised KV, each further block that a request enters takes one of the spare ones.
-        `open_room` is the step's size where the requests are different users', who each wait for their own.
-        """
-        ends: list[tuple[Request, int]] = []
-        room = min(self.step_tokens, open_room or self.step_tokens)
-        # A step has one position table, so the two take turns.
-        requests = [r for r in self._requests if r.is_long != self.was_long] or list(self._requests)
-        # Decoding requests first: a long prompt must not stall them, nor the lightest prompt.
-        prompts = [request for request in requests if request.pending > 1] if open_room else []
-        short = lightest(prompts) if prompts else None
-        for request in sorted(requests, key=lambda request: (request.pending > 1, request is not short)):
-            spared = min(prompts[0].pending, room // 2) if request is short and short is not prompts[0] else 0
-            end = request.computed + min(request.pending, request.chunk or room, room - spared)
-            if request.switch and not request.is_long:
-                end = min(end, request.switch.position)
-            if request.open_blocks:
-                opened = request.first_open + len(request.open_blocks)
-                end = min(end, (opened + spare_blocks) * BLOCK_SIZE)
-                spare_blocks -= max(0, blocks_for(end) - opened)
-            if end > request.computed:
-                ends.append((request, end))
-                room -= end - request.computed
-        drafts = drafts or {}
-        return Batch(ends, {r: drafts[r] for r, end in ends if r in drafts and end == len(r.tokens)})
+    def _end_drafts(self) -> None:
+        """Their room goes first. Their requests compute again what they lose."""
+        for request in self._cache.paths:
+            self._cache.keep_draft(request)
+
+    def _add_tokens(self, batch: Batch, request: Request, count: int) -> None:
+        """As many as have room. If none has, it waits for the older requests, or preempts the youngest."""
+        cache, end = self._cache, request.computed + count
+        while request not in batch.ends:
+            try:
+                self._allocate(request, end)
+                batch.ends[request] = end
+            except Shortage:
+                if (fewer := (end - 1) // BLOCK_SIZE * BLOCK_SIZE) > request.computed:
+                    end = fewer
+                    continue
+                self._is_full = True
+                others = (other for other in cache.paths if other is not request)
+                youngest = max(others, key=lambda other: other.arrival, default=None)
+                if youngest is None or not fits_alone(cache, request, len(request.tokens)):
+                    return self._refuse(request)
+                if youngest.arrival < request.arrival:
+                    return None
+                self._preempt(youngest)
+                batch.ends.pop(youngest, None)
+        return None
+
+    def _refuse(self, request: Request) -> None:
+        self._running.pop(request, None)
+        self._cache.release(request)
+        request.error, request.is_ready = out_of_room(self._cache, [request]), True
+
+    def _add_drafts(self, batch: Batch) -> None:
+        for request in batch.ends:
+            # A step with a prompt in it is bound by arithmetic, so draft tokens would not come cheap.
+            if request.logits is None or request.pending > 1:
+                batch.proposers.clear()
+                return
+            if request.proposer:
+                batch.proposers.setdefault(request.proposer, []).append(request)
+        for proposer, requests in batch.proposers.items():
+            for request, draft in zip(requests, proposer.propose(requests), strict=False):
+                batch.drafts[request] = self._with_room(request, draft)
+
+    def _with_room(self, request: Request, draft: Draft) -> Draft:
+        """A draft evicts nothing. Short of its block's last slot it needs no more room."""
+        length = len(request.tokens)
+        try:
+            self._cache.allocate(request, length - 1 + len(draft.tokens), evicts=False)
+        except Shortage:
+            return draft.cut(max(1, min(len(draft.tokens), blocks_for(length) * BLOCK_SIZE - length)))
+        return draft

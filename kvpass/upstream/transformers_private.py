@@ -105,6 +105,12 @@ def pad_token(config: GenerationConfig) -> Tensor | None:
     return config._pad_token_tensor
 
 
+def beam_filler(config: GenerationConfig) -> int:
+    """What a beam search puts after the shorter of its results."""
+    ends = config._eos_token_tensor
+    return -1 if ends is None else int(config._pad_token_tensor or ends[0])
+
+
 def has_causal_lm_loss(model: PreTrainedModel) -> bool:
     """Whether it is transformers' mean cross entropy of each next token."""
     return model.loss_function is ForCausalLMLoss

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import kvpass
+from kvpass.runtime.texts import score
 
 import tiny
 
@@ -58,7 +59,7 @@ def test_a_forked_beam_has_the_bits_of_its_text_alone(kv, reuse):
     model, _ = tiny.pair(options={"kv": kv, "reuse": reuse, "strict": True})
     output = search(model, tiny.prompts(120), max_new_tokens=80, num_return_sequences=3, **DETAILS)
     for text, rows in zip(output.sequences, output.beam_indices, strict=True):
-        alone = model.generate.current_engine().score(text[:-1].tolist())[119:]
+        alone = score(model.generate.current_engine(), text[:-1].tolist())[119:]
         assert torch.equal(
             torch.stack([step[row] for step, row in zip(output.logits, rows, strict=True)]), alone
         )
@@ -71,8 +72,7 @@ def test_beams_share_their_prompt_and_leave_little_behind():
     last, stats = kvpass.report(optimized).last, kvpass.cache(optimized).stats()
     assert (last.prompt_tokens, last.new_tokens, last.steps) == (645, 12, 11)
     assert (stats.prompt_tokens, stats.evicted_blocks) == (645, 0)
-    with pytest.raises(kvpass.KVPassError, match="Raise cache_memory"):
-        search(optimized, prompt, num_beams=8)
+    assert torch.equal(*(search(model, prompt, num_beams=8) for model in (optimized, baseline)))
     with optimized.generate.current_engine().exclusive() as cache:
         assert cache.budget.held_bytes == 0
 

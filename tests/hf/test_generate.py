@@ -108,7 +108,7 @@ def test_no_work_is_spent_on_padding_or_finished_rows(monkeypatch):
     models, sizes = tiny.pair(options={"speculate": "off"}), []
     original = Decoder.__call__
     monkeypatch.setattr(
-        Decoder, "__call__", lambda d, step, times: sizes.append(len(step.token_ids)) or original(d, step)
+        Decoder, "__call__", lambda d, step: sizes.append(len(step.token_ids)) or original(d, step)
     )
     models[0].generate(**BATCH, max_new_tokens=9, stopping_criteria=[Witness()], eos_token_id=2)
     assert sizes == [11 + 3 + 70, 3, 2, 1]

@@ -55,7 +55,7 @@ def test_a_plain_call_runs_on_the_kernels(steps, kind, settings, call):
 
 
 @pytest.mark.parametrize("kv", tiny.KV_FORMATS)
-@pytest.mark.parametrize(("length", "sizes"), [(200, [400, 200]), (700, [512, 188] * 3)])
+@pytest.mark.parametrize(("length", "sizes"), [(200, [512, 88]), (700, [512] * 4 + [52])])
 def test_long_texts_come_in_steps_with_the_bits_that_generate_sees(steps, kv, length, sizes):
     optimized, _ = tiny.pair(options={"kv": kv})
     ids = tiny.prompts(*[length] * 3)["input_ids"]

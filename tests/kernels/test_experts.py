@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import kvpass
+from kvpass.runtime.texts import score
 from kvpass.weights.packed_tensor import PackedTensor
 
 import tiny
@@ -45,13 +46,13 @@ def test_every_backend_gives_the_baselines_logits(backend):
 def test_experts_that_no_token_chooses_are_never_read():
     optimized, baseline = tiny.pair(**QWEN | {"num_experts": 16}, options={"strict": True})
     engine, ids = optimized.generate.current_engine(), tiny.text(3)
-    before = engine.score(ids)
+    before = score(engine, ids)
     routed = baseline(torch.tensor([ids]), output_router_logits=True).router_logits
     for layer, scores in zip(optimized.model.layers, routed, strict=True):
         idle = sorted(set(range(16)) - set(scores.topk(3).indices.flatten().tolist()))
         for stack in stacks_of(layer):
             stack.data[idle] = torch.nan
-    assert torch.equal(engine.score(ids), before)
+    assert torch.equal(score(engine, ids), before)
 
 
 def test_a_router_with_groups_runs_partly_on_torch_beside_latent_attention():

@@ -9,6 +9,7 @@ import torch
 import kvpass
 from kvpass.compiler.compile import compile_model
 from kvpass.kernels.step import Step
+from kvpass.runtime.texts import score
 
 import tiny
 
@@ -39,7 +40,7 @@ def test_a_16_bit_model_is_at_least_as_close_to_fp32_as_transformers(dtype):
     optimized, baseline = tiny.pair(dtype=dtype, options=TRITON, **SMALL)
     ids = torch.tensor([tiny.text(60)], device=DEVICE)
     exact = copy.deepcopy(baseline).float()(ids).logits[0]
-    ours = optimized.generate.current_engine().score(tiny.text(60))
+    ours = score(optimized.generate.current_engine(), tiny.text(60))
     assert (ours - exact).abs().mean() <= (baseline(ids).logits[0] - exact).abs().mean()
 
 

@@ -5,8 +5,9 @@ import torch
 
 import kvpass
 from kvpass.runtime.batching.batcher import Job
-from kvpass.runtime.batching.continuous import PROMPT_TOKENS_AMONG_STREAMS
+from kvpass.runtime.batching.fair_share import PROMPT_TOKENS_AMONG_STREAMS
 from kvpass.runtime.decoder import Decoder
+from kvpass.runtime.texts import score
 
 import tiny
 
@@ -83,7 +84,7 @@ def test_jobs_that_come_pause_and_go_get_the_bits_of_generate_and_leave_no_block
                 torch.stack(job.logits), tiny.logits(twin, ids, max_new_tokens=job.most_tokens)[0]
             )
     assert torch.equal(
-        torch.stack(list(jobs[5].scores.values())), twin.generate.current_engine().score(jobs[5].prompt)[:-1]
+        torch.stack(list(jobs[5].scores.values())), score(twin.generate.current_engine(), jobs[5].prompt)[:-1]
     )
 
 

@@ -10,6 +10,7 @@ import torch
 
 import kvpass
 from kvpass.kernels.step import Step
+from kvpass.runtime.cache.storage import BlockTable
 from kvpass.runtime.chunks import repair
 
 import tiny
@@ -115,7 +116,9 @@ def test_interest_is_the_square_of_the_models_own_attention(kind, window):
     expected = baseline(torch.tensor([ids]), output_attentions=True).attentions[1][0].square().sum((0, 1))
     with torch.inference_mode():
         _, [queries] = decoder.watch(Step(ids, list(range(40)), [40], [[0]], []), range(1, 2))
-        actual = repair.interest_of(queries, decoder.kv.read(1, [0], [], 40)[0], torch.ones(40))
+        actual = repair.interest_of(
+            queries, decoder.kv.read(1, [BlockTable([0], [0])], 40)[0], torch.ones(40)
+        )
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-5)
 
 
@@ -148,9 +151,9 @@ def test_in_little_memory_sources_give_way_and_no_block_is_lost(kv, blocks):
     for order in [(2, 0, 1), (1,), (0, 2), (2, 0, 1), (1, 2, 0), (0, 1, 2)]:
         # Sealed blocks that are moved are rounded a second time.
         assert error(model, cold, prompt(*order)) < (0.05 if kv else 1e-4)
-    cache = model.generate.current_engine()._cache
+    cache = model.generate.current_engine().lookup.cache
     assert cache.budget.held_bytes == 0
-    assert cache.budget.pool.used_bytes == cache.budget.pool.bytes_of(entry.block for entry in cache.index)
+    assert cache.budget.used_bytes == sum(cache.storage.block_bytes[0][entry.sealed] for entry in cache.index)
 
 
 def test_a_batch_and_beams_borrow_as_single_prompts_do():
@@ -172,11 +175,13 @@ def test_rows_with_one_prompt_share_one_repair():
     assert kvpass.report(model).last.approximate_tokens == 6 * 457
 
 
-def test_a_batch_that_fits_only_with_shared_prefixes_is_computed_exactly():
-    model, cold = chunked(options={"cache_memory": 18 * 2 * tiny.BLOCK_BYTES}, **DEEP)
+def test_a_batch_whose_borrowed_copies_do_not_fit_together_takes_turns():
+    (tight, _), (ample, _) = (
+        chunked(options={"cache_memory": n * tiny.BLOCK_BYTES}, num_hidden_layers=1) for n in (9, 99)
+    )
     inputs = tiny.batch([[*prompt(2, 0, 1), last] for last in range(3, 9)])
-    assert torch.equal(tiny.logits(model, inputs), tiny.logits(cold, inputs))
-    assert kvpass.report(model).last.approximate_tokens == kvpass.cache(model).stats().approximate_tokens == 0
+    torch.testing.assert_close(tiny.logits(tight, inputs), tiny.logits(ample, inputs), rtol=0, atol=1e-3)
+    assert kvpass.report(tight).last.approximate_tokens
 
 
 def test_a_pinned_document_is_still_found_once_later_texts_with_it_are_evicted():

@@ -20,7 +20,9 @@ from kvpass.errors import Unsupported
 from kvpass.kernels.plan import Plan
 from kvpass.kernels.plan_text import to_text
 from kvpass.kernels.step import BLOCK_SIZE, Step
+from kvpass.runtime.cache.pool import NULL_BLOCK
 from kvpass.runtime.decoder import Decoder
+from kvpass.runtime.parallel.ranks import Ranks
 from kvpass.weights.packed_tensor import PackedTensor, format_of
 
 # A text crosses a block's edge, and then leaps.
@@ -50,18 +52,18 @@ class SelfCheck:
             self.original_ops = self._original.digest_of_ops(decoder.plan, self._texts[0], self._short)
         check_patches(model, decoder, calls, self._short, ends[0])
 
-    def run(self, plan: Plan, tape: Tape, signature: str) -> None:
+    def run(self, plan: Plan, tape: Tape, signature: str, ranks: Ranks) -> None:
         """Raises Unsupported if anything differs. `plan` is the decoder's, before any KV is sealed."""
         _check_windows(plan, tape)
         decoder = self._decoder
         subject = [signature.encode(), self.original_ops.encode(), to_text(plan)]
         blank = bytes(_is_blank(decoder.tensors[name]) for name in plan.weights)
         check_plan = functools.partial(self._check_plan, plan)
-        decoder.matches_own_cache = remembered(check_plan, [*subject, blank], decoder.ranks)
+        decoder.matches_own_cache = remembered(check_plan, [*subject, blank], ranks)
         # The kernels always run. Only the original's answer to the very same logits is spared.
         logits = self._kernel_logits(self._short)
         check_kernels = functools.partial(self._check_kernels, logits)
-        remembered(check_kernels, [*subject, logits.cpu().numpy().tobytes()], decoder.ranks)
+        remembered(check_kernels, [*subject, logits.cpu().numpy().tobytes()], ranks)
 
     def _check_plan(self, plan: Plan) -> bool:
         """Returns whether the plan's KV is what the model's own cache would hold."""
@@ -105,11 +107,13 @@ class SelfCheck:
     def _kernel_logits(self, text: Text) -> Tensor:
         """In two steps, so that the last token reads the others from the pool."""
         decoder, (tokens, positions) = self._decoder, text
-        decoder.kv.reserve({})
-        earlier = decoder(Step(tokens[:-1], positions[:-1], [len(tokens) - 1], [[0]], positions[1:-1], [[0]]))
+        null = [[NULL_BLOCK]] * len(decoder.kv.windows)
+        earlier = decoder(
+            Step(tokens[:-1], positions[:-1], [len(tokens) - 1], null, positions[1:-1], null)
+        ).clone()
         # Twice, as on a GPU the first step of a shape is recorded, and all others are replayed.
         for token in (0, tokens[-1]) if self._model.device.type == "cuda" else tokens[-1:]:
-            last = decoder(Step([token], positions[-1:], [1], [[0]], [0], [[0]]))
+            last = decoder(Step([token], positions[-1:], [1], null, [0], null))
         return torch.cat([earlier, last])
 
 

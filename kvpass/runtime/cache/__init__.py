@@ -1,6 +1,6 @@
-"""The content-addressed KV cache. docs/cache.md says what it promises.
+"""The content-addressed KV cache. docs/internals/architecture.md has its design.
 
-`lookup` finds what is cached of a request, and `prefix_cache` looks after its blocks from then on, with a
-`budget` over the `pool`, and an `index` with its `eviction` order. All that is plain Python on integers and
-bytes. `storage` holds the tensors, `disk` keeps blocks between processes, and `compact` shrinks idle ones.
+`index` names the cached texts, and each of the `groups` keeps its layers' blocks for them and for running
+requests. `prefix_cache` asks all groups at once, within a `budget`, and `lookup` finds a request's prefix.
+All that is plain Python on integers and bytes. `storage` holds the tensors, and `tiers` hold what it cannot.
 """

@@ -43,17 +43,18 @@ class Arena:
             most = self._most_rows if limit_bytes is None else limit_bytes // row_bytes
             # Each move costs a GPU its graphs, so the first ones are skipped.
             grown = max(2 * count, _LEAST_BYTES // row_bytes)
-            rows: Tensor = old.new_empty(max(count, min(grown, most, self._most_rows)), row_bytes)
+            wanted = min(grown, most + 1) if count <= most + 1 else count + count // 8
+            rows: Tensor = old.new_empty(max(count, min(wanted, self._most_rows)), row_bytes)
         else:
             rows = torch.frombuffer(mapping, dtype=torch.uint8).view(-1, row_bytes)
         rows[: len(old)] = old
         self.rows, self._mapping = rows, mapping
 
-    def discard(self, row: int) -> None:
-        """Gives back the pages that lie wholly in a row."""
+    def discard(self, first: int, count: int = 1) -> None:
+        """Gives back the pages that lie wholly in these rows."""
         row_bytes = self.rows.shape[1]
-        start = -(-row * row_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
-        end = (row + 1) * row_bytes // mmap.PAGESIZE * mmap.PAGESIZE
-        if self._mapping is not None and row < len(self.rows) and start < end:
+        start = -(-first * row_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        end = min(first + count, len(self.rows)) * row_bytes // mmap.PAGESIZE * mmap.PAGESIZE
+        if self._mapping is not None and start < end:
             with contextlib.suppress(OSError):  # refused for locked memory
                 self._mapping.madvise(mmap.MADV_DONTNEED, start, end - start)

@@ -1,121 +1,93 @@
-"""Hands out blocks within a memory budget, and evicts to stay in it."""
+"""Hands out blocks, and counts their bytes against `cache_memory`."""
 
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 
-from kvpass.runtime.cache.compact.tier import CompactTier
-from kvpass.runtime.cache.index import Entry, PrefixIndex
-from kvpass.runtime.cache.pool import Block, BlockPool
+from kvpass.runtime.cache.index import Entry
+from kvpass.runtime.cache.pool import BlockPool
 from kvpass.runtime.cache.storage import KVStorage
+from kvpass.runtime.cache.tiers.tier import Tier
 from kvpass.system.sizes import free_memory
 
 SHARE_OF_FREE_MEMORY = 0.5
-# Compact blocks may fill this much of the limit. In the rest, the blocks used last keep their own bits.
-COMPACT_SHARE = 0.75
 
 
 class Shortage(Exception):
-    """Even with every idle block evicted, the budget has no room for this many more bytes."""
-
-    def __init__(self, missing_bytes: int) -> None:
-        self.missing_bytes = missing_bytes
+    """Even with every idle block evicted, the budget has no room."""
 
 
 class Budget:
-    def __init__(
-        self,
-        storage: KVStorage,
-        index: PrefixIndex,
-        limit: int | None,  # None follows the free memory
-        before_free: Callable[[Block], None],
-        on_eviction: Callable[[Entry], None],
-        compact: CompactTier | None = None,
-    ) -> None:
-        self._storage = storage
-        self._index = index
-        self._before_free = before_free
-        self._on_eviction = on_eviction
-        self._compact = compact
-        self.pool = BlockPool(storage.block_bytes)
-        self.follows_free_memory = limit is None
-        self._set_limit = limit
-        self._free_limit: int | None = None
-        self.agreed_limit: int | None = None  # among ranks, which have to evict the same blocks
+    """Each group numbers its exact blocks and its sealed blocks on their own, as all differ in size."""
+
+    def __init__(self, storage: KVStorage, limit: int | None, tiers: Sequence[Tier] = ()) -> None:
+        self.storage = storage
+        self.fixed_limit = limit  # None follows the free memory
+        self.read_limit: Callable[[], int] = (lambda: limit) if limit else self._share_of_free_memory
         self.limit_bytes = limit or 0
-        self.evicted_blocks = 0
+        self.is_current = False  # cleared before each step, whose rows then share one reading
+        self._tiers = tiers
+        self._pools = [(BlockPool(), BlockPool()) for _ in storage.block_bytes]
+        self._block_bytes = 0
+        self.idle_bytes = 0  # of blocks that only the cache keeps; the groups count them
 
     @property
     def used_bytes(self) -> int:
-        return self.pool.used_bytes + (0 if self._compact is None else self._compact.used_bytes)
+        return self._block_bytes + sum(tier.charged_bytes for tier in self._tiers)
 
     @property
     def held_bytes(self) -> int:
         """What requests and pins keep from being evicted."""
-        return self.pool.used_bytes - self._index.idle_bytes
+        return self._block_bytes - self.idle_bytes
 
-    @property
-    def spare_blocks(self) -> int:
-        """How many more exact blocks can be had."""
-        return max(0, self.limit_bytes - self.held_bytes) // self.pool.block_bytes[False]
-
-    def own_limit(self) -> int:
-        if self._set_limit:
-            return self._set_limit
-        # Read when it matters: what was free at `optimize` says little about now.
-        if self._free_limit is None:
-            available = min(
-                (free_memory(device) + (taken or share * self.used_bytes)) / share
-                for device, (share, taken) in self._storage.shares.items()
-            )
-            self._free_limit = int(SHARE_OF_FREE_MEMORY * available)
-        return self._free_limit
-
-    def forget_free_memory(self) -> None:
-        """Before each step, whose rows then share one reading."""
-        self._free_limit = None
-
-    def update_limit(self) -> int:
-        self.limit_bytes = self.own_limit() if self.agreed_limit is None else self.agreed_limit
+    def limit(self) -> int:
+        if not self.is_current:
+            self.limit_bytes, self.is_current = self.read_limit(), True
         return self.limit_bytes
 
-    def has_free(self, kinds: list[bool]) -> bool:
-        """Whether `take` would evict nothing."""
-        return self.used_bytes + sum(self.pool.block_bytes[sealed] for sealed in kinds) <= self.limit_bytes
+    def _share_of_free_memory(self) -> int:
+        """Read when it matters: what was free at `optimize` says little about now."""
+        available = min(
+            (free_memory(device) + (taken or share * self.used_bytes)) / share
+            for device, (share, taken) in self.storage.shares.items()
+        )
+        return int(SHARE_OF_FREE_MEMORY * available)
 
-    def take(self, kinds: list[bool]) -> list[Block]:
-        """A block for each kind, sealed or not. Raises Shortage, with nothing changed, if they do not fit."""
-        if not kinds:
-            return []
-        missing = sum(self.pool.block_bytes[sealed] for sealed in kinds)
-        if self.held_bytes + missing > self.limit_bytes:
-            raise Shortage(missing)
-        while self.used_bytes + missing > self.limit_bytes:
-            self._make_room()
-        blocks = [self.pool.allocate(sealed) for sealed in kinds]
-        self._storage.reserve(self.pool.extent, self.limit_bytes)
-        return blocks
+    def has_free(self, needs: Sequence[int]) -> bool:
+        """For so many more bytes in each group, with nothing evicted."""
+        if self.used_bytes + sum(needs) > self.limit():
+            return False
+        if self.storage.gives_back or len(needs) == 1 or not self.idle_bytes:
+            return True
+        # A GPU's storage never shrinks, so what one group has freed is no room for another.
+        taken, wanted = (
+            [sum(count(pool) * size for pool, size in zip(*pair, strict=True)) for pair in self._by_group()]
+            for count in (lambda pool: pool.extent - 1, lambda pool: pool.used)
+        )
+        grown = sum(max(had, used + need) for had, used, need in zip(taken, wanted, needs, strict=True))
+        return grown <= max(self.limit(), sum(taken))
 
-    def _make_room(self) -> None:
-        compact = self._compact
-        if compact and (compact.used_bytes > COMPACT_SHARE * self.limit_bytes or not self._index.idle_bytes):
-            compact.drop_oldest()
-            return
-        self._on_eviction(evicted := self._index.evict())
-        if compact is not None:
-            compact.keep(evicted)
-        self.free([evicted.block])
-        self.evicted_blocks += 1
+    def allocate(self, group: int, sealed: bool) -> int:
+        self._block_bytes += self.storage.block_bytes[group][sealed]
+        number = self._pools[group][sealed].allocate()
+        self.storage.reserve(group, sealed, number + 1, self.limit_bytes)
+        return number
 
-    def free(self, blocks: Iterable[Block]) -> None:
-        for block in blocks:
-            self._before_free(block)
-            self._storage.discard(block)
-            self.pool.release(block)
+    def free(self, group: int, sealed: bool, number: int) -> None:
+        self._block_bytes -= self.storage.block_bytes[group][sealed]
+        self.storage.discard(group, sealed, number)
+        self._pools[group][sealed].release(number)
 
-    def reset(self) -> None:
-        """Frees all but the index's blocks, whatever state the pool was left in."""
-        kept = {entry.block for entry in self._index}
-        for sealed, extent in self.pool.extent.items():
-            for block in {Block(number, sealed) for number in range(extent)} - kept:
-                self._before_free(block)
-                self._storage.discard(block)
-        self.pool.reset(kept)
+    def reset(self, entries: Iterable[Entry]) -> None:
+        """Frees all but these entries' blocks, whatever state the pools were left in."""
+        entries, self._block_bytes, self.idle_bytes = list(entries), 0, 0
+        for group, sizes in enumerate(self.storage.block_bytes):
+            kept = [{e.blocks[group] for e in entries if e.sealed == sealed} for sealed in (False, True)]
+            self._pools[group] = BlockPool(kept[False]), BlockPool(kept[True])
+            for sealed, pool in zip((False, True), self._pools[group], strict=True):
+                self._block_bytes += pool.used * sizes[sealed]
+                for last, next_ in pairwise([-1, *sorted(kept[sealed]), sys.maxsize]):
+                    self.storage.discard(group, sealed, last + 1, next_ - last - 1)
+
+    def _by_group(self) -> Iterable[tuple[tuple[BlockPool, BlockPool], tuple[int, int]]]:
+        return zip(self._pools, self.storage.block_bytes, strict=True)

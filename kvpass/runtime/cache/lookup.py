@@ -1,27 +1,26 @@
-"""Starts a request from the longest prefix that memory, a lower tier or another request has.
+"""Starts a request from the longest prefix that memory, a tier or another request has.
 
 A request that has a `client` takes another's block whole or not at all. It is looked up by its own tokens'
 addresses alone, so it does the same work however much of a block it has guessed.
 """
 
+from collections import Counter
 from collections.abc import Iterator
-from itertools import takewhile
+from contextlib import suppress
+from itertools import islice, takewhile
 from typing import NamedTuple
 
-import numpy as np
-from torch import Tensor
-
 from kvpass.kernels.step import BLOCK_SIZE
-from kvpass.runtime.cache.disk import DiskTier
-from kvpass.runtime.cache.host import HostTier
-from kvpass.runtime.cache.index import Entry
+from kvpass.runtime.cache.budget import Shortage
+from kvpass.runtime.cache.index import BlockKey, Entry, Place
 from kvpass.runtime.cache.prefix import TOKEN_BYTES, Prefix, Tokens, block_tokens, common_tokens, count_tokens
 from kvpass.runtime.cache.prefix_cache import PrefixCache
 from kvpass.runtime.cache.reuse import Reuse
-from kvpass.runtime.parallel.ranks import ALONE, Ranks
+from kvpass.runtime.cache.tiers.tier import Hit, Tier
 from kvpass.runtime.request import Request
 
-_Tier = HostTier | DiskTier
+# Of the running requests, only so many of the latest are searched, which keeps a large batch's cost linear.
+MOST_NEIGHBOURS = 64
 
 
 class _Sibling(NamedTuple):
@@ -37,153 +36,179 @@ class _Sibling(NamedTuple):
         return _Sibling(common, common == count_tokens(theirs), source)
 
 
-def tokens_in_memory(cache: PrefixCache, request: Request) -> int:
-    """How many tokens `reuse` would find without the lower tiers. Changes nothing."""
-    parent, entries = cache.walk(request.tokens, request.salt, len(request.tokens) - 1)
-    start = len(entries) * BLOCK_SIZE
-    return start + _nearest_exact(cache, parent, request, start).common
+class Lookup:
+    def __init__(self, cache: PrefixCache) -> None:
+        self.cache = cache
+        self.totals: Counter[str] = Counter()  # as fields of CacheStats
+        self.tiers = cache.tiers
+
+    def tokens_in_memory(self, request: Request) -> int:
+        """How many tokens `attach` would find without the tiers. Changes nothing."""
+        parent, entries = self._served(request)
+        start = len(entries) * BLOCK_SIZE
+        return start + self._nearest_exact(parent, request, start).common
+
+    def attach(self, request: Request) -> None:
+        """Gives the request all that is cached of it, and room for the rest. After a Shortage, release it."""
+        reuse = self._find(request)
+        self.cache.allocate(request, request.computed + 1, len(request.tokens))
+        if request.reuse is None and request.on_logits is None:  # once for each prompt
+            request.reuse = reuse
+            self.totals.update(
+                prompt_tokens=len(request.tokens),
+                reused_tokens=reuse.tokens,
+                disk_tokens=reuse.disk_tokens,
+                approximate_tokens=reuse.approximate_tokens,
+            )
+
+    def _find(self, request: Request) -> Reuse:
+        cache, usable = self.cache, _usable(request)
+        cache.attach(request, self._served(request)[1])
+        from_disk = sum(self._load_full_blocks(request, tier) for tier in self.tiers)
+        start, path = request.computed, cache.paths[request]
+        if not request.shared_tokens or (parent := cache.parent_of(request, start // BLOCK_SIZE)) is None:
+            return Reuse(start, from_disk, "off" if cache.fingerprint is None else "new", start)
+
+        key = BlockKey(parent, block_tokens(request.tokens, start // BLOCK_SIZE))
+        # Before anything is copied, as making room for that may evict.
+        evicted, sealed = 0, _Sibling()
+        if request.client:
+            cache.allocate(request, start + 1)
+        else:
+            # An entry that some group has evicted stays in the index.
+            partly = cache.index.find(parent, key.tokens)
+            is_partly = partly is not None and not partly.is_whole
+            evicted = (
+                count_tokens(key.tokens) if is_partly else cache.index.evicted_tokens(parent, key.tokens)
+            )
+            sealed = self._nearest_cached(parent, key.tokens, sealed=True)
+        exact = self._nearest_exact(parent, request, start)
+        if loaded := self._load_part(request, key, more_than=exact.common):
+            exact, hit = loaded
+            from_disk += (request.computed - start) * hit.is_from_disk
+        end = min(start + exact.common, usable)
+        if exact.source and end > start and not self._copy_part(request, exact.source, end):
+            exact, evicted = _Sibling(), exact.common
+
+        best = max(exact, sealed, key=lambda sibling: (sibling.common, not sibling.ends_there))
+        known = start + best.common
+        if evicted > best.common:
+            stop = "evicted"
+        else:
+            stop = "whole" if known > usable else "new" if best.ends_there else "parted"
+        exact_blocks = sum(1 for _ in takewhile(lambda entry: not entry.is_restored, path.entries))
+        restored = request.computed - exact_blocks * BLOCK_SIZE if path.is_restored else 0
+        return Reuse(request.computed, from_disk, stop, known, restored, restored_tokens=restored)
+
+    def _served(self, request: Request) -> tuple[Prefix, list[Entry]]:
+        """The longest run of full entries that all groups can serve, and the prefix that they make."""
+        root, entries = Prefix.empty(self.cache.fingerprint or b"", request.salt), list[Entry]()
+        for index in range(_usable(request) // BLOCK_SIZE):
+            parent = entries[-1].prefix if entries else root
+            if (entry := self.cache.index.find(parent, block_tokens(request.tokens, index))) is None:
+                break
+            entries.append(entry)
+        while (served := min(group.serves(request, entries) for group in self.cache.groups)) < len(entries):
+            del entries[served:]
+        return entries[-1].prefix if entries else root, entries
+
+    def _nearest_cached(self, parent: Prefix, tokens: Tokens, sealed: bool) -> _Sibling:
+        entry = self.cache.index.nearest(parent, tokens, sealed)
+        return _Sibling.of(entry.tokens, tokens, entry) if entry and entry.is_whole else _Sibling()
+
+    def _longest_whole(self, parent: Prefix, tokens: Tokens) -> _Sibling:
+        for beginning in _beginnings(tokens, more_than=0):
+            if (entry := self.cache.index.find(parent, beginning)) and entry.is_whole and not entry.sealed:
+                return _Sibling.of(beginning, tokens, entry)
+        return _Sibling()
+
+    def _nearest_exact(self, parent: Prefix, request: Request, start: int) -> _Sibling:
+        """Among the cached blocks, and those that running requests are still filling."""
+        tokens = block_tokens(request.tokens, index := start // BLOCK_SIZE)
+        best = (
+            self._longest_whole(parent, tokens)
+            if request.client
+            else self._nearest_cached(parent, tokens, False)
+        )
+        for other in islice(reversed(self.cache.paths), MOST_NEIGHBOURS):
+            # Most fail on the one token that would beat the best so far.
+            at = start + best.common
+            if (
+                other.client == request.client
+                and at < other.computed < start + BLOCK_SIZE
+                and other.tokens[at : at + 1] == request.tokens[at : at + 1]
+                and other.computed <= other.shared_tokens
+            ):
+                theirs = _Sibling.of(block_tokens(other.tokens, index, other.computed), tokens, other)
+                if theirs.common > best.common and self.cache.parent_of(other, index) == parent:
+                    best = theirs
+        return best
+
+    def _copy_part(self, request: Request, source: Entry | Request, end: int) -> bool:
+        """Copy-on-write, up to the position `end`. False if the copy has no room beside its source."""
+        cache, index, path = self.cache, request.computed // BLOCK_SIZE, self.cache.paths[request]
+        # A client has its block already. Holding the source would show in the order of evictions.
+        held = [source] if isinstance(source, Entry) and not request.client else []
+        for entry in held:
+            entry.count_use(path.entries[-1] if path.entries else None)
+        with cache.holding(held), suppress(Shortage):
+            cache.allocate(request, end)
+            theirs = source.blocks if isinstance(source, Entry) else cache.blocks_of(source, index)
+            for group, pair in enumerate(zip(theirs, cache.blocks_of(request, index), strict=True)):
+                cache.storage.copy(group, False, *pair)
+            path.is_restored |= (source if isinstance(source, Entry) else cache.paths[source]).is_restored
+            request.computed = end
+        return request.computed == end
+
+    def _load_full_blocks(self, request: Request, tier: Tier) -> int:
+        """Returns how many tokens came from the disk."""
+        cache, from_disk = self.cache, 0
+        for hit in tier.fetch_run(self._next_keys(request)):
+            index, end = request.computed // BLOCK_SIZE, request.computed + BLOCK_SIZE
+            cache.allocate(request, end)
+            sealed = cache.is_sealed(index)
+            cache.storage.unpack(cache.blocks_of(request, index, sealed), sealed, BLOCK_SIZE, hit.payload)
+            cache.paths[request].is_restored |= hit.is_lossy
+            cache.advance(request, end)
+            from_disk += BLOCK_SIZE * hit.is_from_disk
+        return from_disk
+
+    def _next_keys(self, request: Request) -> Iterator[BlockKey]:
+        parent = self.cache.parent_of(request, first := request.computed // BLOCK_SIZE)
+        for index in range(first, _usable(request) // BLOCK_SIZE) if parent else ():
+            assert parent is not None
+            tokens, start = block_tokens(request.tokens, index), index * BLOCK_SIZE
+            yield BlockKey(
+                parent, tokens, self.cache.is_sealed(index), Place(start, *request.table_rows([start]))
+            )
+            parent = parent.then(tokens)
+
+    def _load_part(self, request: Request, key: BlockKey, more_than: int) -> tuple[_Sibling, Hit] | None:
+        best = None
+        for tier in self.tiers:
+            for theirs in (
+                _beginnings(key.tokens, more_than) if request.client else [tier.nearest(key, more_than)]
+            ):
+                if theirs and (hit := tier.fetch(BlockKey(key.parent, theirs))):
+                    best, more_than = (theirs, hit), common_tokens(theirs, key.tokens)
+                    break
+        if best is None:
+            return None
+        (theirs, hit), cache = best, self.cache
+        cache.allocate(request, request.computed + 1)
+        blocks = cache.blocks_of(request, request.computed // BLOCK_SIZE)
+        cache.storage.unpack(blocks, False, count_tokens(theirs), hit.payload)
+        cache.paths[request].is_restored |= hit.is_lossy
+        # Never the whole block, which another process may just have written: only `advance` publishes one.
+        request.computed = min(request.computed + min(more_than, BLOCK_SIZE - 1), _usable(request))
+        return _Sibling.of(theirs, key.tokens), hit
 
 
-def reuse(cache: PrefixCache, request: Request, ranks: Ranks = ALONE) -> Reuse:
-    """Attaches the request, and gives it all that is cached of it. May raise Shortage.
-
-    What a lower tier has depends on timing, so a block from there counts only if all ranks find theirs.
-    """
-    cache.attach(request)
-    from_disk = 0
-    usable = len(request.tokens) - 1  # the last token is always computed, for its logits
-    while request.computed + BLOCK_SIZE <= usable and (tier := _load_full_block(cache, request, ranks)):
-        from_disk += BLOCK_SIZE * (tier is cache.disk)
-    from_disk += _restore_compact_blocks(cache, request, usable)
-    start = request.computed
-    if (parent := cache.parent_of(request, start // BLOCK_SIZE)) is None:
-        return Reuse(start, from_disk, "new" if cache.reuses else "off", start)
-
-    tokens = block_tokens(request.tokens, start // BLOCK_SIZE)
-    # Before anything is copied, as making room for that may evict.
-    evicted, sealed = 0, _Sibling()
-    if request.client:
-        cache.reserve(request, start + 1)
-    else:
-        evicted = cache.index.evicted_tokens(parent, tokens)
-        sealed = _nearest_listed(cache, parent, tokens, sealed=True)
-    exact = _nearest_exact(cache, parent, request, start)
-    if loaded := _load_part(cache, request, parent, tokens, ranks, more_than=exact.common):
-        exact, tier = loaded
-        from_disk += (request.computed - start) * (tier is cache.disk)
-    end = min(start + exact.common, usable)
-    if exact.source and end > start and not cache.copy_part(request, exact.source, end):
-        exact, evicted = _Sibling(), exact.common
-
-    best = max(exact, sealed, key=lambda sibling: (sibling.common, not sibling.ends_there))
-    known = start + best.common
-    if evicted > best.common:
-        stop = "evicted"
-    else:
-        stop = "whole" if known > usable else "new" if best.ends_there else "parted"
-    exact_blocks = sum(1 for _ in takewhile(lambda entry: not entry.is_restored, request.entries))
-    restored = request.computed - exact_blocks * BLOCK_SIZE if request.is_restored else 0
-    return Reuse(request.computed, from_disk, stop, known, restored, restored_tokens=restored)
-
-
-def _nearest_listed(cache: PrefixCache, parent: Prefix, tokens: Tokens, sealed: bool) -> _Sibling:
-    entry = cache.index.nearest(parent, tokens, sealed)
-    return _Sibling.of(entry.tokens, tokens, entry) if entry else _Sibling()
-
-
-def _longest_whole(cache: PrefixCache, parent: Prefix, tokens: Tokens) -> _Sibling:
-    for beginning in _beginnings(tokens, more_than=0):
-        if (entry := cache.index.find(parent, beginning)) and not entry.block.sealed:
-            return _Sibling.of(beginning, tokens, entry)
-    return _Sibling()
+def _usable(request: Request) -> int:
+    """The last token is always computed, for its logits."""
+    return min(len(request.tokens) - 1, request.shared_tokens)
 
 
 def _beginnings(tokens: Tokens, more_than: int) -> Iterator[Tokens]:
     """The longest first."""
     return (tokens[: count * TOKEN_BYTES] for count in range(count_tokens(tokens), more_than, -1))
-
-
-def _nearest_exact(cache: PrefixCache, parent: Prefix, request: Request, start: int) -> _Sibling:
-    """Among the listed blocks, and those that running requests are still filling."""
-    tokens = block_tokens(request.tokens, index := start // BLOCK_SIZE)
-    if request.client:
-        best = _longest_whole(cache, parent, tokens)
-    else:
-        best = _nearest_listed(cache, parent, tokens, sealed=False)
-    for other in cache.requests:
-        # Batches are large, and most of their rows fail on the one token that would beat the best so far.
-        at = start + best.common
-        if (
-            other.client == request.client
-            and at < other.computed < start + BLOCK_SIZE
-            and other.tokens[at : at + 1] == request.tokens[at : at + 1]
-        ):
-            theirs = _Sibling.of(block_tokens(other.tokens, index, other.computed), tokens, other)
-            if theirs.common > best.common and cache.parent_of(other, index) == parent:
-                best = theirs
-    return best
-
-
-def _load_full_block(cache: PrefixCache, request: Request, ranks: Ranks) -> _Tier | None:
-    """Returns where it came from."""
-    index = request.computed // BLOCK_SIZE
-    if (parent := cache.parent_of(request, index)) is None:
-        return None
-    for tier in cache.lower_tiers:
-        payload = tier.read(parent, block_tokens(request.tokens, index), cache.is_sealed(index))
-        if ranks.agree("reading a block", payload is None) and payload is not None:
-            _fill(cache, request, index, payload)
-            return tier
-    return None
-
-
-def _restore_compact_blocks(cache: PrefixCache, request: Request, end: int) -> int:
-    """The full blocks that come next, before the position `end`. Returns how many tokens the disk gave."""
-    first = request.computed // BLOCK_SIZE
-    parent, place = cache.parent_of(request, first), request.place_of(first)
-    if cache.compact is None or parent is None or place is None:
-        return 0
-    # All are fetched first, as making room for one may drop the next.
-    payloads, on_disk = [], []
-    for index in range(first, end // BLOCK_SIZE):
-        tokens = block_tokens(request.tokens, index)
-        in_memory = cache.compact.read_compact(parent, tokens)
-        if not (payload := in_memory or (cache.disk and cache.disk.read_compact(parent, tokens))):
-            break
-        payloads.append(payload)
-        on_disk.append(in_memory is None)
-        parent = parent.then(tokens)
-    for index, packed in enumerate(cache.compact.codec.decode(payloads, place), first):
-        request.is_restored = True
-        _fill(cache, request, index, packed)
-    return BLOCK_SIZE * sum(on_disk[: request.computed // BLOCK_SIZE - first])
-
-
-def _fill(cache: PrefixCache, request: Request, index: int, packed: np.ndarray | Tensor) -> None:
-    end = (index + 1) * BLOCK_SIZE
-    cache.reserve(request, end)
-    cache.storage.unpack(request.blocks[index], BLOCK_SIZE, packed)
-    cache.advance(request, end)
-
-
-def _load_part(
-    cache: PrefixCache, request: Request, parent: Prefix, tokens: Tokens, ranks: Ranks, more_than: int
-) -> tuple[_Sibling, _Tier] | None:
-    best = None
-    for tier in cache.lower_tiers:
-        for theirs in (
-            _beginnings(tokens, more_than) if request.client else [tier.nearest(parent, tokens, more_than)]
-        ):
-            payload = None if theirs is None else tier.read(parent, theirs, sealed=False)
-            if ranks.agree("reading a block", (theirs, payload is None)) and theirs and payload is not None:
-                best, more_than = (tier, theirs, payload), common_tokens(theirs, tokens)
-                break
-    if best is None:
-        return None
-    tier, theirs, payload = best
-    cache.reserve(request, request.computed + 1)
-    cache.storage.unpack(request.unfinished_block, count_tokens(theirs), payload)
-    sibling = _Sibling.of(theirs, tokens)
-    # Never the whole block, which another process may just have written: only `advance` lists one.
-    request.computed = min(request.computed + min(sibling.common, BLOCK_SIZE - 1), len(request.tokens) - 1)
-    return sibling, tier

@@ -1,8 +1,8 @@
-"""The tensors behind the pool's blocks. A block is one run of bytes, with all the layers in it."""
+"""The tensors behind the blocks, for each group of layers and each device that has some of those."""
 
-from collections import defaultdict
-from collections.abc import Iterator
-from itertools import accumulate, pairwise
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -10,148 +10,144 @@ import torch
 from torch import Tensor
 
 from kvpass.kernels.backend import Backend
-from kvpass.kernels.plan import Slot
+from kvpass.kernels.plan import LayerKV, Slot
 from kvpass.kernels.reference import read_kv
-from kvpass.kernels.step import BLOCK_SIZE
-from kvpass.runtime.cache.arena import Arena
-from kvpass.runtime.cache.pool import Block
+from kvpass.kernels.step import BLOCK_SIZE, blocks_for
+from kvpass.runtime.cache.layer_pool import LayerPool
 from kvpass.runtime.cache.stream_order import StreamOrder
-from kvpass.system.forks import cached_property
+
+# A block of each group: as `pack` gives it, or as copies of its `rows`.
+Payload = np.ndarray | list[Tensor]
 
 
-class Share(NamedTuple):
-    """What one device has of the blocks."""
+class BlockTable(NamedTuple):
+    """A text's blocks in one group. Index it with whether they are sealed."""
 
-    of_a_block: float
-    taken_bytes: int  # if it is a GPU
+    exact: list[int]
+    sealed: list[int]
+
+
+def windows_of(layers: Sequence[LayerKV]) -> list[int]:
+    """One for each group. Full attention has the window 0."""
+    return list(dict.fromkeys(layer.window for layer in layers))
 
 
 class KVStorage:
-    def __init__(self, backend: Backend, most_bytes: int) -> None:
-        self._backend = backend
-        self.device = backend.device
-        self.order = StreamOrder(backend.device)
-        self._layers = backend.plan.layers
-        self._parts = {
-            False: [part for layer in self._layers for part in layer.exact_parts],
-            True: [layer.sealed_part for layer in self._layers if layer.sealed_part],
-        }
-        self.block_bytes = {kind: sum(part.nbytes for part in parts) for kind, parts in self._parts.items()}
-        self._arenas = {
-            kind: Arena(size, most_bytes // size, backend.device)
-            for kind, size in self.block_bytes.items()
-            if size
-        }
-        self._tensors: dict[Slot, Tensor] = {}
-        self._bound: dict[bool, Tensor] = {}
+    def __init__(self, backends: Sequence[Backend], most_bytes: int) -> None:
+        self.device = backends[0].device
+        self.order = StreamOrder(*dict.fromkeys(backend.device for backend in backends))
+        self.windows = windows_of([layer for backend in backends for layer in backend.plan.layers])
+        self._layers: list[tuple[LayerKV, LayerPool]] = []
+        self._groups: list[list[LayerPool]] = [[] for _ in self.windows]
+        for backend in backends:
+            layers, pools = backend.plan.layers, {}
+            for window in windows_of(layers):
+                group, own = self.windows.index(window), [kv for kv in layers if kv.window == window]
+                pools[window] = LayerPool(backend, group, own, most_bytes)
+                self._groups[group].append(pools[window])
+            self._layers += [(layer, pools[layer.window]) for layer in layers]
+        self._pools = [pool for pools in self._groups for pool in pools]
+        # For each group, of an exact block and of a sealed one.
+        self.block_bytes = [(_bytes_in(pools, False), _bytes_in(pools, True)) for pools in self._groups]
+        self.is_quantised = _bytes_in(self._pools, True) > 0
+        self.gives_back = all(pool.device.type == "cpu" for pool in self._pools)  # the memory of freed blocks
 
     @property
     def bytes_per_token(self) -> int:
         """In a full block."""
-        return -(-(self.block_bytes[True] or self.block_bytes[False]) // BLOCK_SIZE)
+        return -(-_bytes_in(self._pools, self.is_quantised) // BLOCK_SIZE)
 
     @property
-    def device_bytes(self) -> int:
-        """What the blocks take of a GPU's memory, free ones included."""
-        return sum(arena.rows.nbytes for arena in self._arenas.values() if not arena.rows.is_cpu)
+    def shares(self) -> dict[torch.device, tuple[float, int]]:
+        """Each device's share of a block, and for a GPU what the blocks take of it, free ones included."""
+        shares: Counter[torch.device] = Counter()
+        taken = shares.copy()
+        for pool in self._pools:
+            shares[pool.device] += pool.block_bytes[False]
+            taken[pool.device] += sum(arena.rows.nbytes for arena in pool.arenas if not arena.rows.is_cpu)
+        return {device: (share / shares.total(), taken[device]) for device, share in shares.items()}
 
-    @property
-    def shares(self) -> dict[torch.device, Share]:
-        return {self.device: Share(1, self.device_bytes)}
-
-    def reserve(self, extent: dict[bool, int], limit_bytes: int | None = None) -> None:
-        """Makes room for the blocks below each kind's extent, and for block 0, which stands in for none.
-
-        No room is made in advance that would take a kind past the limit.
-        """
-        for kind, arena in self._arenas.items():
-            arena.reserve(max(1, extent.get(kind, 0)), limit_bytes)
-            if self._bound.get(kind) is not arena.rows:
-                parts = self._parts[kind]
-                for part, columns in zip(parts, arena.rows.split([p.nbytes for p in parts], 1), strict=True):
-                    self._tensors[part.slot] = columns.view(part.dtype).unflatten(1, part.shape)
-                    self._backend.bind(part.slot, self._tensors[part.slot])
-                self._bound[kind] = arena.rows  # last, so that an interrupted call binds every tensor again
-
-    def discard(self, block: Block) -> None:
-        self._arenas[block.sealed].discard(block.number)
-
-    def copy(self, source: Block, target: Block) -> None:
-        self.row(target).copy_(self.row(source))
-
-    def move_slots(self, block: Block, moves: dict[int, int]) -> None:
-        """Within an exact block, gives each slot in `moves` the KV of the slot that it maps to."""
-        slots = torch.tensor([[*moves], [*moves.values()]], device="cpu").to(self.device, non_blocking=True)
-        for dtype, (starts, strides) in self._slot_layout.items():
-            elements, (targets, sources) = (
-                self.row(block).view(dtype),
-                (starts + slots[..., None] * strides).flatten(1),
+    def reserve(self, group: int, sealed: bool, count: int, limit_bytes: int) -> None:
+        """Makes room for so many blocks. None is made in advance past a pool's share of the limit."""
+        for pool in self._groups[group]:
+            pool.reserve(
+                sealed, count, limit_bytes * pool.block_bytes[False] // _bytes_in(self._pools, False)
             )
-            elements.index_copy_(0, targets, elements[sources])
 
-    @cached_property
-    def _slot_layout(self) -> dict[torch.dtype, tuple[Tensor, Tensor]]:
-        """Where each element of an exact block's first slot lies, and how far on the next slot has it."""
-        found: defaultdict[torch.dtype, list[Tensor]] = defaultdict(list)
-        start = 0
-        for part in self._parts[False]:
-            first, end = (offset // part.dtype.itemsize for offset in (start, start + part.nbytes))
-            places = torch.arange(first, end, device=self.device).view(part.runs_of_tokens, BLOCK_SIZE, -1)
-            found[part.dtype].append(torch.stack([places[:, 0], places[:, 1] - places[:, 0]]).flatten(1))
-            start += part.nbytes
-        return {dtype: tuple(torch.cat(pieces, 1)) for dtype, pieces in found.items()}
+    def discard(self, group: int, sealed: bool, number: int, count: int = 1) -> None:
+        for pool in self._groups[group] if self.block_bytes[group][sealed] else ():
+            pool.arenas[sealed].discard(number, count)
 
-    def read(
-        self, index: int, blocks: list[int], sealed_blocks: list[int], length: int
-    ) -> tuple[Tensor, Tensor]:
-        """Copies of one layer's keys and values for one sequence, as [kv_heads, length, size]."""
-        layer = self._layers[index]
-        keys, values = self._tensors[layer.keys], self._tensors[layer.values]
-        full = sealed_blocks[1 : length // BLOCK_SIZE]
-        records = None if layer.sealed is None else self._tensors[layer.sealed][full]
-        k, v = read_kv(keys, values, blocks, length, records, layer.bits)
-        return k.to(layer.dtype), v.to(layer.dtype)
+    def copy(self, group: int, sealed: bool, source: int, target: int) -> None:
+        for pool in self._groups[group]:
+            pool.row(sealed, target).copy_(pool.row(sealed, source))
 
-    def write(self, index: int, blocks: list[int], start: int, keys: Tensor, values: Tensor) -> None:
-        """One layer's, as `read` gives them, to a sequence's exact blocks from the position `start` on."""
-        layer, end = self._layers[index], start + keys.shape[1]
+    def move_slots(self, group: int, number: int, moves: dict[int, int]) -> None:
+        """Within an exact block, gives each slot in `moves` the KV of the slot that it maps to."""
+        for pool in self._groups[group]:
+            pool.move_slots(number, moves)
+
+    def read(self, index: int, tables: Sequence[BlockTable], length: int) -> tuple[Tensor, Tensor]:
+        """Copies of one layer's keys and values for one text, as [kv_heads, length, size].
+
+        Blocks are read sealed up to the first that is still there exact.
+        """
+        layer, pool = self._layers[index]
+        exact, sealed = (numbers[: blocks_for(length)] for numbers in tables[pool.group])
+        full = sealed[1 : next((i for i in range(1, len(exact)) if exact[i]), None)]
+        records = None if layer.sealed is None else pool.tensors[layer.sealed][full]
+        k, v = read_kv(
+            pool.tensors[layer.keys], pool.tensors[layer.values], exact, length, records, layer.bits
+        )
+        return k.to(self.device, layer.dtype), v.to(self.device, layer.dtype)
+
+    def write(
+        self, index: int, tables: Sequence[BlockTable], start: int, keys: Tensor, values: Tensor
+    ) -> None:
+        """One layer's, as `read` gives them, to a text's exact blocks from the position `start` on."""
+        (layer, pool), end = self._layers[index], start + keys.shape[1]
         edges = [start, *range(start - start % BLOCK_SIZE + BLOCK_SIZE, end, BLOCK_SIZE), end]
         for first, last in pairwise(edges):
-            block, slot = blocks[first // BLOCK_SIZE], first % BLOCK_SIZE
+            block, slot = tables[pool.group].exact[first // BLOCK_SIZE], first % BLOCK_SIZE
             slots, rows = slice(slot, slot + last - first), slice(first - start, last - start)
-            self._tensors[layer.keys][block, :, :, slots] = keys[:, rows].mT
-            self._tensors[layer.values][block, :, slots] = values[:, rows]
+            pool.tensors[layer.keys][block, :, :, slots] = keys[:, rows].mT
+            pool.tensors[layer.values][block, :, slots] = values[:, rows]
+
+    def rows(self, blocks: Sequence[int], sealed: bool) -> list[Tensor]:
+        """The bytes of a block of each group, in place."""
+        return [pool.row(sealed, blocks[pool.group]) for pool in self._pools]
 
     def packed_bytes(self, sealed: bool, tokens: int) -> int:
-        return self.block_bytes[sealed] * tokens // BLOCK_SIZE
+        return _bytes_in(self._pools, sealed) * tokens // BLOCK_SIZE
 
-    def pack(self, block: Block, tokens: int) -> np.ndarray:
-        """The bytes of a block's first tokens. For a full block on a CPU, they are no copy."""
-        there = self.row(block)  # first, as the blocks may be moving to a larger arena
+    def pack(self, blocks: Sequence[int], sealed: bool, tokens: int) -> np.ndarray:
+        """The bytes of the first tokens of a block of each group, layer by layer. They may be no copy."""
+        there = self.rows(blocks, sealed)  # first, as the blocks may be moving to a larger arena
         self.order.catch_up()
-        row = there.cpu().numpy()
-        return row if tokens == BLOCK_SIZE else np.concatenate(list(self._filled(row, tokens)), axis=None)
+        rows = [row.cpu().numpy() for row in there]
+        if len(rows) == 1 and tokens == BLOCK_SIZE:
+            return rows[0]
+        return np.concatenate(self._filled(rows, sealed, tokens), axis=None)
 
-    def unpack(self, block: Block, tokens: int, packed: np.ndarray | Tensor) -> None:
-        """From what `pack` gave, or from a copy of a whole row."""
-        if isinstance(packed, Tensor):
-            self.row(block).copy_(packed, non_blocking=True)
-            return
-        row = packed
-        if tokens < BLOCK_SIZE:
-            row = np.zeros(self.block_bytes[False], np.uint8)
-            views = list(self._filled(row, tokens))
-            for view, end in zip(views, accumulate(view.size for view in views), strict=True):
-                view[...] = packed[end - view.size : end].reshape(view.shape)
-        self.row(block).copy_(torch.from_numpy(row))
+    def unpack(self, blocks: Sequence[int], sealed: bool, tokens: int, payload: Payload) -> None:
+        targets = self.rows(blocks, sealed)
+        if isinstance(payload, np.ndarray):
+            rows, start = [payload], 0
+            if len(targets) > 1 or tokens < BLOCK_SIZE:
+                rows = [np.zeros(len(target), np.uint8) for target in targets]
+                for view in self._filled(rows, sealed, tokens):
+                    view[...] = payload[start : (start := start + view.size)].reshape(view.shape)
+            payload = list(map(torch.from_numpy, rows))
+        for target, source in zip(targets, payload, strict=True):
+            target.copy_(source, non_blocking=target.is_cuda and source.is_pinned())
 
-    def row(self, block: Block) -> Tensor:
-        return self._arenas[block.sealed].rows[block.number]
+    def _filled(self, rows: Sequence[np.ndarray], sealed: bool, tokens: int) -> list[np.ndarray]:
+        views: dict[Slot, np.ndarray] = {}
+        for pool, row in zip(self._pools, rows, strict=True):
+            views |= pool.filled(row, sealed, tokens)
+        slots = ((kv.sealed,) if sealed else (kv.keys, kv.values) for kv, _ in self._layers)
+        return [views[slot] for own in slots for slot in own if slot]
 
-    def _filled(self, row: np.ndarray, tokens: int) -> Iterator[np.ndarray]:
-        """The runs of an exact block's bytes that its first tokens fill."""
-        start = 0
-        for part in self._parts[False]:
-            runs = row[start : start + part.nbytes].reshape(part.runs_of_tokens, -1)
-            yield runs[:, : runs.shape[1] * tokens // BLOCK_SIZE]
-            start += part.nbytes
+
+def _bytes_in(pools: Sequence[LayerPool], sealed: bool) -> int:
+    return sum(pool.block_bytes[sealed] for pool in pools)

@@ -11,7 +11,8 @@ class StreamOrder:
 
     def take_turn(self) -> None:
         """What this thread queues from now on runs after all that earlier turns queued."""
-        self._latest = {device: self._follow(device) for device in self._latest}
+        for device in self._latest:
+            self._latest[device] = self._follow(device)
 
     def catch_up(self) -> None:
         """The same, for a thread that only reads what earlier turns wrote."""

@@ -1,16 +1,23 @@
 """Computes a prompt from borrowed KV, and from the few tokens that have to be computed for it."""
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from itertools import islice
 
 import numpy as np
 import torch
 
 from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
 from kvpass.runtime.cache.budget import Shortage
-from kvpass.runtime.cache.prefix_cache import PrefixCache
-from kvpass.runtime.cache.sources import Match
+from kvpass.runtime.cache.lookup import MOST_NEIGHBOURS, Lookup
+from kvpass.runtime.cache.prefix_cache import Approximate, Path, PrefixCache
+from kvpass.runtime.cache.reuse import Reuse
+from kvpass.runtime.cache.storage import BlockTable
 from kvpass.runtime.chunks import repair
+from kvpass.runtime.chunks.sources import Match, Sources
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.request import Request
 from kvpass.runtime.rotation import rotations_of
@@ -21,59 +28,93 @@ LEAST_BORROWED = 128
 _LEAST_REDONE = 64
 
 
-class Blender:
-    """Raises Unsupported for a model whose keys cannot be moved. Its caller holds the engine's lock."""
+class ChunkLookup(Lookup):
+    """Borrows after a prompt's exact prefix. Raises Unsupported for a model whose keys cannot be moved."""
 
-    def __init__(self, decoder: Decoder, share: float) -> None:
-        self._decoder = decoder
-        self._share = share
+    def __init__(self, cache: PrefixCache, decoder: Decoder, share: float) -> None:
+        super().__init__(cache)
+        self._decoder, self._share = decoder, share
         self._rotations = rotations_of(decoder.plan)
+        self._sources = Sources(cache.index)
+        self._marks = itertools.count()
+        cache.on_release = self._lend
 
-    def blend(self, cache: PrefixCache, request: Request) -> None:
-        """Takes the request up to its last token, if enough of it is known, and memory has room."""
-        assert cache.sources is not None
-        end = len(request.tokens) - 1
-        matches = cache.sources.matches(request.salt, request.tokens[:end], request.computed)
+    def _lend(self, request: Request, path: Path) -> None:
+        if not request.client and request.embeddings is None:
+            borrowed = path.approximate.runs if path.approximate else []
+            self._sources.add(request.salt, path.entries, request.tokens[: request.computed], borrowed)
+
+    def _find(self, request: Request) -> Reuse:
+        if request.reuse or not request.allows_chunks:
+            return super()._find(request)
+        # No look-up finds approximate KV, so rows with one prompt take it from each other.
+        for other, path in islice(reversed(self.cache.paths.items()), MOST_NEIGHBOURS):
+            is_same = (other.tokens, other.salt, other.pending) == (request.tokens, request.salt, 1)
+            if path.approximate and other.reuse and is_same and self.cache.fork(other, request):
+                return dataclasses.replace(other.reuse, disk_tokens=0)
+        reuse = super()._find(request)
+        borrowed, recomputed = self._blend(request)
+        return dataclasses.replace(
+            reuse,
+            tokens=reuse.tokens + borrowed,
+            approximate_tokens=reuse.approximate_tokens + borrowed,
+            recomputed_tokens=recomputed,
+        )
+
+    def _blend(self, request: Request) -> tuple[int, int]:
+        """Takes the request up to its last token, if enough of it is known, and memory has room.
+
+        Returns how many tokens it has borrowed, and how many of those it has computed again.
+        """
+        cache, end, counts = self.cache, len(request.tokens) - 1, (0, 0)
+        matches = self._sources.matches(request.salt, request.tokens[:end], request.computed)
         runs = [match.positions for match in matches]
         if sum(map(len, runs)) < LEAST_BORROWED:
-            return
-        lent = [match.source.entries[: blocks_for(match.positions.stop + match.shift)] for match in matches]
-        for entries in lent:
-            cache.hold(entries)
-        try:
-            cache.reserve(request, end + repair.REPLY_QUERIES)
-            cache.open_up_to(request, end + repair.REPLY_QUERIES)
-        except Shortage:
-            pass
-        else:
-            cache.mark_approximate(request, runs)
+            return counts
+        with ExitStack() as held:
             for match in matches:
-                self._copy(request, match)
-            cache.count_approximate(request, self._repair(request, runs, end))
-            cache.advance(request, end)
-        for entries in lent:
-            cache.index.release(entries)
+                lent = match.source.entries[: blocks_for(match.positions.stop + match.shift)]
+                for parent, entry in zip([None, *lent], lent, strict=False):
+                    entry.count_use(parent)
+                held.enter_context(cache.holding(lent))
+            with suppress(Shortage):
+                cache.allocate(request, end + repair.REPLY_QUERIES)
+                # The mark has a length that no tokens have.
+                cache.paths[request].approximate = Approximate(runs, next(self._marks).to_bytes(9, "little"))
+                for match in matches:
+                    self._copy(request, match)
+                counts = sum(map(len, runs)), self._repair(request, runs, end)
+                cache.advance(request, end)
         cache.trim(request)
+        return counts
 
     def _copy(self, request: Request, match: Match) -> None:
         storage, run = self._decoder.kv, match.positions
-        first, blocks = run.start + match.shift, request.tables(run.stop)[0]
+        first, tables = run.start + match.shift, self.cache.tables_of(request)
         # `read` takes the first block that it is given to be exact, so it gets one more.
         lead = max(0, first // BLOCK_SIZE - 1)
-        theirs = [entry.block for entry in match.source.entries[lead : blocks_for(first + len(run))]]
-        exact, sealed = ([b.number * (b.sealed == kind) for b in theirs] for kind in (False, True))
+        entries = match.source.entries[lead : blocks_for(first + len(run))]
+        theirs = [
+            BlockTable(
+                *([e.blocks[group] * (e.sealed == sealed) for e in entries] for sealed in (False, True))
+            )
+            for group in range(len(tables))
+        ]
         wanted = slice(first - lead * BLOCK_SIZE, first - lead * BLOCK_SIZE + len(run))
-        sealed, length = sealed[: len(theirs) - (not theirs[-1].sealed)], len(theirs) * BLOCK_SIZE
 
-        table = self._decoder.positions.rows(max(first + len(run), run.stop), request.is_long)
+        [row] = request.table_rows([0])
+        self._decoder.positions.reserve(row + max(first + len(run), run.stop))
+        table = self._decoder.positions.rows[row:]
         rows = table[first : first + len(run)], table[run.start : run.stop]
         turns = {
             rotation: rotation.between(*rows) for rotation in set(self._rotations) if rotation and match.shift
         }
         for layer, rotation in enumerate(self._rotations):
-            keys, values = (part[:, wanted] for part in storage.read(layer, exact, sealed, length))
+            keys, values = (
+                part[:, wanted] for part in storage.read(layer, theirs, len(entries) * BLOCK_SIZE)
+            )
             storage.write(
-                layer, blocks, run.start, turns[rotation](keys) if rotation in turns else keys, values
+                layer, tables, run.start, turns[rotation](keys) if rotation in turns else keys, values
             )
 
     def _repair(self, request: Request, runs: Sequence[range], end: int) -> int:
@@ -97,35 +138,36 @@ class Blender:
         layers = range(int(repair.FIRST_LAYERS_SHARE * len(self._rotations)), len(self._rotations))
         positions, steps = list(range(asking, length)), []
         for _ in range(min(repair.REPLY_QUERIES, decoder.positions.end - length + 1)):
-            logits, queries = decoder.watch(_step(request, tokens, positions, wants_last=True), layers)
+            logits, queries = decoder.watch(self._step(request, tokens, positions, wants_last=True), layers)
             steps.append(queries)
             tokens.append(int(logits[0, : decoder.vocabulary].argmax()))
             positions = [len(tokens) - 1]
 
         end = len(tokens) - 1
-        exact, sealed = request.tables(end)
         weights = torch.tensor([repair.PROMPT_WEIGHT] * (length - 1 - asking) + [1.0] * len(steps))
         interest = torch.zeros(end, device=decoder.kv.device)
         for layer, *parts in zip(layers, *steps, strict=True):
             joined = parts[0]._replace(rotated=torch.cat([part.rotated for part in parts]))
-            keys = decoder.kv.read(layer, exact, sealed[: request.first_open], end)[0]
+            keys = decoder.kv.read(layer, self.cache.tables_of(request), end)[0]
             interest += repair.interest_of(joined, keys, weights)
-        with decoder.ranks.computing("what the reply reads"):
-            return decoder.ranks.summed(interest).cpu().numpy()
+        return decoder.over_all_heads(interest).cpu().numpy()
 
     def _compute(self, request: Request, positions: np.ndarray, end: int) -> np.ndarray:
         """Returns them, with those before `end` that it had to add."""
-        if request.open_blocks:
+        if self.cache.storage.is_quantised:
             # The step that has a block's last token seals it.
             last = np.arange(request.computed // BLOCK_SIZE * BLOCK_SIZE + BLOCK_SIZE - 1, end, BLOCK_SIZE)
             positions = np.union1d(positions, last)
-        most = request.chunk or self._decoder.step_tokens
+        most = request.max_step_tokens or self._decoder.step_tokens
         for part in np.array_split(positions, -(-len(positions) // most)) if len(positions) else ():
-            self._decoder(_step(request, request.tokens, part.tolist()))
+            self._decoder(self._step(request, request.tokens, part.tolist()))
         return positions
 
-
-def _step(request: Request, tokens: list[int], positions: list[int], wants_last: bool = False) -> Step:
-    exact, sealed = request.tables(positions[-1] + 1)
-    ids, wanted = [tokens[position] for position in positions], [len(positions) - 1] * wants_last
-    return Step(ids, positions, [len(ids)], [exact], wanted, [sealed], is_long=request.is_long)
+    def _step(
+        self, request: Request, tokens: list[int], positions: list[int], wants_last: bool = False
+    ) -> Step:
+        exact, sealed = map(list, zip(*self.cache.tables_of(request), strict=True))
+        ids, wanted = [tokens[position] for position in positions], [len(positions) - 1] * wants_last
+        return Step(
+            ids, positions, [len(ids)], exact, wanted, sealed, table_rows=request.table_rows(positions)
+        )

@@ -1,5 +1,5 @@
 """Decides which tokens to try ahead of the text. docs/speculation.md has the method.
 
-Drafters give clues, `acceptance` turns those into chances, and the `controller` grows trees for as long as
-`step_costs` say that it pays. The engine verifies them. Nothing here can change a token.
+Drafters propose candidates, `acceptance` gives those probabilities, and the `controller` grows trees for as
+long as `step_costs` say that it pays. The engine verifies them. Nothing here can change a token.
 """

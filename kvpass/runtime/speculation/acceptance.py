@@ -1,49 +1,55 @@
-"""Turns clues into chances, by how such clues have turned out."""
+"""Turns candidates into probabilities, by how such candidates have turned out."""
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 
 from kvpass.runtime.cache.prefix import Salt
-from kvpass.runtime.speculation.drafter import MOST_SCOPES, Clue, Kind
+from kvpass.runtime.speculation.drafter import MOST_SCOPES, Candidate, Source
 
-_RATE_OF_KINDS, _RATE_OF_TRUST = 0.08, 0.15
+_RATE_OF_SOURCES, _RATE_OF_CONFIDENCE = 0.08, 0.15
 _LEAST, _MOST = 0.01, 100.0
 
 
 class Acceptance:
-    """A token's odds are the sum of its clues' weighted strengths, against 1 for none being right.
+    """A token's odds are the sum of its candidates' weighted strengths, against 1 for none being right.
 
-    A scope's weights last from call to call. `trust` scales them all for one request, which may be sampled at
-    a high temperature, say. Both climb the gradient of the likelihood of the tokens that really came.
+    A scope's weights last from call to call. `confidence` scales them all for one request, which may be
+    sampled at a high temperature, say. Both climb the gradient of the likelihood of the tokens that came.
     """
 
     def __init__(self) -> None:
-        self._by_scope: dict[Salt, dict[Kind, float]] = {}
+        self._by_scope: dict[Salt, dict[Source, float]] = {}
 
-    def chances(self, clues: Sequence[Clue], trust: float, scope: Salt = None) -> dict[int, float]:
+    def probabilities(
+        self, candidates: Sequence[Candidate], confidence: float, scope: Salt = None
+    ) -> dict[int, float]:
         weights = self._by_scope.get(scope, {})
         odds: defaultdict[int, float] = defaultdict(float)
-        for token, kind, strength in clues:
-            odds[token] += weights.get(kind, kind.first_weight) * strength
-        total = 1 / trust + sum(odds.values())
+        for token, source, strength in candidates:
+            odds[token] += weights.get(source, source.first_weight) * strength
+        total = 1 / confidence + sum(odds.values())
         return {token: share / total for token, share in odds.items()}
 
-    def learn(self, clues: Sequence[Clue], trust: float, came: int, scope: Salt = None) -> float:
-        """Returns the request's new trust."""
+    def learn(
+        self, candidates: Sequence[Candidate], confidence: float, came: int, scope: Salt = None
+    ) -> float:
+        """Returns the request's new confidence."""
         weights = self._by_scope[scope] = self._by_scope.pop(scope, {})
         if len(self._by_scope) > MOST_SCOPES:
             del self._by_scope[next(iter(self._by_scope))]
-        odds = [weights.get(kind, kind.first_weight) * strength for _, kind, strength in clues]
-        total = 1 / trust + sum(odds)
-        right = sum(share for clue, share in zip(clues, odds, strict=True) if clue.token == came)
+        odds = [weights.get(source, source.first_weight) * strength for _, source, strength in candidates]
+        total = 1 / confidence + sum(odds)
+        right = sum(
+            share for candidate, share in zip(candidates, odds, strict=True) if candidate.token == came
+        )
         slopes = [
-            (share / right if clue.token == came and right else 0) - share / total
-            for clue, share in zip(clues, odds, strict=True)
+            (share / right if candidate.token == came and right else 0) - share / total
+            for candidate, share in zip(candidates, odds, strict=True)
         ]
-        for (_, kind, _), slope in zip(clues, slopes, strict=True):
-            weights[kind] = _moved(weights.get(kind, kind.first_weight), _RATE_OF_KINDS * slope)
-        return _moved(trust, _RATE_OF_TRUST * sum(slopes))
+        for (_, source, _), slope in zip(candidates, slopes, strict=True):
+            weights[source] = _moved(weights.get(source, source.first_weight), _RATE_OF_SOURCES * slope)
+        return _moved(confidence, _RATE_OF_CONFIDENCE * sum(slopes))
 
 
 def _moved(value: float, change: float) -> float:

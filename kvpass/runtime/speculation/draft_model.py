@@ -4,22 +4,25 @@ from collections.abc import Sequence
 import torch
 
 from kvpass.errors import KVPassError
+from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.runtime.engine import Engine
+from kvpass.runtime.longrope import request_for
 from kvpass.runtime.request import Request
-from kvpass.runtime.speculation.drafter import Clue, Drafter, Kind, Path
-from kvpass.runtime.speculation.likeliest import Expected, likeliest
+from kvpass.runtime.speculation.drafter import Candidate, Drafter, Path, Source
+from kvpass.runtime.speculation.top_tokens import TopTokens, top_tokens
 
-_FIRST, _OTHER = Kind("the draft model's choice", 3.5), Kind("the draft model's runner-up", 1.8)
+_FIRST, _OTHER = Source("the draft model's choice", 3.5), Source("the draft model's runner-up", 1.8)
 _OFFERED = 3
 
 
 class DraftModel(Drafter):
     """A smaller model on an engine of its own. It follows one path for each request."""
 
-    is_dear = True
+    is_expensive = True
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        engine.patience_seconds = 0  # its callers take turns already, under the lock of the target's engine
         self._twins: dict[Request, Request] = {}
         self._agreed: dict[Request, int] = {}  # how many of a twin's tokens are known to be its request's
         self._given_up: set[Request] = set()  # it has run out of positions or memory for these
@@ -36,7 +39,7 @@ class DraftModel(Drafter):
                 self._agreed.pop(request, None)
                 self._given_up.discard(request)
 
-    def clues(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Clue]]:
+    def propose(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Candidate]]:
         asked = {r: path for r, path in zip(requests, paths, strict=True) if r not in self._given_up}
         twins = [self._follow(request, path) for request, path in asked.items()]
         expected = {}
@@ -44,30 +47,44 @@ class DraftModel(Drafter):
             if twins:
                 self._engine.run(twins)
                 logits = torch.stack([twin.logits for twin in twins])  # type: ignore[misc]
-                expected = dict(zip(asked, likeliest(logits, _OFFERED), strict=True))
+                expected = dict(zip(asked, top_tokens(logits, _OFFERED), strict=True))
         except KVPassError:
-            self._engine.release(twins)
+            self._engine.remove(twins)
             self._given_up.update(asked)
-        return [_as_clues(expected.get(request, {})) for request in requests]
+        return [_as_candidates(expected.get(request, {})) for request in requests]
 
     def _follow(self, request: Request, path: Path) -> Request:
         """Gives the twin the request's text and the path. It keeps the KV of what they had in common."""
-        twin = self._twins.setdefault(request, Request([], salt=request.salt, client=request.client))
-        if request.is_long and self._engine.decoder.plan.last_position and not twin.tokens:
-            twin.make_long()
+        if (twin := self._twins.get(request)) is None:
+            plan = self._engine.decoder.plan
+            twin = self._twins[request] = request_for(plan, [], salt=request.salt, client=request.client)
         agreed, vocabulary = self._agreed.get(request, 0), self._engine.decoder.vocabulary
         # Its table may lack the target's last few ids. Any token will do in their place.
         rest = [token if 0 <= token < vocabulary else 0 for token in (*request.tokens[agreed:], *path)]
         common = len(os.path.commonprefix([twin.tokens[agreed:], rest]))
         # The last token is computed again, for its logits.
-        self._engine.rewind(twin, min(agreed + common, agreed + len(rest) - 1))
+        self._rewind(twin, min(agreed + common, agreed + len(rest) - 1))
         twin.tokens[agreed:], self._agreed[request] = rest, len(request.tokens)
         return twin
 
+    def _rewind(self, twin: Request, length: int) -> None:
+        """Afterwards its tokens from `length` on may be changed."""
+        if length >= twin.computed:
+            return
+        with self._engine.exclusive() as cache:
+            # A published block is never written to, and a window does not slide back.
+            has_slid = any(
+                g.first_block(twin, length) < g.first_block(twin, twin.computed) for g in cache.groups
+            )
+            if has_slid or length < len(cache.paths[twin].entries) * BLOCK_SIZE:
+                cache.release(twin)
+            twin.computed = min(twin.computed, length)
 
-def _as_clues(expected: Expected) -> list[Clue]:
+
+def _as_candidates(expected: TopTokens) -> list[Candidate]:
     """Its probabilities as odds. Even a draft model that is sure is wrong now and then."""
     doubt = 1.05 - max(expected.values(), default=0)
     return [
-        Clue(token, _OTHER if rank else _FIRST, p / doubt) for rank, (token, p) in enumerate(expected.items())
+        Candidate(token, _OTHER if rank else _FIRST, p / doubt)
+        for rank, (token, p) in enumerate(expected.items())
     ]

@@ -4,41 +4,41 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kvpass.runtime.draft import Verified
+from kvpass.runtime.draft import VerifiedDraft
 from kvpass.runtime.request import Request
-from kvpass.runtime.speculation.likeliest import Expected
+from kvpass.runtime.speculation.top_tokens import TopTokens
 
 Path = tuple[int, ...]  # draft tokens that would follow a request's own
 MOST_SCOPES = 64  # of which a table by scope keeps the latest
 
 
-class Kind(NamedTuple):
-    """Clues of one kind are trusted alike, by a weight that is learnt from how they turn out."""
+class Source(NamedTuple):
+    """Candidates of one source share a weight, which is learnt from how they turn out."""
 
     name: str
-    first_weight: float  # the odds that a clue of strength 1 is right, if it is the only one
+    first_weight: float  # the odds that a candidate of strength 1 is right, if it is the only one
 
 
-class Clue(NamedTuple):
+class Candidate(NamedTuple):
     token: int
-    kind: Kind
+    source: Source
     strength: float = 1.0
 
 
 class Drafter(ABC):
     """What it learns in one `request.scope` must not show in another."""
 
-    # A dear drafter is timed, and asked only where that is likely to pay.
-    is_dear = False
+    # An expensive drafter is timed, and asked only where that is likely to pay.
+    is_expensive = False
 
     @abstractmethod
-    def clues(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Clue]]:
+    def propose(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Candidate]]:
         """For each request, what may come after its tokens and its path."""
 
     def read(self, request: Request, start: int) -> None:  # noqa: B027
         """The request's tokens from `start` on are new."""
 
-    def study(self, request: Request, verified: Verified, expected: list[Expected]) -> None:  # noqa: B027
+    def observe(self, request: Request, verified: VerifiedDraft, expected: list[TopTokens]) -> None:  # noqa: B027
         """A step has said what the model expects after each node."""
 
     def finish(self, requests: Sequence[Request]) -> None:  # noqa: B027

@@ -3,25 +3,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from kvpass.runtime.draft import Verified
+from kvpass.runtime.draft import VerifiedDraft
 from kvpass.runtime.request import Request
-from kvpass.runtime.speculation.drafter import Clue, Drafter, Kind, Path
-from kvpass.runtime.speculation.likeliest import Expected
+from kvpass.runtime.speculation.drafter import Candidate, Drafter, Path, Source
+from kvpass.runtime.speculation.top_tokens import TopTokens
 
-_VERIFIED = Kind("what the model has already said after this very text", 20.0)
-_RUNNER_UP = Kind("a runner-up for the last token", 0.2)
-_AFTER_A_GUESS = Kind("the successor of a wrong guess", 0.3)
-_AFTER_A_RUNNER_UP = Kind("the successor of a wrong guess that was a runner-up", 0.5)
-_UNSAID = Kind("a runner-up of late", 0.1)
+_VERIFIED = Source("what the model has already said after this very text", 20.0)
+_RUNNER_UP = Source("a runner-up for the last token", 0.2)
+_AFTER_A_GUESS = Source("the successor of a wrong guess", 0.3)
+_AFTER_A_RUNNER_UP = Source("the successor of a wrong guess that was a runner-up", 0.5)
+_UNSAID = Source("a runner-up of late", 0.1)
 _FADING, _MOST_UNSAID, _OFFERED = 0.9, 32, 4
 
 
 @dataclass
 class _Step:
-    verified: Verified
-    expected: list[Expected]  # after each node
+    verified: VerifiedDraft
+    expected: list[TopTokens]  # after each node
     unsaid: Counter[int] = field(default_factory=Counter)
-    anywhere: list[Clue] = field(default_factory=list)
+    anywhere: list[Candidate] = field(default_factory=list)
 
 
 class NearMisses(Drafter):
@@ -33,7 +33,7 @@ class NearMisses(Drafter):
     def __init__(self) -> None:
         self._latest: WeakKeyDictionary[Request, _Step] = WeakKeyDictionary()
 
-    def study(self, request: Request, verified: Verified, expected: list[Expected]) -> None:
+    def observe(self, request: Request, verified: VerifiedDraft, expected: list[TopTokens]) -> None:
         before = self._latest.get(request)
         self._latest[request] = _Step(verified, expected, before.unsaid if before else Counter())
 
@@ -41,15 +41,19 @@ class NearMisses(Drafter):
         if step := self._latest.get(request):
             path = step.verified.path
             fading = _FADING ** len(path)
-            step.unsaid = Counter({t: chance * fading for t, chance in step.unsaid.most_common(_MOST_UNSAID)})
+            step.unsaid = Counter(
+                {t: probability * fading for t, probability in step.unsaid.most_common(_MOST_UNSAID)}
+            )
             for node in path:
                 step.unsaid.update(dict(list(step.expected[node].items())[1:]))
-            step.anywhere = [Clue(t, _UNSAID, chance) for t, chance in step.unsaid.most_common(_OFFERED)]
+            step.anywhere = [
+                Candidate(t, _UNSAID, probability) for t, probability in step.unsaid.most_common(_OFFERED)
+            ]
 
-    def clues(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Clue]]:
-        return [self._clues(request, path) for request, path in zip(requests, paths, strict=True)]
+    def propose(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Candidate]]:
+        return [self._candidates(request, path) for request, path in zip(requests, paths, strict=True)]
 
-    def _clues(self, request: Request, path: Path) -> list[Clue]:
+    def _candidates(self, request: Request, path: Path) -> list[Candidate]:
         if (step := self._latest.get(request)) is None:
             return []
         draft, node = step.verified.draft, step.verified.path[-1]
@@ -58,20 +62,26 @@ class NearMisses(Drafter):
         while beyond and (child := draft.child(node, beyond[0])) is not None:
             node, beyond = child, beyond[1:]
         if not beyond:
-            return [Clue(token, _VERIFIED, chance**3) for token, chance in step.expected[node].items()]
-        clues = step.anywhere + (_after_a_miss(step, node, beyond[0]) if len(beyond) == 1 else [])
-        return [clue for clue in clues if clue.token != beyond[-1]]
+            return [
+                Candidate(token, _VERIFIED, probability**3)
+                for token, probability in step.expected[node].items()
+            ]
+        candidates = step.anywhere + (_after_a_miss(step, node, beyond[0]) if len(beyond) == 1 else [])
+        return [candidate for candidate in candidates if candidate.token != beyond[-1]]
 
 
-def _after_a_miss(step: _Step, node: int, came: int) -> list[Clue]:
-    draft, rivals = step.verified.draft, step.expected[node]
-    best = max(rivals.values(), default=1)
-    clues = [Clue(token, _RUNNER_UP, p / (1.02 - rivals.get(came, 0))) for token, p in rivals.items()]
+def _after_a_miss(step: _Step, node: int, came: int) -> list[Candidate]:
+    draft, alternatives = step.verified.draft, step.expected[node]
+    best = max(alternatives.values(), default=1)
+    candidates = [
+        Candidate(token, _RUNNER_UP, p / (1.02 - alternatives.get(came, 0)))
+        for token, p in alternatives.items()
+    ]
     guesses = [child for child, parent in enumerate(draft.parents) if parent == node]
     for guess in guesses:
-        closeness = (rivals.get(draft.tokens[guess], 0) / best) ** 0.3
-        for token, chance in list(step.expected[guess].items())[:_OFFERED]:
-            clues.append(Clue(token, _AFTER_A_GUESS, chance / len(guesses)))
+        closeness = (alternatives.get(draft.tokens[guess], 0) / best) ** 0.3
+        for token, probability in list(step.expected[guess].items())[:_OFFERED]:
+            candidates.append(Candidate(token, _AFTER_A_GUESS, probability / len(guesses)))
             if closeness:
-                clues.append(Clue(token, _AFTER_A_RUNNER_UP, chance * closeness))
-    return clues
+                candidates.append(Candidate(token, _AFTER_A_RUNNER_UP, probability * closeness))
+    return candidates

@@ -1,4 +1,4 @@
-"""Runs a call's requests on the engine, with drafts where they pay."""
+"""Proposes drafts to the scheduler, where they pay."""
 
 import time
 from collections.abc import Sequence
@@ -6,36 +6,35 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 from kvpass.kernels.step import BLOCK_SIZE
-from kvpass.runtime.draft import Draft, Verified
-from kvpass.runtime.engine import Engine
+from kvpass.runtime.decoder import Decoder
+from kvpass.runtime.draft import Draft, VerifiedDraft
 from kvpass.runtime.request import Request
 from kvpass.runtime.speculation.acceptance import Acceptance
 from kvpass.runtime.speculation.common_tokens import CommonTokens
 from kvpass.runtime.speculation.controller import Controller
+from kvpass.runtime.speculation.draft_tree import DraftTree
 from kvpass.runtime.speculation.drafter import Drafter
-from kvpass.runtime.speculation.growing_tree import GrowingTree
-from kvpass.runtime.speculation.likeliest import likeliest
 from kvpass.runtime.speculation.near_misses import NearMisses
 from kvpass.runtime.speculation.step_costs import PLAIN_STEPS, StepCosts
 from kvpass.runtime.speculation.successors import Successors
 from kvpass.runtime.speculation.suffix_index import SuffixIndex
+from kvpass.runtime.speculation.top_tokens import top_tokens
 from kvpass.system import forks
-from kvpass.system.debug import OpTimes
 
 MOST_NODES = BLOCK_SIZE  # a tree branches only within a block
 # More rows hardly ever all guess right, and their step is bound by arithmetic anyway.
 MOST_ROWS = 8
 # Planning costs time too. After _PATIENCE steps that saved none, only one in _REST is planned.
 _PATIENCE, _REST = 12, 6
-_STUDIED = 10  # of the likeliest tokens after each node
+_TOP_TOKENS = 10  # of the likeliest tokens after each node
 
 
-def drafters_without_a_model() -> list[Drafter]:
+def default_drafters() -> list[Drafter]:
     return [SuffixIndex(), Successors(), NearMisses(), CommonTokens()]
 
 
 @dataclass
-class Experience:
+class DraftHistory:
     """What lasts from call to call."""
 
     drafters: list[Drafter]
@@ -45,111 +44,97 @@ class Experience:
 
 
 class Speculator:
-    """Serves one call, or one batcher. `run` does what the engine's does, often without a step."""
+    """The `Proposer` of one call, or of one batcher."""
 
     def __init__(
         self,
-        engine: Engine,
-        experience: Experience,
+        decoder: Decoder,
+        history: DraftHistory,
         more_drafters: Sequence[Drafter] = (),
         in_lockstep: bool = True,
     ) -> None:
-        self._engine = engine
-        self._experience = experience
-        self._drafters = [*experience.drafters, *more_drafters]
+        self._decoder = decoder
+        self._history = history
+        self._drafters = [*history.drafters, *more_drafters]
         self._in_lockstep = in_lockstep
-        self._trees: dict[Request, GrowingTree] = {}  # each request's latest
+        self._trees: dict[Request, DraftTree] = {}  # each request's latest
         self._read: dict[Request, int] = {}  # how many of its tokens the drafters have seen
+        self._drafts: list[Draft] = []  # of the step that is running
+        self._fruitless_steps = 0
+        self._free_tokens = 0  # of the latest step's requests: those that took no step
         self._start_afresh()
 
-    def follow(self, requests: Sequence[Request]) -> bool:
-        if has_followed := self._engine.follow(requests):
-            self._steps_in_vain = 0
-        return has_followed
+    def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
+        before, self._free_tokens = self._free_tokens, sum(len(r.tokens) - r.steps for r in requests)
+        self._drafts, self._fruitless_steps = [], 1 + self._fruitless_steps * (before == self._free_tokens)
+        if len(requests) > MOST_ROWS or (self._fruitless_steps > _PATIENCE and self._fruitless_steps % _REST):
+            return []
+        self._started, history = time.perf_counter(), self._history
+        with history.lock:
+            if (rows := len(requests)) not in history.costs:
+                history.costs[rows] = StepCosts(MOST_NODES // rows)
+            trees, self._nodes = [self._new_tree(request) for request in requests], 1
+            if history.costs[rows].steps >= PLAIN_STEPS:
+                self._nodes = self._controller.plan(trees, history.costs[rows])
+                self._started += self._controller.expensive_seconds
+        self._drafts = [tree.draft(self._nodes) for tree in trees]
+        return self._drafts
 
-    def run(self, requests: Sequence[Request], times: OpTimes | None = None) -> int:
-        if self.follow(requests):
-            return 0
-        self._steps_in_vain += 1
-        if len(requests) > MOST_ROWS or (self._steps_in_vain > _PATIENCE and self._steps_in_vain % _REST):
-            return self._engine.run(requests, times)
-
-        start, experience = time.perf_counter(), self._experience
-        with experience.lock:
-            if (rows := len(requests)) not in experience.costs:
-                experience.costs[rows] = StepCosts(MOST_NODES // rows)
-            costs = experience.costs[rows]
-            trees = [self._new_tree(request) for request in requests]
-            is_timed = costs.steps >= PLAIN_STEPS
-            nodes = self._controller.plan(trees, costs) if is_timed else 1
-        drafts = {tree.request: tree.draft(nodes) for tree in trees}
-        steps = self._engine.run(requests, times, drafts)
-        with experience.lock:
+    def observe(self, requests: Sequence[Request], was_alone: bool) -> None:
+        if not self._drafts:
+            return
+        with self._history.lock:
             for request in requests:
-                self._study(request, request.verified)
-            # Another thread's step may have taken these along, or memory may have been too short for them.
-            if steps == 1 and all(_was_verified(*pair) for pair in drafts.items()):
-                costs.record(nodes, time.perf_counter() - start - self._controller.dear_seconds * is_timed)
-        return steps
+                self._show_logits(request, request.verified)
+            # Memory may have been too short for the whole drafts.
+            if was_alone and [r.verified and r.verified.draft for r in requests] == self._drafts:
+                self._history.costs[len(requests)].record(self._nodes, time.perf_counter() - self._started)
 
     def finish(self, requests: Sequence[Request]) -> None:
-        """Lets go of requests that have ended, or are paused."""
-        try:
-            # So that later calls can draw on the ends of these texts too.
-            with self._experience.lock:
+        with self._history.lock:
+            try:
+                # So that later calls can draw on the ends of these texts too.
                 for request in filter(self._read.__contains__, requests):
                     self._catch_up(request)
-        finally:
-            for request in requests:
-                self._trees.pop(request, None)
-                self._read.pop(request, None)
-            if not self._read:
-                self._start_afresh()  # so that a later request's pace says nothing of these
-            for drafter in self._drafters:
-                drafter.finish(requests)
-
-    def __enter__(self) -> None:
-        """However the block ends, the requests that it ran are finished."""
-
-    def __exit__(self, *_: object) -> None:
-        self.finish(list(self._read))
+            finally:
+                for request in requests:
+                    self._trees.pop(request, None)
+                    self._read.pop(request, None)
+                if not self._read:
+                    self._start_afresh()  # so that a later request's speed says nothing of these
+                for drafter in self._drafters:
+                    drafter.finish(requests)
 
     def _start_afresh(self) -> None:
-        self._controller = Controller(self._drafters, self._experience.acceptance, self._in_lockstep)
-        self._steps_in_vain = 0
+        self._controller = Controller(self._drafters, self._history.acceptance, self._in_lockstep)
+        self._fruitless_steps = 0
 
-    def _new_tree(self, request: Request) -> GrowingTree:
+    def _new_tree(self, request: Request) -> DraftTree:
         if request not in self._trees and request.logits is not None:
             # The logits that its last token was chosen from.
             root = Draft(request.tokens[-2:-1], [-1])
-            self._study(request, Verified(root, len(request.tokens) - 2, request.logits[None]))
-        trust = self._catch_up(request)
-        deepest = min(request.longest, self._engine.decoder.positions.end) - len(request.tokens)
-        if request.switch and request.switch.position >= len(request.tokens):
-            deepest = min(deepest, request.switch.position - len(request.tokens))
-        self._trees[request] = GrowingTree(request, trust, deepest, self._engine.decoder.vocabulary)
+            self._show_logits(request, VerifiedDraft(root, len(request.tokens) - 2, request.logits[None]))
+        confidence = self._catch_up(request)
+        deepest = min(request.draft_limit(), self._decoder.positions.end) - len(request.tokens)
+        self._trees[request] = DraftTree(request, confidence, deepest, self._decoder.vocabulary)
         return self._trees[request]
 
     def _catch_up(self, request: Request) -> float:
-        """Learns from the tokens that came since the request's latest tree, and returns its trust."""
-        start, trust = self._read.get(request, 0), 1.0
+        """Learns from the tokens that came since the request's latest tree, and returns its confidence."""
+        start, confidence = self._read.get(request, 0), 1.0
         if tree := self._trees.get(request):
-            trust, came = tree.trust, request.tokens[start:]
+            confidence, came = tree.confidence, request.tokens[start:]
             for depth, token in enumerate(came):
-                if not (clues := tree.clues.get(tuple(came[:depth]))):
+                if not (candidates := tree.candidates.get(tuple(came[:depth]))):
                     break
-                trust = self._experience.acceptance.learn(clues, trust, token, request.scope)
+                confidence = self._history.acceptance.learn(candidates, confidence, token, request.scope)
         for drafter in self._drafters:
             drafter.read(request, start)
         self._read[request] = len(request.tokens)
-        return trust
+        return confidence
 
-    def _study(self, request: Request, verified: Verified | None) -> None:
+    def _show_logits(self, request: Request, verified: VerifiedDraft | None) -> None:
         if verified:
-            expected = likeliest(verified.logits, _STUDIED)
+            expected = top_tokens(verified.logits, _TOP_TOKENS)
             for drafter in self._drafters:
-                drafter.study(request, verified, expected)
-
-
-def _was_verified(request: Request, draft: Draft) -> bool:
-    return (verified := request.verified) is not None and verified.draft is draft
+                drafter.observe(request, verified, expected)

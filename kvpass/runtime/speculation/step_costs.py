@@ -13,13 +13,13 @@ _WEIGHT_OF_GUESS, _MOST_WEIGHT = 0.3, 12.0
 
 
 class StepCosts:
-    """A timing is taken as the machine's pace of the moment times a factor for the size.
+    """A timing is taken as a base time times a factor for the size.
 
-    The pace swings with other load and the context's length, so it follows quickly and the factors slowly.
+    The base swings with other load and the context's length, so it follows quickly and the factors slowly.
     """
 
     def __init__(self, most_nodes: int) -> None:
-        self.pace = 0.0  # seconds for a factor of 1
+        self.base_seconds = 0.0  # for a factor of 1
         self.steps = 0
         self._factors = [1.0] * (most_nodes + 1)
         self._weights = [0.0] * (most_nodes + 1)  # how many timings stand behind each factor
@@ -41,18 +41,18 @@ class StepCosts:
         return factors
 
     def record(self, nodes: int, seconds: float) -> None:
-        """The first few steps must be plain ones, which set the pace."""
+        """The first few steps must be plain ones, which set the base time."""
         self.steps += 1
         self._weights = [weight * _FADING for weight in self._weights]
         weight = self._weights[nodes]
         if self.steps <= PLAIN_STEPS:
-            self.pace = min(self.pace or seconds, seconds)
+            self.base_seconds = min(self.base_seconds or seconds, seconds)
         else:
             factor = self._factors[nodes] if weight > 0.5 else self.factors()[nodes]
             # A step that was held up says little.
             limit = 0.25 if weight > 1.5 else 0.7
-            error = max(-2 * limit, min(math.log(seconds / (self.pace * factor)), limit))
+            error = max(-2 * limit, min(math.log(seconds / (self.base_seconds * factor)), limit))
             self._factors[nodes] = factor * math.exp(error / (weight + 1))
-            self.pace *= math.exp(0.3 * error * weight / (weight + 1))
+            self.base_seconds *= math.exp(0.3 * error * weight / (weight + 1))
         self._weights[nodes] = min(weight + 1, _MOST_WEIGHT)
         self._largest = max(self._largest, nodes)

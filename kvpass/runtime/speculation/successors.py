@@ -2,12 +2,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kvpass.runtime.draft import Verified
+from kvpass.runtime.draft import VerifiedDraft
 from kvpass.runtime.request import Request
-from kvpass.runtime.speculation.drafter import Clue, Drafter, Kind, Path, context_of
-from kvpass.runtime.speculation.likeliest import Expected
+from kvpass.runtime.speculation.drafter import Candidate, Drafter, Path, Source, context_of
+from kvpass.runtime.speculation.top_tokens import TopTokens
 
-_KINDS = {1: Kind("a token's successor", 1.1), 2: Kind("a pair's successor", 1.5)}
+_SOURCES = {1: Source("a token's successor", 1.1), 2: Source("a pair's successor", 1.5)}
 _KEPT = 6
 _ENTRIES = 1 << 15
 
@@ -21,9 +21,9 @@ class Successors(Drafter):
     def __init__(self) -> None:
         self._keys = np.zeros(_ENTRIES, np.int64).data
         self._tokens = np.zeros(_ENTRIES * _KEPT, np.int32).data
-        self._chances = np.zeros(_ENTRIES * _KEPT, np.float32).data
+        self._probabilities = np.zeros(_ENTRIES * _KEPT, np.float32).data
 
-    def study(self, request: Request, verified: Verified, expected: list[Expected]) -> None:
+    def observe(self, request: Request, verified: VerifiedDraft, expected: list[TopTokens]) -> None:
         tokens, parents = verified.draft.tokens, verified.draft.parents
         for node, after in enumerate(expected):
             before = (
@@ -34,29 +34,29 @@ class Successors(Drafter):
             for context in {(tokens[node],), (*before, tokens[node])}:
                 self._add(hash((request.scope, context)), after)
 
-    def clues(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Clue]]:
+    def propose(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Candidate]]:
         return [
             [
-                Clue(token, kind, chance)
-                for length, kind in _KINDS.items()
-                for token, chance in self._find(
+                Candidate(token, source, probability)
+                for length, source in _SOURCES.items()
+                for token, probability in self._find(
                     hash((request.scope, context_of(request, path, length)))
                 ).items()
             ]
             for request, path in zip(requests, paths, strict=True)
         ]
 
-    def _find(self, key: int) -> Expected:
+    def _find(self, key: int) -> TopTokens:
         if self._keys[key % _ENTRIES] != key:
             return {}
         places = range(key % _ENTRIES * _KEPT, (key % _ENTRIES + 1) * _KEPT)
-        return {self._tokens[i]: self._chances[i] for i in places if self._chances[i]}
+        return {self._tokens[i]: self._probabilities[i] for i in places if self._probabilities[i]}
 
-    def _add(self, key: int, expected: Expected) -> None:
+    def _add(self, key: int, expected: TopTokens) -> None:
         """The old and the new count half each."""
         if old := self._find(key):
             expected = {token: (old.get(token, 0) + expected.get(token, 0)) / 2 for token in old | expected}
         ranked = sorted(expected.items(), key=lambda pair: -pair[1]) + [(0, 0.0)] * _KEPT
         self._keys[key % _ENTRIES] = key
-        for i, (token, chance) in enumerate(ranked[:_KEPT], key % _ENTRIES * _KEPT):
-            self._tokens[i], self._chances[i] = token, chance  # type: ignore[call-overload]
+        for i, (token, probability) in enumerate(ranked[:_KEPT], key % _ENTRIES * _KEPT):
+            self._tokens[i], self._probabilities[i] = token, probability  # type: ignore[call-overload]

@@ -4,14 +4,14 @@ import numpy as np
 
 from kvpass.runtime.cache.prefix import Salt
 from kvpass.runtime.request import Request
-from kvpass.runtime.speculation.drafter import Clue, Drafter, Kind, Path, context_of
+from kvpass.runtime.speculation.drafter import Candidate, Drafter, Path, Source, context_of
 
 # By a suffix's length: the odds that it goes on as it did before, if it has only ever gone on one way.
 _ODDS = {16: 30.0, 8: 6.0, 5: 2.5, 3: 1.2, 2: 0.45, 1: 0.2}
 _LONGEST = max(_ODDS)
-_SURE = {length: Kind(f"a suffix of {length}", odds) for length, odds in _ODDS.items()}
+_SURE = {length: Source(f"a suffix of {length}", odds) for length, odds in _ODDS.items()}
 _MIXED = {
-    length: Kind(f"a suffix of {length} that has gone on in several ways", odds**0.5 / 5)
+    length: Source(f"a suffix of {length} that has gone on in several ways", odds**0.5 / 5)
     for length, odds in _ODDS.items()
 }
 # 4 MiB, for the suffixes of about the last 50,000 tokens.
@@ -41,20 +41,20 @@ class SuffixIndex(Drafter):
                         request.scope, tuple(tokens[max(0, position - _LONGEST) : position]), tokens[position]
                     )
 
-    def clues(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Clue]]:
+    def propose(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Candidate]]:
         return [
-            self._clues(r.scope, context_of(r, path, _LONGEST))
+            self._candidates(r.scope, context_of(r, path, _LONGEST))
             for r, path in zip(requests, paths, strict=True)
         ]
 
-    def _clues(self, scope: Salt, context: Path) -> list[Clue]:
+    def _candidates(self, scope: Salt, context: Path) -> list[Candidate]:
         """Each token counts once, for the longest suffix that it followed."""
-        clues: dict[int, Clue] = {}
+        candidates: dict[int, Candidate] = {}
         for length in _ODDS:
             if length <= len(context) and (entry := self._find(scope, context[-length:])):
-                kinds = _MIXED if entry & _IS_MIXED else _SURE
-                clues.setdefault(entry & _TOKEN, Clue(entry & _TOKEN, kinds[length]))
-        return list(clues.values())
+                sources = _MIXED if entry & _IS_MIXED else _SURE
+                candidates.setdefault(entry & _TOKEN, Candidate(entry & _TOKEN, sources[length]))
+        return list(candidates.values())
 
     def _knows(self, request: Request, position: int) -> bool:
         entry = self._find(request.scope, tuple(request.tokens[max(0, position - _LONGEST) : position]))

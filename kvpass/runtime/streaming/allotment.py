@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kvpass.errors import KVPassError
-from kvpass.runtime.scheduler import STEP_TOKENS
+from kvpass.runtime.policy import STEP_TOKENS
 from kvpass.system.sizes import format_size
 
 LEAST_BUFFERS = 2

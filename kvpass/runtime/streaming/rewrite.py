@@ -16,7 +16,7 @@ from kvpass.kernels.plan import Instruction
 from kvpass.kernels.program import FEW_ROWS
 from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.runtime.bound_plan import BoundPlan, computed_outside, matrices_read_by, with_slots
-from kvpass.runtime.scheduler import STEP_TOKENS
+from kvpass.runtime.policy import STEP_TOKENS
 from kvpass.runtime.streaming.allotment import LEAST_BUFFERS, Allotment, allot, too_small
 from kvpass.runtime.streaming.device_ring import DeviceRing
 from kvpass.runtime.streaming.head_pieces import split_head

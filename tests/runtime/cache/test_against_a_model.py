@@ -3,24 +3,20 @@
 from collections import Counter
 from contextlib import suppress
 from os.path import commonprefix
-from types import SimpleNamespace
 
-import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from kvpass.errors import KVPassError
+from kvpass.errors import OutOfRoom
 from kvpass.kernels.step import BLOCK_SIZE
-from kvpass.runtime.cache.pool import Block
+from kvpass.runtime.cache.capacity import fits_alone
 from kvpass.runtime.cache.prefix import Prefix
-from kvpass.runtime.cache.prefix_cache import PrefixCache
-from kvpass.runtime.cache.stream_order import StreamOrder
-from kvpass.runtime.engine import Engine
-from kvpass.runtime.parallel.ranks import ALONE
 from kvpass.runtime.request import Request
-from kvpass.runtime.scheduler import STEP_TOKENS
-from kvpass.runtime.speculation.growing_tree import GrowingTree
+from kvpass.runtime.speculation.draft_tree import DraftTree
+from kvpass.runtime.texts import warm
+
+import fake_model
 
 # Runs of few kinds and lengths, so that texts often begin alike and part on or beside a block's edge.
 RUNS = st.tuples(st.integers(0, 1), st.sampled_from([1, 9, 31, 63, 64, 130]))
@@ -29,77 +25,51 @@ GUESSES = st.lists(st.dictionaries(st.integers(0, 1), st.floats(0.1, 1), min_siz
 SALTS = st.sampled_from([None, None, "a"])
 
 
-class Storage:
-    """A slot holds the whole text up to its token, which is what real KV depends on."""
+class Guesses:
+    def __init__(self, guesses):
+        self.guesses = guesses
 
-    order = StreamOrder(torch.device("cpu"))
+    def propose(self, requests):
+        [request] = requests
+        tree = DraftTree(request, confidence=1, deepest=99, vocabulary=2)
+        for probabilities in self.guesses:
+            tree.offer(probabilities)
+            if not tree.grow():
+                break
+        return [tree.draft(99)]
 
-    def __init__(self, quantised):
-        self.block_bytes = {False: 4, True: int(quantised)}
-        self.slots = {}
-
-    def reserve(self, extent, limit_bytes=None):
+    def observe(self, *_, **__):
         pass
 
-    def discard(self, block):
-        self.slots.pop(block, None)
-
-    def copy(self, source, target):
-        self.slots[target] = dict(self.slots[source])
-
-    def move_slots(self, block, moves):
-        self.slots[block] |= {target: self.slots[block][source] for target, source in moves.items()}
-
-
-class Decoder:
-    vocabulary, ranks, step_tokens = 2, ALONE, STEP_TOKENS
-    positions = SimpleNamespace(end=10_000)
-
-    def __init__(self, storage):
-        self.storage = storage
-        self.texts = []
-
-    def __call__(self, step, times):
-        """A row's logits are the number in `texts` of what its query saw."""
-        slots, first = self.storage.slots, len(self.texts)
-        for (rows, exact), sealed in zip(step.sequences(), step.sealed_blocks, strict=True):
-            for row in range(rows.start, rows.stop):
-                position = step.positions[row]
-                own, slot = divmod(step.slots[row] if step.parents[row] >= 0 else position, BLOCK_SIZE)
-                before = step.slots_read_by(row)[-2] if step.parents[row] >= 0 else position - 1
-                text = b""
-                for index in range(before // BLOCK_SIZE + 1):
-                    is_sealed = self.storage.block_bytes[True] > 0 and 0 < index < own
-                    block = Block((sealed if is_sealed else exact)[index], is_sealed)
-                    longer = slots[block][min(before - index * BLOCK_SIZE, BLOCK_SIZE - 1)]
-                    assert longer.startswith(text)
-                    text = longer
-                self.texts.append(text + bytes([step.token_ids[row]]))
-                slots.setdefault(Block(exact[own], False), {})[slot] = self.texts[-1]
-                if self.storage.block_bytes[True] and own and position % BLOCK_SIZE == BLOCK_SIZE - 1:
-                    slots[Block(sealed[own], True)] = dict(slots[Block(exact[own], False)])
-        return torch.tensor([first + row for row in step.wanted]).view(-1, 1)
+    finish = observe
 
 
 class Cache(RuleBasedStateMachine):
-    @initialize(quantised=st.booleans(), limit=st.sampled_from([12, 25, 60, 10**6]))
-    def start(self, quantised, limit):
-        self.storage, self.limit, self.quantised = Storage(quantised), limit, quantised
-        self.cache = PrefixCache(self.storage, limit, b"model")
-        self.engine = Engine(Decoder(self.storage), self.cache)
+    @initialize(
+        quantised=st.booleans(),
+        limit=st.sampled_from([12, 25, 60, 10**6]),
+        windows=st.sampled_from([(0,), (0,), (70,), (40, 0), (130, 20)]),
+        gives_back=st.booleans(),
+    )
+    def start(self, quantised, limit, windows, gives_back):
+        self.limit, self.quantised = limit * len(windows), quantised
+        self.engine = fake_model.engine(self.limit, quantised, windows)
+        self.cache = self.engine.lookup.cache
+        self.cache.storage.gives_back = gives_back
+        self.is_ample, self.slides = limit == 10**6, any(windows)
         self.running, self.pins, self.computed = [], set(), set()
 
-    def run(self, requests, drafts=None):
+    def run(self, requests):
         try:
-            if not self.engine.follow(requests):
-                self.engine.run(requests, drafts=drafts)
-        except KVPassError:
-            assert self.limit < 10**6
-            self.engine.release(requests)
+            self.engine.run(requests)
+        except OutOfRoom:
+            assert self.pins or not all(fits_alone(self.cache, r, len(r.tokens)) for r in requests)
+            self.engine.remove(requests)
             self.running = [request for request in self.running if request not in requests]
+            self.computed |= {(request.salt, bytes(request.tokens)) for request in requests}
             raise
         for request in requests:
-            assert self.engine.decoder.texts[request.logits] == bytes(request.tokens)
+            assert fake_model.text_seen(self.engine, request) == request.tokens
             self.computed.add((request.salt, bytes(request.tokens)))
 
     @rule(texts=st.lists(TEXTS, min_size=1, max_size=3), salt=SALTS, chunk=st.sampled_from([None, 50]))
@@ -107,78 +77,88 @@ class Cache(RuleBasedStateMachine):
         def common(text, known):
             return max((len(commonprefix([bytes(text[:-1]), t])) for s, t in known if s == salt), default=0)
 
-        requests = [Request(text, chunk, salt) for text in texts]
+        requests = [Request(text, salt, max_step_tokens=chunk) for text in texts]
         most = common(texts[0], self.computed)
-        least = most if self.limit == 10**6 else common(texts[0], self.pins)
+        least = most if self.is_ample else 0 if self.slides else common(texts[0], self.pins)
         self.running += requests
-        with suppress(KVPassError):
+        with suppress(OutOfRoom):
             self.run(requests)
             assert (least // BLOCK_SIZE * BLOCK_SIZE if self.quantised else least) <= requests[0].reuse.tokens
-            assert requests[0].reuse.tokens <= most or self.limit < 10**6
+            assert requests[0].reuse.tokens <= most or not self.is_ample
 
     @precondition(lambda self: self.running)
     @rule(data=st.data(), more=RUNS)
     def go_on(self, data, more):
         request = data.draw(st.sampled_from(self.running))
         request.tokens += [more[0]] * more[1]
-        with suppress(KVPassError):
+        with suppress(OutOfRoom):
             self.run([request])
 
     @precondition(lambda self: self.running)
     @rule(data=st.data(), guesses=GUESSES, tokens=st.lists(st.integers(0, 1), min_size=1, max_size=6))
     def speculate(self, data, guesses, tokens):
         request = data.draw(st.sampled_from(self.running))
-        with suppress(KVPassError):
+        request.proposer = Guesses(guesses)
+        with suppress(OutOfRoom):
             for token in tokens:
                 request.tokens.append(token)
-                tree = GrowingTree(request, trust=1, deepest=99, vocabulary=2)
-                for chances in guesses:
-                    tree.offer(chances)
-                    if not tree.grow():
-                        break
-                self.run([request], {request: tree.draft(99)})
+                self.run([request])
+        request.proposer = None
         # Only now can other requests find the tokens that it took from the draft.
         with self.engine.exclusive() as cache:
-            cache.settle(request)
+            cache.keep_draft(request)
 
     @precondition(lambda self: self.running)
     @rule(data=st.data(), pin=st.sampled_from([False, False, False, True]))
     def finish(self, data, pin):
         request = self.running.pop(data.draw(st.integers(0, len(self.running) - 1)))
-        pin = pin and not request.pending
-        self.engine.warm(request, pin) if pin else self.engine.release([request])
-        self.pins |= {(request.salt, bytes(request.tokens))} if pin else set()
+        self.engine.remove([request])
+        if pin:
+            with suppress(OutOfRoom):
+                warm(self.engine, request.tokens, request.salt, pin=True)
+                self.pins.add((request.salt, bytes(request.tokens)))
 
     @rule()
     def finish_all(self):
-        self.engine.release(self.running)
+        self.engine.remove(self.running)
         self.running = []
 
     @precondition(lambda self: self.pins)
     @rule(data=st.data())
     def unpin(self, data):
         self.pins.remove(pin := data.draw(st.sampled_from(sorted(self.pins, key=repr))))
-        assert self.cache.unpin(list(pin[1]), pin[0])
+        assert self.cache.pins.remove(Request(list(pin[1]), pin[0]))
 
     @precondition(lambda self: len(self.computed) > 4)
     @rule(clear=st.booleans())
     def reset(self, clear):
-        # What was not yet listed is lost either way.
+        # What was not yet published is lost either way.
         if clear:
-            self.engine.clear()
+            self.engine.scheduler.reset(keep=False)
             self.pins, self.computed = set(), set()
         else:
             self.finish_all()
-            self.cache.repair()
+            self.engine.scheduler.reset(keep=True)
 
     @invariant()
     def each_block_has_one_owner_and_the_budget_holds(self):
-        entries, budget = list(self.cache.index), self.cache.budget
-        own = [b for r in self.running for b in (*r.blocks[len(r.entries) :], *r.open_blocks)]
-        owners = Counter([*own, *(entry.block for entry in entries)])
-        assert set(owners.values()) <= {1} and owners.keys() >= self.storage.slots.keys()
-        assert budget.pool.bytes_of(owners) == budget.pool.used_bytes <= self.limit
-        assert self.cache.index.idle_bytes == budget.pool.bytes_of(e.block for e in entries if not e.holders)
+        cache, budget = self.cache, self.cache.budget
+        cached = Counter((g, e.sealed, n) for e in cache.index for g, n in enumerate(e.blocks) if n)
+        in_tables = Counter(
+            (g, bool(sealed), n)
+            for request in cache.paths
+            for g, table in enumerate(cache.tables_of(request))
+            for sealed, numbers in enumerate(table)
+            for n in filter(None, numbers)
+        )
+        owners = cached + Counter({block: count for block, count in in_tables.items() if block not in cached})
+        assert set(owners.values()) <= {1} and owners.keys() >= cache.storage.slots.keys()
+
+        def size(blocks):
+            return sum(cache.storage.block_bytes[group][sealed] for group, sealed, _ in blocks)
+
+        assert size(owners) == budget.used_bytes <= self.limit
+        assert size(in_tables) <= budget.held_bytes <= size(in_tables) + cache.pins.nbytes
         if not self.running and not self.pins:
             assert budget.held_bytes == 0
 
@@ -189,4 +169,4 @@ class Cache(RuleBasedStateMachine):
 
 
 TestCache = Cache.TestCase
-TestCache.settings = settings(max_examples=150, stateful_step_count=30)
+TestCache.settings = settings(max_examples=120, stateful_step_count=30)

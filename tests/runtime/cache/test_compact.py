@@ -98,7 +98,7 @@ def test_a_block_that_was_never_evicted_keeps_its_bits():
     tiny.answer(model, text := tiny.text(200))
     assert torch.equal(tiny.answer(model, text)[1], tiny.answer(cold, text)[1])
     assert (tiny.reuse_of(model).tokens, tiny.reuse_of(model).approximate_tokens) == (199, 0)
-    assert "restored_tokens" not in str(kvpass.report(model).to_dict())
+    assert kvpass.report(model).to_dict()["last"]["reuse"][0]["restored_tokens"] == 0
 
 
 @pytest.mark.parametrize("kv", [None, "int8"])

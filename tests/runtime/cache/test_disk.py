@@ -17,7 +17,7 @@ import xxhash
 
 import kvpass
 from kvpass.kernels.cpu.variants import rounding_backends
-from kvpass.runtime.cache import block_file, fingerprint, folder
+from kvpass.runtime.cache.tiers import block_file, fingerprint, folder
 
 import tiny
 from tiny import BLOCK_BYTES, KV_FORMATS, reuse_of, text
@@ -80,7 +80,7 @@ def test_another_process_flushes_at_exit_whatever_its_hash_seed_plan_or_model_pa
     tiny.model().save_pretrained(tmp_path / "saved")
     script = """
 import time, transformers
-from kvpass.runtime.cache import block_file
+from kvpass.runtime.cache.tiers import block_file
 write = block_file.write
 block_file.write = lambda *args, **kwargs: time.sleep(0.2) or write(*args, **kwargs)
 model = transformers.AutoModelForCausalLM.from_pretrained(folder + "/saved")
@@ -106,7 +106,7 @@ assert stats.disk_tokens and not stats.disk_errors, stats
 """
     dying = """
 import os, signal
-from kvpass.runtime.cache import block_file
+from kvpass.runtime.cache.tiers import block_file
 def write(file, **what):
     file.write(b"KVPASSKV")
     file.flush()

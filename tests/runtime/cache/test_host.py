@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import kvpass
-from kvpass.runtime.cache import setup as cache_setup
+from kvpass.runtime import setup as cache_setup
 
 import tiny
 

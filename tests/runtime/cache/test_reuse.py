@@ -195,14 +195,14 @@ def test_a_quantised_prompt_is_served_in_the_least_memory_that_holds_it(kv):
         tiny.answer(tight, text(704))
 
 
-def test_a_call_too_large_for_the_budget_is_refused_before_it_evicts_or_computes():
+def test_a_text_too_large_for_the_budget_is_refused_before_it_evicts_or_computes():
     model, _ = tiny.pair(options={"cache_memory": 8 * BLOCK_BYTES})
     tiny.answer(model, text(100))
     before = kvpass.cache(model).stats()
     with pytest.raises(
         kvpass.KVPassError, match=r'need 320 KiB .* is 256 KiB\. Raise cache_memory, pass kv="int8"'
     ):
-        model.generate(**tiny.batch([text(300, seed=1), text(300, seed=2)]), max_new_tokens=1)
+        model.generate(**tiny.batch([text(300, seed=1), text(600, seed=2)]), max_new_tokens=1)
     assert kvpass.cache(model).stats() == before
 
 

@@ -11,8 +11,8 @@ from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.runtime.request import Request
 from kvpass.runtime.speculation.acceptance import Acceptance
 from kvpass.runtime.speculation.controller import Controller
-from kvpass.runtime.speculation.drafter import Clue, Drafter, Kind
-from kvpass.runtime.speculation.growing_tree import GrowingTree
+from kvpass.runtime.speculation.draft_tree import DraftTree
+from kvpass.runtime.speculation.drafter import Candidate, Drafter, Source
 from kvpass.runtime.speculation.speculator import MOST_NODES
 from kvpass.runtime.speculation.step_costs import PLAIN_STEPS, StepCosts
 
@@ -20,19 +20,19 @@ import tiny
 
 
 class Steady(Drafter):
-    def __init__(self, chance):
-        self.kind = Kind("steady", chance / (1 - chance))
+    def __init__(self, probability):
+        self.source = Source("steady", probability / (1 - probability))
 
-    def clues(self, requests, paths):
-        return [[Clue(1, self.kind)] for _ in requests]
+    def propose(self, requests, paths):
+        return [[Candidate(1, self.source)] for _ in requests]
 
 
-def settled_size(chance, cost, rows=1, deepest=99):
-    """The usual size of a tree, once its steps have been timed on a machine whose pace swings."""
+def settled_size(probability, cost, rows=1, deepest=99):
+    """The usual size of a tree, once its steps have been timed on a machine whose base_seconds swings."""
     costs, noise, sizes = StepCosts(MOST_NODES), random.Random(0), []
-    controller = Controller([Steady(chance)], Acceptance())
+    controller = Controller([Steady(probability)], Acceptance())
     for step in range(200):
-        trees = [GrowingTree(Request([0]), 1, deepest, vocabulary=2) for _ in range(rows)]
+        trees = [DraftTree(Request([0]), 1, deepest, vocabulary=2) for _ in range(rows)]
         sizes.append(controller.plan(trees, costs) if step >= PLAIN_STEPS else 1)
         costs.record(sizes[-1], cost(sizes[-1]) * (0.02 + step // 40 % 2 * 0.01) * noise.uniform(0.95, 1.05))
     return sorted(sizes[100:])[50]
@@ -64,9 +64,9 @@ def test_nothing_is_drafted_past_the_end_of_the_reply():
 
 @given(st.integers(1, 130), st.lists(st.dictionaries(st.integers(0, 4), st.floats(0.01, 1)), max_size=31))
 def test_a_tree_is_ordered_and_branches_only_within_its_block(length, offers):
-    tree = GrowingTree(Request([0] * length), 1, 99, vocabulary=4)
-    for chances in offers:
-        tree.offer(chances)
+    tree = DraftTree(Request([0] * length), 1, 99, vocabulary=4)
+    for probabilities in offers:
+        tree.offer(probabilities)
         if not tree.grow():
             break
     draft = tree.draft(32)

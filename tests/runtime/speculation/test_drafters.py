@@ -5,23 +5,23 @@ import pytest
 import torch
 
 import kvpass
-from kvpass.runtime.draft import Draft, Verified
+from kvpass.runtime.draft import Draft, VerifiedDraft
 from kvpass.runtime.request import Request
 from kvpass.runtime.speculation.acceptance import Acceptance
-from kvpass.runtime.speculation.drafter import Clue, Kind
-from kvpass.runtime.speculation.likeliest import likeliest
+from kvpass.runtime.speculation.drafter import Candidate, Source
 from kvpass.runtime.speculation.near_misses import NearMisses
-from kvpass.runtime.speculation.speculator import drafters_without_a_model
+from kvpass.runtime.speculation.speculator import default_drafters
 from kvpass.runtime.speculation.successors import Successors
 from kvpass.runtime.speculation.suffix_index import SuffixIndex
+from kvpass.runtime.speculation.top_tokens import top_tokens
 
 import tiny
 
 
 def guesses(drafter, request, path=()):
     """The likeliest first."""
-    chances = Acceptance().chances(drafter.clues([request], [path])[0], trust=1)
-    return sorted(chances, key=chances.get, reverse=True)
+    probabilities = Acceptance().probabilities(drafter.propose([request], [path])[0], confidence=1)
+    return sorted(probabilities, key=probabilities.get, reverse=True)
 
 
 def test_the_longest_suffix_counts_most_even_across_calls():
@@ -34,16 +34,16 @@ def test_the_longest_suffix_counts_most_even_across_calls():
 
 def test_successors_are_learnt_from_rejected_nodes_too():
     successors, request = Successors(), Request([1, 2])
-    verified = Verified(Draft([2, 3, 4], [-1, 0, 0]), 1, torch.empty(0))
-    successors.study(request, verified, [{9: 0.9}, {5: 0.6, 6: 0.3}, {7: 0.9}])
+    verified = VerifiedDraft(Draft([2, 3, 4], [-1, 0, 0]), 1, torch.empty(0))
+    successors.observe(request, verified, [{9: 0.9}, {5: 0.6, 6: 0.3}, {7: 0.9}])
     assert guesses(successors, Request([8, 3])) == [5, 6]
     assert guesses(successors, Request([8]), (4,)) == [7]
 
 
 def test_near_misses_follow_a_wrong_guess_and_know_a_right_one():
     drafter, request = NearMisses(), Request([1, 2])
-    verified = Verified(Draft([2, 3], [-1, 0]), 1, torch.empty(0))
-    drafter.study(request, verified, [{9: 0.6, 3: 0.3}, {5: 0.9}])
+    verified = VerifiedDraft(Draft([2, 3], [-1, 0]), 1, torch.empty(0))
+    drafter.observe(request, verified, [{9: 0.6, 3: 0.3}, {5: 0.9}])
     request.tokens.append(9)
     drafter.read(request, 2)
     assert guesses(drafter, request) == [5, 3]
@@ -51,11 +51,13 @@ def test_near_misses_follow_a_wrong_guess_and_know_a_right_one():
     assert guesses(drafter, request) == [5]
 
 
-@pytest.mark.parametrize("drafter", drafters_without_a_model(), ids=lambda drafter: type(drafter).__name__)
+@pytest.mark.parametrize("drafter", default_drafters(), ids=lambda drafter: type(drafter).__name__)
 def test_a_drafter_keeps_salts_apart_and_stays_bounded(drafter):
     def teach(tokens, salt):
         request = Request(tokens, salt=salt)
-        drafter.study(request, Verified(Draft(tokens[-1:], [-1]), len(tokens) - 1, None), [{tokens[0]: 0.9}])
+        drafter.observe(
+            request, VerifiedDraft(Draft(tokens[-1:], [-1]), len(tokens) - 1, None), [{tokens[0]: 0.9}]
+        )
         drafter.read(request, 0)
         return request
 
@@ -88,14 +90,14 @@ def test_a_reply_is_remembered_under_its_salt_until_the_cache_is_cleared():
 def test_the_likeliest_token_is_found_in_a_vocabulary_of_any_size(vocabulary):
     logits = 5 * torch.randn(4, vocabulary)
     logits[2, 0], logits[3] = torch.nan, -torch.inf
-    found = likeliest(logits, 10)
+    found = top_tokens(logits, 10)
     assert [next(iter(row)) for row in found[:2]] == logits[:2].argmax(1).tolist()
     assert found[2:] == [{}, {}] and all(token < vocabulary for row in found for token in row)
 
 
 def test_chances_come_to_match_how_often_each_kind_of_clue_is_right():
     acceptance, draw = Acceptance(), random.Random(0)
-    clues = [Clue(1, Kind("overrated", 9.0)), Clue(2, Kind("underrated", 0.1))]
+    candidates = [Candidate(1, Source("overrated", 9.0)), Candidate(2, Source("underrated", 0.1))]
     for _ in range(2000):
-        acceptance.learn(clues, 1, draw.choices([1, 2, 3], [0.1, 0.6, 0.3])[0])
-    assert acceptance.chances(clues, 1) == pytest.approx({1: 0.1, 2: 0.6}, abs=0.15)
+        acceptance.learn(candidates, 1, draw.choices([1, 2, 3], [0.1, 0.6, 0.3])[0])
+    assert acceptance.probabilities(candidates, 1) == pytest.approx({1: 0.1, 2: 0.6}, abs=0.15)

@@ -11,7 +11,7 @@ from transformers.generation import BaseStreamer
 import kvpass
 from kvpass.hf import speculation as speculation_setup
 from kvpass.runtime.decoder import Decoder
-from kvpass.runtime.speculation.drafter import Clue, Drafter, Kind
+from kvpass.runtime.speculation.drafter import Candidate, Drafter, Source
 
 import tiny
 
@@ -27,22 +27,27 @@ class Oracle(Drafter):
     def __init__(self, texts):
         self.texts, self.random = texts, random.Random(0)
 
-    def clues(self, requests, paths):
-        return [self._clues([*request.tokens, *path]) for request, path in zip(requests, paths, strict=True)]
+    def propose(self, requests, paths):
+        return [
+            self._candidates([*request.tokens, *path]) for request, path in zip(requests, paths, strict=True)
+        ]
 
-    def _clues(self, text):
+    def _candidates(self, text):
         known = [
             t[len(text)] for t in self.texts if t[:-1][: len(text)] == text and self.random.random() < 0.9
         ]
         guesses = [*known, self.random.randrange(tiny.VOCABULARY), tiny.VOCABULARY]
-        return [Clue(token, Kind(str(self.random.random()), 9.0), self.random.random()) for token in guesses]
+        return [
+            Candidate(token, Source(str(self.random.random()), 9.0), self.random.random())
+            for token in guesses
+        ]
 
 
 @pytest.fixture
 def foretold(monkeypatch):
     """The texts that the only drafter knows."""
     texts = []
-    monkeypatch.setattr(speculation_setup, "drafters_without_a_model", lambda: [Oracle(texts)])
+    monkeypatch.setattr(speculation_setup, "default_drafters", lambda: [Oracle(texts)])
     return texts
 
 
@@ -50,6 +55,11 @@ def twins(kind="llama", dtype=torch.float32, options=None, speculate="auto", **o
     options = {"strict": True} | (options or {})
     ours, plain = tiny.pair(kind, dtype, options | {"speculate": speculate}, **overrides)
     return ours, kvpass.optimize(plain, **options, speculate="off")
+
+
+def forget_kv(model):
+    with (engine := model.generate.current_engine()).exclusive():
+        engine.scheduler.reset(keep=False)
 
 
 def seeded(model, inputs, **settings):
@@ -195,7 +205,7 @@ def test_a_draft_needs_no_memory_that_the_text_does_not(foretold, kv):
 def test_a_draft_evicts_nothing(kv, blocks, end):
     optimized, _ = twins(options={"kv": kv, "cache_memory": int(blocks * tiny.BLOCK_BYTES)})
     optimized.generate(**ALONE, max_new_tokens=78 if kv is None else 100)
-    optimized.generate.current_engine().clear()  # the drafters still know the reply
+    forget_kv(optimized)  # the drafters still know the reply
     kvpass.cache(optimized).warm(tiny.text(30, seed=9))
     evicted = kvpass.cache(optimized).stats().evicted_blocks
     stop = [lambda ids, scores: torch.tensor([ids.shape[1] >= end])]
@@ -207,7 +217,7 @@ def test_a_draft_evicts_nothing(kv, blocks, end):
 def test_a_draft_gives_up_its_blocks_to_another_call():
     ours, plain = twins(options={"cache_memory": 2 * tiny.BLOCK_BYTES})
     assert_same(ours, plain, ALONE, max_new_tokens=40)
-    ours.generate.current_engine().clear()
+    forget_kv(ours)
 
     def call_in_between(ids, scores):
         if ids.shape[1] == 62:
@@ -230,10 +240,10 @@ def test_a_pad_outside_the_vocabulary_is_never_drafted(pad):
 
 def test_a_draft_token_that_overflows_spoils_nothing(monkeypatch):
     class Poison(Drafter):
-        def clues(self, requests, paths):
-            return [[Clue(2, Kind("poison", 50.0))] for _ in requests]
+        def propose(self, requests, paths):
+            return [[Candidate(2, Source("poison", 50.0))] for _ in requests]
 
-    monkeypatch.setattr(speculation_setup, "drafters_without_a_model", lambda: [Poison()])
+    monkeypatch.setattr(speculation_setup, "default_drafters", lambda: [Poison()])
     ours, plain = twins()
     for model in (ours, plain):
         model.get_input_embeddings().weight.data[2] = torch.inf
@@ -246,8 +256,8 @@ def test_the_next_call_works_after_an_interrupt_in_any_step(foretold, monkeypatc
     original = Decoder.__call__
     for steps in range(1, 25, 2):
 
-        def interrupted(decoder, step, times, left=iter(range(steps))):  # noqa: B008
-            logits = original(decoder, step, times)
+        def interrupted(decoder, step, left=iter(range(steps))):  # noqa: B008
+            logits = original(decoder, step)
             if next(left, None) is None:
                 raise KeyboardInterrupt
             return logits
@@ -257,7 +267,7 @@ def test_the_next_call_works_after_an_interrupt_in_any_step(foretold, monkeypatc
             seeded(ours, ALONE)
         assert_same(ours, plain, ALONE, foretold, max_new_tokens=30)
     with ours.generate.current_engine().exclusive() as cache:
-        assert not cache.requests and cache.budget.held_bytes == 0
+        assert not cache.paths and cache.budget.held_bytes == 0
 
 
 def test_clearing_the_cache_in_the_middle_of_a_draft_changes_nothing(foretold):

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvpass.kernels.cpu.waiting import sleep_until_done
-from kvpass.runtime.scheduler import STEP_TOKENS
+from kvpass.runtime.policy import STEP_TOKENS
 from kvpass.runtime.streaming import device_ring
 from kvpass.runtime.streaming.allotment import allot
 from kvpass.runtime.streaming.ring import Ring

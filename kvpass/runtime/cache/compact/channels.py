@@ -26,7 +26,7 @@ class Channels:
         self.layers = decoder.backend.plan.layers
         self.rotations = key_rotations(decoder.plan)
         self._positions = decoder.positions
-        self._block_bytes = decoder.kv.block_bytes
+        self._storage = decoder.kv
         self._sizes = [
             layer.kv_heads * size for layer in self.layers for size in (layer.key_size, layer.value_size)
         ]
@@ -47,14 +47,14 @@ class Channels:
     def packed(self, vectors: Tensor, sealed: bool, place: Place) -> Tensor:
         """[tokens, channels] -> [blocks, bytes], for the holder of the engine's lock."""
         tokens, blocks = len(vectors), len(vectors) // BLOCK_SIZE
-        self._positions.reserve(place.start + tokens, place.is_long)
+        self._positions.reserve(place.table_row + tokens)
         own, first = self._rows(place, tokens)
         moves = {
             rotation: rotation.move(first, own)._asdict() for rotation in set(self.rotations) if rotation
         }
         step = Step([0] * tokens, list(range(tokens)), [tokens], [list(range(blocks))], [])
         store_kv: Any = native_ops().store_kv if native_backends() else reference.store_kv
-        packed = new_pages(blocks * self._block_bytes[sealed]).view(blocks, -1)
+        packed = new_pages(blocks * self._storage.packed_bytes(sealed, BLOCK_SIZE)).view(blocks, -1)
         for layer, rotation, stored, k, v in self._by_layer(packed, sealed, vectors):
             pools = (
                 [vectors.new_empty(blocks, *part.shape) for part in layer.exact_parts] if sealed else stored
@@ -84,8 +84,8 @@ class Channels:
 
     def _rows(self, place: Place, tokens: int) -> tuple[Tensor, Tensor]:
         """Of the position table: the tokens' own, and that of position 0."""
-        table = self._positions.computed(place.is_long)
-        return table[place.start : place.start + tokens].cpu(), table[:1].cpu()
+        table, row = self._positions.rows, place.table_row
+        return table[row : row + tokens].cpu(), table[row - place.position][None].cpu()
 
 
 def _format(layer: LayerKV) -> SealedFormat:

@@ -12,8 +12,8 @@ from kvpass.runtime.cache.compact import entropy
 from kvpass.runtime.cache.compact.basis import Basis
 from kvpass.runtime.cache.compact.channels import Channels
 from kvpass.runtime.cache.index import Entry, Place
-from kvpass.runtime.cache.sources import SINK_TOKENS
 from kvpass.runtime.cache.storage import KVStorage
+from kvpass.runtime.chunks.sources import SINK_TOKENS
 from kvpass.weights.pages import new_pages
 
 # Enough to pay for reading the basis, and few enough that their vectors take little memory.
@@ -32,9 +32,9 @@ class Codec:
     def encode(self, entry: Entry) -> bytes | None:
         """None if the block's KV has overflowed. Any thread may call it."""
         assert entry.place is not None
-        packed = torch.from_numpy(self._storage.pack(entry.block, BLOCK_SIZE))
-        vectors, sink = self._channels.of(packed, entry.block.sealed, entry.place), b""
-        if entry.place.start == 0:
+        packed = torch.from_numpy(self._storage.pack(entry.blocks, entry.sealed, BLOCK_SIZE))
+        vectors, sink = self._channels.of(packed, entry.sealed, entry.place), b""
+        if entry.place.position == 0:
             # Most heads give these most of their attention, and they are unlike all other tokens.
             sink = vectors[:, :SINK_TOKENS].bfloat16().contiguous().view(torch.int16).numpy().tobytes()
             vectors[:, :SINK_TOKENS] = self.basis.means[:, None]
@@ -43,21 +43,19 @@ class Codec:
 
     def decode(self, payloads: Sequence[bytes], place: Place) -> Iterator[np.ndarray]:
         """The packed blocks that follow one another from this place, up to any that is damaged."""
-        if not payloads:
-            return
         # All runs share this room, as fresh pages are slow to write.
         tokens = min(len(payloads), _BLOCKS_TOGETHER) * BLOCK_SIZE
         room = [_floats(tokens, n) for n in (len(self.basis.order), self._channels.count)]
         with suppress(entropy.Damaged):
             for first in range(0, len(payloads), _BLOCKS_TOGETHER):
-                start = place._replace(start=place.start + first * BLOCK_SIZE)
+                start = place.later(first * BLOCK_SIZE)
                 run = list(payloads[first : first + _BLOCKS_TOGETHER])
                 codes, vectors = (part[: len(run) * BLOCK_SIZE] for part in room)
-                self._write_vectors(run, start.start == 0, codes, vectors)
-                sealed = self._storage.block_bytes[True] > 0
-                if sealed and start.start == 0:  # a text's first block never is
+                self._write_vectors(run, start.position == 0, codes, vectors)
+                sealed = self._storage.is_quantised
+                if sealed and start.position == 0:  # a text's first block never is
                     yield from self._channels.packed(vectors[:BLOCK_SIZE], False, start).numpy()
-                    vectors, start = vectors[BLOCK_SIZE:], start._replace(start=BLOCK_SIZE)
+                    vectors, start = vectors[BLOCK_SIZE:], start.later(BLOCK_SIZE)
                 if vectors.numel():
                     yield from self._channels.packed(vectors, sealed, start).numpy()
 

@@ -8,16 +8,16 @@ from torch import Tensor
 
 from kvpass.errors import Unsupported
 from kvpass.kernels.step import BLOCK_SIZE
+from kvpass.runtime.batch import Batch
 from kvpass.runtime.cache.budget import Shortage
 from kvpass.runtime.cache.compact.channels import Channels
 from kvpass.runtime.cache.index import Place
 from kvpass.runtime.cache.prefix_cache import PrefixCache
-from kvpass.runtime.cache.sources import SINK_TOKENS
+from kvpass.runtime.chunks.sources import SINK_TOKENS
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.queries import Queries
 from kvpass.runtime.request import Request
 from kvpass.runtime.rotation import Rotation
-from kvpass.runtime.scheduler import Batch
 
 TEXTS, LENGTH = 24, 256
 _TOGETHER = 12
@@ -40,19 +40,19 @@ def sample_kv(decoder: Decoder, channels: Channels) -> Sample:
         raise Unsupported(f"the model's texts are shorter than a block of {BLOCK_SIZE} tokens")
     generator = torch.Generator().manual_seed(0)
     draws = torch.rand(TEXTS, length, generator=generator, dtype=torch.float32, device="cpu")
-    cache, texts, harms = PrefixCache(decoder.kv, limit=None, fingerprint=None), [], []
+    cache, texts, harms = PrefixCache(decoder.kv, slides=False), [], []
     try:
         for batch in draws.split(min(_TOGETHER, decoder.step_tokens)):
             requests, steps = _write(decoder, cache, batch)
             for row, request in enumerate(requests):
                 texts.append(_vectors_of(request, cache, channels))
                 if row < _WATCHED_TEXTS:
-                    harms.append(_harm_in(request, _queries_of(row, steps), decoder, channels))
+                    harms.append(_harm_in(request, _queries_of(row, steps), cache, channels))
                 cache.release(request)
     except Shortage:
         raise MemoryError from None
     finally:
-        cache.clear()
+        cache.reset(keep=False)
     return Sample(texts, torch.stack(harms).nan_to_num(0, 0, 0).mean(0), channels.in_widest_layer)
 
 
@@ -62,16 +62,15 @@ def _write(decoder: Decoder, cache: PrefixCache, draws: Tensor) -> tuple[list[Re
     Their last eighth repeats an earlier passage, which sets the heads to work that look things up.
     """
     length, vocabulary = draws.shape[1], decoder.vocabulary
-    requests = [Request([int(draw * vocabulary) % vocabulary], is_private=True) for draw in draws[:, 0]]
+    requests = [Request([int(draw * vocabulary) % vocabulary], shared_tokens=0) for draw in draws[:, 0]]
     steps = []
     for request in requests:
         cache.attach(request)
     for end in range(1, length + 1):
         for request in requests:
-            cache.reserve(request, end)
-            cache.open_up_to(request, end)
+            cache.allocate(request, end)
         layers = range(len(decoder.plan.layers) if end > length * 3 // 4 else 0)
-        logits, queries = decoder.watch(Batch([(request, end) for request in requests], {}).step(), layers)
+        logits, queries = decoder.watch(Batch(dict.fromkeys(requests, end)).step(cache.groups), layers)
         steps += [queries] if queries else []
         totals = logits[:, :vocabulary].cpu().softmax(-1).cumsum(-1)
         drawn = torch.searchsorted(totals, draws[:, end % length, None].contiguous()).clamp(
@@ -84,12 +83,11 @@ def _write(decoder: Decoder, cache: PrefixCache, draws: Tensor) -> tuple[list[Re
 
 
 def _vectors_of(request: Request, cache: PrefixCache, channels: Channels) -> Tensor:
-    vectors = [
-        channels.of(
-            torch.from_numpy(cache.storage.pack(block, BLOCK_SIZE)), block.sealed, Place(start, False)
-        )
-        for start, block in zip(range(0, request.computed, BLOCK_SIZE), request.blocks, strict=True)
-    ]
+    vectors = []
+    for index, start in enumerate(range(0, request.computed, BLOCK_SIZE)):
+        sealed = cache.is_sealed(index)
+        packed = cache.storage.pack(cache.blocks_of(request, index, sealed), sealed, BLOCK_SIZE)
+        vectors.append(channels.of(torch.from_numpy(packed), sealed, Place(start, start)))
     return torch.cat(vectors, 1)[:, SINK_TOKENS:].nan_to_num_(0, 0, 0).bfloat16()
 
 
@@ -100,10 +98,10 @@ def _queries_of(row: int, steps: Sequence[Sequence[Queries]]) -> list[Queries]:
     ]
 
 
-def _harm_in(request: Request, queries: Sequence[Queries], decoder: Decoder, channels: Channels) -> Tensor:
+def _harm_in(request: Request, queries: Sequence[Queries], cache: PrefixCache, channels: Channels) -> Tensor:
     harms = []
     for layer, (own, rotation) in enumerate(zip(queries, channels.rotations, strict=True)):
-        kv = decoder.kv.read(layer, *request.tables(request.computed), request.computed)
+        kv = cache.storage.read(layer, cache.tables_of(request), request.computed)
         harms += _harm_to_attention(own, kv[0].cpu(), kv[1].cpu().float(), rotation)
     return torch.cat(harms)
 

@@ -1,36 +1,54 @@
-"""Keeps evicted blocks in memory, compact. The budget says when one has to go."""
+"""Keeps evicted blocks in memory, compact, and restores them from there or from the disk."""
 
 from collections import OrderedDict
+from collections.abc import Iterable, Iterator
 
 from kvpass.runtime.cache.compact.codec import Codec
-from kvpass.runtime.cache.index import Entry
-from kvpass.runtime.cache.prefix import Prefix, Tokens
+from kvpass.runtime.cache.index import BlockKey, Entry
+from kvpass.runtime.cache.prefix import Prefix
+from kvpass.runtime.cache.tiers.disk import DiskTier
+from kvpass.runtime.cache.tiers.tier import Hit, Tier
+
+# Compact blocks may fill this much of the limit. In the rest, the blocks used last keep their own bits.
+_SHARE_OF_LIMIT = 0.75
 
 
-class CompactTier:
+class CompactTier(Tier):
     """The block that came, or came again, longest ago leaves first. A text arrives from its end."""
 
-    def __init__(self, codec: Codec) -> None:
-        self.codec = codec
-        self.clear()
+    def __init__(self, codec: Codec, disk: DiskTier | None) -> None:
+        self._codec, self._disk = codec, disk
+        self.reset()
 
-    def __len__(self) -> int:
-        return len(self._payloads)
-
-    def clear(self) -> None:
+    def reset(self) -> None:
         self._payloads: OrderedDict[Prefix, bytes] = OrderedDict()
-        self.used_bytes = 0
+        self.charged_bytes = 0
 
-    def keep(self, entry: Entry) -> None:
+    def offer(self, entry: Entry) -> None:
         # A restored block keeps its payload, so that it is not rounded a second time.
         if entry.prefix in self._payloads:
             self._payloads.move_to_end(entry.prefix)
-        elif entry.place and (payload := self.codec.encode(entry)):
+        elif entry.place and (payload := self._codec.encode(entry)):
             self._payloads[entry.prefix] = payload
-            self.used_bytes += len(payload)
+            self.charged_bytes += len(payload)
 
-    def drop_oldest(self) -> None:
-        self.used_bytes -= len(self._payloads.popitem(last=False)[1])
+    def shrink(self, limit_bytes: int, must: bool) -> bool:
+        if shrinks := self.charged_bytes > (0 if must else _SHARE_OF_LIMIT * limit_bytes):
+            self.charged_bytes -= len(self._payloads.popitem(last=False)[1])
+        return shrinks
 
-    def read_compact(self, parent: Prefix, tokens: Tokens) -> bytes | None:
-        return self._payloads.get(parent.then(tokens))
+    def fetch_run(self, keys: Iterable[BlockKey]) -> Iterator[Hit]:
+        # All are fetched first, as making room for one may drop the next.
+        payloads, on_disk, place = [], [], None
+        for key in keys:
+            in_memory = self._payloads.get(key.parent.then(key.tokens))
+            if not (payload := in_memory or (self._disk and self._disk.read_compact(key))):
+                break
+            payloads.append(payload)
+            on_disk.append(in_memory is None)
+            place = place or key.place
+        for packed, is_from_disk in zip(self._codec.decode(payloads, place) if place else (), on_disk):  # noqa: B905
+            yield Hit(packed, is_from_disk, is_lossy=True)
+
+    def stats(self) -> dict[str, int]:
+        return {"compact_blocks": len(self._payloads), "compact_bytes": self.charged_bytes}

@@ -11,14 +11,14 @@ from pathlib import Path
 
 import numpy as np
 
-from kvpass.runtime.cache import block_file
 from kvpass.runtime.cache.compact.codec import Codec
-from kvpass.runtime.cache.fingerprint import Fingerprint
-from kvpass.runtime.cache.folder import Folder
-from kvpass.runtime.cache.index import Entry
-from kvpass.runtime.cache.pool import Block
+from kvpass.runtime.cache.index import BlockKey, Entry
 from kvpass.runtime.cache.prefix import TOKEN_BYTES, Prefix, Tokens, common_tokens, count_tokens
 from kvpass.runtime.cache.storage import KVStorage
+from kvpass.runtime.cache.tiers import block_file
+from kvpass.runtime.cache.tiers.fingerprint import Fingerprint
+from kvpass.runtime.cache.tiers.folder import Folder
+from kvpass.runtime.cache.tiers.tier import Hit, Tier
 from kvpass.system import forks
 from kvpass.system.sizes import format_size
 
@@ -49,7 +49,7 @@ def remove_files(cache_dir: Path, names: Collection[str]) -> None:
     Folder(cache_dir, cap=0).clear(tuple(names))
 
 
-class DiskTier:
+class DiskTier(Tier):
     """With a codec it keeps full blocks only, compact."""
 
     def __init__(
@@ -62,34 +62,32 @@ class DiskTier:
         self._storage = storage
         self._codec = codec
         self._warned: set[object] = set()
-        self._writes: dict[Block, Future[None]] = {}  # the latest to read each
+        self._writes: dict[Entry, Future[None]] = {}  # the latest to read each
         forks.repair_in_child(self, lambda disk: disk._writes.clear())
         self._is_ours = False
         self.flush()  # an engine that this one replaces may still be writing
         with self._forgiving():
             self._prepare()
 
-    def read(self, parent: Prefix, tokens: Tokens, sealed: bool) -> np.ndarray | None:
-        """The payload of the block of these very tokens."""
-        path, size = (
-            self._path(parent, tokens, sealed),
-            self._storage.packed_bytes(sealed, count_tokens(tokens)),
-        )
+    def fetch(self, key: BlockKey) -> Hit | None:
+        path = self._path(key.parent, key.tokens, key.sealed)
         with self._forgiving(path):
-            return block_file.read(path, parent, tokens, size) if self._is_ours else None
+            if self._is_ours and not self._codec:
+                size = self._storage.packed_bytes(key.sealed, count_tokens(key.tokens))
+                return Hit(block_file.read(path, key.parent, key.tokens, size), is_from_disk=True)
         return None
 
-    def read_compact(self, parent: Prefix, tokens: Tokens) -> bytes | None:
-        path = self._path(parent, tokens, sealed=False)
+    def read_compact(self, key: BlockKey) -> bytes | None:
+        path = self._path(key.parent, key.tokens, sealed=False)
         with self._forgiving(path):
             if self._is_ours and self._codec:
-                size = block_file.peek_size(path, tokens, self._codec.most_bytes)
-                return block_file.read(path, parent, tokens, size).tobytes()
+                size = block_file.peek_size(path, key.tokens, self._codec.most_bytes)
+                return block_file.read(path, key.parent, key.tokens, size).tobytes()
         return None
 
-    def nearest(self, parent: Prefix, tokens: Tokens, more_than: int) -> Tokens | None:
-        """The tokens of the exact block that begins with the most of these, if that is more than given."""
-        if not self._is_ours or more_than == count_tokens(tokens):
+    def nearest(self, key: BlockKey, more_than: int) -> Tokens | None:
+        parent, tokens = key.parent, key.tokens
+        if not self._is_ours or self._codec or more_than == count_tokens(tokens):
             return None
         ours, found = _sketch(tokens), []
         likeness = {
@@ -105,8 +103,13 @@ class DiskTier:
         best = max(found, key=lambda theirs: common_tokens(theirs, tokens), default=b"")
         return best if common_tokens(best, tokens) > more_than else None
 
+    def offer(self, entry: Entry) -> None:
+        # A block behind a window may leave before its text has ended.
+        if entry.holders and entry.place:
+            self.store([entry])
+
     def store(self, chain: Sequence[Entry]) -> None:
-        """Writes a text's blocks in the background. Before one is freed, `wait_for` must be called."""
+        """In the background."""
         if not (chain := [entry for entry in chain if entry.place or not self._codec]):
             return
         try:
@@ -114,20 +117,25 @@ class DiskTier:
         except RuntimeError:  # the interpreter is exiting
             self._store(chain)
         else:
-            self._writes |= dict.fromkeys((entry.block for entry in chain), job)
+            self._writes |= dict.fromkeys(chain, job)
 
-    def wait_for(self, block: Block) -> None:
-        if job := self._writes.get(block):
+    def wait_for(self, entry: Entry) -> None:
+        if job := self._writes.get(entry):
             job.exception()
-        self._writes.pop(block, None)
+        self._writes.pop(entry, None)
+
+    def reset(self) -> None:
+        for entry in list(self._writes):
+            self.wait_for(entry)
 
     def flush(self) -> None:
         _wait_for_writer()
 
-    def used_bytes(self) -> int:
+    def stats(self) -> dict[str, int]:
+        used = 0
         with self._forgiving():
-            return sum(file.size for file in self.folder.files())
-        return 0
+            used = sum(file.size for file in self.folder.files())
+        return {"disk_bytes": used, "disk_limit": self.folder.cap, "disk_errors": self.errors}
 
     def _prepare(self) -> None:
         self.folder.prepare()
@@ -135,7 +143,7 @@ class DiskTier:
 
     def _store(self, chain: Sequence[Entry]) -> None:
         with self._forgiving():
-            paths = [self._path(entry.parent, entry.tokens, entry.block.sealed) for entry in chain]
+            paths = [self._path(entry.parent, entry.tokens, entry.sealed) for entry in chain]
             # KV from edited weights must not reach other processes under the old weights' name.
             is_new = not all(path.exists() for path in paths)
             if is_new and not self.fingerprint.still_holds():
@@ -148,18 +156,18 @@ class DiskTier:
         now, has_siblings = time.time_ns(), True
         for depth, (path, entry) in enumerate(chain.items()):
             if not path.exists():
-                replaces = entry.replaces_beginnings and not (entry.block.sealed or self._codec)
+                replaces = entry.replaces_beginnings and not (entry.sealed or self._codec)
                 if may_write and has_siblings and replaces:
                     self._remove_beginnings(entry)
                 has_siblings = False  # what follows a new block is new too
-                if not (may_write and self._write(path, entry, chain)):
+                if not (may_write and entry.is_whole and self._write(path, entry, chain)):
                     return
             # The oldest files are evicted first, so each is made a little older than its parent.
             os.utime(path, ns=(now - 1000 * depth,) * 2)
 
     def _write(self, path: Path, entry: Entry, spare: Collection[Path]) -> bool:
         if self._codec is None:
-            payload = self._storage.pack(entry.block, count_tokens(entry.tokens))
+            payload = self._storage.pack(entry.blocks, entry.sealed, count_tokens(entry.tokens))
         elif not len(payload := np.frombuffer(self._codec.encode(entry) or b"", np.uint8)):
             return False
         size = block_file.size_of(entry.tokens, len(payload))

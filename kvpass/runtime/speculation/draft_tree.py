@@ -5,43 +5,45 @@ import heapq
 from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.runtime.draft import Draft
 from kvpass.runtime.request import Request
-from kvpass.runtime.speculation.drafter import Clue, Path
+from kvpass.runtime.speculation.drafter import Candidate, Path
 
 
-class GrowingTree:
-    def __init__(self, request: Request, trust: float, deepest: int, vocabulary: int) -> None:
+class DraftTree:
+    def __init__(self, request: Request, confidence: float, deepest: int, vocabulary: int) -> None:
         self.request = request
-        self.trust = trust
+        self.confidence = confidence
         self.paths: list[Path] = [()]  # of the nodes, in the order that they were added
-        self.chances = [1.0]  # that the text reaches each
-        self.reach = [1.0]  # by depth: the chance that the text reaches some node
-        self.clues: dict[Path, list[Clue]] = {}
-        self.dear_path: Path | None = None  # the last that a dear drafter was asked about
+        self.probabilities = [1.0]  # that the text reaches each
+        self.reach = [1.0]  # by depth: the probability that the text reaches some node
+        self.candidates: dict[Path, list[Candidate]] = {}
+        self.expensive_path: Path | None = None  # the last that an expensive drafter was asked about
         self._deepest = deepest
         self._vocabulary = vocabulary
         # From the root's slot to its block's end.
         self._slots = BLOCK_SIZE - (len(request.tokens) - 1) % BLOCK_SIZE
-        self._buds: list[tuple[float, Path]] = []
+        self._frontier: list[tuple[float, Path]] = []
 
     @property
     def can_deepen(self) -> bool:
         """Whether the newest node may have children."""
         return len(self.paths[-1]) < self._deepest
 
-    def offer(self, chances: dict[int, float]) -> None:
+    def offer(self, probabilities: dict[int, float]) -> None:
         """Children for the newest node."""
-        for token, chance in chances.items():
+        for token, probability in probabilities.items():
             if 0 <= token < self._vocabulary:  # a head may be wider than the embedding, and a draft model too
-                heapq.heappush(self._buds, (-self.chances[-1] * chance, (*self.paths[-1], token)))
+                heapq.heappush(
+                    self._frontier, (-self.probabilities[-1] * probability, (*self.paths[-1], token))
+                )
 
     def grow(self) -> bool:
         """Adds the likeliest node that fits, if there is one."""
-        while self._buds:
-            negative, path = heapq.heappop(self._buds)
+        while self._frontier:
+            negative, path = heapq.heappop(self._frontier)
             # Only a chain may go on into the next block.
             if len(self.paths) < self._slots or len(path) == len(self.paths):
                 self.paths.append(path)
-                self.chances.append(-negative)
+                self.probabilities.append(-negative)
                 self.reach += [0.0] * (len(path) + 1 - len(self.reach))
                 self.reach[len(path)] -= negative
                 return True

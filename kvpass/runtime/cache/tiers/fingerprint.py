@@ -10,7 +10,7 @@ from torch import Tensor
 from kvpass.kernels.backend import NUMERICS_VERSION
 from kvpass.kernels.plan import Plan
 from kvpass.kernels.plan_text import to_text
-from kvpass.runtime.cache.block_file import FORMAT_VERSION
+from kvpass.runtime.cache.tiers.block_file import FORMAT_VERSION
 from kvpass.weights.digest import digest_of
 from kvpass.weights.watch import Watch
 

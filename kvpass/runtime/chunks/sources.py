@@ -51,9 +51,6 @@ class Match(NamedTuple):
 class Sources:
     def __init__(self, index: PrefixIndex) -> None:
         self._index = index
-        self.clear()
-
-    def clear(self) -> None:
         self._anchors: dict[tuple[Salt, int], list[_Place]] = {}
         self._added_tokens, self._prune_at = 0, _LEAST_PRUNED
 
@@ -108,7 +105,7 @@ class Sources:
     def _cached(self, source: Source) -> int:
         """How many of its tokens still have their KV."""
         entries = source.entries
-        while entries and not self._index.lists(entries[-1]):
+        while entries and entries[-1] not in self._index:
             entries.pop()
         length = (len(entries) - 1) * BLOCK_SIZE + count_tokens(entries[-1].tokens) if entries else 0
         return min(length, len(source.tokens))

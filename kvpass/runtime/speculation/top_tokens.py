@@ -4,18 +4,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Expected = dict[int, float]  # tokens and their probabilities, the likeliest first
+TopTokens = dict[int, float]  # tokens and their probabilities, the likeliest first
 _GROUPS = 256
 
 
-def likeliest(logits: Tensor, count: int) -> list[Expected]:  # [rows, vocabulary]
+def top_tokens(logits: Tensor, count: int) -> list[TopTokens]:  # [rows, vocabulary]
     """The probabilities are rough. Of two ids a multiple of _GROUPS apart, one is missed."""
     rows, vocabulary = logits.shape
     if vocabulary % _GROUPS:
         logits = F.pad(logits, (0, -vocabulary % _GROUPS), value=-torch.inf)
     grouped = logits.view(rows, -1, _GROUPS)
-    chances, groups = grouped.amax(1).softmax(-1).topk(count)
+    probabilities, groups = grouped.amax(1).softmax(-1).topk(count)
     members = grouped.gather(2, groups[:, None].expand(-1, grouped.shape[1], -1)).argmax(1)
-    pairs = zip((members * _GROUPS + groups).tolist(), chances.tolist(), strict=True)
+    pairs = zip((members * _GROUPS + groups).tolist(), probabilities.tolist(), strict=True)
     # The test leaves out padding and NaN too.
-    return [{token: chance for token, chance in zip(*row, strict=True) if chance > 0.001} for row in pairs]
+    return [
+        {token: probability for token, probability in zip(*row, strict=True) if probability > 0.001}
+        for row in pairs
+    ]

@@ -1,0 +1,46 @@
+"""What the scheduler has chosen for one step, and the flat list of tokens that it makes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from kvpass.kernels.step import Step
+from kvpass.runtime.cache.groups.group import StateGroup
+from kvpass.runtime.draft import Draft, Proposer
+from kvpass.runtime.request import Request
+
+
+@dataclass(slots=True)
+class Batch:
+    ends: dict[Request, int]  # how many of each request's tokens are computed afterwards
+    drafts: dict[Request, Draft] = field(default_factory=dict)
+    proposers: dict[Proposer, list[Request]] = field(default_factory=dict)  # that were asked
+
+    def step(self, groups: Sequence[StateGroup]) -> Step:
+        """Logits are wanted from `logits_from` on, after a request's last token, and after draft tokens."""
+        step = Step([], [], [], [], [])
+        for request, end in self.ends.items():
+            start, first = request.computed, len(step.token_ids)
+            ids, positions, parents = request.tokens[start:end], list(range(start, end)), [-1] * (end - start)
+            if request.embeddings is not None and start < len(request.embeddings):
+                step.embeddings.append((first, request.embeddings[start:end]))
+            if draft := self.drafts.get(request):
+                ids += draft.tokens[1:]
+                positions += [start + depth for depth in draft.depths[1:]]
+                parents += [first + parent for parent in draft.parents[1:]]
+            step.token_ids.extend(ids)
+            step.positions.extend(positions)
+            step.table_rows.extend(request.table_rows(positions))
+            step.parents.extend(parents)
+            step.lengths.append(len(ids))
+            step.wanted.extend(range(first + first_wanted(request, end) - start, first + len(ids)))
+        for group in groups:
+            for request in self.ends:
+                exact, sealed = group.tables[request]
+                step.blocks.append(exact.copy())
+                step.sealed_blocks.append(sealed.copy())
+        return step
+
+
+def first_wanted(request: Request, end: int) -> int:
+    """The first position whose logits a step up to `end` gives. If it gives none, `end`."""
+    return min(max(request.logits_from, request.computed), len(request.tokens) - 1, end)

@@ -1,0 +1,77 @@
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+
+from kvpass.runtime.cache.index import Entry
+from kvpass.runtime.cache.storage import BlockTable
+from kvpass.runtime.request import Request
+
+
+class StateGroup(ABC):
+    """The state of some layers: for each running request, and for the entries of the index."""
+
+    tables: dict[Request, BlockTable]
+
+    @abstractmethod
+    def first_block(self, request: Request, position: int) -> int:
+        """The index of the first whose state the request needs, to go on from this position's block."""
+
+    @abstractmethod
+    def serves(self, request: Request, entries: Sequence[Entry]) -> int:
+        """After how many of a text's entries it can go on, at most."""
+
+    @abstractmethod
+    def attach(self, request: Request, entries: Sequence[Entry]) -> None:
+        """Starts a request after entries that it serves."""
+
+    @abstractmethod
+    def needs(self, request: Request, end: int, reserved: int) -> int:
+        """The bytes that `allocate` would take."""
+
+    @abstractmethod
+    def allocate(self, request: Request, end: int, reserved: int) -> None:
+        """Room for a step up to `end`, and for what it will keep of the first `reserved` tokens."""
+
+    @abstractmethod
+    def keep_draft(self, request: Request, moves: dict[int, int]) -> None:
+        """Gives each of these slots of the request's open block the state of the slot that it maps to."""
+
+    @abstractmethod
+    def publish(self, request: Request, index: int, entry: Entry) -> None:
+        """Gives the entry one of the request's blocks. If it has its own, the request takes that."""
+
+    @abstractmethod
+    def advance(self, request: Request, filled: range) -> None:
+        """These blocks have just filled. Releases what the request will not read again."""
+
+    @abstractmethod
+    def trim(self, request: Request) -> None:
+        """Frees what lies beyond the request's computed tokens."""
+
+    @abstractmethod
+    def fork(self, parent: Request, child: Request) -> None:
+        """Shares what is published, and copies the rest, which takes `own_bytes`."""
+
+    @abstractmethod
+    def own_bytes(self, request: Request) -> int: ...
+
+    @abstractmethod
+    def release(self, request: Request) -> None: ...
+
+    @abstractmethod
+    def hold(self, entries: Iterable[Entry]) -> None:
+        """Their state is not evicted until `let_go`."""
+
+    @abstractmethod
+    def let_go(self, entries: Iterable[Entry]) -> None: ...
+
+    @abstractmethod
+    def evict(self, entry: Entry) -> None:
+        """Frees its state for an entry that no one holds."""
+
+    @abstractmethod
+    def footprint(self, request: Request, length: int) -> dict[int, int]:
+        """The most that a text of this length holds at once: the bytes for each block's index."""
+
+    @abstractmethod
+    def reset(self, entries: Iterable[Entry]) -> None:
+        """Forgets all requests and holders. These entries are left."""

@@ -1,0 +1,78 @@
+"""Each rank runs an engine of its own. They stay in step by agreeing on all that memory or timing decides."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+
+import xxhash
+
+from kvpass.runtime.cache.index import BlockKey
+from kvpass.runtime.cache.lookup import Lookup
+from kvpass.runtime.cache.prefix import Tokens
+from kvpass.runtime.cache.tiers.tier import Hit, Tier
+from kvpass.runtime.draft import Draft, Proposer
+from kvpass.runtime.engine import Engine
+from kvpass.runtime.parallel.decoder import ShardedDecoder
+from kvpass.runtime.parallel.ranks import Ranks
+from kvpass.runtime.request import Request
+
+
+class RankEngine(Engine):
+    def __init__(self, decoder: ShardedDecoder, lookup: Lookup) -> None:
+        super().__init__(decoder, lookup)
+        self._ranks = decoder.ranks
+        self._own_limit = lookup.cache.budget.read_limit
+        lookup.tiers = [_AgreedTier(tier, decoder.ranks) for tier in lookup.tiers]
+
+    @contextmanager
+    def serving(self, requests: Sequence[Request]) -> Iterator[None]:
+        prompts = [(r.tokens, r.max_step_tokens, r.embeddings is not None and r.salt) for r in requests]
+        with self._ranks.together("serving prompts", prompts), super().serving(requests):
+            with self.exclusive() as cache:
+                limit = self._ranks.least("setting its cache's limit", self._own_limit())
+                cache.budget.read_limit = lambda: limit
+                contents = sum(
+                    xxhash.xxh3_64_intdigest(e.tokens + bytes(map(bool, e.blocks))) for e in cache.index
+                )
+                if not self._ranks.agree("comparing caches", (contents, cache.pins.nbytes)):
+                    self.scheduler.reset(keep=False)
+            proposer = _LeadersDrafts(None if self._ranks.rank else requests[0].proposer, self._ranks)
+            for request in requests:
+                request.proposer = proposer
+            yield
+
+
+class _AgreedTier(Tier):
+    """What a tier has depends on timing, so a block counts only if all ranks find theirs."""
+
+    def __init__(self, tier: Tier, ranks: Ranks) -> None:
+        self._tier, self._ranks = tier, ranks
+
+    def fetch(self, key: BlockKey) -> Hit | None:
+        hit = self._tier.fetch(key)
+        return hit if self._ranks.agree("reading a block", hit is None) else None
+
+    def nearest(self, key: BlockKey, more_than: int) -> Tokens | None:
+        tokens = self._tier.nearest(key, more_than)
+        return tokens if self._ranks.agree("finding a block", tokens) else None
+
+
+class _LeadersDrafts:
+    """How large a draft pays is a matter of timing, so the first rank drafts for all."""
+
+    def __init__(self, own: Proposer | None, ranks: Ranks) -> None:
+        self._own, self._ranks = own, ranks
+
+    def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
+        own = self._own.propose(requests) if self._own else []
+        flat = [number for draft in own for number in (len(draft.tokens), *draft.tokens, *draft.parents)]
+        numbers = iter(self._ranks.leaders("drafting", flat))
+        return own or [Draft(list(islice(numbers, nodes)), list(islice(numbers, nodes))) for nodes in numbers]
+
+    def observe(self, requests: Sequence[Request], was_alone: bool) -> None:
+        if self._own:
+            self._own.observe(requests, was_alone)
+
+    def finish(self, requests: Sequence[Request]) -> None:
+        if self._own:
+            self._own.finish(requests)
