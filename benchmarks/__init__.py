@@ -1,1 +1,1 @@
-"""Measurements against peers and against unoptimized transformers. docs/performance.md has the method."""
+"""Measurements against peers and against unoptimized transformers. See docs/reference/benchmarks.md."""

@@ -27,7 +27,7 @@ def _flag(takes: str | tuple[object, ...], does: str) -> dict[str, Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """How a model is run. docs/usage.md describes each option."""
+    """How a model is run. docs/reference/options.md describes each option."""
 
     weights: str | None = field(
         default=None, metadata=_flag((None, "int8", "int4"), "Round the weights. Lossy.")

@@ -1,4 +1,4 @@
-"""Imports point one way. docs/architecture.md has the table."""
+"""Imports point one way. docs/internals/architecture.md has the table."""
 
 import ast
 from pathlib import Path

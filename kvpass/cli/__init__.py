@@ -1,4 +1,4 @@
-"""The `kvpass` command, which docs/cli.md describes. Each subcommand has a file.
+"""The `kvpass` command, which docs/reference/cli.md describes. Each subcommand has a file.
 
 torch and transformers are imported inside functions, so that `--help` and a mistyped flag answer at once.
 """

@@ -151,7 +151,7 @@ def _units(wanted: str) -> Iterator[Finding]:
         yield Finding("units", "ok", detail)
     for status in units.values():
         if status.has_unit and status.obstacle:
-            remedy = "The kernels run without it. docs/platforms.md says what it needs."
+            remedy = "The kernels run without it. docs/reference/platforms.md says what it needs."
             yield Finding(status.unit, "warning", f"the CPU has it, but {status.obstacle}", remedy)
 
 

@@ -1,4 +1,4 @@
-"""Plans on disk, so that a later process need not run the passes. docs/architecture.md has the format.
+"""Plans on disk, so that a later process need not run the passes. See docs/reference/formats.md.
 
 A plan can always be made again, so any trouble with the folder or a file is just a miss.
 """

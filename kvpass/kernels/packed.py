@@ -1,4 +1,4 @@
-"""Quantised matrices as the kernels read them. docs/architecture.md describes the bytes."""
+"""Quantised matrices as the kernels read them. docs/reference/formats.md describes the bytes."""
 
 import dataclasses
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""A plan as JSON. docs/architecture.md has the format."""
+"""A plan as JSON. docs/reference/formats.md has the format."""
 
 import dataclasses
 import json

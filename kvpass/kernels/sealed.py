@@ -1,4 +1,4 @@
-"""A full block's keys and values at 8, 4, 3 or 2 bits, in plain torch. docs/cache.md has the format.
+"""A full block's keys and values at 8, 4, 3 or 2 bits, in plain torch. See docs/reference/formats.md.
 
 Each channel has its own centre and step over the block, so an outlier channel costs the others nothing.
 """

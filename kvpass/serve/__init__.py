@@ -1,4 +1,4 @@
-"""The OpenAI-compatible server. It needs the extra `kvpass[serve]`, and docs/server.md describes it.
+"""The OpenAI-compatible server. It needs the extra `kvpass[serve]`. See docs/reference/server.md.
 
 `app` has the routes, behind `access`. `parsing` reads a request's `bodies`, which become, in `service`, a
 `choice` for each reply. The `worker` runs those on the runtime's batcher, and `replies` gives what they yield

@@ -1,7 +1,7 @@
 """Room for a model's packed matrices: new memory, or a file that an earlier process may have left.
 
 A file can always be made again, so any trouble with it or its folder is just a miss.
-docs/architecture.md has the format.
+docs/reference/formats.md has the format.
 """
 
 import json

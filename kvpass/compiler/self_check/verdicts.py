@@ -1,4 +1,4 @@
-"""Passed checks, so that a later process need not run them. docs/architecture.md has the format."""
+"""Passed checks, so that a later process need not run them. See docs/reference/formats.md."""
 
 import json
 import logging

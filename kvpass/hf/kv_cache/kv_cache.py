@@ -16,7 +16,7 @@ _MOST_LAYERS = 4096
 
 
 class KVCache(Cache):
-    """A transformers cache in any of kvpass's `kv` formats, also usable with no model. See docs/cache.md.
+    """A transformers cache in any `kv` format, with or without a model. See docs/reference/api.md.
 
     Keys and values are [batch, kv_heads, tokens, head_size]. A size that is left out is taken from what is
     stored, or has no limit, so `KVCache(kv="int8")` suits any model. Memory is taken as it is needed.

@@ -1,5 +1,5 @@
-// How a quantised matrix lies in memory. kvpass/kernels/packed.py writes it, and docs/architecture.md
-// describes it.
+// How a quantised matrix lies in memory. kvpass/kernels/packed.py writes it, and
+// docs/reference/formats.md describes it.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-"""One block as a file. docs/cache.md has the format."""
+"""One block as a file. docs/reference/formats.md has the format."""
 
 import struct
 from pathlib import Path
