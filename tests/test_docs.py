@@ -1,4 +1,4 @@
-"""Runs the README's snippets, on the smallest model of their family, and the guides' examples."""
+"""Runs the manual's examples, and follows its links."""
 
 import re
 import shlex
@@ -14,14 +14,29 @@ from kvpass.hf import speculation as speculation_setup
 
 import tiny
 import tiny_gguf
-from serving import Server
+from serving import KEY, Server
 
-pytestmark = pytest.mark.xdist_group("real_model")
+ROOT = Path(__file__).parents[1]
+PAGES = [
+    path.relative_to(ROOT).as_posix() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+]
+FOR_USERS = [page for page in PAGES if not page.startswith("docs/internals/")]
+SERVING = "docs/guides/serving.md"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CODE = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+real_model = [pytest.mark.real_model, pytest.mark.xdist_group("real_model")]
 
 
-def snippets(language, page="README.md"):
-    text = (Path(__file__).parents[1] / page).read_text("utf-8").replace("360M-Instruct", "135M-Instruct")
-    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+def snippets(language, page, model=SMOL):
+    text = re.sub(r"HuggingFaceTB/[\w.-]+", model, (ROOT / page).read_text("utf-8"))
+    return [code for kind, code in CODE.findall(text) if kind == language]
+
+
+def commands(page, model=SMOL):
+    """The arguments of each `kvpass` command on the page."""
+    lines = "".join(snippets("sh", page, model)).splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("kvpass ")]
 
 
 def defined_in(page, name):
@@ -29,48 +44,110 @@ def defined_in(page, name):
     return names[name]
 
 
-COMMANDS = [shlex.split(line, comments=True) for snippet in snippets("sh") for line in snippet.splitlines()]
+@pytest.fixture(scope="module")
+def tiny_chat_model(tmp_path_factory):
+    folder, tokenizer = tiny.saved_for_chat(tmp_path_factory.mktemp("chat")), tiny.byte_tokenizer()
+    tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.save_pretrained(folder)
+    return folder.as_posix()
 
 
-def arguments_of(command):
-    return next(words[2:] for words in COMMANDS if words[:2] == ["kvpass", command])
+@pytest.fixture(params=["tiny", pytest.param("real", marks=[pytest.mark.slow, *real_model])])
+def model(request):
+    """What stands in for the models that the pages name."""
+    return SMOL if request.param == "real" else request.getfixturevalue("tiny_chat_model")
 
 
-@pytest.mark.real_model
-def test_the_python_snippets_run_one_after_another(tmp_path, monkeypatch, capsys):
-    program = "".join(snippets("python"))
+@pytest.fixture
+def readers_files(tmp_path, monkeypatch):
+    """Works in a folder with the files that the pages take the reader to have."""
     monkeypatch.chdir(tmp_path)
-    for name in re.findall(r'"(\S+\.gguf)"', program):
-        tiny_gguf.write(tmp_path / name, tiny_gguf.llama())
-    exec(program, {})
-    assert re.search("Newton.*tokens/s", capsys.readouterr().out, re.DOTALL)
-
-
-@pytest.mark.real_model
-def test_the_chat_command_answers(tmp_path, monkeypatch, capsys):
-    (typed := tmp_path / "typed").write_text("What is the capital of France?\n")
-    with typed.open() as stdin, pytest.raises(SystemExit) as ending:
+    tiny_gguf.write(tmp_path / "model-Q4_K_M.gguf", tiny_gguf.llama())
+    Path("manual.txt").write_text("To reset the kettle, hold its button for five seconds.\n")
+    Path("prompts.jsonl").write_text(*snippets("json", "docs/guides/command-line.md"))
+    Path("typed").write_text("What is the capital of France?\n")
+    with Path("typed").open() as stdin:
         monkeypatch.setattr("sys.stdin", stdin)
-        main(["chat", *arguments_of("chat")])
-    assert not ending.value.code and "Paris" in capsys.readouterr().out
+        yield
+
+
+def run(arguments):
+    with pytest.raises(SystemExit) as ending:
+        main(arguments)
+    assert not ending.value.code, arguments
+
+
+def anchors(path):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", CODE.sub("", path.read_text("utf-8")), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    """Each relative link's file and anchor."""
+    path = ROOT / page
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", CODE.sub("", path.read_text("utf-8"))):
+        file, _, anchor = link.partition("#")
+        yield (path.parent / file).resolve() if file else path, anchor
+
+
+def test_every_link_and_anchor_resolves():
+    broken = [
+        f"{page}: {file}#{anchor}"
+        for page in PAGES
+        for file, anchor in links(page)
+        if not file.exists() or (anchor and anchor not in anchors(file))
+    ]
+    assert not broken
+
+
+def test_the_index_has_every_page():
+    indexed = {file for file, _ in links("docs/README.md")}
+    assert set(ROOT.glob("docs/**/*.md")) - indexed == {ROOT / "docs/README.md"}
+
+
+def test_every_page_that_the_source_names_exists():
+    patterns = "kvpass/**/*.py", "kvpass/**/*.h", "kvpass/**/*.cpp", "benchmarks/*.py"
+    source = "".join(path.read_text("utf-8") for pattern in patterns for path in ROOT.glob(pattern))
+    assert set(re.findall(r"docs/[\w/-]+\.md", source)) <= set(PAGES)
 
 
 @pytest.mark.real_model
-def test_the_serve_command_answers():
-    messages = [{"role": "user", "content": "What is the capital of France?"}]
-    with Server(*arguments_of("serve")) as server:
-        reply = server.client.chat.completions.create(model="tiny", messages=messages, max_tokens=12, seed=0)
-    assert "Paris" in reply.choices[0].message.content
+@pytest.mark.xdist_group("real_model")
+def test_the_readme_answers_on_a_real_model(readers_files, capsys):
+    exec("".join(snippets("python", "README.md")), {})
+    assert re.search("Newton.*tokens/s", capsys.readouterr().out, re.DOTALL)
+    run(next(arguments for arguments in commands("README.md") if arguments[0] == "chat"))
+    assert "Paris" in capsys.readouterr().out
 
 
-def test_no_other_command_goes_untried():
-    """`make test-package` installs the project and runs the demo."""
-    tried = {"make demo", "make test", "pip install", "kvpass chat", "kvpass serve"}
-    assert {" ".join(words[:2]) for words in COMMANDS} == tried
+# The pages announce these two warnings. Any other fallback is an error.
+@pytest.mark.filterwarnings("ignore:.*no launcher:kvpass.FallbackWarning")
+@pytest.mark.filterwarnings("ignore:.*output_hidden_states:kvpass.FallbackWarning")
+@pytest.mark.parametrize("page", [page for page in FOR_USERS if snippets("python", page) and page != SERVING])
+def test_a_pages_python_runs_from_top_to_bottom(page, model, readers_files):
+    exec("".join(snippets("python", page, model)), {})
+
+
+@pytest.mark.parametrize("page", [page for page in FOR_USERS if commands(page) and page != SERVING])
+def test_a_pages_commands_succeed(page, model, readers_files):
+    for arguments in commands(page, model):
+        # The server has its own test. `bench` starts two processes, and tests/cli runs it.
+        if arguments[0] not in ("serve", "bench"):
+            run(arguments)
+
+
+def test_the_serving_guide_reaches_its_server(model):
+    [[_, *arguments]] = commands(SERVING, model)
+    with Server(*arguments) as server:
+        program = "".join(snippets("python", SERVING)).replace("http://127.0.0.1:8000/v1", server.url)
+        exec(program.replace("unused", KEY), names := {})
+        names["client"].close()
+    assert names["reply"].usage.completion_tokens > 0
 
 
 def test_the_example_of_a_pass_runs_and_changes_no_answer(monkeypatch, captures, capsys):
-    passes = defined_in("docs/architecture.md", "SwapFactors"), *compiler.DECODER_PASSES
+    passes = defined_in("docs/internals/compiler.md", "SwapFactors"), *compiler.DECODER_PASSES
     monkeypatch.setattr(compiler, "DECODER_PASSES", passes)
     monkeypatch.setenv("KVPASS_DEBUG", "graphs")
     model, ids = tiny.model(), torch.tensor([tiny.text(9)])
@@ -81,7 +158,7 @@ def test_the_example_of_a_pass_runs_and_changes_no_answer(monkeypatch, captures,
 
 
 def test_a_pass_that_fails_is_named(monkeypatch, captures):
-    class Broken(defined_in("docs/architecture.md", "SwapFactors")):
+    class Broken(defined_in("docs/internals/compiler.md", "SwapFactors")):
         def rewrite(self, node):
             raise KeyError("val")
 
@@ -91,7 +168,7 @@ def test_a_pass_that_fails_is_named(monkeypatch, captures):
 
 
 def test_the_example_of_a_drafter_saves_steps_on_a_text_that_counts(monkeypatch, cheap_nodes):
-    drafters = [defined_in("docs/speculation.md", "CountUp")()]
+    drafters = [defined_in("docs/internals/speculation.md", "CountUp")()]
     monkeypatch.setattr(speculation_setup, "drafters_without_a_model", lambda: drafters)
     model = kvpass.optimize(tiny.model(), strict=True)
     counting = {"prefix_allowed_tokens_fn": lambda row, ids: [int(ids[-1]) + 1], "max_new_tokens": 40}
