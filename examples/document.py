@@ -30,7 +30,7 @@ tokenizer = AutoTokenizer.from_pretrained(NAME)
 model = kvpass.optimize(AutoModelForCausalLM.from_pretrained(NAME), cache_dir=args.cache_dir, kv=args.kv)
 
 for question in args.ask:
-    # The document goes first: reuse ends at the first token that differs.
+    # The document goes first: prefix reuse ends at the first token that differs.
     chat = [{"role": "user", "content": f"{document}\n\n{question}"}]
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     length, most = inputs["input_ids"].shape[1], model.config.max_position_embeddings - 40
