@@ -167,9 +167,17 @@ def test_a_pass_that_fails_is_named(monkeypatch, captures):
         kvpass.optimize(tiny.model(), strict=True)
 
 
+def test_the_example_of_a_tier_gives_an_evicted_text_back(monkeypatch):
+    attic = defined_in("docs/internals/adding-a-tier.md", "Attic")
+    monkeypatch.setattr("kvpass.runtime.setup._tiers", lambda decoder, *_: (b"", [attic(decoder.kv)]))
+    model = kvpass.optimize(tiny.model(), cache_memory=4 * tiny.BLOCK_BYTES)
+    first, _, again = (tiny.answer(model, tiny.text(250, seed))[1] for seed in (0, 1, 0))
+    assert torch.equal(first, again) and tiny.reuse_of(model).tokens == 192
+
+
 def test_the_example_of_a_drafter_saves_steps_on_a_text_that_counts(monkeypatch, cheap_nodes):
     drafters = [defined_in("docs/internals/speculation.md", "CountUp")()]
-    monkeypatch.setattr(speculation_setup, "drafters_without_a_model", lambda: drafters)
+    monkeypatch.setattr(speculation_setup, "default_drafters", lambda: drafters)
     model = kvpass.optimize(tiny.model(), strict=True)
     counting = {"prefix_allowed_tokens_fn": lambda row, ids: [int(ids[-1]) + 1], "max_new_tokens": 40}
     assert model.generate(torch.tensor([[10]]), **counting).tolist() == [list(range(10, 51))]
