@@ -7,16 +7,19 @@ export PATH := $(abspath $(BIN)):$(PATH)
 NATIVE := $(shell find kvpass/kernels/cpu/csrc -type f)
 CPP := $(NATIVE) $(wildcard tests/emulated/*.h tests/emulated/*.cpp) benchmarks/ceilings.cpp
 PYTEST := $(BIN)/pytest -q -n auto --dist loadgroup
-GPU_TESTS := tests/test_gpu.py tests/kernels/test_triton_backend.py tests/kernels/test_triton_ops.py tests/compiler/test_torch_compile.py \
+GPU_TESTS := tests/test_gpu.py tests/test_triton_backend.py tests/kernels/test_triton_ops.py tests/compiler/test_torch_compile.py \
 	tests/runtime/streaming/test_streaming.py tests/runtime/parallel/test_spread.py
+BENCHMARKS := bench bench-compile kv-quality parity models \
+	$(addprefix bench-,cache checks chunks compression parallel quantization server speculation streaming sweep variants)
 
-.PHONY: demo test test-slow test-emulated test-emulated-full test-trapped count-tiles test-qemu test-qemu-full test-clang build-emulated build-arm test-sanitized test-package gpu-check gpu-wheels bench bench-compile bench-cache bench-checks bench-chunks bench-compression bench-server bench-speculation bench-quantization bench-streaming bench-parallel bench-sweep bench-variants kv-quality parity models lint format install clean
+.PHONY: demo test test-slow test-emulated test-emulated-full test-trapped count-tiles test-qemu test-qemu-full test-clang build-emulated build-arm test-sanitized test-package gpu-check gpu-wheels $(BENCHMARKS) lint format install clean
 
 demo: install
 	$(BIN)/python examples/demo.py
 
+# Idle OpenMP threads would spin on the core of another test.
 test: install
-	$(PYTEST) -m "not slow"
+	GOMP_SPINCOUNT=1000 $(PYTEST) -m "not slow"
 
 test-slow: install
 	$(PYTEST) -m slow
@@ -105,53 +108,12 @@ gpu-check:
 gpu-wheels:
 	$(PYTHON) -m pip download -q --no-deps --only-binary :all: -d wheels accelerate gguf optimum platformdirs
 
-bench-compile: install
-	$(BIN)/python -m benchmarks.torch_compile $(ARGS)
-
-bench: install
-	$(BIN)/python -m benchmarks.speed $(ARGS)
-
-bench-checks: install
-	$(BIN)/python -m benchmarks.checks $(ARGS)
-
-bench-chunks: install
-	$(BIN)/python -m benchmarks.chunks $(ARGS)
-
-bench-compression: install
-	$(BIN)/python -m benchmarks.compression $(ARGS)
-
-bench-cache: install
-	$(BIN)/python -m benchmarks.cache $(ARGS)
-
-bench-server: install
-	$(BIN)/python -m benchmarks.server $(ARGS)
-
-bench-speculation: install
-	$(BIN)/python -m benchmarks.speculation $(ARGS)
-
-bench-quantization: install
-	$(BIN)/python -m benchmarks.quantization $(ARGS)
-
-bench-streaming: install
-	$(BIN)/python -m benchmarks.streaming $(ARGS)
-
-bench-parallel: install
-	$(BIN)/python -m benchmarks.parallel $(ARGS)
-
-bench-sweep: install
-	$(BIN)/python -m benchmarks.sweep $(ARGS)
-
-bench-variants: install
-	$(BIN)/python -m benchmarks.variants $(ARGS)
-
-kv-quality: install
-	$(BIN)/python -m benchmarks.kv_quality $(ARGS)
-
-parity: install
-	$(BIN)/python -m benchmarks.parity $(ARGS)
-
-models: install
-	$(BIN)/python -m benchmarks.models $(ARGS)
+# Each runs the module of its name in benchmarks/, such as cache.py for bench-cache, but for the first three.
+bench: module := speed
+bench-compile: module := torch_compile
+kv-quality: module := kv_quality
+$(BENCHMARKS): install
+	$(BIN)/python -m benchmarks.$(or $(module),$(@:bench-%=%)) $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
