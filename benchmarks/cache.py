@@ -1,9 +1,6 @@
 """The KV cache against its peers. Run it with nothing else running: `make bench-cache`."""
 
 import argparse
-import json
-import os
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -11,14 +8,16 @@ from statistics import median
 from typing import Any
 
 import torch
-import transformers
 
 import kvpass
+from benchmarks.arguments import Parser
 from benchmarks.bookkeeping import microseconds_a_block
 from benchmarks.contestants import Generate, HandedBack, in_turns
+from benchmarks.disk import forget_cached_pages
 from benchmarks.llama_cpp import LlamaServer
-from benchmarks.machine import WORK, describe_cpu, output_of
+from benchmarks.machine import WORK, figures_of
 from benchmarks.openvino_peer import OpenVino
+from benchmarks.tables import median_and_range, median_ratio, print_header, print_row
 
 HISTORY, NEW, CONTEXT = 3000, 30, 4096
 _DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -26,22 +25,13 @@ _DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 def main() -> None:
     tests = {test.__name__: test for test in (chat, disk, misses, context, scaling)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tests", nargs="+", choices=list(tests), default=list(tests))
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser = Parser(__doc__, rounds=9)
+    parser.add_choices("--tests", tests)
     parser.add_argument("--no-peers", action="store_true", help="measure kvpass alone")
-    args = parser.parse_args()
-    if min(args.rounds, args.threads) < 1:
-        parser.error("rounds and threads must be at least 1")
-    torch.set_num_threads(args.threads)
-    transformers.logging.disable_progress_bar()
-    transformers.AutoTokenizer.from_pretrained(args.model)  # the peers' converters read its files
-
-    print(f"{args.model}, {args.threads} threads of {describe_cpu()}. Medians of {args.rounds} rounds.")
+    args = parser.start()
+    WORK.mkdir(parents=True, exist_ok=True)
     for name in args.tests:
-        print(f"\n{tests[name].__doc__}\n", flush=True)
+        print(f"\n{tests[name].__doc__}", flush=True)
         tests[name](args)
 
 
@@ -71,10 +61,9 @@ def chat(args: argparse.Namespace) -> None:
 
 def disk(args: argparse.Namespace) -> None:
     """The same prompt in a new process, from files that the system's page cache has dropped."""
-    WORK.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=WORK) as folder:
-        command = sys.executable, "-m", "benchmarks.restart", args.model, args.threads, folder, HISTORY, NEW
-        cold, *hits = (json.loads(_drop_pages(Path(folder)) or output_of(*command)) for _ in range(4))
+        command = "restart", args.model, args.threads, folder, HISTORY, NEW
+        cold, *hits = (forget_cached_pages(Path(folder)) or figures_of(*command) for _ in range(4))
     hit = median(run["seconds"] for run in hits)
     optimize = median(run["optimize"] for run in hits)
     print(f"Cold: {cold['seconds']:.2f} s. With {hits[0]['from_disk']} tokens from disk, median of three:")
@@ -114,7 +103,7 @@ def context(args: argparse.Namespace) -> None:
 
 def scaling(args: argparse.Namespace) -> None:
     """Microseconds of bookkeeping for a block, by the blocks in a full cache."""
-    print("| blocks | look-up | listing and eviction |\n|---|---|---|")
+    print_header("blocks", "look-up", "insertion and eviction")
     for blocks, (hit, miss) in microseconds_a_block([1_000, 10_000, 100_000], args.rounds).items():
         print(f"| {blocks:,} | {hit:.1f} | {miss:.1f} |")
 
@@ -134,20 +123,9 @@ def _llamas(args: argparse.Namespace, kv: str) -> list[LlamaServer]:
 def _print_table(results: dict[str, list[float]], ratio_heading: str) -> None:
     """A ratio is the median of the rounds' ratios to the first contestant."""
     first = next(iter(results.values()))
-    print(f"| contestant | median (range) | {ratio_heading} |\n|---|---|---|")
+    print_header("contestant", "median (range)", ratio_heading)
     for name, values in results.items():
-        ratio = median(a / b for a, b in zip(values, first, strict=True))
-        print(
-            f"| {name} | {median(values):.1f} ({min(values):.1f} to {max(values):.1f}) | {ratio:.3f} |",
-            flush=True,
-        )
-
-
-def _drop_pages(folder: Path) -> None:
-    for path in folder.rglob("*.kv"):
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        print_row(name, median_and_range(values), f"{median_ratio(values, first):.3f}")
 
 
 if __name__ == "__main__":

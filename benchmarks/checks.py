@@ -12,8 +12,6 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
-from huggingface_hub import snapshot_download
-
 _TURN, _HISTORY, _NEW = 30, 512, 12
 _SETTLE_S = 0.05  # for the last process's threads to stop spinning
 
@@ -82,6 +80,8 @@ def _row(label: str, contestants: list[Contestant], run: Callable[[Contestant], 
 
 
 def main() -> None:
+    from benchmarks.machine import folder_of  # not at the top, which the other checkout runs too
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", type=Path, help="the other checkout")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
@@ -89,7 +89,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=40, help="of turns, and of replies")
     args, own = parser.parse_args(), Path(__file__).parents[1]
     # From a folder, as the hub's round trips would hide the difference.
-    source = snapshot_download(args.model, allow_patterns=["*.json", "model*.safetensors"])
+    source = str(folder_of(args.model))
     print("| | the other | marked pages | copied pages | hashes |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as home:
         checkouts = [(args.other, 0), (own, 0), (own, 1), (own, 2)]

@@ -1,6 +1,5 @@
 """What `reuse="chunks"` saves and costs. Run it with nothing else running: `make bench-chunks`."""
 
-import argparse
 import functools
 import sys
 from collections import defaultdict
@@ -12,8 +11,9 @@ import transformers
 from torch import Tensor
 
 import kvpass
-from benchmarks.machine import describe_cpu
+from benchmarks.arguments import Parser, count
 from benchmarks.questions import Case, Question, source_file, towns
+from benchmarks.tables import print_header
 from kvpass.weights.model_tensors import sharing_tensors
 
 _TASKS = {
@@ -26,24 +26,19 @@ _REPLY_TOKENS = 24  # for each answer
 
 @dataclass
 class Results:
-    seconds: list[float] = field(
-        default_factory=list
-    )  # to the first token, but not on a hit of the exact prefix
+    # To the first token, but not on a hit of the exact prefix.
+    seconds: list[float] = field(default_factory=list)
     found: list[float] = field(default_factory=list)  # the share of that prompt
     right: list[bool] = field(default_factory=list)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser = Parser(__doc__)
     parser.add_argument("--weights", choices=["int8", "int4"])
-    parser.add_argument("--tasks", nargs="+", choices=_TASKS, default=list(_TASKS))
-    parser.add_argument("--cases", type=int, default=4, help="each has 26 questions")
+    parser.add_choices("--tasks", _TASKS)
+    parser.add_argument("--cases", type=count, default=4, help="each has 26 questions")
     parser.add_argument("--recompute", type=float, nargs="+", default=[None], help="shares to try")
-    args = parser.parse_args()
-    if args.cases < 1:
-        parser.error("there must be at least one case")
-    transformers.logging.disable_progress_bar()
+    args = parser.start()
     cold, tokenizer = kvpass.load(args.model, weights=args.weights, strict=True)
     chunked = {
         share: kvpass.optimize(sharing_tensors(cold), reuse="chunks", recompute=share, strict=True)
@@ -64,9 +59,7 @@ def main() -> None:
                 show(model, tokenizer, case, one_by_one=task == "warmed")
                 _extend(results[task, share], ask(model, tokenizer, case))
 
-    print(f"\n{args.model}, weights={args.weights}, {torch.get_num_threads()} threads of {describe_cpu()}\n")
-    print("| task | `recompute` | found | first token | against cold | right | of cold's |")
-    print("|---" * 7 + "|")
+    print_header("task", "`recompute`", "found", "first token", "against cold", "right", "of cold's")
     for (task, share), ours in results.items():
         setting = "default" if share is None else share
         print(f"| {_TASKS[task]} | {setting} | {row(ours, results[task, 'cold'])} |")

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import functools
-import pydoc_data.topics
 import random
 import tempfile
 import time
@@ -13,14 +12,15 @@ from statistics import median
 from typing import NamedTuple
 
 import torch
-import transformers
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 import kvpass
 from benchmarks import llama_cpp
+from benchmarks.arguments import Parser, count
 from benchmarks.prompts import read_text
+from benchmarks.tables import print_header
 from kvpass.kernels.sealed import BITS
 from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.quality.loss import Tally
@@ -76,11 +76,10 @@ class Result:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser = Parser(__doc__)
     parser.add_argument("--text", type=Path, help="a text file, in place of Python's language reference")
-    parser.add_argument("--windows", type=int, default=8, help=f"of {_WINDOW} tokens, from the start")
-    parser.add_argument("--documents", type=int, default=3, help=f"with {len(_THINGS)} planted facts each")
+    parser.add_argument("--windows", type=count, default=8, help=f"of {_WINDOW} tokens, from the start")
+    parser.add_argument("--documents", type=count, default=3, help=f"with {len(_THINGS)} planted facts each")
     parser.add_argument("--ratios", type=float, nargs="*", default=[5, 8, RATIO, 18, 26], help="to fit for")
     parser.add_argument("--hadamard", type=float, nargs="*", default=[5, 8, RATIO], help="the same for that")
     parser.add_argument("--formats", nargs="*", choices=BITS, default=list(BITS))
@@ -88,12 +87,11 @@ def main() -> None:
         "--llama-cpp", nargs="*", default=["q8_0", "q5_0", "q4_1", "q4_0"], help="cache types"
     )
     parser.add_argument("--plot", type=Path)
-    args = parser.parse_args()
-    transformers.logging.disable_progress_bar()
-    text = read_text(args.text) if args.text else "\n".join(pydoc_data.topics.topics.values())
+    args = parser.start()
+    text = read_text(args.text)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     ids = tokenizer(text, verbose=False)["input_ids"]
-    if min(args.windows, args.documents) < 1 or len(ids) < args.windows * _WINDOW + args.documents * _LONG:
+    if len(ids) < args.windows * _WINDOW + args.documents * _LONG:
         parser.error(f"the text's {len(ids)} tokens do not make that many windows and documents")
     starts = range(0, args.windows * _WINDOW, _WINDOW)
     trials = [Trial(ids[start : start + _WINDOW], _SCORED) for start in starts]
@@ -103,7 +101,7 @@ def main() -> None:
     results = []
     for result in _results(model, trials, text, args):
         if not results:
-            print("| KV | smaller by | KL | perplexity | facts recalled |\n|---|---|---|---|---|")
+            print_header("KV", "smaller by", "KL", "perplexity", "facts recalled")
         print(result, flush=True)
         results.append(result)
     _time_a_restore(model, ids[: _LONG + 1])

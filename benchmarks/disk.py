@@ -54,4 +54,5 @@ def slowed_to(gb_s: float) -> Iterator[None]:
 def forget_cached_pages(*folders: Path) -> None:
     for path in (path for folder in folders for path in folder.rglob("*") if path.is_file()):
         with path.open("rb") as file:
+            os.fsync(file.fileno())  # dirty pages would stay
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

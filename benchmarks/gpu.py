@@ -14,6 +14,8 @@ import transformers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel, StaticCache
 
 import kvpass
+from benchmarks.arguments import count
+from benchmarks.tables import median_ratio, print_header, print_row
 from kvpass.upstream.transformers_private import CACHE_ARGUMENT
 
 _FIELDS = (
@@ -92,9 +94,9 @@ def read_bandwidth() -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=SHAPES, default="1B")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--decode", type=int, default=128, help="tokens to generate")
-    parser.add_argument("--context", type=int, default=4096, help="tokens before the second decode test")
+    parser.add_argument("--rounds", type=count, default=5)
+    parser.add_argument("--decode", type=count, default=128, help="tokens to generate")
+    parser.add_argument("--context", type=count, default=4096, help="tokens before the second decode test")
     parser.add_argument("--options", nargs="*", default=["weights=int8", "weights=int4", "kv=int8"])
     args = parser.parse_args()
     if not torch.cuda.is_available():
@@ -130,22 +132,18 @@ def main() -> None:
 
     if not torch._dynamo.utils.counters["stats"]["unique_graphs"]:
         raise SystemExit("transformers did not compile its steps, so the comparison would be unfair.")
-    print(
-        f"\n{args.size} at bf16, one sequence, {torch.cuda.get_device_name()}, torch {torch.__version__}, ",
-        end="",
-    )
-    print(f"transformers {transformers.__version__}. Medians of {args.rounds} rounds, in tokens/s.\n")
-    print("| contestant | " + " | ".join(tests) + " |\n" + "|---" * (1 + len(tests)) + "|")
+    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+    print(f"\n{args.size} at bf16, one sequence, {torch.cuda.get_device_name()}, {versions}.")
+    print(f"Medians of {args.rounds} rounds, in tokens/s.")
+    print_header("contestant", *tests)
     for name, of_test in rates.items():
-        print(
-            f"| {name} | " + " | ".join(f"{median(r):.0f}" if (r := of_test[t]) else "" for t in tests) + " |"
-        )
+        print_row(name, *(f"{median(r):.0f}" if (r := of_test[t]) else "" for t in tests))
 
     decode, report = rates["kvpass"]["decode"], kvpass.report(contestants["kvpass"].model)
     table = model.get_input_embeddings().weight
     read = report.weight_bytes - table.nbytes * (table is not model.get_output_embeddings().weight)
     reached, ceiling = median(decode) * (read + report.kv_bytes_per_token * args.decode / 2), read_bandwidth()
-    ratio = median(a / b for a, b in zip(decode, rates["transformers, compiled"]["decode"], strict=True))
+    ratio = median_ratio(decode, rates["transformers, compiled"]["decode"])
     share = f"{reached / ceiling:.0%} of the {ceiling / 1e9:.0f} that a plain loop reaches"
     print(f"\nDecode reads {reached / 1e9:.0f} GB/s, {share}.")
     print(f"It is {ratio:.2f}x as fast as transformers with a static cache and torch.compile.")

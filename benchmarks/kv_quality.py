@@ -1,41 +1,36 @@
 """What quantised KV costs in KL divergence and perplexity, against 16-bit KV: `make kv-quality`."""
 
-import argparse
 import math
-import pydoc_data.topics
 from pathlib import Path
 from statistics import fmean
 
 import torch
-import transformers
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvpass
+from benchmarks.arguments import MODEL, Parser, count
 from benchmarks.prompts import read_text
+from benchmarks.tables import print_header, print_row
 from kvpass.kernels.sealed import BITS
 from kvpass.runtime.texts import score
 
-_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
+_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", MODEL]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(__doc__, model=None)
     parser.add_argument("--models", nargs="+", default=_MODELS)
     parser.add_argument("--text", type=Path, help="a text file, in place of Python's language reference")
-    parser.add_argument("--windows", type=int, default=8, help="taken one after another from the start")
-    parser.add_argument("--length", type=int, default=2048, help="tokens in a window")
-    parser.add_argument("--formats", nargs="+", choices=BITS, default=list(BITS))
-    args = parser.parse_args()
-    if args.windows < 1 or args.length < 2:
-        parser.error("there must be at least one window of two tokens")
-    text = read_text(args.text) if args.text else "\n".join(pydoc_data.topics.topics.values())
-    transformers.logging.disable_progress_bar()
-
-    print(
-        "| model | kv | KL: mean, worst window | perplexity | against 16-bit | bytes a token | smaller by |"
-    )
-    print("|---" * 7 + "|")
+    parser.add_argument("--windows", type=count, default=8, help="taken one after another from the start")
+    parser.add_argument("--length", type=count, default=2048, help="tokens in a window")
+    parser.add_choices("--formats", BITS)
+    args = parser.start()
+    if args.length < 2:
+        parser.error("a window must have at least two tokens")
+    text = read_text(args.text)
+    quality = "KL: mean, worst window", "perplexity", "against 16-bit"
+    print_header("model", "kv", *quality, "bytes a token", "smaller by")
     for source in args.models:
         ids = AutoTokenizer.from_pretrained(source)(text, verbose=False)["input_ids"]
         if len(ids) < (needed := args.windows * args.length):
@@ -63,7 +58,7 @@ def _compare(source: str, windows: Tensor, formats: list[str | None]) -> None:
         perplexity, change = math.exp(fmean(losses[kv])), math.expm1(fmean(losses[kv]) - fmean(losses[None]))
         divergence = f"{fmean(divergences[kv]):.5f}, {max(divergences[kv]):.5f}"
         cells = source, kv or "16-bit", divergence, f"{perplexity:.3f}", f"{change:+.2%}", sizes[kv]
-        print(f"| {' | '.join(map(str, cells))} | {sizes[None] / sizes[kv]:.3f}x |", flush=True)
+        print_row(*cells, f"{sizes[None] / sizes[kv]:.3f}x")
 
 
 if __name__ == "__main__":

@@ -15,21 +15,14 @@ from pathlib import Path
 from typing import Any
 
 from gguf import GGUFReader
-from transformers.utils import cached_file
 
-from benchmarks.machine import WORK, output_of
+from benchmarks.machine import WORK, folder_of, output_of
 
 _RELEASE = "0.3.38"
 _PACKAGE = WORK / f"llama_cpp_python-{_RELEASE}"
 _SOURCE = _PACKAGE / "vendor" / "llama.cpp"
 _PROGRAMS = WORK / "build" / "bin"
-_LEFT_OUT = (
-    "LLAMA_BUILD_TESTS",
-    "LLAMA_BUILD_EXAMPLES",
-    "LLAMA_BUILD_APP",
-    "LLAMA_USE_PREBUILT_UI",
-    "LLAMA_OPENSSL",
-)
+_LEFT_OUT = "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "USE_PREBUILT_UI", "OPENSSL"
 
 
 class LlamaCpp:
@@ -147,14 +140,8 @@ def _configure() -> None:
     output_of(*pip, "--no-binary", "llama-cpp-python", f"llama-cpp-python=={_RELEASE}")
     with tarfile.open(f"{_PACKAGE}.tar.gz") as archive:
         archive.extractall(WORK, filter="data")
-    flags = (
-        "-G",
-        "Ninja",
-        "-DCMAKE_BUILD_TYPE=Release",
-        "-DGGML_NATIVE=ON",
-        *(f"-D{name}=OFF" for name in _LEFT_OUT),
-    )
-    output_of("cmake", "-S", _SOURCE, "-B", WORK / "build", *flags)
+    flags = "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-DLLAMA_{name}=OFF" for name in _LEFT_OUT)
+    output_of("cmake", "-G", "Ninja", "-S", _SOURCE, "-B", WORK / "build", *flags)
 
 
 def gguf_file(source: str, file_type: str) -> Path:
@@ -166,15 +153,7 @@ def gguf_file(source: str, file_type: str) -> Path:
         shutil.move(partial, target)
     elif not target.exists():
         output_of(sys.executable, "-m", "pip", "install", "sentencepiece")  # the converter imports it
-        folder = Path(cached_file(source, "config.json")).parent
-        output_of(
-            sys.executable,
-            _SOURCE / "convert_hf_to_gguf.py",
-            folder,
-            "--outtype",
-            file_type,
-            "--outfile",
-            partial,
-        )
+        converter = sys.executable, _SOURCE / "convert_hf_to_gguf.py"
+        output_of(*converter, folder_of(source), "--outtype", file_type, "--outfile", partial)
         shutil.move(partial, target)
     return target

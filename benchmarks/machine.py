@@ -1,13 +1,16 @@
 """What this machine is, and the most that it can read and compute."""
 
 import ctypes
+import json
 import os
 import platform
 import re
 import subprocess
+import sys
 from functools import cache
 from pathlib import Path
 from statistics import harmonic_mean
+from typing import Any
 
 import platformdirs
 
@@ -56,6 +59,16 @@ def describe_cpu() -> str:
     return f"{fields['model name']} (family {fields.get('cpu family')}, model {fields.get('model')})"
 
 
+def folder_of(model: str) -> Path:
+    """With its weights and tokenizer, which are fetched as transformers does it, file by file."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers.utils import cached_file
+
+    AutoTokenizer.from_pretrained(model)
+    AutoModelForCausalLM.from_pretrained(model, device_map="meta")
+    return Path(cached_file(model, "config.json")).parent
+
+
 def output_of(*command: object, env: dict[str, str] | None = None) -> str:
     """Runs a command, and stops the benchmark with its last words if it fails."""
     words = list(map(str, command))
@@ -63,6 +76,11 @@ def output_of(*command: object, env: dict[str, str] | None = None) -> str:
     if done.returncode:
         raise SystemExit(f"{' '.join(words)} failed:\n{(done.stdout + done.stderr)[-3000:]}")
     return done.stdout
+
+
+def figures_of(module: str, *arguments: object, **env: str) -> dict[str, Any]:
+    """What another module of this folder prints as JSON, in a process of its own."""
+    return json.loads(output_of(sys.executable, "-m", f"benchmarks.{module}", *arguments, env=env))
 
 
 @cache

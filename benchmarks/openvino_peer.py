@@ -10,9 +10,8 @@ import sys
 from pathlib import Path
 
 import torch
-from transformers.utils import cached_file
 
-from benchmarks.machine import WORK, output_of
+from benchmarks.machine import WORK, folder_of, output_of
 
 _ENVIRONMENT = WORK / "openvino"
 _PYTHON = _ENVIRONMENT / "bin" / "python"
@@ -65,7 +64,7 @@ def _export(source: str, weights: str) -> Path:
     if not target.exists():
         print(f"Exporting the model to {target}, once.", file=sys.stderr)
         _install()
-        folder, partial = Path(cached_file(source, "config.json")).parent, target.with_suffix(".partial")
+        folder, partial = folder_of(source), target.with_suffix(".partial")
         export = (
             _ENVIRONMENT / "bin" / "optimum-cli",
             "export",

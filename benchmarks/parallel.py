@@ -7,19 +7,21 @@ from collections import defaultdict
 from statistics import median
 from typing import Any
 
+from benchmarks.arguments import MODEL, count
 from benchmarks.machine import describe_cpu, output_of
+from benchmarks.tables import print_header, print_row
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data-model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--data-model", default=MODEL)
     parser.add_argument("--tensor-model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--parts", nargs="+", choices=["data", "tensor"], default=["data", "tensor"])
     parser.add_argument("--ranks", type=int, default=2, help="each has one thread")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=count, default=3)
     args = parser.parse_args()
-    if args.rounds < 1 or args.ranks < 2:
-        parser.error("rounds must be at least 1, and ranks at least 2")
+    if args.ranks < 2:
+        parser.error("ranks must be at least 2")
     print(f"{describe_cpu()}. Medians of {args.rounds} rounds. A ratio is the median of the rounds' ratios.")
     for part in args.parts:
         model = getattr(args, f"{part}_model")
@@ -28,7 +30,7 @@ def main() -> None:
             print(f"{part}, round {number + 1} of {args.rounds}", file=sys.stderr)
             for job in [(1, 1), (args.ranks, 1), (1, args.ranks)][:: -1 if number % 2 else 1]:
                 results[job].append(_launch(*job, part, model))
-        print(f"\n{part} parallel, {model}\n")
+        print(f"\n{part} parallel, {model}")
         _print_table(results)
 
 
@@ -48,14 +50,14 @@ def _launch(ranks: int, threads: int, part: str, model: str) -> dict[str, Any]:
 def _print_table(results: dict[tuple[int, int], list[dict[str, Any]]]) -> None:
     alone = results[1, 1]
     names = [name for name in alone[0] if name != "tokens"]
-    print(f"| ranks x threads | {' | '.join(names)} | tokens |\n" + "|---" * (len(names) + 2) + "|")
+    print_header("ranks x threads", *names, "tokens")
     for (ranks, threads), rounds in results.items():
         cells = []
         for name in names:
             ratio = median(ours[name] / theirs[name] for ours, theirs in zip(rounds, alone, strict=True))
             cells.append(f"{median(own[name] for own in rounds):.1f} ({ratio:.2f}x)")
         same = all(own["tokens"] == alone[0]["tokens"] for own in rounds)
-        print(f"| {ranks} x {threads} | {' | '.join(cells)} | {'the same' if same else 'DIFFER'} |")
+        print_row(f"{ranks} x {threads}", *cells, "the same" if same else "DIFFER")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pydoc_data.topics
 import sys
 import time
 from typing import Any
@@ -12,6 +11,7 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM  # noqa: F401 (l
 
 import kvpass
 from benchmarks.peak_memory import memory_status
+from benchmarks.prompts import REFERENCE
 
 _DOCUMENTS, _QUESTIONS = 8, 3
 
@@ -29,9 +29,8 @@ def data(source: str) -> dict[str, Any]:
     def answer(own: list[list[int]]) -> list[list[int]]:
         return [_reply(model, prompt, 2) for prompt in own]
 
-    kvpass.map_prompts(
-        answer, [text[-9 - index :] for index in range(16)]
-    )  # so that all ranks start together
+    # So that all ranks start together.
+    kvpass.map_prompts(answer, [text[-9 - index :] for index in range(16)])
     began = time.perf_counter()
     tokens = kvpass.map_prompts(answer, prompts)
     return {"prompt tokens/s": sum(map(len, prompts)) / (time.perf_counter() - began), "tokens": tokens}
@@ -54,7 +53,7 @@ def tensor(source: str) -> dict[str, Any]:
 
 
 def _text(tokenizer: Any) -> list[int]:
-    return tokenizer("\n".join(pydoc_data.topics.topics.values())[:60_000], verbose=False)["input_ids"]
+    return tokenizer(REFERENCE[:60_000], verbose=False)["input_ids"]
 
 
 def _reply(model: Any, prompt: list[int], new: int) -> list[int]:

@@ -1,21 +1,21 @@
 """kvpass's answers against unoptimized transformers' on pretrained models: `make parity`."""
 
-import argparse
 from pathlib import Path
 from statistics import fmean
 
 import torch
-import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvpass
+from benchmarks.arguments import Parser, count
 from benchmarks.prompts import BUILT_IN, read_prompts
+from benchmarks.tables import print_header, print_row
 
 _MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(__doc__, model=None)
     parser.add_argument("--models", nargs="+", default=_MODELS)
     parser.add_argument(
         "--dtypes", nargs="+", default=["float32", "bfloat16"], choices=["float32", "bfloat16", "float16"]
@@ -23,17 +23,13 @@ def main() -> None:
     parser.add_argument(
         "--prompts", type=Path, help="JSON Lines in Spec-Bench's form, in place of the built-in ones"
     )
-    parser.add_argument("--count", type=int, default=20, help="prompts to take, evenly spread")
-    parser.add_argument("--tokens", type=int, default=128)
-    args = parser.parse_args()
-    if min(args.count, args.tokens) < 1:
-        parser.error("count and tokens must be at least 1")
+    parser.add_argument("--count", type=count, default=20, help="prompts to take, evenly spread")
+    parser.add_argument("--tokens", type=count, default=128)
+    args = parser.start()
     prompts = read_prompts(args.prompts) if args.prompts else BUILT_IN
     prompts = prompts[:: max(1, len(prompts) // args.count)][: args.count]
-    transformers.logging.disable_progress_bar()
-
-    print("| model | dtype | tokens | identical texts | mean logit error: kvpass, transformers | verdict |")
-    print("|---" * 6 + "|")
+    errors = "mean logit error: kvpass, transformers"
+    print_header("model", "dtype", "tokens", "identical texts", errors, "verdict")
     verdicts = [
         _compare(source, dtype, prompts, args.tokens) for source in args.models for dtype in args.dtypes
     ]
@@ -53,15 +49,8 @@ def _compare(source: str, dtype: str, prompts: list[str], tokens: int) -> kvpass
     if dtype != "float32":
         errors = f"{fmean(row.error for row in rows):.4f}, {fmean(row.baseline_error for row in rows):.4f}"
     identical = f"{sum(row.difference is None for row in rows)} of {len(rows)}"
-    cells = (
-        source,
-        dtype,
-        sum(row.new_tokens for row in rows),
-        identical,
-        errors,
-        "ok" if verdict else "FAILED",
-    )
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+    tokens = sum(row.new_tokens for row in rows)
+    print_row(source, dtype, tokens, identical, errors, "ok" if verdict else "FAILED")
     if not verdict or (dtype == "float32" and any(row.difference for row in rows)):
         print(verdict)
     return verdict

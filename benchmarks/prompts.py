@@ -1,12 +1,14 @@
 """The prompts and texts that answers are judged on."""
 
 import json
+import pydoc_data.topics
 from collections.abc import Container
 from pathlib import Path
 
 from kvpass import KVPassError
 from kvpass.cli import prompt_files
 
+REFERENCE = "\n".join(pydoc_data.topics.topics.values())  # of the Python language
 BUILT_IN = [
     "The history of the printing press begins",
     "Write a short story about a lighthouse keeper who is afraid of the dark.",
@@ -33,9 +35,9 @@ BUILT_IN = [
 ]
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path | None) -> str:
     try:
-        return prompt_files.read_text(path)
+        return prompt_files.read_text(path) if path else REFERENCE
     except KVPassError as error:
         raise SystemExit(str(error)) from error
 

@@ -2,8 +2,6 @@
 
 import argparse
 import json
-import pydoc_data.topics
-import sys
 import tempfile
 from collections import defaultdict
 from pathlib import Path
@@ -16,10 +14,12 @@ import transformers
 from torch import Tensor
 
 import kvpass
+from benchmarks.arguments import Parser, count
 from benchmarks.contestants import Generate
 from benchmarks.llama_cpp import LlamaCpp, Perplexity, gguf_file
-from benchmarks.machine import Ceilings, describe_cpu, output_of
-from benchmarks.prompts import read_text
+from benchmarks.machine import Ceilings, figures_of
+from benchmarks.prompts import REFERENCE, read_text
+from benchmarks.tables import median_ratio, print_header, print_row
 from kvpass import quantizing
 from kvpass.quality.loss import Tally
 from kvpass.runtime.texts import score
@@ -33,8 +33,7 @@ class Bench:
     def __init__(self, args: argparse.Namespace, folder: Path) -> None:
         self.args, self.folder = args, folder
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-        self.reference = "\n".join(pydoc_data.topics.topics.values())
-        text = (read_text(args.text) if args.text else self.reference)[: 16 * _WINDOW * max(2, args.windows)]
+        text = read_text(args.text)[: 16 * _WINDOW * max(2, args.windows)]
         (folder / "text").write_text(text, encoding="utf-8")
         ids = self.tokenizer(text, verbose=False)["input_ids"]
         if len(ids) < (needed := args.windows * _WINDOW):
@@ -76,18 +75,11 @@ class Bench:
             shares.append(decode[ours.name][-1] * size / 1e9 / machine.read_gb_s)
 
         for name, (nbytes, quality) in rows.items():
-            cells = [
-                name,
-                f"{nbytes / 1e6:.0f}",
-                f"{quality['divergence']:.4f}",
-                f"{quality['perplexity']:.3f}",
-            ]
+            cells = [f"{nbytes / 1e6:.0f}", f"{quality['divergence']:.4f}", f"{quality['perplexity']:.3f}"]
             for rates in (decode, prefill):
-                ratio = median(a / b for a, b in zip(rates[ours.name], rates[name], strict=True))
-                cells.append(
-                    f"{median(rates[name]):.1f}" + f" (the first is {ratio:.2f}x)" * (name != ours.name)
-                )
-            print(f"| {' | '.join(cells)} | {f'{median(shares):.0%}' * (name == ours.name)} |", flush=True)
+                ratio = f" (the first is {median_ratio(rates[ours.name], rates[name]):.2f}x)"
+                cells.append(f"{median(rates[name]):.1f}" + ratio * (name != ours.name))
+            print_row(name, *cells, f"{median(shares):.0%}" * (name == ours.name))
 
     def weights(self) -> None:
         for weights, file_type in _PEERS.items():
@@ -101,7 +93,7 @@ class Bench:
 
     def awq(self) -> None:
         # The end of Python's language reference, which the windows do not reach.
-        arguments = self.full.model, self.tokenizer, self.reference[-100_000:]
+        arguments = self.full.model, self.tokenizer, REFERENCE[-100_000:]
         self.compare(self.contestant("AWQ", kvpass.quantize(*arguments, self.folder / "awq")), None)
         with (
             mock.patch.object(quantizing, "folds_of", return_value=[]),
@@ -114,15 +106,8 @@ class Bench:
         q4_0 = gguf_file(self.args.model, "q4_0")
         for name, source, options in (("int4", self.args.model, {"weights": "int4"}), ("Q4_0", q4_0, {})):
             home = self.folder / name
-            command = (
-                sys.executable,
-                "-m",
-                "benchmarks.peak_memory",
-                source,
-                json.dumps(options),
-                self.args.threads,
-            )
-            first, later = (json.loads(output_of(*command, env={"KVPASS_HOME": str(home)})) for _ in range(2))
+            command = "peak_memory", source, json.dumps(options), self.args.threads
+            first, later = (figures_of(*command, KVPASS_HOME=str(home)) for _ in range(2))
             packed = sum(path.stat().st_size for path in home.glob("weights/*"))
             share = (first["peak"] - first["one_tensor"]) / packed
             print(
@@ -133,28 +118,20 @@ class Bench:
 
 
 def main() -> None:
-    parts = ["weights", "gguf", "awq", "memory"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser = Parser(__doc__, rounds=3)
+    parser.add_choices("--parts", ["weights", "gguf", "awq", "memory"])
     parser.add_argument("--types", nargs="+", default=["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL"])
     parser.add_argument("--text", type=Path, help="a text file, in place of Python's language reference")
-    parser.add_argument("--windows", type=int, default=8, help=f"of {_WINDOW} tokens, from the text's start")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--prefill", type=int, default=512, help="tokens in the prompt")
-    parser.add_argument("--decode", type=int, default=64, help="tokens to generate")
-    args = parser.parse_args()
-    if min(args.rounds, args.threads, args.prefill, args.decode, args.windows) < 1:
-        parser.error("rounds, threads, windows and token counts must be at least 1")
-    torch.set_num_threads(args.threads)
-    transformers.logging.disable_progress_bar()
-
+    parser.add_argument(
+        "--windows", type=count, default=8, help=f"of {_WINDOW} tokens, from the start"
+    )
+    parser.add_argument("--prefill", type=count, default=512, help="tokens in the prompt")
+    parser.add_argument("--decode", type=count, default=64, help="tokens to generate")
+    args = parser.start()
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(args, Path(folder))
-        print(f"{args.model}, {args.threads} threads of {describe_cpu()}, medians of {args.rounds} rounds\n")
-        print(f"| weights | MB | KL | perplexity | decode | prefill {args.prefill} | of read bandwidth |")
-        print("|---" * 7 + "|")
+        speeds = "decode", f"prefill {args.prefill}", "of read bandwidth"
+        print_header("weights", "MB", "KL", "perplexity", *speeds)
         for part in args.parts:
             getattr(bench, part)()
 

@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import Any, NamedTuple
 
 import torch
@@ -18,10 +17,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BatchEncoding, Pre
 
 import kvpass
 from benchmarks import tasks
+from benchmarks.arguments import Parser, count
 from benchmarks.contestants import Clock
 from benchmarks.llama_cpp import LlamaServer
-from benchmarks.machine import describe_cpu
 from benchmarks.prompts import read_prompts
+from benchmarks.tables import median_and_range, print_header
 
 _HOT = {"do_sample": True, "temperature": 1.5, "top_k": 0, "top_p": 1.0}
 _BATCH, _BATCHES = 16, 3
@@ -38,31 +38,26 @@ Contestants = dict[str, Callable[[BatchEncoding], Reply]]
 
 
 def main() -> None:
-    kinds = ["code", "text", "chat", "hot", "batch"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kinds", nargs="+", choices=kinds, default=kinds)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser = Parser(__doc__)
+    parser.add_choices("--kinds", ["code", "text", "chat", "hot", "batch"])
     parser.add_argument("--draft", help="to try on open chat too: a draft model, with the peers, or self")
     parser.add_argument("--no-peers", action="store_true", help="measure kvpass alone")
     parser.add_argument("--prompts", type=Path, help="Spec-Bench's questions, for open chat")
-    parser.add_argument("--count", type=int, default=10, help="prompts of each kind, not counting loops")
+    parser.add_argument("--count", type=count, default=10, help="prompts of each kind, not counting loops")
     parser.add_argument("--tokens", type=int, default=192, help="the most in a reply")
     parser.add_argument("--seed", type=int, default=0, help="chooses the prompts")
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    args = parser.parse_args()
-    if min(args.count, args.threads, args.tokens - 1) < 1:
-        parser.error("count and threads must be at least 1, and tokens at least 2")
-    torch.set_num_threads(args.threads)
-    transformers.logging.disable_progress_bar()
+    args = parser.start()
+    if args.tokens < 2:
+        parser.error("tokens must be at least 2")
     transformers.logging.set_verbosity_error()
 
     chat = read_prompts(args.prompts, tasks.OPEN_CATEGORIES) if args.prompts else tasks.OPEN_CHAT
     prompts = defaultdict(lambda: chat, code=tasks.code_edits(), text=tasks.text_edits())
     tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
-    print(f"{args.model}, {args.threads} threads of {describe_cpu()}, up to {args.tokens} tokens a reply\n")
-    print("| kind | prompts (loops) | contestant | tokens/s | times plain | median (range) | tokens a step |")
-    print("|---" * 7 + "|")
+    print(f"Up to {args.tokens} tokens a reply.")
+    figures = "tokens/s", "times plain", "median (range)", "tokens a step"
+    print_header("kind", "prompts (loops)", "contestant", *figures)
     for kind in args.kinds:
         texts = random.Random(args.seed).sample(prompts[kind], len(prompts[kind]))
         settings = {"max_new_tokens": args.tokens} | (_HOT if kind == "hot" else {"do_sample": False})
@@ -82,7 +77,6 @@ def _with_a_draft_model(
     if args.draft == "self":
         yield "self", partial(_ours, model, "self", settings)
         return
-    AutoTokenizer.from_pretrained(args.draft)  # llama.cpp's converter reads its files
     draft = AutoModelForCausalLM.from_pretrained(args.draft, dtype=torch.bfloat16)
     yield "draft model", partial(_ours, model, draft, settings)
     if args.no_peers:
@@ -120,7 +114,7 @@ def _served(server: LlamaServer, tokens: int, inputs: BatchEncoding) -> Reply:
     return Reply(*server.reply(inputs["input_ids"][0].tolist(), tokens))
 
 
-def _compare(kind: str, contestants: Contestants, prompts: Iterator[BatchEncoding], count: int) -> None:
+def _compare(kind: str, contestants: Contestants, prompts: Iterator[BatchEncoding], most: int) -> None:
     rounds: list[dict[str, Reply]] = []
     loops = 0
     for inputs in prompts:
@@ -137,7 +131,7 @@ def _compare(kind: str, contestants: Contestants, prompts: Iterator[BatchEncodin
         loops += is_loop
         if not is_loop and all(reply.tokens for reply in replies.values()):
             rounds.append(replies)
-        if len(rounds) == count:
+        if len(rounds) == most:
             break
     for name in contestants if rounds else ():
         print(f"| {kind} | {len(rounds)} ({loops}) | {name} | {_figures(rounds, name)} |", flush=True)
@@ -154,7 +148,7 @@ def _figures(rounds: list[dict[str, Reply]], name: str) -> str:
     cells = [
         f"{rate(name, rounds):.1f}",
         f"{rate(name, rounds) / rate('off', rounds):.2f}",
-        f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
+        median_and_range(ratios, 2),
         f"{sum(replies[name].tokens for replies in rounds) / steps:.2f}" if steps else "",
     ]
     return " | ".join(cells)

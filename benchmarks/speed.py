@@ -1,9 +1,7 @@
 """kvpass against its peers, at equal bits and threads. Run it with nothing else running: `make bench`."""
 
 import argparse
-import json
 import random
-import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,15 +15,17 @@ import transformers
 
 import kvpass
 from benchmarks import tasks
+from benchmarks.arguments import Parser, count
 from benchmarks.contestants import Compiled, Generate, in_turns
 from benchmarks.kvboost_peer import KvBoost
 from benchmarks.llama_cpp import LlamaCpp, LlamaServer
-from benchmarks.machine import Ceilings, describe_cpu, output_of
+from benchmarks.machine import Ceilings, figures_of
 from benchmarks.openvino_peer import OpenVino
 from benchmarks.overhead import share_outside_kernels
 from benchmarks.plot import draw
 from benchmarks.prompts import read_prompts
 from benchmarks.roofline import Roofline
+from benchmarks.tables import median_and_range, median_ratio, print_header, print_row
 
 TESTS = ("decode", "prefill", "long", "replies", "overhead", "startup")
 PEERS = ("llama.cpp", "openvino", "transformers", "compiled", "kvboost")
@@ -103,11 +103,10 @@ class Contest:
         print(f"\nOutside the kernels: {greedy:.1%} of a greedy step, and {top_p:.1%} with top-p sampling.")
 
     def startup(self) -> None:
-        command = sys.executable, "-m", "benchmarks.startup", self.args.model, self.args.threads
+        command = "startup", self.args.model, self.args.threads, self._weights or ""
         with tempfile.TemporaryDirectory() as empty:
-            env = {"KVPASS_HOME": empty, "HF_HUB_OFFLINE": "1"}  # the hub's answers are not kvpass's time
-            runs = [output_of(*command, self._weights or "", env=env) for _ in range(4)]
-        first, *later = map(json.loads, runs)
+            # Offline, as the hub's answers are not kvpass's time.
+            first, *later = (figures_of(*command, KVPASS_HOME=empty, HF_HUB_OFFLINE="1") for _ in range(4))
         print(
             f"\nFrom load to the first token: {first['seconds']:.2f} s the first time, and then "
             f"{median(run['seconds'] for run in later):.2f} s. Memory after a reply, beyond imports and KV: "
@@ -139,10 +138,9 @@ class Contest:
     def _show(self, test: str, rates: Rates) -> None:
         self.results[test] = rates
         ours = next(iter(rates.values()))
-        print(f"\n| {self.bits} bits: {test} | tokens/s (range) | kvpass is |\n|---|---|---|")
+        print_header(f"{self.bits} bits: {test}", "tokens/s (range)", "kvpass is")
         for name, own in rates.items():
-            ratio = "" if own is ours else f"{median(a / b for a, b in zip(ours, own, strict=True)):.2f}x"
-            print(f"| {name} | {median(own):.1f} ({min(own):.1f} to {max(own):.1f}) | {ratio} |", flush=True)
+            print_row(name, median_and_range(own), "" if own is ours else f"{median_ratio(ours, own):.2f}x")
 
     def _has(self, peer: str) -> bool:
         return peer in self.args.peers and (self.bits == 16 or peer in ("llama.cpp", "openvino"))
@@ -189,31 +187,20 @@ class Contest:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--bits", nargs="+", type=int, choices=list(_FORMATS), default=list(_FORMATS))
-    parser.add_argument("--tests", nargs="+", choices=TESTS, default=TESTS)
+    parser = Parser(__doc__, rounds=5)
+    parser.add_choices("--bits", _FORMATS, type=int)
+    parser.add_choices("--tests", TESTS)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="the last three at 16 bits")
     parser.add_argument("--no-llama-cpp", action="store_true", help="leave out the peer that must be built")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--long-rounds", type=int, default=1, help="of the long prompt's prefill")
-    parser.add_argument("--replies", type=int, default=6, help="of each kind, not counting loops")
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--prefill", type=int, default=512, help="tokens in the prompt")
-    parser.add_argument("--long", type=int, default=4096, help="tokens in the long prompt")
-    parser.add_argument("--decode", type=int, default=128, help="tokens to generate")
+    parser.add_argument("--long-rounds", type=count, default=1, help="of the long prompt's prefill")
+    parser.add_argument("--replies", type=count, default=6, help="of each kind, not counting loops")
+    parser.add_argument("--prefill", type=count, default=512, help="tokens in the prompt")
+    parser.add_argument("--long", type=count, default=4096, help="tokens in the long prompt")
+    parser.add_argument("--decode", type=count, default=128, help="tokens to generate")
     parser.add_argument("--prompts", type=Path, help="Spec-Bench's questions, for open chat")
     parser.add_argument("--plot", type=Path, help="an image file to draw the results in")
-    args = parser.parse_args()
-    if min(value for value in vars(args).values() if type(value) is int) < 1:
-        parser.error("rounds, threads and all counts must be at least 1")
+    args = parser.start()
     args.peers = [peer for peer in args.peers if not (args.no_llama_cpp and peer == "llama.cpp")]
-    torch.set_num_threads(args.threads)
-    transformers.logging.disable_progress_bar()
-    transformers.AutoTokenizer.from_pretrained(args.model)  # the peers' converters read its files
-
-    print(title := f"{args.model}, {args.threads} threads of {describe_cpu()}")
-    print("Medians of the rounds. A ratio is the median of the rounds' ratios.")
     results = {}
     for bits in args.bits:
         contest = Contest(args, bits)
@@ -222,7 +209,7 @@ def main() -> None:
         contest.close()
         results[bits] = contest.results
     if args.plot:
-        draw(results, title, args.plot)
+        draw(results, args.title, args.plot)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,6 @@
 
 import argparse
 import json
-import pydoc_data.topics
-import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -14,80 +12,66 @@ from typing import Any
 from unittest import mock
 
 import torch
-import transformers
-from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvpass
+from benchmarks.arguments import Parser
 from benchmarks.disk import BareReader, forget_cached_pages, slowed_to
-from benchmarks.machine import WORK, describe_cpu, output_of
+from benchmarks.machine import WORK, figures_of, folder_of
+from benchmarks.prompts import REFERENCE
+from benchmarks.tables import median_ratio, print_header, print_row
 from benchmarks.tasks import OPEN_CHAT, code_edits
 from kvpass.reporting import Call
 from kvpass.system import home
 
-_REFERENCE = "\n".join(pydoc_data.topics.topics.values())
-
 
 def main() -> None:
-    parts = ["memory", "steps", "offload", "drafts"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser = Parser(__doc__, "HuggingFaceTB/SmolLM2-1.7B-Instruct", rounds=5)
     parser.add_argument("--awq", type=Path, help="its AWQ checkpoint, which is made if it is not there")
     parser.add_argument("--share", type=float, default=1 / 3, help="of the weights, as the budget")
     parser.add_argument("--slow-disk", type=float, default=1, help="GB/s of a simulated slower disk")
-    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--rounds", type=int, default=5)
-    args = parser.parse_args()
-    if args.rounds < 1 or args.slow_disk <= 0 or not 0 < args.share < 1:
-        parser.error("rounds must be at least 1, the speed above 0, and the share between 0 and 1")
-    transformers.logging.disable_progress_bar()
+    parser.add_choices("--parts", ["memory", "steps", "offload", "drafts"])
+    args = parser.start()
+    if args.slow_disk <= 0 or not 0 < args.share < 1:
+        parser.error("the speed must be above 0, and the share between 0 and 1")
     WORK.mkdir(parents=True, exist_ok=True)
     bench = Bench(args)
-    print(f"{args.model} as AWQ, {torch.get_num_threads()} threads of {describe_cpu()}")
-    print(f"Medians of {args.rounds} rounds. The budget is {bench.budget >> 20} MiB.")
+    print(f"As AWQ. The budget is {bench.budget >> 20} MiB.")
     print(kvpass.report(bench.streamed))
     for part in args.parts:
-        print()
         getattr(bench, part)()
 
 
 class Bench:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
-        self.original = Path(args.model if Path(args.model).is_dir() else _downloaded(args.model))
+        self.original = folder_of(args.model)
         self.tokenizer = AutoTokenizer.from_pretrained(args.model)
         self.awq = args.awq or WORK / f"{Path(args.model).name}-awq"
         if not self.awq.exists():
             whole = AutoModelForCausalLM.from_pretrained(args.model)
-            kvpass.quantize(whole, self.tokenizer, _REFERENCE[-100_000:], self.awq, max_tokens=4096)
+            kvpass.quantize(whole, self.tokenizer, REFERENCE[-100_000:], self.awq, max_tokens=4096)
         self.resident, _ = kvpass.load(self.awq, strict=True, speculate="off", reuse="off")
         self.budget = int(args.share * kvpass.report(self.resident).weight_bytes)
         self.streamed = self.load(speculate="off", reuse="off")
-        self.text = self.tokenizer(_REFERENCE[:40_000], return_tensors="pt", verbose=False)["input_ids"]
+        self.text = self.tokenizer(REFERENCE[:40_000], return_tensors="pt", verbose=False)["input_ids"]
 
     def load(self, **options: Any) -> Any:
         return kvpass.load(self.awq, strict=True, weight_memory=self.budget, **options)[0]
 
     def memory(self) -> None:
-        print(
-            "| peak beyond imports, MiB | load | load and generate | KV | of budget and KV |"
-            + "\n"
-            + "|---" * 5
-            + "|"
-        )
-        options = json.dumps({"weight_memory": self.budget})
-        command = sys.executable, "-m", "benchmarks.peak_memory", self.awq, options, torch.get_num_threads()
+        print_header("peak beyond imports, MiB", "load", "load and generate", "KV", "of budget and KV")
+        command = "peak_memory", self.awq, json.dumps({"weight_memory": self.budget}), self.args.threads
         for tokens in (16, 2048):
             with tempfile.TemporaryDirectory(dir=WORK) as home:
                 for name in ("first", "later"):
-                    own = json.loads(output_of(*command, tokens, env={"KVPASS_HOME": home}))
+                    own = figures_of(*command, tokens, KVPASS_HOME=home)
                     sizes = " | ".join(str(own[field] >> 20) for field in ("peak", "peak_in_use", "kv"))
                     ratio = own["peak_in_use"] / (self.budget + own["kv"])
                     print(f"| {name} process, prompt of {tokens} | {sizes} | {ratio:.2f}x |")
 
     def steps(self) -> None:
-        print("| a step, ms | read | compute | streamed | of the larger | both at once | logits |")
-        print("|---" * 7 + "|")
+        print_header("a step, ms", "read", "compute", "streamed", "of the larger", "both at once", "logits")
         for rows, tokens in ((1, 1), (8, 1), (1, 256)):
             self._time_steps(rows, tokens)
         with slowed_to(self.args.slow_disk):
@@ -137,13 +121,12 @@ class Bench:
                 rates["accelerate"].append(_rate(peer, ids, self.original, Path(folder)))
                 _generate(peer, ids, 1)
                 rates["accelerate, all weights in the page cache"].append(_rate(peer, ids))
-        print("| decode | tokens/s | against accelerate |\n|---|---|---|")
-        for name, of_rounds in rates.items():
-            ratio = median(a / b for a, b in zip(of_rounds, rates["accelerate"], strict=True))
-            print(f"| {name} | {median(of_rounds):.2f} | {ratio:.1f}x |")
+        print_header("decode", "tokens/s", "against accelerate")
+        for name, own in rates.items():
+            print_row(name, f"{median(own):.2f}", f"{median_ratio(own, rates['accelerate']):.1f}x")
 
     def drafts(self) -> None:
-        print("| with drafts | weights | nodes a tree | tokens a step | tokens/s |\n" + "|---" * 5 + "|")
+        print_header("with drafts", "weights", "nodes a tree", "tokens a step", "tokens/s")
         models = {"resident": kvpass.load(self.awq, strict=True)[0], "streamed": self.load()}
         for task, prompts in (("open chat", OPEN_CHAT[:3]), ("code edits", code_edits()[:3])):
             for name, model in models.items():
@@ -160,10 +143,6 @@ class Bench:
         inputs = self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
         model.generate(**inputs, max_new_tokens=new, do_sample=False)
         return kvpass.report(model).last
-
-
-def _downloaded(name: str) -> str:
-    return snapshot_download(name, allow_patterns=["*.json", "*.txt", "model*.safetensors"])
 
 
 def _generate(model: Any, ids: torch.Tensor, new: int, **settings: Any) -> Any:

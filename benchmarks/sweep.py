@@ -17,7 +17,8 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedModel
 
 import kvpass
-from benchmarks.machine import describe_cpu
+from benchmarks.arguments import Parser
+from benchmarks.tables import median_ratio, print_header
 from kvpass.weights.model_tensors import sharing_tensors
 
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -83,27 +84,17 @@ CASES = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--models",
-        nargs="+",
-        default=[*_RANDOM, _TOKENIZER],
-        help=f"hub ids, folders, or {', '.join(_RANDOM)}",
-    )
-    dtypes = ["bfloat16", "float16", "float32"]
-    parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser = Parser(__doc__, model=None, rounds=3)
+    kinds = f"hub ids, folders, or {', '.join(_RANDOM)}"
+    parser.add_argument("--models", nargs="+", default=[*_RANDOM, _TOKENIZER], help=kinds)
+    parser.add_choices("--dtypes", ["bfloat16", "float16", "float32"])
+    parser.add_choices("--cases", CASES)
     parser.add_argument("--backend", default="auto")
-    parser.add_argument("--rounds", type=int, default=3, help="of each case, at least")
-    parser.add_argument("--seconds", type=float, default=2, help="of each case, at least")
-    args = parser.parse_args()
+    parser.add_argument("--seconds", type=float, default=2, help="of each case at least, as are the rounds")
+    args = parser.start()
     transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    print(f"{describe_cpu()}, {torch.get_num_threads()} threads\n")
-    print(
-        "| model | dtype | case | rounds | transformers, ms | kvpass, ms | kvpass is | of its usual speed |"
-    )
-    print("|---|---|---|---|---|---|---|---|")
+    times = "transformers, ms", "kvpass, ms"
+    print_header("model", "dtype", "case", "rounds", *times, "kvpass is", "of its usual speed")
     losses = []
     for name in args.models:
         text = _text_for(name)
@@ -139,7 +130,7 @@ def _compare(
                 times[name].append(time.perf_counter() - start)
         if number >= least.rounds and time.perf_counter() > end:
             break
-    ratios = {name: median(a / b for a, b in zip(times[name], times["ours"], strict=True)) for name in runs}
+    ratios = {name: median_ratio(times[name], times["ours"]) for name in runs}
     ratio = ratios["theirs"]
     cells = [
         len(times["ours"]),

@@ -1,27 +1,22 @@
 """`torch.compile`'s kvpass backend against eager and inductor, on the CPU: `make bench-compile`."""
 
-import argparse
 import os
 import sys
 import tempfile
 import time
-from statistics import median
 
 import torch
-import transformers
 
+from benchmarks.arguments import Parser, count
 from benchmarks.contestants import Generate, in_turns
-from benchmarks.machine import describe_cpu
+from benchmarks.tables import median_and_range, median_ratio, print_header, print_row
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--decode", type=int, default=64, help="tokens to generate")
+    parser = Parser(__doc__, rounds=5)
+    parser.add_argument("--decode", type=count, default=64, help="tokens to generate")
     parser.add_argument("--no-inductor", action="store_true", help="leave out the peer that takes minutes")
-    args = parser.parse_args()
-    transformers.logging.disable_progress_bar()
+    args = parser.start()
     # All contestants compile the same `forward`, and share its limit.
     torch.compiler.config.recompile_limit = 32
 
@@ -48,14 +43,10 @@ def main() -> None:
         rates = in_turns(contestants, args.rounds, lambda contestant: contestant.decode(args.decode))
 
     ours = "kvpass, dynamic cache"
-    print(f"\n{args.model}, {torch.get_num_threads()} threads of {describe_cpu()}")
-    print(f"Medians of {args.rounds} rounds. A ratio is the median of the rounds' ratios.\n")
-    print(f"| contestant | decode, tokens/s (range) | {ours} is | compile, s |\n|---|---|---|---|")
-    for name, of_rounds in rates.items():
-        ratio = median(a / b for a, b in zip(rates[ours], of_rounds, strict=True))
-        rate = f"{median(of_rounds):.1f} ({min(of_rounds):.1f} to {max(of_rounds):.1f})"
+    print_header("contestant", "decode, tokens/s (range)", f"{ours} is", "compile, s")
+    for name, own in rates.items():
         seconds = f"{compile_seconds[name]:.0f}" if name in compile_seconds else ""
-        print(f"| {name} | {rate} | {ratio:.2f}x | {seconds} |")
+        print_row(name, median_and_range(own), f"{median_ratio(rates[ours], own):.2f}x", seconds)
 
 
 def _compile(contestant: Generate, settings: dict, cache: str, tokens: int) -> float:

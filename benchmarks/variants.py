@@ -1,14 +1,13 @@
 """What each unit of this CPU gains: a variant of the kernels against the one that it extends."""
 
-import argparse
 from collections.abc import Callable
 from statistics import median
 
 import torch
-import transformers
 
+from benchmarks.arguments import Parser
 from benchmarks.contestants import Generate, in_turns
-from benchmarks.machine import describe_cpu
+from benchmarks.tables import median_ratio, print_header, print_row
 from kvpass.kernels.cpu.variants import backend_of, native_backends, variant_statuses
 
 _WORK: dict[str, Callable[[Generate], float]] = {
@@ -29,29 +28,18 @@ def _on(variant: str, model: str, weights: str) -> Generate:
 
 def main() -> None:
     bases = {status.name: status.base for status in variant_statuses() if status.base and not status.obstacle}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--variants", nargs="+", choices=list(bases), default=list(bases))
-    parser.add_argument("--weights", nargs="+", choices=(kinds := ["bf16", "int8", "int4"]), default=kinds)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    args = parser.parse_args()
-    if min(args.rounds, args.threads) < 1:
-        parser.error("rounds and threads must be at least 1")
-    torch.set_num_threads(args.threads)
-    transformers.logging.disable_progress_bar()
-
-    print(f"{args.model}, {args.threads} threads of {describe_cpu()}")
-    print("Tokens a second, as medians of the rounds. A ratio is the median of the rounds' ratios.\n")
-    print("| variant | against | weights | " + " | ".join(_WORK) + " |\n" + "|---" * (3 + len(_WORK)) + "|")
+    parser = Parser(__doc__, rounds=5)
+    parser.add_choices("--variants", bases)
+    parser.add_choices("--weights", ["bf16", "int8", "int4"])
+    args = parser.start()
+    print_header("tokens/s of a variant", "against", "weights", *_WORK)
     for variant in args.variants:
         for weights in args.weights:
             pair, cells = [_on(name, args.model, weights) for name in (variant, bases[variant])], []
             for measure in _WORK.values():
                 ours, theirs = in_turns(pair, args.rounds, measure).values()
-                ratio = median(a / b for a, b in zip(ours, theirs, strict=True))
-                cells.append(f"{median(ours):.0f} / {median(theirs):.0f} = {ratio:.2f}")
-            print(f"| `{variant}` | `{bases[variant]}` | {weights} | {' | '.join(cells)} |", flush=True)
+                cells.append(f"{median(ours):.0f} / {median(theirs):.0f} = {median_ratio(ours, theirs):.2f}")
+            print_row(f"`{variant}`", f"`{bases[variant]}`", weights, *cells)
 
 
 if __name__ == "__main__":
