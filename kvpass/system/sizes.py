@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import psutil
+
+from kvpass.system.cgroups import memory_left
 
 if TYPE_CHECKING:
     import torch  # the command line parses sizes before it has waited for that
@@ -16,7 +17,6 @@ _UNITS = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgt")
     for suffix, base in (("b", 1000), ("ib", 1024))
 }
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 def parse_size(size: object) -> int | None:
@@ -50,11 +50,5 @@ def free_memory(device: torch.device) -> int:
         stats = torch.cuda.memory_stats_as_nested_dict(device)
         kept = stats["reserved_bytes"]["all"]["current"] - stats["active_bytes"]["all"]["current"]
         return int(torch.cuda.mem_get_info(device)[0] + kept)
-    free: int = psutil.virtual_memory().available
-    try:
-        # A container sees the host's free memory, but is killed at its own limit.
-        limit = int((_CGROUP / "memory.max").read_text())
-        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        return min(free, max(0, limit - int(usage["anon"]) - int(usage["file_mapped"])))
-    except (OSError, ValueError, KeyError):
-        return free
+    # A container sees the host's free memory, but is killed at its own limit.
+    return int(min(psutil.virtual_memory().available, memory_left()))

@@ -12,8 +12,8 @@ import kvpass
 from kvpass.kernels.cpu import contention, threads
 from kvpass.kernels.cpu.contention import Contention
 from kvpass.kernels.cpu.extension import native
-from kvpass.kernels.cpu.quota import cpu_quota
 from kvpass.runtime.parallel import setup as parallel_setup
+from kvpass.system.cgroups import cpu_quota
 
 import forking
 import tiny

@@ -12,7 +12,7 @@ import torch
 
 from kvpass.kernels.cpu.contention import Contention
 from kvpass.kernels.cpu.extension import native
-from kvpass.kernels.cpu.quota import cpu_quota
+from kvpass.system.cgroups import cpu_quota
 
 _WINDOW = 0.05  # seconds: many of the scheduler's turns
 _FORGOTTEN_AFTER = 2.0  # seconds without a step

@@ -9,11 +9,11 @@ import torch
 from transformers import PreTrainedModel
 
 from kvpass.errors import KVPassError
-from kvpass.kernels.cpu.quota import cpu_quota
 from kvpass.options import Options
 from kvpass.runtime.parallel.process_group import launched_ranks
 from kvpass.runtime.parallel.ranks import ALONE, Ranks
 from kvpass.runtime.parallel.sharding import check_heads
+from kvpass.system.cgroups import cpu_quota
 from kvpass.weights.dispatched import is_dispatched
 from kvpass.weights.packed_tensor import format_of
 from kvpass.weights.read_only import unpacked
