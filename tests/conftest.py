@@ -4,6 +4,7 @@ import gc
 import importlib.util
 import os
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,9 +27,15 @@ settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
 
 
+def pytest_configure():
+    paths = os.environ.get("PYTHONPATH"), str(Path(__file__).parent)  # for its sitecustomize.py
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+
 def pytest_collection_finish():
     """Else each full collection walks through all that torch and transformers have imported."""
     gc.freeze()
+    gc.set_threshold(700)  # Python's own, as some tests measure memory
 
 
 def pytest_runtest_setup(item):

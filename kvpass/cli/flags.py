@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import inspect
 import sys
 import typing
@@ -14,6 +15,7 @@ import typer
 import kvpass
 from kvpass.errors import KVPassError
 from kvpass.options import Options
+from kvpass.system.garbage import collection_paused
 from kvpass.upstream.versions import check_transformers
 
 if TYPE_CHECKING:
@@ -46,7 +48,12 @@ class Loading:
 
     def start(self) -> None:
         """Imports torch and transformers, and sets them up."""
-        check_transformers()
+        is_first = "torch" not in sys.modules
+        with collection_paused():
+            check_transformers()
+            _ = kvpass.load  # which imports all the rest
+            if is_first:
+                gc.freeze()  # or the collector walks through all of that, until Python has exited
         import torch
         import transformers
 
