@@ -12,9 +12,9 @@ from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
 from kvpass.compiler import plan_cache
-from kvpass.compiler.capture.call_trace import traced
+from kvpass.compiler.capture.call_trace import collecting_calls, traced
 from kvpass.compiler.capture.obstacles import check_capturable
-from kvpass.compiler.capture.recording import record, signature_of
+from kvpass.compiler.capture.recording import plain_forward, record, signature_of
 from kvpass.compiler.capture.tape import Tape
 from kvpass.compiler.self_check.check import SelfCheck
 from kvpass.errors import KVPassError, Unsupported
@@ -73,16 +73,18 @@ def _recorded(model: PreTrainedModel) -> Iterator[tuple[PreTrainedModel, Tape]]:
     check_capturable(model)
     with _any_failure_falls_back():
         model = sharing_tensors(model) if is_dispatched(model) else model
-        with torch.autocast(model.device.type, enabled=False):
-            try:
-                with _any_failure_falls_back(lambda: " (in capture)"):
-                    tape = record(model)
+    with torch.autocast(model.device.type, enabled=False), collecting_calls() as calls:
+        try:
+            with _any_failure_falls_back(lambda: " (in capture)"):
+                tape = record(model)
+            with _any_failure_falls_back():
                 yield model, tape
-            except Exception:
-                # The self-check traces for the guards. Without it, they still have to see the cause go.
+        except Unsupported:
+            # The guards have to see the cause go. The self-check traces for them, if it got that far.
+            if id(plain_forward.__code__) not in calls:
                 with suppress(Exception), traced():
                     record(model)
-                raise
+            raise
 
 
 def _make_plan(tape: Tape) -> tuple[Plan, list[str]]:

@@ -102,6 +102,15 @@ def test_wrong_kernels_are_caught_though_the_plan_has_passed_before(captures, mo
         kvpass.optimize(tiny.model(), strict=True)
 
 
+def test_a_model_that_fails_the_self_check_is_recorded_once(captures, monkeypatch):
+    recordings, record = [], compiler.record
+    monkeypatch.setattr(compiler, "record", lambda model: recordings.append(1) or record(model))
+    monkeypatch.setattr("kvpass.compiler.self_check.check._PLAN_TOLERANCE", -1)
+    with pytest.warns(kvpass.FallbackWarning, match="self-check"):
+        kvpass.optimize(tiny.model())
+    assert len(recordings) == 1
+
+
 @pytest.fixture
 def plan_checks(captures, monkeypatch):
     """A list that grows whenever a plan is compared with the original."""

@@ -1,4 +1,4 @@
-"""The attention and mask functions that a model is captured with."""
+"""The attention, mask and experts functions that a model is captured with."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.moe import ExpertsInterface
 
 from kvpass.compiler.capture.call_trace import traced
+from kvpass.compiler.capture.experts import record_experts
 from kvpass.compiler.capture.masks import MaskFunction, window_of
 from kvpass.compiler.capture.recorder import Recorder
 from kvpass.errors import Unsupported
@@ -40,15 +42,21 @@ _capture: ContextVar[_Capture] = ContextVar("capture")
 
 
 @contextmanager
-def capturing_attention(recorder: Recorder, original: str | None) -> Iterator[None]:
-    """Within this, a model whose config names IMPLEMENTATION records its attention as one op."""
+def capturing(recorder: Recorder, original: str | None) -> Iterator[None]:
+    """Within this, a model whose config names IMPLEMENTATION records its attention and its experts as ops."""
     AttentionInterface.register(IMPLEMENTATION, _attention)
     AttentionMaskInterface.register(IMPLEMENTATION, _mask)
+    ExpertsInterface.register(IMPLEMENTATION, _experts)
     token = _capture.set(_Capture(recorder, original))
     try:
-        yield
+        with recorder.recording():
+            yield
     finally:
         _capture.reset(token)
+
+
+def _experts(*args: Any, **kwargs: Any) -> Tensor:
+    return record_experts(_capture.get().recorder, *args, **kwargs)
 
 
 def _mask(

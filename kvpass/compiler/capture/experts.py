@@ -1,36 +1,19 @@
 """The function that a mixture's experts are captured with. Their router is recorded like any other code."""
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.integrations.moe import ExpertsInterface
 
-from kvpass.compiler.capture.attention import IMPLEMENTATION
 from kvpass.compiler.capture.recorder import Recorder
 from kvpass.errors import Unsupported
 from kvpass.kernels import routing
 from kvpass.upstream.transformers_private import after_expert_matrices, between_expert_matrices, expert_stacks
 
-_recorder: ContextVar[Recorder] = ContextVar("recorder")
 
-
-@contextmanager
-def capturing_experts(recorder: Recorder) -> Iterator[None]:
-    """Within this, a model whose config names IMPLEMENTATION records each stack of experts as one op."""
-    ExpertsInterface.register(IMPLEMENTATION, _experts)
-    token = _recorder.set(recorder)
-    try:
-        yield
-    finally:
-        _recorder.reset(token)
-
-
-def _experts(
+def record_experts(
+    recorder: Recorder,
     module: Any,
     hidden_states: Tensor,  # [tokens, width]
     top_k_index: Tensor,  # [tokens, choices], as are the weights
@@ -39,25 +22,22 @@ def _experts(
     if len(stacks := expert_stacks(module)) != 2:
         raise Unsupported("its experts are not two stacks of matrices")
     first, second = stacks
-    product = functools.partial(_product, module, top_k_index.float())
+    product = functools.partial(_product, recorder, module, top_k_index.float())
     middle = between_expert_matrices(module, product(first, hidden_states))
     results = after_expert_matrices(module, product(second, middle.flatten(1)), top_k_index)
-    mixed = _recorder.get().call_opaque(routing.mix, x=results.flatten(1), shares=top_k_weights)
+    mixed = recorder.call_opaque(routing.mix, x=results.flatten(1), shares=top_k_weights)
     return mixed.to(hidden_states.dtype)
 
 
-def _product(module: Any, chosen: Tensor, name: str, x: Tensor) -> Tensor:  # [tokens, choices, outputs]
+def _product(recorder: Recorder, module: Any, chosen: Tensor, name: str, x: Tensor) -> Tensor:
     stack = getattr(module, name)
-    return (
-        _recorder.get()
-        .call_opaque(
-            routing.expert_linear,
-            x=x,
-            weights=[stack.mT if module.is_transposed else stack],
-            chosen=chosen,
-            experts=len(stack),
-            bias=getattr(module, f"{name}_bias").flatten() if module.has_bias else None,
-            round_inputs=stack.dtype != torch.float32,
-        )
-        .unflatten(1, (chosen.shape[1], -1))
+    out = recorder.call_opaque(
+        routing.expert_linear,
+        x=x,
+        weights=[stack.mT if module.is_transposed else stack],
+        chosen=chosen,
+        experts=len(stack),
+        bias=getattr(module, f"{name}_bias").flatten() if module.has_bias else None,
+        round_inputs=stack.dtype != torch.float32,
     )
+    return out.unflatten(1, (chosen.shape[1], -1))  # [tokens, choices, outputs]

@@ -41,14 +41,11 @@ class Recorder(TorchDispatchMode):
         self._values: ByTensor[tuple[Value, int]] = ByTensor()
         self._writes: Counter[object] = Counter()
         self._views = WeakIdKeyDictionary()
-        self._modules = [""]
-        self._paused = False
+        self.modules = [""]  # the names of those that are running
+        self.is_paused = False
 
-    def enter_module(self, name: str) -> None:
-        self._modules.append(name)
-
-    def leave_module(self) -> None:
-        self._modules.pop()
+    def leave_module(self, *_: Any) -> None:
+        self.modules.pop()
 
     def add_input(self, role: str, tensor: Tensor, depends_on: Depends) -> None:
         self._track(tensor, self._tape.add_input(role, tensor, depends_on))
@@ -64,15 +61,11 @@ class Recorder(TorchDispatchMode):
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        was_paused, self._paused = self._paused, True
+        was_paused, self.is_paused = self.is_paused, True
         try:
             yield
         finally:
-            self._paused = was_paused
-
-    @property
-    def is_paused(self) -> bool:
-        return self._paused
+            self.is_paused = was_paused
 
     def check_index(self, tensor: Tensor, index: Any) -> None:
         """On a few tokens, `x[:, :100]` takes them all, and no op shows that it would not on more."""
@@ -88,7 +81,7 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._paused:
+        if self.is_paused:
             return op(*args, **kwargs)
         # Ops on tensors made in inference mode arrive here whole, and others already decomposed.
         if op in DECOMPOSITIONS or is_composite(op):
@@ -96,7 +89,7 @@ class Recorder(TorchDispatchMode):
                 result = DECOMPOSITIONS.get(op, op.decompose)(*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        self._paused = True  # as `paused` does, in a fraction of the time
+        self.is_paused = True  # as `paused` does, in a fraction of the time
         try:
             if op is aten._local_scalar_dense.default:
                 number = op(*args)
@@ -104,7 +97,7 @@ class Recorder(TorchDispatchMode):
                 return number
             return self._record(op, _repeatable_form(op), args, kwargs)
         finally:
-            self._paused = False
+            self.is_paused = False
 
     def _record(self, op: Callable[..., Any], target: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         inputs, named = map_aggregate((args, kwargs), self._value_of)
@@ -114,7 +107,7 @@ class Recorder(TorchDispatchMode):
         if op is aten.copy_.default and args[0].dtype == args[1].dtype:
             target, inputs, named = aten.expand.default, (inputs[1], list(result.shape)), {}
         value = self._tape.add(map_aggregate(result, shape_of), target, *inputs, **named)
-        value.module = self._modules[-1]
+        value.module = self.modules[-1]
         if target is not op:
             if torch.Tag.inplace_view in getattr(op, "tags", ()):
                 self._views.clear()  # they may have been made of its old shape

@@ -11,8 +11,7 @@ import xxhash
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 
-from kvpass.compiler.capture.attention import IMPLEMENTATION, capturing_attention
-from kvpass.compiler.capture.experts import capturing_experts
+from kvpass.compiler.capture.attention import IMPLEMENTATION, capturing
 from kvpass.compiler.capture.recorder import Recorder
 from kvpass.compiler.capture.tape import Tape
 from kvpass.errors import Unsupported
@@ -46,11 +45,10 @@ def record(model: PreTrainedModel, tokens: int = _TOKENS) -> Tape:
         recorder.add_input("token_ids", token_ids, Depends.TOKENS)
         recorder.add_input("positions", positions, Depends.POSITION)
         for name, module in twin.named_modules():
-            module.register_forward_pre_hook(lambda *_, name=name: recorder.enter_module(name))
-            module.register_forward_hook(lambda *_: recorder.leave_module())
+            module.register_forward_pre_hook(lambda *_, name=name: recorder.modules.append(name))
+            module.register_forward_hook(recorder.leave_module)
         _mark_embeddings(twin, recorder, tokens)
-        original = attention_implementation(model.config)
-        with capturing_attention(recorder, original), capturing_experts(recorder), recorder.recording():
+        with capturing(recorder, attention_implementation(model.config)):
             logits = plain_forward(twin, token_ids, positions, use_cache=False).logits
         tape = recorder.finish(logits)
     _check_layers(model, attention_layers(tape))

@@ -68,13 +68,9 @@ class Widening(TorchDispatchMode):
         return value if value.dtype == dtype else value.to(dtype)
 
     def _wide_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return (
-            self._dtype.to_complex()
-            if dtype.is_complex
-            else self._dtype
-            if dtype.is_floating_point
-            else dtype
-        )
+        if dtype.is_complex:
+            return self._dtype.to_complex()
+        return self._dtype if dtype.is_floating_point else dtype
 
 
 def _exact(tensor: Tensor) -> Tensor:
