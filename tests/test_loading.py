@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ import kvpass
 from kvpass.system import home
 from kvpass.weights import conversion, packed_store
 from kvpass.weights.checkpoints.source import Source
-from kvpass.weights.file_stamp import has_writer
+from kvpass.weights.file_stamp import hides_writes
 
 import tiny
 
@@ -96,10 +97,21 @@ def test_json_as_editors_save_it_reads_the_same(tmp_path, encoding):
 
 def test_packed_weights_are_not_stored_while_a_mapping_could_edit_the_checkpoint_unseen(folder, packings):
     path = folder / "model.safetensors"
-    if has_writer(path) is None or not os.major(path.stat().st_dev):
+    if hides_writes(path) is None:
         pytest.skip("this system does not tell of writers")
     mapped = torch.from_file(str(path), shared=True, size=path.stat().st_size, dtype=torch.uint8)
     mapped[-4] ^= 1
+    kvpass.load(folder, weights="int8")
+    assert packings and not list(home.folder("weights").glob("*.packed"))
+
+
+def test_packed_weights_are_not_stored_within_the_second_that_a_file_system_rounds_to(
+    folder, packings, monkeypatch
+):
+    path, stat = folder / "model.safetensors", os.stat
+    rounded = os.stat_result(stat(path), {"st_ctime_ns": 5 * 10**9})
+    monkeypatch.setattr(os, "stat", lambda name, **more: rounded if name == path else stat(name, **more))
+    monkeypatch.setattr(time, "time_ns", lambda: 5 * 10**9 + 10**8)
     kvpass.load(folder, weights="int8")
     assert packings and not list(home.folder("weights").glob("*.packed"))
 

@@ -14,7 +14,7 @@ from kvpass.system.sizes import format_size, free_memory
 from kvpass.upstream.torch_private import IGNORED_BY_DDP
 from kvpass.weights.matrices import Matrix, matrices_of, swap_parameters
 from kvpass.weights.origin import Origin
-from kvpass.weights.packed_store import packed_files, packed_matrices
+from kvpass.weights.packed_store import packed_matrices
 from kvpass.weights.packed_tensor import PackedTensor, file_matrix_of, format_of
 from kvpass.weights.probe import input_squares
 from kvpass.weights.read_only import contents_of, unpacked
@@ -52,9 +52,8 @@ def pack_weights(
         torch.__version__,
     )
     identity = origin.identity and f"{origin.identity}{inputs}"
-    pack = packed_files if in_file else packed_matrices
-    new = {name: matrices[name].holding(packed) for name, packed in pack(layouts, fill, identity).items()}
-    return swap_parameters(model, new)
+    packed = packed_matrices(layouts, fill, identity, in_file)
+    return swap_parameters(model, {name: matrices[name].holding(matrix) for name, matrix in packed.items()})
 
 
 def _format_for(matrix: Matrix, weights: str, width: int) -> Format | None:

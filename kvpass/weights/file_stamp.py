@@ -14,9 +14,7 @@ class FileStamp:
         self._path = path
         self._status = self._current()
         self.inode = self._status and self._status[0]
-        self.is_reliable = self._status is not None and self._next_write_will_show(
-            self._status[1], self._status[-1]
-        )
+        self.is_reliable = self._status is not None and hides_writes(path) is False
 
     def holds(self) -> bool:
         return self._current() == self._status
@@ -28,32 +26,32 @@ class FileStamp:
             return None
         return status.st_ino, status.st_dev, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
-    def _next_write_will_show(self, device: int, changed_ns: int) -> bool:
-        """Not if a writer has it open, as through a mapping it moves the times only now and then."""
-        age = time.time_ns() - changed_ns
-        if age < _SETTLED_NS and not changed_ns % _SETTLED_NS:
-            return False
+
+def hides_writes(path: str | os.PathLike[str]) -> bool | None:
+    """Whether a write could leave the file's times as they are. None where that cannot be told."""
+    try:
+        status = os.stat(path)  # noqa: PTH116
+        age = time.time_ns() - status.st_ctime_ns
+        if age < _SETTLED_NS and not status.st_ctime_ns % _SETTLED_NS:
+            return True
         if age < _TICK_S * 1e9:
             time.sleep(_TICK_S)
         # Files in memory or on another machine have no device, and their times lag or stand still.
-        return os.major(device) != 0 and has_writer(self._path) is False
-
-
-def has_writer(path: str | os.PathLike[str]) -> bool | None:
-    """None where that cannot be told, as for another user's file."""
-    if sys.platform != "linux":
+        return _has_writer(path) if sys.platform == "linux" and os.major(status.st_dev) else None
+    except OSError:  # as for another user's file
         return None
+
+
+def _has_writer(path: str | os.PathLike[str]) -> bool:
+    """Through a mapping, a writer moves the times only now and then."""
     import fcntl
 
-    try:
-        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        try:
             # A lease is refused while there is a writer. Its usual signal would end the process.
             fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
             fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-            return False
-    except BlockingIOError:
-        # A network file system refuses leases in the same way.
-        return True if os.major(os.stat(path).st_dev) else None  # noqa: PTH116
-    except OSError:
-        return None
+        except BlockingIOError:
+            return True
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    return False

@@ -1,20 +1,19 @@
 """Takes a model's matrices out of memory, and leaves them in files."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from kvpass.kernels.packed import Format, PackedMatrix, round_up, row_runs
+from kvpass.kernels.packed import Format, PackedMatrix, row_runs
 from kvpass.weights.file_matrix import FileMatrix
 from kvpass.weights.matrices import matrices_of, swap_parameters
 from kvpass.weights.origin import Origin
 from kvpass.weights.packed_tensor import PackedTensor, file_matrix_of, format_of
 from kvpass.weights.read_only import contents_of, unpacked
-from kvpass.weights.scratch_file import scratch_file
+from kvpass.weights.scratch_file import ALIGNMENT, aligned_offsets, scratch_file
 
 InMemory = PackedMatrix | Tensor
 
@@ -109,8 +108,8 @@ def in_scratch_file(
                     rows = matrix[run].to("cpu", cast(torch.dtype, layout.form)).contiguous()
                     yield rows.view(-1).view(torch.uint8).numpy().data
                     release()
-            yield bytes(-layout.nbytes % 64)
+            yield bytes(-layout.nbytes % ALIGNMENT)
 
-    *starts, total = accumulate((round_up(layout.nbytes, 64) for layout in layouts), initial=0)
+    *starts, total = aligned_offsets(layout.nbytes for layout in layouts)
     file = scratch_file(parts(), total)
     return [FileMatrix(file, start, *layout) for layout, start in zip(layouts, starts, strict=True)]

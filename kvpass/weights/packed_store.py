@@ -10,7 +10,6 @@ import mmap
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from itertools import accumulate
 from pathlib import Path
 
 import torch
@@ -25,8 +24,9 @@ from kvpass.kernels.packed import Format, PackedMatrix, round_up
 from kvpass.system import home
 from kvpass.system.sizes import format_size, free_memory
 from kvpass.weights.file_matrix import FileMatrix
+from kvpass.weights.packed_tensor import Stored
 from kvpass.weights.pages import as_tensor, new_pages
-from kvpass.weights.scratch_file import scratch_file
+from kvpass.weights.scratch_file import ALIGNMENT, aligned_offsets, scratch_file
 from kvpass.weights.weight_file import WeightFile
 
 FORMAT_VERSION = 1
@@ -38,60 +38,52 @@ Layouts = Mapping[str, tuple[Format, tuple[int, int]]]
 Fill = Callable[[str, PackedMatrix], None]
 
 
-def packed_matrices(layouts: Layouts, fill: Fill, origin: str | None) -> dict[str, PackedMatrix]:
-    """Calls `fill` for each matrix, unless they were stored. `origin` stands for all that `fill` reads."""
+def packed_matrices(layouts: Layouts, fill: Fill, origin: str | None, in_file: bool) -> dict[str, Stored]:
+    """Calls `fill` for each matrix, unless they were stored. `origin` stands for all that `fill` reads.
+
+    With `in_file` they stay in the file, and only one is in memory at a time.
+    """
     if not layouts:
         return {}
-    (*starts, total), path = _starts(layouts), _path(layouts, origin)
-    stored = None if origin is None else _load(path, total)
+    *starts, total = aligned_offsets(form.nbytes(*shape) for form, shape in layouts.values())
+    places = dict(zip(layouts, starts, strict=True))
+    path = None if origin is None else _path(layouts, origin)
+    if in_file:
+        file = _in_file(layouts, fill, path, total)
+        return {name: FileMatrix(file, places[name], *layout) for name, layout in layouts.items()}
+    stored = _load(path, total) if path else None
     memory = _new_memory(total) if stored is None else stored
     matrices = {
-        name: PackedMatrix(memory[start : start + form.nbytes(*shape)], form, shape)
-        for (name, (form, shape)), start in zip(layouts.items(), starts, strict=True)
+        name: PackedMatrix(memory[places[name] :][: form.nbytes(*shape)], form, shape)
+        for name, (form, shape) in layouts.items()
     }
     if stored is None:
         for name in _with_progress(layouts):
             fill(name, matrices[name])
-        if origin is not None:
+        if path:
             _store(path, [memory.numpy().data], total)
-    return matrices
+    return dict(matrices)
 
 
-def packed_files(layouts: Layouts, fill: Fill, origin: str | None) -> dict[str, FileMatrix]:
-    """The same, but they stay in the file, and only one is in memory at a time."""
-    if not layouts:
-        return {}
-    (*starts, total), path = _starts(layouts), _path(layouts, origin)
-
+def _in_file(layouts: Layouts, fill: Fill, path: Path | None, total: int) -> WeightFile:
     def parts() -> Iterator[memoryview]:
         for name in _with_progress(layouts):
             form, shape = layouts[name]
-            memory = _new_memory(round_up(size := form.nbytes(*shape), 64))
+            memory = _new_memory(round_up(size := form.nbytes(*shape), ALIGNMENT))
             fill(name, PackedMatrix(memory[:size], form, shape))
             yield memory.numpy().data
 
-    file = None if origin is None else _open(path, total)
-    if file is None and origin is not None:
+    file = _open(path, total) if path else None
+    if path and file is None:
         # Of several ranks, one packs and the others wait for its file.
         with suppress(OSError, NotImplementedError), FileLock(home.made(path.parent) / "packing.lock"):
             if (file := _open(path, total)) is None:
                 _store(path, parts(), total)
                 file = _open(path, total)
-    file = file or scratch_file(parts(), total)
-    return {
-        name: FileMatrix(file, start, *layout)
-        for (name, layout), start in zip(layouts.items(), starts, strict=True)
-    }
+    return file or scratch_file(parts(), total)
 
 
-def _starts(layouts: Layouts) -> list[int]:
-    """Of each matrix, and then the end."""
-    return list(
-        accumulate((round_up(form.nbytes(*shape), 64) for form, shape in layouts.values()), initial=0)
-    )
-
-
-def _path(layouts: Layouts, origin: str | None) -> Path:
+def _path(layouts: Layouts, origin: str) -> Path:
     key = xxhash.xxh3_128_hexdigest(ascii((FORMAT_VERSION, NUMERICS_VERSION, origin, dict(layouts))).encode())
     return home.folder("weights") / f"{key}.packed"
 

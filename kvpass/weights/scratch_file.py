@@ -3,11 +3,20 @@
 import shutil
 import tempfile
 from collections.abc import Iterable
+from itertools import accumulate
 
 from kvpass.errors import KVPassError
+from kvpass.kernels.packed import round_up
 from kvpass.system import home
 from kvpass.system.sizes import format_size
 from kvpass.weights.weight_file import WeightFile
+
+ALIGNMENT = 64
+
+
+def aligned_offsets(sizes: Iterable[int]) -> list[int]:
+    """Of each matrix in a file, and then the end."""
+    return list(accumulate((round_up(size, ALIGNMENT) for size in sizes), initial=0))
 
 
 def scratch_file(parts: Iterable[bytes | memoryview], size: int) -> WeightFile:

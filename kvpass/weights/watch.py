@@ -13,7 +13,6 @@ import xxhash
 from torch import Tensor
 
 from kvpass.kernels.triton.target import obstacle as triton_obstacle
-from kvpass.system.sizes import free_memory
 from kvpass.upstream.torch_private import version_of
 from kvpass.weights.file_stamp import FileStamp
 from kvpass.weights.packed_tensor import PackedTensor, file_matrix_of, place_of
@@ -37,8 +36,7 @@ class Watch:
         spans = _merged(_span(tensor) for tensor in plain if tensor.is_cpu)
         # A device writes to pinned memory past the page tables.
         quiet = _merged(_span(tensor) for tensor in plain if tensor.is_cpu and not tensor.is_pinned())
-        fits = sum(end - start for start, end in quiet) < free_memory(torch.device("cpu"))
-        self._pages = PageWatch(quiet, populate=fits)
+        self._pages = PageWatch(quiet)
         self._hashed = [_memory_at(span) for span in _without(spans, self._pages.spans)]
         self._stamps = {path: FileStamp(path) for path in files}
         self._digests = self._current_digests(plain)

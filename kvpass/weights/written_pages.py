@@ -11,7 +11,10 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
+import torch
+
 from kvpass.system import forks
+from kvpass.system.sizes import free_memory
 from kvpass.weights.file_stamp import FileStamp
 from kvpass.weights.page_tables import CopiedPages, MarkedPages, Span, map_pages
 from kvpass.weights.threads import on_threads
@@ -24,8 +27,7 @@ _LEAST_BYTES = 256 << 10  # fewer are hashed as quickly
 class PageWatch:
     """Covers what whole pages it can of sorted spans: those in `spans`. Safe for several threads."""
 
-    def __init__(self, spans: Sequence[Span], populate: bool) -> None:
-        """Unless pages of a file are mapped first, as `populate` does, each takes a fault of its own."""
+    def __init__(self, spans: Sequence[Span]) -> None:
         size = mmap.PAGESIZE
         whole = (Span(-(-start // size) * size, end // size * size) for start, end in spans)
         wanted = [span for span in whole if span.end - span.start >= _LEAST_BYTES]
@@ -35,7 +37,8 @@ class PageWatch:
         if not wanted or (tables := _page_tables()) is None:
             return
         wanted = list(self._private(wanted))
-        if populate and self._files:
+        # Unless a file's pages are mapped first, each takes a fault of its own.
+        if self._files and sum(end - start for start, end in spans) < free_memory(torch.device("cpu")):
             on_threads(map_pages, [piece for span in wanted for piece in span.pieces(_MAPPED_AT_ONCE)])
         with _lock:
             # Marking pages again would hide earlier writes from those that watch them too.

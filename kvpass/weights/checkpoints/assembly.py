@@ -12,10 +12,11 @@ from kvpass.kernels.packed import PackedMatrix, row_runs
 from kvpass.weights.checkpoints.checkpoint import Checkpoint, Quantised, blaming
 from kvpass.weights.checkpoints.mapped_file import GET_IT_AGAIN
 from kvpass.weights.file_matrix import FileMatrix
+from kvpass.weights.file_stamp import hides_writes
 from kvpass.weights.filing import in_files
 from kvpass.weights.matrices import matrices_of
 from kvpass.weights.origin import Origin
-from kvpass.weights.packed_store import packed_files, packed_matrices
+from kvpass.weights.packed_store import packed_matrices
 from kvpass.weights.packed_tensor import PackedTensor
 
 _MISMATCH = "Check that the config and the weights belong together."
@@ -32,8 +33,8 @@ def origin_of(checkpoint: Checkpoint, keep_packed: bool) -> Origin:
         return next((matrix for file in files if (matrix := file.find(rows)) is not None), None)
 
     identity = ascii([file.identity for file in files]) + checkpoint.skeleton.config.to_json_string()
-    is_settled = not any(file.is_being_written for file in files)
-    return Origin(identity if keep_packed and is_settled else None, release, find)
+    is_kept = keep_packed and not any(hides_writes(file.path) for file in files)
+    return Origin(identity if is_kept else None, release, find)
 
 
 def assemble(
@@ -69,10 +70,8 @@ def assemble(
         origin.release()
 
     origin.release()
-    pack = packed_files if in_file else packed_matrices
-    stored: dict[str, Any] = dict(
-        pack({name: (q.format, q.shape) for name, q in quantised.items()}, fill, origin.identity)
-    )
+    layouts = {name: (q.format, q.shape) for name, q in quantised.items()}
+    stored: dict[str, Any] = dict(packed_matrices(layouts, fill, origin.identity, in_file))
     if in_file:
         dense = {
             name: tensor.T if is_transposed[own_name[name]] else tensor

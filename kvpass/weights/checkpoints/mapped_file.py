@@ -12,7 +12,6 @@ from torch import Tensor
 from kvpass.errors import KVPassError
 from kvpass.system.forks import cached_property
 from kvpass.weights.file_matrix import FileMatrix
-from kvpass.weights.file_stamp import has_writer
 from kvpass.weights.weight_file import WeightFile
 
 GET_IT_AGAIN = "Download or copy it again."
@@ -50,15 +49,8 @@ class MappedFile:
             raise KVPassError(
                 f"{path} cannot be mapped: {error.strerror}. Copy it to a local disk."
             ) from error
-        # An edit moves the time of the last change, unless it comes through a mapping that is open now.
-        self.is_being_written = bool(has_writer(path))
-        self.identity = (
-            str(path.resolve()),
-            status.st_size,
-            status.st_mtime_ns,
-            status.st_ctime_ns,
-            status.st_ino,
-        )
+        times = status.st_mtime_ns, status.st_ctime_ns
+        self.identity = str(path.resolve()), status.st_size, *times, status.st_ino
 
     def tensor(self, name: str, start: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
