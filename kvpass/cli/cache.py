@@ -105,16 +105,9 @@ def _stored(store: str) -> dict[Path, int]:
 
 
 def _show_sizes(sizes: dict[str, list[int]], cache_dir: object, verb: str, as_json: bool) -> None:
-    result = {
-        name: {
-            "folder": str(cache_dir if name == "kv" else home.folder(name)),
-            "files": len(own),
-            "bytes": sum(own),
-        }
-        for name, own in sizes.items()
-    }
-    lines = (
-        f"{name:<9}{verb}{len(own)} files, {format_size(sum(own))}, in {result[name]['folder']}"
-        for name, own in sizes.items()
-    )
+    result, lines = {}, []
+    for name, own in sizes.items():
+        folder = cache_dir if name == "kv" else home.folder(name)
+        result[name] = {"folder": str(folder), "files": len(own), "bytes": sum(own)}
+        lines.append(f"{name:<9}{verb}{len(own)} files, {format_size(sum(own))}, in {folder}")
     show(result, "\n".join(lines), as_json)

@@ -32,22 +32,7 @@ from kvpass.weights.checkpoints.checkpoint import Checkpoint, Quantised
 from kvpass.weights.rounding import FORMATS
 
 # Those that the kernels use, as Linux names them.
-_FEATURES = (
-    "avx2",
-    "fma",
-    "f16c",
-    "avx_vnni",
-    "avx512f",
-    "avx512bw",
-    "avx512_vnni",
-    "avx512_bf16",
-    "amx_tile",
-    "amx_bf16",
-    "amx_int8",
-    "asimd",
-    "asimddp",
-    "bf16",
-)
+_FEATURES = r"avx2|fma|f16c|avx_vnni|avx512(f|bw|_vnni|_bf16)|amx_(tile|bf16|int8)|asimd(dp)?|bf16"
 _SHORT_CONTEXT = 2048
 
 
@@ -62,28 +47,27 @@ class Finding(NamedTuple):
         return f"{line}\n{'':<20}{self.remedy}" if self.remedy else line
 
 
+def _found(name: str, detail: str, remedy: str | None = None, unless: object = False) -> Finding:
+    """A warning if there is something to remedy."""
+    return Finding(name, "warning", detail, remedy) if remedy and not unless else Finding(name, "ok", detail)
+
+
 def of_machine(options: Options, loading: Loading) -> Iterator[Finding]:
     versions = [f"{name} {version(name)}" for name in ("kvpass", "torch", "transformers")]
-    yield Finding("versions", "ok", ", ".join([*versions, f"Python {platform.python_version()}"]))
-    yield Finding("cpu", "ok", _describe_cpu())
+    yield _found("versions", ", ".join([*versions, f"Python {platform.python_version()}"]))
+    yield _found("cpu", _describe_cpu())
     yield _backend(options.backend, device := torch.device(loading.device))
     if device.type == "cpu":
         yield from _units(options.backend)
     yield _threads()
-    yield Finding(
-        "memory", "ok", f"{format_size(free_memory(device))} free of {format_size(total_memory(device))}"
-    )
-    yield _writable(
-        "home", home.folder(), "warning", "Set KVPASS_HOME, or each process compiles and packs anew."
-    )
+    yield _found("memory", f"{format_size(free_memory(device))} free of {format_size(total_memory(device))}")
+    remedy = "Set KVPASS_HOME, or each process compiles and packs anew."
+    yield _writable("home", home.folder(), "warning", remedy)
     if options.cache_dir:
         yield _writable("cache_dir", Path(options.cache_dir), "failed", "Give another --cache-dir.")
-    missing = missing_for_server()
-    remedy = "If you want kvpass serve: pip install 'kvpass[serve]'"
-    yield (
-        Finding("server", "warning", f"lacks {', '.join(missing)}", remedy)
-        if missing
-        else Finding("server", "ok", "installed")
+    detail = f"lacks {', '.join(missing)}" if (missing := missing_for_server()) else "installed"
+    yield _found(
+        "server", detail, "If you want kvpass serve: pip install 'kvpass[serve]'", unless=not missing
     )
 
 
@@ -101,7 +85,7 @@ def _describe_cpu() -> str:
     with contextlib.suppress(OSError):
         fields = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
     flags = fields.get("flags", fields.get("Features", "")).split()
-    features = [name for name in _FEATURES if name in flags] or list(native_backends().values())
+    features = [flag for flag in flags if re.fullmatch(_FEATURES, flag)] or list(native_backends().values())
     return f"{fields.get('model name') or platform.processor() or platform.machine()}: {' '.join(features)}"
 
 
@@ -112,22 +96,17 @@ def _backend(wanted: str, device: torch.device) -> Finding:
         return Finding("backend", "failed", str(error))
     if chosen == "torch":
         remedy = why_no_kernels(device) if wanted == "auto" else "Leave out --backend"
-        return Finding("backend", "warning", "torch, which is a reference and no speed-up", f"{remedy}.")
+        return _found("backend", "torch, which is a reference and no speed-up", f"{remedy}.")
     detail = f"{chosen} (variant {native_backends()[chosen]})" if chosen in native_backends() else chosen
     if chosen != (best := choose_backend("auto", device)):
-        return Finding("backend", "warning", detail, f"Leave out --backend: {best} is faster here.")
+        return _found("backend", detail, f"Leave out --backend: {best} is faster here.")
     if chosen == "generic":
-        return Finding(
-            "backend",
-            "warning",
-            detail,
-            "It is slow. In a virtual machine, pass the host's CPU type through.",
+        return _found(
+            "backend", detail, "It is slow. In a virtual machine, pass the host's CPU type through."
         )
     if device.type == "cpu" and torch.cuda.is_available():
-        return Finding(
-            "backend", "warning", detail, f"--device cuda would use the {torch.cuda.get_device_name()}."
-        )
-    return Finding("backend", "ok", detail)
+        return _found("backend", detail, f"--device cuda would use the {torch.cuda.get_device_name()}.")
+    return _found("backend", detail)
 
 
 def _units(wanted: str) -> Iterator[Finding]:
@@ -148,24 +127,21 @@ def _units(wanted: str) -> Iterator[Finding]:
         "the CPU lacks": [status.unit for status in units.values() if not status.has_unit],
     }
     if detail := "; ".join(f"{verb} {', '.join(names)}" for verb, names in groups.items() if names):
-        yield Finding("units", "ok", detail)
+        yield _found("units", detail)
     for status in units.values():
         if status.has_unit and status.obstacle:
             remedy = "The kernels run without it. docs/reference/platforms.md says what it needs."
-            yield Finding(status.unit, "warning", f"the CPU has it, but {status.obstacle}", remedy)
+            yield _found(status.unit, f"the CPU has it, but {status.obstacle}", remedy)
 
 
 def _threads() -> Finding:
     threads, cores = torch.get_num_threads(), psutil.cpu_count(logical=False) or os.cpu_count() or 1
     allowed = usable_cpus()
     best, detail = min(cores, allowed), f"{threads}, on {cores} cores and {allowed} usable CPUs"
-    if threads > allowed or threads < best:
-        too_many = f"The kernels use only {allowed}, but torch's own ops wait for the others"
-        cause = too_many if threads > allowed else "Cores lie idle"
-        return Finding(
-            "threads", "warning", detail, f"{cause}. Pass --threads {best}, or set OMP_NUM_THREADS={best}."
-        )
-    return Finding("threads", "ok", detail)
+    too_many = f"The kernels use only {allowed}, but torch's own ops wait for the others"
+    cause = too_many if threads > allowed else "Cores lie idle"
+    remedy = f"{cause}. Pass --threads {best}, or set OMP_NUM_THREADS={best}."
+    return _found("threads", detail, remedy, unless=best <= threads <= allowed)
 
 
 def _writable(name: str, folder: Path, status: str, remedy: str) -> Finding:
@@ -174,7 +150,7 @@ def _writable(name: str, folder: Path, status: str, remedy: str) -> Finding:
         tempfile.TemporaryFile(dir=existing).close()
     except OSError as error:
         return Finding(name, status, f"{folder} cannot be written: {error.strerror}", remedy)
-    return Finding(name, "ok", f"{folder}, with {format_size(psutil.disk_usage(str(existing)).free)} free")
+    return _found(name, f"{folder}, with {format_size(psutil.disk_usage(str(existing)).free)} free")
 
 
 def _fits(checkpoint: Checkpoint, options: Options, device: torch.device) -> Finding:
@@ -191,7 +167,7 @@ def _fits(checkpoint: Checkpoint, options: Options, device: torch.device) -> Fin
     size, free = min(size, parse_size(options.weight_memory) or size), free_memory(device)
     detail = f"about {format_size(size)} of weights, in {format_size(free)} of free memory"
     if size <= free:
-        return Finding("fits", "ok", detail)
+        return _found("fits", detail)
     remedy = f"--weight-memory {max(1, free >> 21)}MiB to stream them"
     return Finding(
         "fits", "failed", detail, f"Pass {'--weights int4, or ' * (options.weights != 'int4')}{remedy}."
@@ -206,26 +182,15 @@ def _running(source: str, options: Options, loading: Loading) -> Iterator[Findin
         model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=4, pad_token_id=0)
     report = kvpass.report(model)
     for fallback in report.fallbacks:
-        yield Finding(
-            "compiles", "warning", fallback, "It works, but slower. docs/models.md lists what is native."
-        )
+        yield _found("compiles", fallback, "It works, but slower. docs/models.md lists what is native.")
     if not report.fallbacks:
-        yield Finding("compiles", "ok", f"{type(model).__name__} runs wholly on {report.backend}")
+        yield _found("compiles", f"{type(model).__name__} runs wholly on {report.backend}")
     if engine := optimized_generate(model).current_engine():
         with engine.exclusive() as cache:
             tokens = longest_text(cache, MOST_POSITIONS)
         detail = f"{format_size(report.kv_bytes_per_token)} a token, with room for {tokens} tokens"
         is_short = tokens < min(_SHORT_CONTEXT, engine.decoder.positions.end)
-        remedy = "Raise --cache-memory, or pass --kv int8."
-        yield (
-            Finding("KV cache", "warning", detail, remedy) if is_short else Finding("KV cache", "ok", detail)
-        )
-    if tokenizer.chat_template:
-        yield Finding("chat", "ok", "it has a chat template")
-    else:
-        yield Finding(
-            "chat",
-            "warning",
-            "it has no chat template",
-            "It continues texts. To chat, take an instruction-tuned model.",
-        )
+        yield _found("KV cache", detail, "Raise --cache-memory, or pass --kv int8.", unless=not is_short)
+    detail = f"it has {'a' if tokenizer.chat_template else 'no'} chat template"
+    remedy = "It continues texts. To chat, take an instruction-tuned model."
+    yield _found("chat", detail, remedy, unless=tokenizer.chat_template)

@@ -22,9 +22,6 @@ def doctor(
     if model is not None and all(finding.status != "failed" for finding in findings):
         findings += of_model(model, options, loading)
     is_ok = all(finding.status != "failed" for finding in findings)
-    show(
-        {"ok": is_ok, "checks": [finding._asdict() for finding in findings]},
-        "\n".join(map(str, findings)),
-        as_json,
-    )
+    result = {"ok": is_ok, "checks": [finding._asdict() for finding in findings]}
+    show(result, "\n".join(map(str, findings)), as_json)
     raise typer.Exit(not is_ok)

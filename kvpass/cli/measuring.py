@@ -15,7 +15,7 @@ import psutil
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
 import kvpass
 from kvpass.api import optimized_generate
@@ -24,7 +24,7 @@ from kvpass.cli.flags import Loading
 from kvpass.cli.output import warnings_as_lines
 from kvpass.errors import KVPassError
 from kvpass.options import Options
-from kvpass.quality.verification import lossy_parts
+from kvpass.quality.verification import GREEDY, lossy_parts
 from kvpass.runtime.texts import score
 from kvpass.text.prompts import encode
 
@@ -68,7 +68,7 @@ def measure(
     if trial.prompt_tokens >= longest:
         raise KVPassError(f"This model's texts have up to {longest} tokens. Lower --prompt-tokens.")
 
-    _seconds_of_tokens(model, ids[:8], 2, bool(options), {})  # what is done once is not timed
+    _token_times(model, ids[:8], 2, "warm-up" if options else None)  # what is done once is not timed
     rounds = [_round(model, tokenizer, ids, trial, number, bool(options)) for number in range(trial.rounds)]
     figures: Figures = {key: median(own[key] for own in rounds) for key in rounds[0]}
     figures |= {"memory_bytes": _peak_memory(model.device, imports), "threads": torch.get_num_threads()}
@@ -80,23 +80,13 @@ def measure(
     return figures
 
 
-def _round(
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
-    ids: Tensor,
-    trial: Trial,
-    number: int,
-    is_optimized: bool,
-) -> dict[str, float]:
+def _round(model: Any, tokenizer: Any, ids: Tensor, trial: Trial, number: int, is_optimized: bool) -> Figures:
     # With a salt of its own, a round finds nothing of earlier ones, in memory or on disk.
-    salt: dict[str, Any] = {"cache_salt": secrets.token_hex()} if is_optimized else {}
-    timed = functools.partial(_seconds_of_tokens, model, is_optimized=is_optimized, more=salt)
+    timed = functools.partial(_token_times, model, salt=secrets.token_hex() if is_optimized else None)
     prompt = ids.repeat(math.ceil(trial.prompt_tokens / len(ids)))[: trial.prompt_tokens]
     kept = len(prompt) - math.ceil(_NEW_IN_A_WARM_PROMPT * len(prompt))
-    [cold], [warm] = (
-        timed(prompt, 1),
-        timed(torch.cat([prompt[:kept], prompt[kept:].roll(1) - 1]).clamp(min=0), 1),
-    )
+    [cold] = timed(prompt, 1)
+    [warm] = timed(torch.cat([prompt[:kept], prompt[kept:].roll(1) - 1]).clamp(min=0), 1)
     question = f"Explain {_TOPICS[number % len(_TOPICS)]}, at length."
     asked = encode(
         tokenizer, [{"role": "user", "content": question}] if tokenizer.chat_template else question
@@ -109,10 +99,8 @@ def _round(
     }
 
 
-def _seconds_of_tokens(
-    model: PreTrainedModel, prompt: Tensor, count: int, is_optimized: bool, more: dict[str, Any]
-) -> list[float]:
-    """From the call's start to each new token."""
+def _token_times(model: PreTrainedModel, prompt: Tensor, count: int, salt: str | None) -> list[float]:
+    """Seconds from the call's start to each new token. Only an optimized model takes a salt."""
     seconds: list[float] = []
 
     def note(ids: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -120,23 +108,11 @@ def _seconds_of_tokens(
         seconds.append(time.perf_counter() - start)
         return ids.new_zeros(1, dtype=torch.bool)
 
-    plain = {
-        "do_sample": False,
-        "num_beams": 1,
-        "num_return_sequences": 1,
-        "eos_token_id": None,
-        "pad_token_id": 0,
-    }
+    settings: dict[str, Any] = {"max_new_tokens": count, "eos_token_id": None, "pad_token_id": 0}
+    settings |= GREEDY | {"stopping_criteria": [note]} | ({"cache_salt": salt} if salt else {})
     start = time.perf_counter()
-    model.generate(
-        prompt[None],
-        attention_mask=torch.ones_like(prompt[None]),
-        max_new_tokens=count,
-        stopping_criteria=[note],
-        **plain,
-        **more,
-    )
-    if is_optimized and not ((report := kvpass.report(model)).last and report.last.accelerated):
+    model.generate(prompt[None], attention_mask=torch.ones_like(prompt[None]), **settings)
+    if salt and not ((report := kvpass.report(model)).last and report.last.accelerated):
         raise KVPassError(
             f"There is nothing to compare, as the calls do not run on kvpass: {'; '.join(report.fallbacks)}."
         )
@@ -150,11 +126,8 @@ def _peak_memory(device: torch.device, imports: int) -> int:
         return psutil.Process().memory_info().peak_wset - imports
     import resource
 
-    return max(
-        1,
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        - imports,
-    )
+    unit = 1 if sys.platform == "darwin" else 1024
+    return max(1, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit - imports)
 
 
 @torch.no_grad()

@@ -1,14 +1,14 @@
 """The unoptimized models that `verify` compares with."""
 
-from torch import Tensor, nn
-from torch.nn.utils import parametrize
+import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
+from kvpass.compiler.self_check.original import Original, Text
+from kvpass.compiler.self_check.widening import Widening
 from kvpass.errors import KVPassError
-from kvpass.kernels.interpreter import NARROW_DTYPES
 from kvpass.loading import checkpoint_at, unoptimized
 from kvpass.upstream.transformers_private import revision_of
-from kvpass.weights.model_tensors import sharing_tensors
 from kvpass.weights.packed_tensor import format_of
 
 
@@ -36,20 +36,9 @@ def before_rounding(model: PreTrainedModel) -> PreTrainedModel:
     return original.to(model.device)
 
 
-class _Widened(nn.Module):
-    def forward(self, tensor: Tensor) -> Tensor:
-        return tensor.float()
-
-
-def in_fp32(model: PreTrainedModel) -> PreTrainedModel:
-    """The model in fp32, with each weight widened only while it is used, so that no copy is held."""
-    twin = sharing_tensors(model)
-    for module in list(twin.modules()):
-        own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
-        for name, tensor in own:
-            if tensor.dtype in NARROW_DTYPES:
-                # A tensor object of its own, as registering counts as an edit of it.
-                is_parameter = isinstance(tensor, nn.Parameter)
-                setattr(module, name, nn.Parameter(tensor.data, False) if is_parameter else tensor.data)
-                parametrize.register_parametrization(module, name, _Widened(), unsafe=True)
-    return twin
+@torch.inference_mode()
+def fp32_logits(model: PreTrainedModel, tokens: list[int]) -> Tensor:
+    """After each token. A weight is upcast only while it is used, so that no copy is held."""
+    original = Original(model)
+    with Widening(torch.float32):
+        return original.forward(Text(tokens, list(range(len(tokens)))), len(tokens))[0]

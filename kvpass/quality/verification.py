@@ -15,7 +15,7 @@ from kvpass.api import optimized_generate
 from kvpass.errors import KVPassError
 from kvpass.hf.causal_lm import causal_lm_in
 from kvpass.kernels.interpreter import NARROW_DTYPES
-from kvpass.quality.baselines import before_rounding, in_fp32, rounded_by_kvpass
+from kvpass.quality.baselines import before_rounding, fp32_logits, rounded_by_kvpass
 from kvpass.quality.loss import Tally, divergence
 from kvpass.runtime.texts import score
 from kvpass.text.prompts import Prompt, encode
@@ -28,6 +28,8 @@ MOST_DIVERGENCE = {"int8": 0.004, "int4": 0.02, "int3": 0.08, "int2": 0.25}
 # The same for weights that kvpass has rounded, and for a quantised checkpoint's 8-bit activations.
 MOST_WEIGHT_DIVERGENCE = {"int8": 0.01, "int4": 0.3}
 MOST_ACTIVATION_DIVERGENCE = 0.01
+# Whatever the generation config says.
+GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
 _PROMPTS = (
     "The three laws of motion can be stated simply. The first",
     "def merge_sorted(left, right):\n    result = []\n",
@@ -135,7 +137,7 @@ def verify(
         raise KVPassError("There are no prompts to verify. Pass at least one, or None for the built-in ones.")
     original = before_rounding(generate.model) if baseline is None else causal_lm_in(baseline)
     engine = generate.current_engine()
-    exact = in_fp32(original) if generate.model.dtype in NARROW_DTYPES or losses else None
+    needs_fp32 = generate.model.dtype in NARROW_DTYPES or losses
     # torch's sums depend on how many tokens are in a step.
     on_torch = engine and (engine.decoder.backend.name == "torch" or engine.decoder.backend.ops_left_to_torch)
 
@@ -154,9 +156,9 @@ def verify(
         theirs = _greedy(unoptimized, ids.to(device_of(original)), max_new_tokens, use_cache=True)
         logits = torch.cat(ours.logits)
         error = baseline_error = lost = None
-        if exact is not None and engine is not None and accelerated:
+        if needs_fp32 and engine is not None and accelerated:
             # All see the same tokens, so the comparison holds even where their own texts would part.
-            truth = _logits_of(exact, ours.sequences).to(logits)
+            truth = fp32_logits(original, ours.sequences[0, :-1].tolist()).to(logits)
             if losses:
                 lost = divergence(logits, truth[-len(logits) :])
                 tally += Tally.of(score(engine, ours.sequences[0, :-1].tolist()), truth, ids[0, 1:])
@@ -208,14 +210,9 @@ def _judge(comparisons: list[Comparison], losses: dict[str, float], fallbacks: l
 
 
 def _greedy(generate: Callable[..., Any], ids: Tensor, max_new_tokens: int, use_cache: bool) -> Any:
-    plain = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "max_new_tokens": max_new_tokens}
-    details = {
-        "return_dict_in_generate": True,
-        "output_logits": True,
-        "output_scores": True,
-        "use_cache": use_cache,
-    }
-    return generate(ids, attention_mask=torch.ones_like(ids), cache_implementation=None, **plain, **details)
+    outputs = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
+    settings = {"max_new_tokens": max_new_tokens, "use_cache": use_cache, "cache_implementation": None}
+    return generate(ids, attention_mask=torch.ones_like(ids), **GREEDY, **outputs, **settings)
 
 
 def _first_difference(

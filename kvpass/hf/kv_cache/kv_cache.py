@@ -118,19 +118,17 @@ class KVCache(Cache):
 
     def _checked(self, keys: Any, values: Any) -> KV:
         for name, tensor in (("keys", keys), ("values", values)):
-            fits = isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dim() == 4
-            if not (
+            is_tensor = isinstance(tensor, Tensor)
+            fits = is_tensor and tensor.is_floating_point() and tensor.dim() == 4
+            if (
                 fits
                 and self.kv_heads in (None, tensor.shape[1])
                 and self.head_size in (None, tensor.shape[3])
             ):
-                given = (
-                    f"{tensor.dtype} {list(tensor.shape)}"
-                    if isinstance(tensor, Tensor)
-                    else type(tensor).__name__
-                )
-                shape = f"[batch, {self.kv_heads or 'kv_heads'}, tokens, {self.head_size or 'head_size'}]"
-                raise KVPassError(f"The {name} must be a float tensor of shape {shape}, but are {given}.")
+                continue
+            given = f"{tensor.dtype} {list(tensor.shape)}" if is_tensor else type(tensor).__name__
+            shape = f"[batch, {self.kv_heads or 'kv_heads'}, tokens, {self.head_size or 'head_size'}]"
+            raise KVPassError(f"The {name} must be a float tensor of shape {shape}, but are {given}.")
         return KV(keys, values)
 
 

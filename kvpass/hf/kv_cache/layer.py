@@ -65,11 +65,10 @@ class BlockLayer(CacheLayerMixin):
 
     @_blocks.setter
     def _blocks(self, blocks: list[KV | Tensor]) -> None:
-        assert self._empty is not None
         self._ticket = tickets.issue(_Contents(blocks, self._empty))
 
     @property
-    def _empty(self) -> KV | None:
+    def _empty(self) -> Any:  # a KV, once it is initialised
         return None if self._ticket is None else tickets.redeem(self._ticket).empty
 
     @property
@@ -82,7 +81,7 @@ class BlockLayer(CacheLayerMixin):
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for block in self._blocks for tensor in _tensors_of(block))
+        return sum(x.nbytes for block in self._blocks for x in (block if isinstance(block, KV) else [block]))
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         empty = KV(*(x.new_empty(*x.shape[:2], 0, x.shape[3]) for x in (key_states, value_states)))
@@ -132,7 +131,6 @@ class BlockLayer(CacheLayerMixin):
             )
         if self._empty is None:
             self.lazy_initialization(*new)
-        assert self._empty is not None
         if not (count := new.keys.shape[2]):
             return
         first, offset = divmod(position, BLOCK_SIZE)
@@ -178,7 +176,6 @@ class BlockLayer(CacheLayerMixin):
 
     def _opened(self, blocks: list[KV | Tensor]) -> list[KV]:
         """A run of blocks as dense pieces, after an empty one. The sealed ones always lie together."""
-        assert self._empty is not None
         pieces = [block for block in blocks if isinstance(block, KV)]
         if sealed := [block for block in blocks if isinstance(block, Tensor)]:
             dense = _format_of(self._bits, self._empty).unseal(torch.stack(sealed, dim=2))
@@ -213,10 +210,6 @@ def _append_in_a_graph(
 def _(keys: Tensor, values: Tensor, ticket: Tensor | None, length: int, *_: Any) -> tuple[Tensor, ...]:
     joined = (x.new_empty(*x.shape[:2], length + x.shape[2], x.shape[3]) for x in (keys, values))
     return *joined, tickets.blank()
-
-
-def _tensors_of(block: KV | Tensor) -> tuple[Tensor, ...]:
-    return block if isinstance(block, KV) else (block,)
 
 
 def _format_of(bits: int, like: KV) -> SealedFormat:
