@@ -122,9 +122,7 @@ def main() -> None:
     parser.add_choices("--parts", ["weights", "gguf", "awq", "memory"])
     parser.add_argument("--types", nargs="+", default=["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL"])
     parser.add_argument("--text", type=Path, help="a text file, in place of Python's language reference")
-    parser.add_argument(
-        "--windows", type=count, default=8, help=f"of {_WINDOW} tokens, from the start"
-    )
+    parser.add_argument("--windows", type=count, default=8, help=f"of {_WINDOW} tokens, from the start")
     parser.add_argument("--prefill", type=count, default=512, help="tokens in the prompt")
     parser.add_argument("--decode", type=count, default=64, help="tokens to generate")
     args = parser.start()

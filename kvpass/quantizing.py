@@ -51,14 +51,10 @@ def quantize(
     group = _group_size(group_size, every)
     matrices = {name: matrix for name, matrix in every.items() if _fits(matrix, group)}
     windows = _windows(original, tokenizer, texts, max_tokens)
+    left_out = [n.removesuffix(".weight") for n, m in every.items() if n not in matrices and not m.is_table]
     target = _new_folder(out)
     with _appearing_whole(target) as folder, torch.no_grad():
         state = _quantised_state(original, matrices, windows, group)
-        left_out = [
-            name.removesuffix(".weight")
-            for name, m in every.items()
-            if name not in matrices and not m.is_table
-        ]
         config = copy.deepcopy(original.config)
         config.quantization_config = awq_layout.settings_for(group, left_out)
         config.architectures, config.dtype = [type(original).__name__], original.dtype
@@ -88,10 +84,8 @@ def _quantised_state(
         scaling.add(fold, best_scales(readers, moments[fold.readers[0]], fold.channels))
 
     tied = named_tensors(model, remove_duplicate=False).keys() - tensors.keys()
-    kept = {
-        name: tensor.cpu() for name, tensor in model.state_dict().items() if name not in {*tied, *matrices}
-    }
-    state = kept | scaling.vectors
+    dropped = {*tied, *matrices}
+    state = {name: t.cpu() for name, t in model.state_dict().items() if name not in dropped} | scaling.vectors
     for name in tqdm(matrices, desc="kvpass: rounding", leave=False):
         rounded = best_clipped(scaling.matrix(name), scaling.moments(name, moments[name]))
         if not rounded.scales.isfinite().all():
@@ -197,10 +191,10 @@ def _appearing_whole(target: Path) -> Iterator[Path]:
         if (is_there := target.exists()) and (not target.is_dir() or any(target.iterdir())):
             raise KVPassError(f"{target} is there already, and is not an empty folder. Give a new one.")
         target.parent.mkdir(parents=True, exist_ok=True)
-        outer = Path(tempfile.mkdtemp(prefix=".kvpass-", dir=target if is_there else target.parent))
-        try:
+        parent = target if is_there else target.parent
+        with tempfile.TemporaryDirectory(prefix=".kvpass-", dir=parent, ignore_cleanup_errors=True) as outer:
             # Made by mkdir, so that it has the user's usual permissions.
-            (folder := outer / "partial").mkdir()
+            (folder := Path(outer, "partial")).mkdir()
             yield folder
             if is_there:
                 # The user's own folder stays, with its permissions. Nothing loads before the config is there.
@@ -208,8 +202,6 @@ def _appearing_whole(target: Path) -> Iterator[Path]:
                     file.rename(target / file.name)
             else:
                 folder.replace(target)
-        finally:
-            shutil.rmtree(outer, ignore_errors=True)
     except OSError as error:
         raise KVPassError(
             f"{target} cannot be written: {error}. Give another folder, or make room."

@@ -71,12 +71,8 @@ def bench(
     if plot:
         _check_plot(plot := plot.expanduser())
     check_transformers()
-    job: dict[str, Any] = {
-        "source": model,
-        "text": text and _text_in(text),
-        "wants_perplexity": text is not None,
-    }
-    job |= {"trial": vars(trial), "loading": vars(loading)}
+    job: dict[str, Any] = {"source": model, "trial": vars(trial), "loading": vars(loading)}
+    job |= {"text": text and _text_in(text), "wants_perplexity": text is not None}
     ours = _measure("kvpass", job | {"options": dataclasses.asdict(options)})
     theirs = _measure("transformers", job | {"options": None, "wants_perplexity": "perplexity" in ours})
     if options.reuse == "chunks" or options.cache_codec:
@@ -121,9 +117,8 @@ def _table(model: str, ours: Figures, theirs: Figures) -> str:
         if key in ours:
             ratio = ours[key] / theirs[key]
             gain = f"{1 / ratio if row.less_is_better else ratio:.2f}x as fast"
-            remark = {"memory_bytes": f"{ratio:.2f}x as much", "perplexity": f"{ratio - 1:+.2%}"}.get(
-                key, gain
-            )
+            remarks = {"memory_bytes": f"{ratio:.2f}x as much", "perplexity": f"{ratio - 1:+.2%}"}
+            remark = remarks.get(key, gain)
             table.add_row(row.label, *(_rounded(side[key] / row.unit) for side in (theirs, ours)), remark)
     console = Console(markup=False, highlight=False, color_system=None, width=100)
     with console.capture() as captured:

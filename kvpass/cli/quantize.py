@@ -38,8 +38,5 @@ def quantize(
         *loading.original(model), texts, out, group_size=group_size, max_tokens=max_tokens
     )
     size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-    show(
-        {"folder": str(folder), "weight_bytes": size},
-        f"Wrote {format_size(size)} of weights to {folder}",
-        as_json,
-    )
+    summary = f"Wrote {format_size(size)} of weights to {folder}"
+    show({"folder": str(folder), "weight_bytes": size}, summary, as_json)

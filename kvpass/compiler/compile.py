@@ -13,7 +13,7 @@ from transformers.utils.logging import tqdm
 
 from kvpass.compiler import plan_cache
 from kvpass.compiler.capture.call_trace import collecting_calls, traced
-from kvpass.compiler.capture.obstacles import check_capturable
+from kvpass.compiler.capture.obstacles import obstacle_in
 from kvpass.compiler.capture.recording import plain_forward, record, signature_of
 from kvpass.compiler.capture.tape import Tape
 from kvpass.compiler.self_check.check import SelfCheck
@@ -70,7 +70,8 @@ def runs_as_compiled(model: PreTrainedModel, decoder: Decoder) -> bool:
 @contextmanager
 def _recorded(model: PreTrainedModel) -> Iterator[tuple[PreTrainedModel, Tape]]:
     """The model with all its tensors on one device, and its ops."""
-    check_capturable(model)
+    if obstacle := obstacle_in(model):
+        raise Unsupported(obstacle)
     with _any_failure_falls_back():
         model = sharing_tensors(model) if is_dispatched(model) else model
     with torch.autocast(model.device.type, enabled=False), collecting_calls() as calls:

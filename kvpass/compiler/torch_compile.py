@@ -29,7 +29,7 @@ from kvpass.upstream.torch_private import taking_a_list, through_aten
 from kvpass.weights.graph_copies import readable
 
 # The others are about a cache and a decoding loop, and here the caller keeps both.
-_OPTIONS_OF_A_GRAPH = ("weights", "backend", "strict")
+_GRAPH_OPTIONS = ("weights", "backend", "strict")
 
 
 def compile_graph(
@@ -46,18 +46,16 @@ def compile_graph(
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
     backend = choose_backend(chosen.backend, device)
 
-    cause = None
+    cause, fallbacks = None, Fallbacks(chosen.strict)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         cause = "the graph needs gradients (use torch.no_grad() for inference)"
     elif backend == "torch" and chosen.backend == "auto":
         cause = why_no_kernels(device)
     if cause:
-        Fallbacks(chosen.strict).add([], cause, "the graph runs unchanged")
+        fallbacks.add([], cause, "the graph runs unchanged")
         return module.forward
     if backend == "torch" and chosen.weights:
-        Fallbacks(chosen.strict).add(
-            [], "the torch backend reads no packed weights", "weights= is not applied"
-        )
+        fallbacks.add([], "the torch backend reads no packed weights", "weights= is not applied")
 
     keep_attention_whole(module)
     is_weight = [isinstance(value, nn.Parameter) for value in inputs]
@@ -68,9 +66,7 @@ def compile_graph(
 
 def _warn_of_idle_options(chosen: Options) -> None:
     changed = (f.name for f in dataclasses.fields(chosen) if getattr(chosen, f.name) != f.default)
-    if idle := [
-        name for name in changed if name not in _OPTIONS_OF_A_GRAPH and getattr(chosen, name) != "off"
-    ]:
+    if idle := [name for name in changed if name not in _GRAPH_OPTIONS and getattr(chosen, name) != "off"]:
         cause = "torch.compile leaves the cache and the decoding loop to its caller"
         remedy = "kvpass.optimize or kvpass.KVCache" if idle == ["kv"] else "kvpass.optimize"
         Fallbacks(strict=False).add([], cause, f"{', '.join(idle)} cannot apply without {remedy}")
@@ -91,11 +87,8 @@ def _rewrite(
         node.meta["depends"] = Depends.WEIGHTS if flag else Depends.TOKENS
     run_passes(module, GRAPH_PASSES)
 
-    def copies(matrices: list[Tensor]) -> list[Any]:
-        return readable(matrices, weights)
-
     if kernels is not None:
-        chain_row_ops(module.graph, device, kernels.chain, copies)
+        chain_row_ops(module.graph, device, kernels.chain, functools.partial(readable, weights=weights))
         for node in module.graph.find_nodes(op="call_function", target=reference.masked_attention):
             if val(node).device == device:
                 node.target = kernels.masked_attention

@@ -45,12 +45,8 @@ def pack_weights(
 
     layouts: Any = {name: (form, matrices[name].shape) for name, form in formats.items()}
     # The rounding follows the CPU's kernels, and torch's in the probe.
-    inputs = (
-        [format_of(m.weight) for m in matrices.values()],
-        model.dtype,
-        rounding_backends(),
-        torch.__version__,
-    )
+    current = [format_of(matrix.weight) for matrix in matrices.values()]
+    inputs = current, model.dtype, rounding_backends(), torch.__version__
     identity = origin.identity and f"{origin.identity}{inputs}"
     packed = packed_matrices(layouts, fill, identity, in_file)
     return swap_parameters(model, {name: matrices[name].holding(matrix) for name, matrix in packed.items()})

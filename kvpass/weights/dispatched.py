@@ -86,10 +86,7 @@ def _in_files(matrices: Mapping[str, tuple[Matrix, _Place]]) -> dict[str, FileMa
         file, tensors = opened(entry["safetensors_file"])
         rows, dtype = tensors[entry.get("weight_name", key)], matrix.weight.dtype
         on_the_way = getattr(torch, entry["dtype"]) if "dtype" in entry else dtype
-        is_exact = {dtype, on_the_way} <= {
-            rows.dtype,
-            torch.float32,
-        } and rows.dtype.itemsize <= dtype.itemsize
+        is_exact = {dtype, on_the_way} <= {rows.dtype, torch.float32} and rows.itemsize <= dtype.itemsize
         return file.find(matrix.rows_of(rows)) if is_exact and rows.is_floating_point() else None
 
     found = {name: filed for name, pair in matrices.items() if (filed := in_place(*pair))}

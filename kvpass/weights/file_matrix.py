@@ -49,10 +49,8 @@ class FileMatrix:
         prefix, panel = self.form.prefix_bytes(columns), self.form.panel_bytes(columns)
         first, end = self.first_row // PANEL, round_up(self.first_row + rows, PANEL) // PANEL
         if first and prefix:
-            return [
-                Extent(self.start, prefix),
-                Extent(self.start + prefix + first * panel, (end - first) * panel),
-            ]
+            panels = Extent(self.start + prefix + first * panel, (end - first) * panel)
+            return [Extent(self.start, prefix), panels]
         return [Extent(self.start + first * panel, prefix + (end - first) * panel)]
 
     @property
@@ -72,10 +70,7 @@ class FileMatrix:
         return PackedMatrix(memory, self.form, self.shape, self.first_row % PANEL)
 
     def load(self) -> PackedMatrix | Tensor:
-        with torch.inference_mode(False):
-            memory = torch.empty(self.nbytes, dtype=torch.uint8, device="cpu")
-        _read(self.file, self.extents, memory)
-        return self._loaded(memory)
+        return self._loaded(self._read(self.extents))
 
     def load_rows(self, rows: list[int]) -> tuple[PackedMatrix | Tensor, list[int]]:
         """A small matrix that has these rows, and where it has each."""
@@ -85,14 +80,19 @@ class FileMatrix:
         whole = dataclasses.replace(self, shape=(unit, self.shape[1]), first_row=0)
         prefix = 0 if isinstance(self.form, torch.dtype) else self.form.prefix_bytes(self.shape[1])
         size = whole.nbytes - prefix
-        extents = [
-            Extent(self.start, prefix),
-            *(Extent(self.start + prefix + i * size, size) for i in needed),
-        ]
-        memory = torch.empty(prefix + len(needed) * size, dtype=torch.uint8, device="cpu")
-        _read(self.file, extents, memory)
+        units = [Extent(self.start + prefix + index * size, size) for index in needed]
+        memory = self._read([Extent(self.start, prefix), *units])
         small = whole.narrowed(0, len(needed) * unit)._loaded(memory)
         return small, [needed[index] * unit + rest for index, rest in places]
+
+    def _read(self, extents: list[Extent]) -> Tensor:
+        with torch.inference_mode(False):
+            memory = torch.empty(sum(size for _, size in extents), dtype=torch.uint8, device="cpu")
+        rest = memory.numpy()
+        for start, size in extents:
+            self.file.read(start, rest[:size])
+            rest = rest[size:]
+        return memory
 
     def _loaded(self, memory: Tensor) -> PackedMatrix | Tensor:
         matrix: Any = self.over(memory)
@@ -104,13 +104,4 @@ class FileMatrix:
         """Its bytes, a few at a time."""
         for start, size in self.extents:
             for done in range(0, size, _READ_AT_ONCE):
-                memory = torch.empty(min(_READ_AT_ONCE, size - done), dtype=torch.uint8, device="cpu").numpy()
-                self.file.read(start + done, memory)
-                yield memory.data
-
-
-def _read(file: WeightFile, extents: list[Extent], memory: Tensor) -> None:
-    rest = memory.numpy()
-    for start, size in extents:
-        file.read(start, rest[:size])
-        rest = rest[size:]
+                yield self._read([Extent(start + done, min(_READ_AT_ONCE, size - done))]).numpy().data

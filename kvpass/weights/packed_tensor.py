@@ -298,12 +298,8 @@ def grouped_mm(
     x: Tensor, stack: Tensor, offs: Tensor | None = None, *others: Any, **named: Any
 ) -> Tensor | None:
     """Each expert's tokens end at its entry in `offs`."""
-    if (
-        offs is None
-        or x.dim() != 2
-        or stack.dim() != 3
-        or any(v is not None for v in (*others, *named.values()))
-    ):
+    has_extras = any(value is not None for value in (*others, *named.values()))
+    if offs is None or x.dim() != 2 or stack.dim() != 3 or has_extras:
         return None
     out = x.new_zeros(len(x), stack.shape[2])
     for expert, (start, end) in enumerate(pairwise([0, *offs.tolist()])):

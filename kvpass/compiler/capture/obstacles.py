@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
 
-from kvpass.errors import Unsupported
 from kvpass.passes.graph import FLOAT_DTYPES
 from kvpass.upstream.torch_private import forward_hooks, global_forward_hooks
 from kvpass.upstream.transformers_private import (
@@ -22,39 +21,32 @@ _PLAIN_EXPERTS = (None, "eager", "auto", "batched_mm", "grouped_mm", "deepgemm",
 
 
 def obstacle_in(model: PreTrainedModel) -> str | None:
-    try:
-        check_capturable(model)
-    except Unsupported as cause:
-        return str(cause)
-    return None
-
-
-def check_capturable(model: PreTrainedModel) -> None:
     if type(model).generate is not GenerationMixin.generate or not has_original_loop(model):
-        raise Unsupported("its class has its own generate")
+        return "its class has its own generate"
     implementation = attention_implementation(model.config) or "eager"
     if not implementation.startswith(_PLAIN_ATTENTION):
-        raise Unsupported(f"it uses the custom attention {implementation!r}")
+        return f"it uses the custom attention {implementation!r}"
     if (experts := experts_implementation(model.config)) not in _PLAIN_EXPERTS:
-        raise Unsupported(f"it uses the custom experts {experts!r}")
+        return f"it uses the custom experts {experts!r}"
     if global_forward_hooks():
-        raise Unsupported("a global forward hook is registered")
+        return "a global forward hook is registered"
     for name, module in model.named_modules():
         where = f"the module {name!r}" if name else "the model"
         if not all(map(is_idle_hook, forward_hooks(module))):
-            raise Unsupported(f"{where} has a forward hook")
+            return f"{where} has a forward hook"
         for method in ("forward", "prepare_inputs_for_generation"):
             if _is_replaced(module, method) and method not in wrappers_of(module):
-                raise Unsupported(f"{where} has had its {method} replaced")
+                return f"{where} has had its {method} replaced"
     for name, parameter in model.named_parameters():
         is_plain = type(parameter.data) is Tensor and type(parameter) is nn.Parameter
         if not is_plain and type(parameter) is not PackedTensor:
-            raise Unsupported(f"the parameter {name!r} is a {type(parameter).__name__}")
+            return f"the parameter {name!r} is a {type(parameter).__name__}"
         if parameter.dtype not in FLOAT_DTYPES or parameter.layout != torch.strided:
-            raise Unsupported(f"the parameter {name!r} is not a dense fp32, bf16 or fp16 tensor")
+            return f"the parameter {name!r} is not a dense fp32, bf16 or fp16 tensor"
     devices = {parameter.device for parameter in model.parameters()}
     if not is_dispatched(model) and (len(devices) > 1 or torch.device("meta") in devices):
-        raise Unsupported("its weights are not all in the memory of one device")
+        return "its weights are not all in the memory of one device"
+    return None
 
 
 def _is_replaced(module: nn.Module, method: str) -> bool:

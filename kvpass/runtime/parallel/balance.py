@@ -62,11 +62,8 @@ class _PrefixTree:
 
     def halves(self, group: range) -> list[range]:
         """Parted where least is shared, and as near the middle as that allows."""
-        cuts = (
-            group.start
-            + 1
-            + np.flatnonzero(self._common[group.start + 1 : group.stop] == self._shared(group))
-        )
+        first = group.start + 1
+        cuts = first + np.flatnonzero(self._common[first : group.stop] == self._shared(group))
         cut = int(cuts[np.abs(2 * cuts - group.start - group.stop).argmin()])
         return [range(group.start, cut), range(cut, group.stop)]
 

@@ -19,9 +19,8 @@ class Scaling:
     def add(self, fold: Fold, scales: Tensor) -> None:
         for index, (name, rows, offset) in enumerate(fold.makers):
             if name in self._matrices:
-                self._row_divisors.setdefault(name, torch.ones(len(self._matrices[name].rows)))[rows] *= (
-                    scales
-                )
+                divisors = self._row_divisors.setdefault(name, torch.ones(len(self._matrices[name].rows)))
+                divisors[rows] *= scales
                 continue
             vector = self.vectors.setdefault(name, self._tensors[name].detach().cpu().clone())
             before = vector[rows].float() + offset

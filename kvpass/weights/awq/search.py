@@ -41,11 +41,8 @@ def moments_of(x: Tensor, group: int) -> Tensor:
     Every token counts alike. Else the first ones, which are thousands of times larger, would count alone.
     """
     x = x.float()
-    x = (
-        (x / x.square().mean(-1, keepdim=True).sqrt().clamp(min=1e-20))
-        .unflatten(-1, (-1, group))
-        .transpose(0, 1)
-    )
+    x = x / x.square().mean(-1, keepdim=True).sqrt().clamp(min=1e-20)
+    x = x.unflatten(-1, (-1, group)).transpose(0, 1)
     return x.mT @ x
 
 
@@ -58,10 +55,8 @@ def best_scales(readers: Sequence[Tensor], moments: Tensor, channels: Tensor) ->
         sums = torch.zeros(int(channels.max()) + 1).index_add_(0, channels, squares)
         return (sums / sums.mean().clamp(min=1e-30)).clamp(min=1e-4).sqrt()
 
-    inputs, sizes = (
-        by_channel(moments.diagonal(dim1=1, dim2=2).flatten()),
-        by_channel(weights.square().sum(0)),
-    )
+    inputs = by_channel(moments.diagonal(dim1=1, dim2=2).flatten())
+    sizes = by_channel(weights.square().sum(0))
     candidates = [inputs**a / sizes**b for a in _STRENGTHS for b in (0, 1 - a)]
     candidates = [(s / s.median()).clamp(1 / _WIDEST_SCALE, _WIDEST_SCALE) for s in candidates]
     groups = weights.unflatten(1, moments.shape[:2])

@@ -1,5 +1,6 @@
 """Puts a checkpoint's tensors into a model."""
 
+import math
 import re
 from typing import Any
 
@@ -56,10 +57,8 @@ def assemble(
     }
     _check_shapes(checkpoint, shapes, expected)
     # transformers would stack them, which unpacks them all.
-    if (
-        any(p.dim() == 3 for p in skeleton.parameters())
-        and {own_name[n] for n in quantised} - expected.keys()
-    ):
+    has_stacks = any(parameter.dim() == 3 for parameter in skeleton.parameters())
+    if has_stacks and {own_name[name] for name in quantised} - expected.keys():
         raise KVPassError(
             f"{checkpoint.name} has quantised experts, which kvpass cannot run as they are stored. "
             'Load the unquantised model with weights="int4".'
@@ -72,6 +71,7 @@ def assemble(
     origin.release()
     layouts = {name: (q.format, q.shape) for name, q in quantised.items()}
     stored: dict[str, Any] = dict(packed_matrices(layouts, fill, origin.identity, in_file))
+    keeps_dtypes = will_pack or checkpoint.keeps_dtypes
     if in_file:
         dense = {
             name: tensor.T if is_transposed[own_name[name]] else tensor
@@ -79,23 +79,15 @@ def assemble(
             if isinstance(tensor, Tensor) and own_name[name] in is_transposed
         }
         # The kernels give the same bits from 16-bit weights as from their fp32 copies.
-        widens = skeleton.dtype == torch.float32 and {t.dtype for t in dense.values()} in (
-            {torch.bfloat16},
-            {torch.float16},
-        )
-        stored |= in_files(
-            dense, origin, None if widens or will_pack or checkpoint.keeps_dtypes else skeleton.dtype
-        )
+        dtypes = {tensor.dtype for tensor in dense.values()}
+        widens = skeleton.dtype == torch.float32 and dtypes in ({torch.bfloat16}, {torch.float16})
+        stored |= in_files(dense, origin, None if widens or keeps_dtypes else skeleton.dtype)
     state: dict[str, Any] = dict(tensors)
     for name, tensor in tensors.items():
         transposed = is_transposed.get(own_name[name])
         if isinstance(tensor, Quantised) or name in stored:
             state[name] = PackedTensor(stored[name], skeleton.dtype, bool(transposed))
-        elif (
-            (will_pack or checkpoint.keeps_dtypes)
-            and transposed is not None
-            and tensor.dtype != skeleton.dtype
-        ):
+        elif keeps_dtypes and transposed is not None and tensor.dtype != skeleton.dtype:
             state[name] = PackedTensor(tensor.T if transposed else tensor, skeleton.dtype, transposed)
         elif tensor.data_ptr() % tensor.element_size() and not (will_pack and transposed is not None):
             # Older files do not align their tensors, and code that runs on them every step may count on it.
@@ -123,9 +115,7 @@ def _check_shapes(
             )
     # By their sum, as transformers renames and joins some tensors.
     parameters = dict(checkpoint.skeleton.named_parameters())
-    if sum(p.numel() for p in parameters.values()) > sum(
-        torch.Size(shape).numel() for shape in shapes.values()
-    ):
+    if sum(p.numel() for p in parameters.values()) > sum(map(math.prod, shapes.values())):
         raise _lacking(checkpoint, [name for name in parameters if name not in shapes])
 
 
@@ -141,9 +131,7 @@ def _copy(source: Quantised, matrix: PackedMatrix, blame: str) -> None:
         matrix.order.zero_()[: len(source.order)] = source.order
     for run in row_runs(*source.shape):
         rounded = source.read(run)
-        if not all(
-            field.isfinite().all() for field in (rounded.scales, rounded.minimums) if field is not None
-        ):
+        if not all(x.isfinite().all() for x in (rounded.scales, rounded.minimums) if x is not None):
             raise KVPassError(f"{blame} has scales that are not finite. {GET_IT_AGAIN}")
         matrix.write(run.start, rounded)
 
@@ -158,13 +146,14 @@ def _filled(checkpoint: Checkpoint, state: dict[str, Tensor]) -> PreTrainedModel
         )
     if found["missing_keys"]:
         raise _lacking(checkpoint, sorted(found["missing_keys"]))
+
+    def pattern_of(name: str) -> str:
+        return re.sub(r"\d+", "", name).removeprefix(f"{model.base_model_prefix}.")
+
     # Other spare tensors are harmless, such as a vision tower's.
-    patterns = {
-        re.sub(r"\d+", "", name).removeprefix(f"{model.base_model_prefix}.") for name in skeleton.state_dict()
-    }
+    patterns = set(map(pattern_of, skeleton.state_dict()))
     for name in sorted(found["unexpected_keys"]):
-        pattern = re.sub(r"\d+", "", name).removeprefix(f"{model.base_model_prefix}.")
-        if pattern in patterns or pattern.replace(".bias", ".weight") in patterns:
+        if (pattern := pattern_of(name)) in patterns or pattern.replace(".bias", ".weight") in patterns:
             raise KVPassError(
                 f"{checkpoint.name} has the tensor {name!r}, but its config does not. {_MISMATCH}"
             )

@@ -1,5 +1,6 @@
 """AutoAWQ's GEMM layout, read and written."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,14 +33,7 @@ def take(tensors: dict[str, Any], module: str, settings: dict[str, Any]) -> Quan
     require_shape(f"{module}.qweight", words, (inputs, outputs // 8), torch.int32)
     require_shape(f"{module}.qzeros", zeros, (groups, outputs // 8), torch.int32)
     require_shape(f"{module}.scales", scales, (groups, outputs))
-    return grouped(
-        (outputs, inputs),
-        4,
-        group,
-        lambda rows: _rows(words, rows),
-        scales.T,
-        lambda rows: _rows(zeros, rows),
-    )
+    return grouped((outputs, inputs), 4, group, partial(_rows, words), scales.T, partial(_rows, zeros))
 
 
 def _rows(words: Tensor, rows: slice) -> Tensor:

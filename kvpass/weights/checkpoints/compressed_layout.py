@@ -46,16 +46,14 @@ def take(tensors: dict[str, Any], module: str, settings: dict[str, Any]) -> Quan
     def read_zero_points(rows: slice) -> Tensor:
         if zeros.dtype == torch.int8:  # as older releases wrote them
             return (zeros[rows].int() + (1 << bits - 1)).to(torch.uint8)
-        return fields_of(zeros[rows.start // each : -(-rows.stop // each)].T, bits).T[
-            : rows.stop - rows.start
-        ]
+        fields = fields_of(zeros[rows.start // each : -(-rows.stop // each)].T, bits).T
+        return fields[: rows.stop - rows.start]
 
     if zeros is not None:
-        is_packed = zeros.dtype != torch.int8
-        zeros_shape = -(-outputs // each) if is_packed else outputs, groups
-        require_shape(
-            f"{module}.weight_zero_point", zeros, zeros_shape, torch.int32 if is_packed else torch.int8
+        rows, dtype = (
+            (outputs, torch.int8) if zeros.dtype == torch.int8 else (-(-outputs // each), torch.int32)
         )
+        require_shape(f"{module}.weight_zero_point", zeros, (rows, groups), dtype)
     elif not scheme.get("symmetric", True):
         raise ValueError(f"{module} lacks its weight_zero_point")
     return grouped(

@@ -65,10 +65,8 @@ def _read(file: MappedFile) -> tuple[dict[str, Any], dict[str, FileTensor]]:
     start = end + -end % alignment
     tensors = {name: _tensor(file, name, shape, kind, start + at) for name, shape, kind, at in entries}
     spans = sorted((at, tensors[name].data.nbytes) for name, _, _, at in entries)
-    # Else a small file could ask for any amount of memory.
-    if len(tensors) < len(entries) or any(
-        at + size > following for (at, size), (following, _) in pairwise(spans)
-    ):
+    overlaps = any(at + size > following for (at, size), (following, _) in pairwise(spans))
+    if overlaps or len(tensors) < len(entries):  # or a small file could ask for any amount of memory
         raise KVPassError(
             f"{file.path} is corrupt: two of its tensors have one name or place. {GET_IT_AGAIN}"
         )

@@ -49,7 +49,7 @@ def read_gguf(source: Source, name: str, dtype: torch.dtype | None) -> Checkpoin
     dtype = dtype or _exact_dtype(stored.values(), architecture)
     skeleton = skeleton_for(config, dtype, len(stored), file.name, source)
 
-    names, matrices = _names(file, skeleton), matrices_of(skeleton)
+    names, matrices = _names(kind, skeleton), matrices_of(skeleton)
     tensors: dict[str, Tensor | Quantised] = {}
     for name, tensor in stored.items():
         if name not in names or (tensor.blocks and len(tensor.shape) != 2):
@@ -88,12 +88,10 @@ def _exact_dtype(tensors: Iterable[FileTensor], architecture: Architecture) -> t
     return next(exact, torch.float32)
 
 
-def _names(file: GgufFile, skeleton: PreTrainedModel) -> dict[str, str]:
+def _names(kind: str, skeleton: PreTrainedModel) -> dict[str, str]:
     """The model's name for each tensor that the file may have."""
-    (kind,) = (
-        kind for kind, name in MODEL_ARCH_NAMES.items() if name == file.metadata["general.architecture"]
-    )
-    table = get_tensor_name_map(kind, skeleton.config.num_hidden_layers)
+    (architecture,) = (key for key, name in MODEL_ARCH_NAMES.items() if name == kind)
+    table = get_tensor_name_map(architecture, skeleton.config.num_hidden_layers)
     in_file = functools.partial(table.get_name, try_suffixes=(".weight", ".bias"))
     prefix = skeleton.base_model_prefix + "."
     return {

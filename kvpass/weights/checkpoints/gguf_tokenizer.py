@@ -168,17 +168,11 @@ def _set_special_tokens(
     whole = (*_SPECIAL, TokenType.USER_DEFINED)
     is_special = {at: kind in _SPECIAL for at, kind in enumerate(vocabulary.types) if kind in whole}
     is_special |= {roles[role]: True for role in added_roles}
-    tokenizer.backend_tokenizer.add_tokens(
-        [
-            AddedToken(
-                tokens[at],
-                special=special,
-                normalized=False,
-                rstrip=take_spaces and tokens[at] not in _NO_MARKERS,
-            )
-            for at, special in is_special.items()
-        ]
-    )
+    added = []
+    for at, special in is_special.items():
+        rstrip = take_spaces and tokens[at] not in _NO_MARKERS
+        added.append(AddedToken(tokens[at], special=special, normalized=False, rstrip=rstrip))
+    tokenizer.backend_tokenizer.add_tokens(added)
     for name, role in _ROLES.items():
         if roles.get(role) in is_special:
             setattr(tokenizer, name, tokens[roles[role]])

@@ -1,5 +1,6 @@
 """A checkpoint as `save_pretrained` writes it: 16 or 32 bits, AWQ, or compressed-tensors."""
 
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -36,9 +37,8 @@ def read_pretrained(source: Source, dtype: torch.dtype | None) -> Checkpoint:
     tensors: dict[str, Any] = dict(stored)
     problem = f"The quantised weights of {source.name} do not fit its config.json"
     with blaming(problem, "Check that the files belong together."):
-        for module in [
-            name.removesuffix(layout.MARK) for name in stored if layout and name.endswith(layout.MARK)
-        ]:
+        for name in (name for name in stored if layout and name.endswith(layout.MARK)):
+            module = name.removesuffix(layout.MARK)
             tensors[f"{module}.weight"] = layout.take(tensors, module, settings)
     for name in tensors:
         if is_awq and name.endswith(".scales") and settings and not (tensors[name] == 1).all():
@@ -49,14 +49,8 @@ def read_pretrained(source: Source, dtype: torch.dtype | None) -> Checkpoint:
     floats = (tensor.dtype for tensor in stored.values() if tensor.dtype in DTYPES)
     dtype = dtype or (config.dtype if config.dtype in DTYPES else next(floats, torch.float32))
     skeleton = skeleton_for(config, dtype, len(tensors), str(config_file), source)
-    return Checkpoint(
-        source.name,
-        skeleton,
-        tensors,
-        files,
-        _generation_config(source),
-        lambda: tokenizer_in(source, config),
-    )
+    read_tokenizer = functools.partial(tokenizer_in, source, config)
+    return Checkpoint(source.name, skeleton, tensors, files, _generation_config(source), read_tokenizer)
 
 
 def _layout(settings: Any, config_file: Path) -> Any:
@@ -70,14 +64,10 @@ def _layout(settings: Any, config_file: Path) -> Any:
 def _config(source: Source, path: Path, fields: dict[str, Any]) -> PreTrainedConfig:
     kind = str(fields.get("model_type"))
     if kind not in CONFIG_MAPPING and not ("auto_map" in fields and source.trust_remote_code):
-        raise KVPassError(
-            f"{path} has the model_type {kind!r}, which transformers does not know. "
-            + (
-                "The model brings its own code: pass trust_remote_code=True if you trust it."
-                if "auto_map" in fields
-                else "Check the file, or upgrade transformers."
-            )
-        )
+        remedy = "Check the file, or upgrade transformers."
+        if "auto_map" in fields:
+            remedy = "The model brings its own code: pass trust_remote_code=True if you trust it."
+        raise KVPassError(f"{path} has the model_type {kind!r}, which transformers does not know. {remedy}")
     with blaming(f"{path} is not a valid config", "Mend it, or download it again."):
         # transformers reads only plain UTF-8.
         if json.detect_encoding(path.read_bytes()) == "utf-8" or kind not in CONFIG_MAPPING:

@@ -50,18 +50,15 @@ def tensors_in(file: MappedFile) -> dict[str, Tensor]:
     with blaming(f"{file.path} is cut short, corrupt or no safetensors file", GET_IT_AGAIN):
         with safe_open(file.path, framework="numpy"):
             start = 8 + int.from_bytes(file.bytes[:8], "little")
-        entries = {
-            name: entry for name, entry in json.loads(file.bytes[8:start]).items() if name != "__metadata__"
-        }
+        entries = json.loads(file.bytes[8:start])
+    entries.pop("__metadata__", None)
+    tensors = {}
     for name, entry in entries.items():
         if entry["dtype"] not in _DTYPES:
             raise KVPassError(
                 f"{file.path} stores {name!r} as {entry['dtype']}, which kvpass cannot read. "
                 "Choose a 16-bit, AWQ or GGUF version of the model."
             )
-    return {
-        name: file.tensor(
-            name, start + entry["data_offsets"][0], _DTYPES[entry["dtype"]], tuple(entry["shape"])
-        )
-        for name, entry in entries.items()
-    }
+        offset, dtype = start + entry["data_offsets"][0], _DTYPES[entry["dtype"]]
+        tensors[name] = file.tensor(name, offset, dtype, tuple(entry["shape"]))
+    return tensors
