@@ -23,7 +23,7 @@ from benchmarks.prompts import read_text
 from benchmarks.tables import print_header
 from kvpass.kernels.sealed import BITS
 from kvpass.kernels.step import BLOCK_SIZE
-from kvpass.quality.loss import Tally
+from kvpass.quality.metrics import Metrics
 from kvpass.runtime.cache.compact import basis_file
 from kvpass.runtime.cache.compact.channels import Channels
 from kvpass.runtime.cache.compact.codec import Codec
@@ -187,14 +187,14 @@ def _hadamard_bands(centred: Tensor) -> tuple[Tensor, Tensor]:
 def _judged(
     result: Result, logits_of: Callable[[Trial], Tensor], trials: list[Trial], truths: list[Tensor]
 ) -> Result:
-    tally, recalled = Tally(), []
+    metrics, recalled = Metrics(), []
     for trial, truth in zip(trials, truths, strict=True):
         logits, first = logits_of(trial), trial.scored[0].start + 1
         if not trial.answers:
-            tally += Tally.of(logits, truth, torch.tensor(trial.tokens[first:]))
+            metrics += Metrics.of(logits, truth, torch.tensor(trial.tokens[first:]))
         is_right = logits.argmax(-1) == torch.tensor(trial.tokens[first:])
         recalled += [bool(is_right[run.start - first : run.stop - first].all()) for run in trial.answers]
-    figures = tally.figures()
+    figures = metrics.summary()
     change = figures["perplexity"] / figures["baseline_perplexity"] - 1
     recall = f"{sum(recalled)} of {len(recalled)}"
     return dataclasses.replace(

@@ -21,7 +21,7 @@ from benchmarks.machine import Ceilings, figures_of
 from benchmarks.prompts import REFERENCE, read_text
 from benchmarks.tables import median_ratio, print_header, print_row
 from kvpass import quantizing
-from kvpass.quality.loss import Tally
+from kvpass.quality.metrics import Metrics
 from kvpass.runtime.texts import score
 from kvpass.weights.awq import search
 
@@ -54,7 +54,7 @@ class Bench:
 
     def quality(self, contestant: Generate) -> dict[str, Any]:
         logits = self.truth if contestant is self.full else self.logits(contestant)
-        return Tally.of(logits, self.truth, self.windows[:, _WINDOW // 2 + 1 :].flatten()).figures()
+        return Metrics.of(logits, self.truth, self.windows[:, _WINDOW // 2 + 1 :].flatten()).summary()
 
     def compare(self, ours: Generate, file_type: str | None, with_full: bool = False) -> None:
         """Prints a row for each side, and the ratios between them."""

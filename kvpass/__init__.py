@@ -1,6 +1,6 @@
 """kvpass makes a Hugging Face causal LM generate as fast as a dedicated engine, with the same answers.
 
-Imports point one way: this level -> capture, runtime -> passes -> weights -> kernels.
+Imports point one way: cli -> serve -> this level -> hf -> compiler -> runtime, passes -> weights -> kernels.
 """
 
 import importlib.util

@@ -19,6 +19,7 @@ from kvpass.compiler.compile import compile_model
 from kvpass.errors import KVPassError, Unsupported
 from kvpass.hf.causal_lm import causal_lm_in
 from kvpass.text.prompts import Prompt, encode
+from kvpass.weights.activation_stats import with_input_hooks
 from kvpass.weights.awq.folds import folds_of
 from kvpass.weights.awq.scaling import Scaling
 from kvpass.weights.awq.search import best_clipped, best_scales, moments_of
@@ -26,7 +27,6 @@ from kvpass.weights.checkpoints import awq_layout
 from kvpass.weights.matrices import Matrix, matrices_of
 from kvpass.weights.model_tensors import named_tensors, sharing_tensors
 from kvpass.weights.packed_tensor import PackedTensor
-from kvpass.weights.probe import watching_inputs
 
 GROUP_SIZES = (128, 64, 32)
 _WINDOW = 512
@@ -53,7 +53,7 @@ def quantize(
     windows = _windows(original, tokenizer, texts, max_tokens)
     left_out = [n.removesuffix(".weight") for n, m in every.items() if n not in matrices and not m.is_table]
     target = _new_folder(out)
-    with _appearing_whole(target) as folder, torch.no_grad():
+    with _atomic_folder(target) as folder, torch.no_grad():
         state = _quantised_state(original, matrices, windows, group)
         config = copy.deepcopy(original.config)
         config.quantization_config = awq_layout.settings_for(group, left_out)
@@ -80,8 +80,8 @@ def _quantised_state(
     tensors = named_tensors(model)
     scaling = Scaling(tensors, matrices)
     for fold in tqdm(folds_of(plan, tensors, matrices), desc="kvpass: scaling", leave=False):
-        readers = [matrices[name].rows for name in fold.readers]
-        scaling.add(fold, best_scales(readers, moments[fold.readers[0]], fold.channels))
+        consumers = [matrices[name].rows for name in fold.consumers]
+        scaling.add(fold, best_scales(consumers, moments[fold.consumers[0]], fold.channels))
 
     tied = named_tensors(model, remove_duplicate=False).keys() - tensors.keys()
     dropped = {*tied, *matrices}
@@ -108,7 +108,7 @@ def _moments(
         if name in moments:
             moments[name] += moments_of(x, group).cpu()
 
-    run = watching_inputs(model, matrices_of(model), note)
+    run = with_input_hooks(model, matrices_of(model), note)
     for window in tqdm(windows, desc="kvpass: calibrating", leave=False):
         run(window)
     for name, sums in moments.items():
@@ -185,7 +185,7 @@ def _new_folder(out: Any) -> Path:
 
 
 @contextmanager
-def _appearing_whole(target: Path) -> Iterator[Path]:
+def _atomic_folder(target: Path) -> Iterator[Path]:
     """A folder to write to, whose files reach the target only if all goes well."""
     try:
         if (is_there := target.exists()) and (not target.is_dir() or any(target.iterdir())):

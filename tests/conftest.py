@@ -58,7 +58,7 @@ def private_plan_cache(tmp_path_factory):
 def untrimmed_heap():
     """After a streamed model has trimmed it, later tests would count reused pages as growth."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("kvpass.compiler.compile.give_back_free_pages", lambda: None)
+        patch.setattr("kvpass.compiler.compile.trim_heap", lambda: None)
         yield
 
 

@@ -11,7 +11,7 @@ from kvpass.kernels.program import Columns, Pool
 from kvpass.kernels.sealed import SealedFormat
 from kvpass.kernels.selection import make_program
 from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
-from kvpass.weights.checkpoints.gguf_blocks import BLOCK_TYPES
+from kvpass.weights.checkpoints.gguf.blocks import BLOCK_TYPES
 from kvpass.weights.rounding import FORMATS
 
 import tiny

@@ -149,7 +149,7 @@ def test_the_store_is_capped_and_can_be_done_without(folder, packings, monkeypat
     assert not home.folder("weights").exists()
     kvpass.load(folder, weights="int8")
     (first,) = home.folder("weights").iterdir()
-    monkeypatch.setattr(packed_store, "MOST_BYTES", first.stat().st_size)
+    monkeypatch.setattr(packed_store, "MAX_BYTES", first.stat().st_size)
     kvpass.load(folder, weights="int4")
     assert not first.exists() and len(list(home.folder("weights").iterdir())) == 1
     monkeypatch.setenv("KVPASS_HOME", str(folder / "config.json"))

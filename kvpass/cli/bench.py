@@ -17,11 +17,11 @@ from kvpass.options import Options
 from kvpass.upstream.versions import check_transformers
 
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
-Figures = dict[str, Any]
+Results = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Trial:
+class Workload:
     prompt_tokens: Annotated[
         int, typer.Option(min=8, metavar="count", help="For the time to first token.")
     ] = 512
@@ -53,7 +53,7 @@ _ROWS = {
 @with_groups
 def bench(
     model: Model,
-    trial: Trial,
+    workload: Workload,
     options: Options,
     loading: Loading,
     text: Annotated[
@@ -71,13 +71,13 @@ def bench(
     if plot:
         _check_plot(plot := plot.expanduser())
     check_transformers()
-    job: dict[str, Any] = {"source": model, "trial": vars(trial), "loading": vars(loading)}
+    job: dict[str, Any] = {"source": model, "workload": vars(workload), "loading": vars(loading)}
     job |= {"text": text and _text_in(text), "wants_perplexity": text is not None}
     ours = _measure("kvpass", job | {"options": dataclasses.asdict(options)})
     theirs = _measure("transformers", job | {"options": None, "wants_perplexity": "perplexity" in ours})
     if options.reuse == "chunks" or options.cache_codec:
         tell("warning: perplexity does not show what --reuse chunks or --cache-codec costs.")
-    result = {"model": model, **vars(trial), "kvpass": ours, "transformers": theirs}
+    result = {"model": model, **vars(workload), "kvpass": ours, "transformers": theirs}
     show(result, _table(model, ours, theirs), as_json)
     if plot:
         _plot(model, ours, theirs, plot)
@@ -88,27 +88,27 @@ def _text_in(path: Path) -> str:
     return "\n".join(p if isinstance(p, str) else "\n".join(m["content"] for m in p) for p in prompts)
 
 
-def _measure(contestant: str, job: dict[str, Any]) -> Figures:
+def _measure(engine: str, job: dict[str, Any]) -> Results:
     if sys.stderr.isatty():
-        tell(f"measuring {contestant}")
-    command = [sys.executable, "-c", _MEASURING]
+        tell(f"measuring {engine}")
+    command = [sys.executable, "-c", _WORKER]
     done = subprocess.run(command, input=json.dumps(job), stdout=subprocess.PIPE, text=True, check=False)
     if done.returncode:
         raise KVPassError(
-            f"Measuring {contestant} ended with the status {done.returncode}. Is there memory enough?"
+            f"Measuring {engine} ended with the status {done.returncode}. Is there memory enough?"
         )
-    if "error" in (figures := json.loads(done.stdout.splitlines()[-1])):
-        raise KVPassError(figures["error"])
-    return figures
+    if "error" in (results := json.loads(done.stdout.splitlines()[-1])):
+        raise KVPassError(results["error"])
+    return results
 
 
 # Without the working folder on its path, where any file could pass for a module.
-_MEASURING = (
-    "import sys; sys.path = list(filter(None, sys.path)); from kvpass.cli.measuring import main; main()"
+_WORKER = (
+    "import sys; sys.path = list(filter(None, sys.path)); from kvpass.cli.bench_worker import main; main()"
 )
 
 
-def _table(model: str, ours: Figures, theirs: Figures) -> str:
+def _table(model: str, ours: Results, theirs: Results) -> str:
     from rich.console import Console
     from rich.table import Column, Table
 
@@ -139,7 +139,7 @@ def _check_plot(path: Path) -> None:
         )
 
 
-def _plot(model: str, ours: Figures, theirs: Figures, path: Path) -> None:
+def _plot(model: str, ours: Results, theirs: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
     rows = {key: row for key, row in _ROWS.items() if key in ours}

@@ -35,7 +35,7 @@ from kvpass.system.sizes import parse_size, total_memory
 from kvpass.weights.dispatched import is_dispatched, is_offloaded
 from kvpass.weights.model_tensors import named_tensors, sharing_tensors
 from kvpass.weights.packed_tensor import file_matrix_of
-from kvpass.weights.pages import give_back_free_pages
+from kvpass.weights.pages import trim_heap
 
 
 def compile_model(model: PreTrainedModel, backend: str, options: Options | None = None) -> Decoder:
@@ -54,7 +54,7 @@ def compile_model(model: PreTrainedModel, backend: str, options: Options | None 
             with suppress(Unsupported), _any_failure_falls_back():
                 return checked_decoder(stored)
         plan, evaluated = _make_plan(tape)
-        _free_what_was_left(model, has_cycles=True)
+        _free_temporaries(model, has_cycles=True)
         decoder = checked_decoder(plan)
         plan_cache.store(signature, plan, {name: tensors[name] for name in evaluated})
         return decoder
@@ -130,16 +130,16 @@ def _checked_decoder(
             decoder = make(sealed, named_tensors(model), backend, model.device, most_kv_bytes, budget)
         (check := SelfCheck(model, decoder)).run(plan, tape, signature, ranks)
     decoder.recorded = signature, check.original_ops
-    _free_what_was_left(model, has_cycles=False)
+    _free_temporaries(model, has_cycles=False)
     return decoder
 
 
-def _free_what_was_left(model: PreTrainedModel, has_cycles: bool) -> None:
+def _free_temporaries(model: PreTrainedModel, has_cycles: bool) -> None:
     """By a run of the original code. Where weights are streamed, it would count against their budget."""
     if any(map(file_matrix_of, model.parameters())):
         if has_cycles:
             gc.collect()
-        give_back_free_pages()
+        trim_heap()
 
 
 @contextmanager

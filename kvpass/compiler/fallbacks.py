@@ -6,7 +6,7 @@ import warnings
 from kvpass.errors import FallbackWarning, Unsupported
 
 # Reasons name the arguments of calls, which callers may make up without end.
-_MOST_KEPT = 100
+_MAX_KEPT = 100
 
 
 class Fallbacks:
@@ -20,19 +20,19 @@ class Fallbacks:
 
     def add(self, record: list[str], cause: Unsupported | str, consequence: str) -> None:
         reason = f"{cause}, so {consequence}"
-        if reason not in record and len(record) < _MOST_KEPT:
+        if reason not in record and len(record) < _MAX_KEPT:
             record.append(reason)
         if self._strict:
             error = Unsupported(
                 f"kvpass cannot go on with strict=True: {cause}. With strict=False, {consequence}."
             )
             raise error from (cause if isinstance(cause, Unsupported) else None)
-        if reason not in self._warned and len(self._warned) < _MOST_KEPT:
+        if reason not in self._warned and len(self._warned) < _MAX_KEPT:
             self._warned.add(reason)
-            warnings.warn(f"kvpass: {reason}.", FallbackWarning, stacklevel=_users_frame())
+            warnings.warn(f"kvpass: {reason}.", FallbackWarning, stacklevel=_user_stacklevel())
 
 
-def _users_frame() -> int:
+def _user_stacklevel() -> int:
     """Python shows a warning once for each line that it points at, so it must point at the user's."""
     level, frame = 1, inspect.currentframe()
     while frame and (frame := frame.f_back):

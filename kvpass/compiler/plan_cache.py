@@ -18,8 +18,8 @@ from kvpass.system import home
 from kvpass.weights.digest import digest_of
 
 FORMAT_VERSION = 1
-MOST_PLANS = 256
-LARGEST_FILE = 64 << 20
+MAX_PLANS = 256
+MAX_FILE_BYTES = 64 << 20
 
 _log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def load(signature: str, tensors: Mapping[str, Tensor]) -> Plan | None:
     path = folder() / f"{signature}.plan"
     try:
         with path.open("rb") as file:
-            header, body = json.loads(file.readline(LARGEST_FILE)), file.read(LARGEST_FILE)
+            header, body = json.loads(file.readline(MAX_FILE_BYTES)), file.read(MAX_FILE_BYTES)
         if header != _header(signature, body, {name: tensors[name] for name in header["evaluated"]}):
             return None
         plan = from_text(body)
@@ -47,10 +47,10 @@ def store(signature: str, plan: Plan, evaluated: Mapping[str, Tensor]) -> None:
     """The plan holds only for these weights' values."""
     try:
         body = to_text(plan)
-        if len(body) > LARGEST_FILE:
+        if len(body) > MAX_FILE_BYTES:
             return
         header = json.dumps(_header(signature, body, evaluated)).encode()
-        home.store(folder() / f"{signature}.plan", [header, b"\n", body], most_files=MOST_PLANS)
+        home.store(folder() / f"{signature}.plan", [header, b"\n", body], most_files=MAX_PLANS)
     except (OSError, TypeError) as error:
         _log.warning("kvpass could not store its plan, so the next process will compile again: %s", error)
 

@@ -25,7 +25,7 @@ from kvpass.passes.chain_row_ops import chain_row_ops
 from kvpass.passes.graph import Depends, val
 from kvpass.passes.pipeline import GRAPH_PASSES, run_passes
 from kvpass.passes.swap_attention import keep_attention_whole
-from kvpass.upstream.torch_private import taking_a_list, through_aten
+from kvpass.upstream.torch_private import aot_backend, boxed
 from kvpass.weights.graph_copies import readable
 
 # The others are about a cache and a decoding loop, and here the caller keeps both.
@@ -41,7 +41,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """The entry point. `mode` tunes inductor, and means nothing here."""
     chosen = Options(**(options or {}))
-    _warn_of_idle_options(chosen)
+    _warn_of_unused_options(chosen)
     tensors = [value for value in inputs if isinstance(value, Tensor)]
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
     backend = choose_backend(chosen.backend, device)
@@ -61,10 +61,10 @@ def compile_graph(
     is_weight = [isinstance(value, nn.Parameter) for value in inputs]
     kernels = None if backend == "torch" else SingleOps(backend, device)
     rewrite = functools.partial(_rewrite, is_weight, kernels, chosen.weights, device)
-    return through_aten(rewrite, DECOMPOSITIONS)(module, inputs)
+    return aot_backend(rewrite, DECOMPOSITIONS)(module, inputs)
 
 
-def _warn_of_idle_options(chosen: Options) -> None:
+def _warn_of_unused_options(chosen: Options) -> None:
     changed = (f.name for f in dataclasses.fields(chosen) if getattr(chosen, f.name) != f.default)
     if idle := [name for name in changed if name not in _GRAPH_OPTIONS and getattr(chosen, name) != "off"]:
         cause = "torch.compile leaves the cache and the decoding loop to its caller"
@@ -99,4 +99,4 @@ def _rewrite(
         with torch.autocast(device.type, enabled=False):
             return module.forward(*arguments)
 
-    return taking_a_list(run)
+    return boxed(run)

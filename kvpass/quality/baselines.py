@@ -5,7 +5,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from kvpass.compiler.self_check.original import Original, Text
-from kvpass.compiler.self_check.widening import Widening
+from kvpass.compiler.self_check.upcast import UpcastMode
 from kvpass.errors import KVPassError
 from kvpass.loading import checkpoint_at, unoptimized
 from kvpass.upstream.transformers_private import revision_of
@@ -40,5 +40,5 @@ def before_rounding(model: PreTrainedModel) -> PreTrainedModel:
 def fp32_logits(model: PreTrainedModel, tokens: list[int]) -> Tensor:
     """After each token. A weight is upcast only while it is used, so that no copy is held."""
     original = Original(model)
-    with Widening(torch.float32):
+    with UpcastMode(torch.float32):
         return original.forward(Text(tokens, list(range(len(tokens)))), len(tokens))[0]

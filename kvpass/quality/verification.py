@@ -16,7 +16,7 @@ from kvpass.errors import KVPassError
 from kvpass.hf.causal_lm import causal_lm_in
 from kvpass.kernels.interpreter import NARROW_DTYPES
 from kvpass.quality.baselines import before_rounding, fp32_logits, rounded_by_kvpass
-from kvpass.quality.loss import Tally, divergence
+from kvpass.quality.metrics import Metrics, divergence
 from kvpass.runtime.texts import score
 from kvpass.text.prompts import Prompt, encode
 from kvpass.weights.dispatched import device_of
@@ -24,10 +24,10 @@ from kvpass.weights.packed_tensor import format_of
 
 NEAR_TIE = 1e-4
 # The mean KL divergence that a lossy `kv` may add: four times what it is held to on long prose.
-MOST_DIVERGENCE = {"int8": 0.004, "int4": 0.02, "int3": 0.08, "int2": 0.25}
+MAX_KV_DIVERGENCE = {"int8": 0.004, "int4": 0.02, "int3": 0.08, "int2": 0.25}
 # The same for weights that kvpass has rounded, and for a quantised checkpoint's 8-bit activations.
-MOST_WEIGHT_DIVERGENCE = {"int8": 0.01, "int4": 0.3}
-MOST_ACTIVATION_DIVERGENCE = 0.01
+MAX_WEIGHT_DIVERGENCE = {"int8": 0.01, "int4": 0.3}
+MAX_ACTIVATION_DIVERGENCE = 0.01
 # Whatever the generation config says.
 GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
 _PROMPTS = (
@@ -141,7 +141,7 @@ def verify(
     # torch's sums depend on how many tokens are in a step.
     on_torch = engine and (engine.decoder.backend.name == "torch" or engine.decoder.backend.ops_left_to_torch)
 
-    comparisons, tally = [], Tally()
+    comparisons, metrics = [], Metrics()
     for prompt in prompts:
         ids = encode(tokenizer, prompt).to(device_of(generate.model))
         # A salt of its own makes the first run cold without clearing the user's cache.
@@ -161,7 +161,7 @@ def verify(
             truth = fp32_logits(original, ours.sequences[0, :-1].tolist()).to(logits)
             if losses:
                 lost = divergence(logits, truth[-len(logits) :])
-                tally += Tally.of(score(engine, ours.sequences[0, :-1].tolist()), truth, ids[0, 1:])
+                metrics += Metrics.of(score(engine, ours.sequences[0, :-1].tolist()), truth, ids[0, 1:])
             else:
                 # transformers' own 16-bit run sets the bar, whatever dtype a given baseline has.
                 rounded = _logits_of(generate.model, ours.sequences).to(logits)
@@ -169,7 +169,7 @@ def verify(
                     float((x[-len(logits) :] - truth[-len(logits) :]).abs().mean()) for x in (logits, rounded)
                 )
         if on_torch:
-            repeatable = divergence(again.logits[0], ours.logits[0]) <= MOST_DIVERGENCE["int8"]
+            repeatable = divergence(again.logits[0], ours.logits[0]) <= MAX_KV_DIVERGENCE["int8"]
         else:
             repeatable = torch.equal(logits, torch.cat(again.logits))
         text = prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))
@@ -178,17 +178,17 @@ def verify(
             Comparison(text, len(logits), accelerated, repeatable, difference, error, baseline_error, lost)
         )
     verdict = _judge(comparisons, losses, generate.report().fallbacks)
-    return dataclasses.replace(verdict, **tally.figures() if tally.tokens else {})  # type: ignore[arg-type]
+    return dataclasses.replace(verdict, **metrics.summary() if metrics.tokens else {})  # type: ignore[arg-type]
 
 
 def lossy_parts(model: PreTrainedModel, kv: str | None) -> dict[str, float]:
     """What is lossy, and the divergence that each may add."""
-    losses = {f"{kv=}": MOST_DIVERGENCE[kv]} if kv else {}
+    losses = {f"{kv=}": MAX_KV_DIVERGENCE[kv]} if kv else {}
     if bits := rounded_by_kvpass(model):
         weights = "int8" if min(bits) == 8 else "int4"
-        losses[f"{weights=}"] = MOST_WEIGHT_DIVERGENCE[weights]
+        losses[f"{weights=}"] = MAX_WEIGHT_DIVERGENCE[weights]
     elif any(map(format_of, model.parameters())):
-        losses["rounding a quantised checkpoint's activations"] = MOST_ACTIVATION_DIVERGENCE
+        losses["rounding a quantised checkpoint's activations"] = MAX_ACTIVATION_DIVERGENCE
     return losses
 
 

@@ -1,4 +1,4 @@
-"""The machine and the process: sizes, folders, forks and the debug switch.
+"""The machine and the process: sizes, control groups, folders, forks, the collector and the debug switch.
 
 Every layer may import this.
 """

@@ -1,4 +1,4 @@
-"""Keeps a forked process working, though it has only the thread that forked. Every layer may import this.
+"""Keeps a forked process working, though it has only the thread that forked.
 
 A thread that the fork leaves behind counts as interrupted: its locks are freed, and its work is repaired.
 """

@@ -1,4 +1,4 @@
-"""Where kvpass keeps what it can make again: plans, checks, weights and bases. Any layer may import this."""
+"""Where kvpass keeps what it can make again: plans, checks, weights and bases."""
 
 import contextlib
 import math

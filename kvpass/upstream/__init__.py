@@ -1,4 +1,4 @@
 """All that depends on private names or versions of torch, transformers and accelerate.
 
-Every layer may import this.
+Every layer from `kernels` up may import this.
 """

@@ -10,7 +10,7 @@ from accelerate.utils.operations import ConvertOutputsToFp32
 from torch import nn
 
 # What `prepare` and `dispatch_model` note on a model. A forward pass reads none of it.
-NOTES = frozenset({"_is_accelerate_prepared", "hf_device_map"})
+ACCELERATE_STATE = frozenset({"_is_accelerate_prepared", "hf_device_map"})
 
 
 def accelerate_wrappers(module: nn.Module) -> list[str]:

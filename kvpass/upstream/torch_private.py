@@ -132,7 +132,7 @@ def same_sizes(first: Any, second: Any) -> bool:
     return statically_known_true(first == second)
 
 
-def through_aten(
+def aot_backend(
     compiler: Callable[[GraphModule, list[Any]], Callable[..., Any]],
     decompositions: Mapping[OpOverload, Callable[..., Any]],
 ) -> Callable[..., Any]:
@@ -146,7 +146,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
 
 
-def taking_a_list(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     """Marks a compiled graph as one that takes its inputs as one list."""
     function._boxed_call = True  # type: ignore[attr-defined]
     return function

@@ -18,7 +18,7 @@ from kvpass.upstream.torch_private import IGNORED_BY_DDP, INTERCEPTION
 CACHE_ARGUMENT = (
     "cache" if "cache" in inspect.signature(GenerateDecoderOnlyOutput).parameters else "past_key_values"
 )
-_MOST_GGUF_ENTRIES = 1 << 16
+_MAX_GGUF_ENTRIES = 1 << 16
 _MODE_ARGUMENTS = "_extract_generation_mode_kwargs"
 # What `generate` and `optimize` keep on a model between calls. A forward pass reads none of it.
 GENERATION_STATE = frozenset(
@@ -121,10 +121,10 @@ def original_loop(model: PreTrainedModel, has_beams: bool) -> Callable[..., Any]
 
 
 def has_original_loop(model: PreTrainedModel, has_beams: bool = False) -> bool:
-    return is_stock(original_loop(model, has_beams))
+    return is_unpatched(original_loop(model, has_beams))
 
 
-def is_stock(method: Any) -> bool:
+def is_unpatched(method: Any) -> bool:
     """Whether it is one of GenerationMixin's as transformers wrote it, and no subclass's or patch."""
     while getattr(method, "__globals__", {}).get("__name__", "").startswith(("torch.", "transformers.")):
         if not hasattr(method, "__wrapped__"):
@@ -141,7 +141,7 @@ def prepares_own_inputs(model: PreTrainedModel) -> bool:
         "_prepare_position_ids_for_generation",
         "_update_model_kwargs_for_generation",
     )
-    return not all(is_stock(getattr(model, name)) for name in hooks if hasattr(model, name))
+    return not all(is_unpatched(getattr(model, name)) for name in hooks if hasattr(model, name))
 
 
 def search_beams(
@@ -194,7 +194,7 @@ def read_gguf_header(data: Any) -> tuple[dict[str, Any], list[tuple[str, tuple[i
     version, tensors, keys = struct.unpack_from("<IQQ", data, 4)
     if version not in (2, 3):
         raise ValueError(f"its version is {version}, not 2 or 3 in little-endian order")
-    if tensors + keys > _MOST_GGUF_ENTRIES:
+    if tensors + keys > _MAX_GGUF_ENTRIES:
         raise ValueError(f"it claims {tensors:,} tensors and {keys:,} keys")
     metadata, position = {}, 24
     for _ in range(keys):

@@ -6,7 +6,7 @@ from packaging.version import Version
 
 from kvpass.errors import KVPassError
 
-LEAST_TRANSFORMERS = "5.17"
+MIN_TRANSFORMERS = "5.17"
 
 
 def check_transformers() -> None:
@@ -14,8 +14,8 @@ def check_transformers() -> None:
         from transformers import __version__ as installed
     except ImportError:  # as an old one does beside a new huggingface_hub
         installed = importlib.metadata.version("transformers")
-    if Version(installed).release < Version(LEAST_TRANSFORMERS).release:
+    if Version(installed).release < Version(MIN_TRANSFORMERS).release:
         raise KVPassError(
-            f"kvpass needs transformers {LEAST_TRANSFORMERS} or later, but {installed} is installed. "
-            f'Run: pip install --upgrade "transformers>={LEAST_TRANSFORMERS},<6"'
+            f"kvpass needs transformers {MIN_TRANSFORMERS} or later, but {installed} is installed. "
+            f'Run: pip install --upgrade "transformers>={MIN_TRANSFORMERS},<6"'
         ) from None

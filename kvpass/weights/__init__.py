@@ -1,4 +1,5 @@
-"""A model's tensors: reading them, quantising them, noticing changes, and putting them in the kernels' form.
+"""A model's tensors: checkpoints in, packed weights out.
 
-It may import `kernels`.
+`checkpoints` reads them, `conversion` and `awq` quantise them, `filing` leaves them in files, `watch` notices
+changes, and `binding` gives them to a plan. It may import `kernels`.
 """

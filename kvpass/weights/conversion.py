@@ -12,11 +12,11 @@ from kvpass.kernels.cpu.variants import rounding_backends
 from kvpass.kernels.packed import PANEL, Format, PackedMatrix
 from kvpass.system.sizes import format_size, free_memory
 from kvpass.upstream.torch_private import IGNORED_BY_DDP
+from kvpass.weights.activation_stats import input_squares
 from kvpass.weights.matrices import Matrix, matrices_of, swap_parameters
 from kvpass.weights.origin import Origin
 from kvpass.weights.packed_store import packed_matrices
 from kvpass.weights.packed_tensor import PackedTensor, file_matrix_of, format_of
-from kvpass.weights.probe import input_squares
 from kvpass.weights.read_only import contents_of, unpacked
 from kvpass.weights.rounding import FORMATS, round_into
 

@@ -47,13 +47,13 @@ def sharing_tensors(model: PreTrainedModel) -> PreTrainedModel:
     left_out = {id(value): None for value in unwanted if not isinstance(value, int)}
     tensors = named_tensors(model)
     shared = {id(tensor): tensor for tensor in tensors.values()} | on_main_device(model, tensors)
-    twin = _deep_copy(model, shared | left_out)
+    replica = _deep_copy(model, shared | left_out)
     for name in state:
-        delattr(twin, name)
-    for module, copied in zip(model.modules(), twin.modules(), strict=True):
+        delattr(replica, name)
+    for module, copied in zip(model.modules(), replica.modules(), strict=True):
         for name in wrappers_of(module):
             vars(copied).pop(name, None)
-    return twin
+    return replica
 
 
 def _deep_copy(model: PreTrainedModel, memo: dict[int, Any]) -> PreTrainedModel:

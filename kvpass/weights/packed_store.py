@@ -30,7 +30,7 @@ from kvpass.weights.scratch_file import ALIGNMENT, aligned_offsets, scratch_file
 from kvpass.weights.weight_file import WeightFile
 
 FORMAT_VERSION = 1
-MOST_BYTES = 64 << 30  # of all the files
+MAX_BYTES = 64 << 30  # of all the files
 _TRAILER = 256
 _log = logging.getLogger(__name__)
 
@@ -145,9 +145,9 @@ def _store(path: Path, parts: Iterable[memoryview], size: int) -> None:
         yield _trailer(path, state.hexdigest())
 
     try:
-        if size > min(MOST_BYTES, shutil.disk_usage(home.made(path.parent)).free // 2):
+        if size > min(MAX_BYTES, shutil.disk_usage(home.made(path.parent)).free // 2):
             raise OSError(f"they would take {format_size(size)}, which is too much of the disk")
-        home.store(path, with_trailer(), most_bytes=MOST_BYTES)
+        home.store(path, with_trailer(), most_bytes=MAX_BYTES)
     except OSError as error:
         _log.warning(
             "kvpass could not store the packed weights, so the next process will pack again: %s", error

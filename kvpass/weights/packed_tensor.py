@@ -21,7 +21,7 @@ from kvpass.weights.file_matrix import FileMatrix
 from kvpass.weights.read_only import ReadOnlyTensor, contents_of, refuse_write, unpacked
 
 aten = torch.ops.aten
-_of_thread = threading.local()
+_thread_local = threading.local()
 # A matrix of floats is stored so where the model's dtype is another, and it would grow or be rounded.
 Stored = PackedMatrix | Tensor | FileMatrix
 
@@ -109,7 +109,7 @@ class PackedTensor(ReadOnlyTensor):
     @classmethod
     def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if op in _WITHOUT_UNPACKING and (result := _WITHOUT_UNPACKING[op](*args, **kwargs)) is not None:
+        if op in _PACKED_OPS and (result := _PACKED_OPS[op](*args, **kwargs)) is not None:
             return result
         return super().__torch_dispatch__(op, types, args, kwargs)
 
@@ -174,10 +174,10 @@ def place_of(tensor: Tensor) -> object:
 
 def _scratch(size: int, device: torch.device) -> Tensor:
     """One a thread. Made afresh between a model's small tensors, these fragment the heap by gigabytes."""
-    kept = getattr(_of_thread, "scratch", None)
+    kept = getattr(_thread_local, "scratch", None)
     if kept is None or len(kept) < size or kept.device != device:
         with torch.inference_mode(False):
-            kept = _of_thread.scratch = torch.empty(size, dtype=torch.float32, device=device)
+            kept = _thread_local.scratch = torch.empty(size, dtype=torch.float32, device=device)
     return kept[:size]
 
 
@@ -308,7 +308,7 @@ def grouped_mm(
     return out
 
 
-_WITHOUT_UNPACKING: dict[OpOverload, Callable[..., Tensor | bool | None]] = {
+_PACKED_OPS: dict[OpOverload, Callable[..., Tensor | bool | None]] = {
     aten.detach.default: _same,
     aten.alias.default: _same,
     aten.t.default: _permute,

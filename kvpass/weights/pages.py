@@ -25,7 +25,7 @@ def as_tensor(mapping: mmap.mmap, size: int) -> Tensor:
         return torch.frombuffer(mapping, dtype=torch.uint8, count=size)
 
 
-def give_back_free_pages() -> None:
+def trim_heap() -> None:
     """glibc keeps freed memory that lies between blocks in use. Other C libraries have no such call."""
     with contextlib.suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)

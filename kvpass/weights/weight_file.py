@@ -32,8 +32,8 @@ class WeightFile:
             self._direct = self._own(os.open(f"/proc/self/fd/{self._descriptor}", os.O_RDONLY | os.O_DIRECT))
         self._lock = forks.new_lock()
         try:
-            self._judged = self._status(), True  # the latest status, and whether the bytes were intact then
-            self.size = self._judged[0][0] if size is None else size
+            self._checked = self._status(), True  # the latest status, and whether the bytes were intact then
+            self.size = self._checked[0][0] if size is None else size
             self.digest = self._hash()
         except OSError as error:
             raise self._unreadable(error) from error
@@ -52,7 +52,7 @@ class WeightFile:
         """Fills these bytes, as far as the file reaches. Whole pages into whole pages are read fastest."""
         try:
             while True:
-                before = self._judged
+                before = self._checked
                 is_whole = self._fill(start, out)
                 if self._is_unchanged_since(before):
                     break
@@ -77,13 +77,13 @@ class WeightFile:
 
     def _is_unchanged_since(self, before: tuple[tuple[int, ...], bool]) -> bool:
         """False if the file was only touched, renamed or linked. Raises if it has other bytes."""
-        if self._status() != self._judged[0]:
+        if self._status() != self._checked[0]:
             with self._lock:
-                if (status := self._status()) != self._judged[0]:
-                    self._judged = status, self._hash() == self.digest
-        if not self._judged[1]:
+                if (status := self._status()) != self._checked[0]:
+                    self._checked = status, self._hash() == self.digest
+        if not self._checked[1]:
             raise self._changed()
-        return self._judged is before
+        return self._checked is before
 
     def _hash(self) -> str | None:
         state, memory = xxhash.xxh3_128(), np.empty(_HASHED_AT_ONCE, np.uint8)

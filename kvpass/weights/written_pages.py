@@ -21,7 +21,7 @@ from kvpass.weights.threads import on_threads
 
 _WAYS: tuple[type[MarkedPages | CopiedPages], ...] = (MarkedPages, CopiedPages)
 _MAPPED_AT_ONCE = 32 << 20
-_LEAST_BYTES = 256 << 10  # fewer are hashed as quickly
+_MIN_BYTES = 256 << 10  # fewer are hashed as quickly
 
 
 class PageWatch:
@@ -30,7 +30,7 @@ class PageWatch:
     def __init__(self, spans: Sequence[Span]) -> None:
         size = mmap.PAGESIZE
         whole = (Span(-(-start // size) * size, end // size * size) for start, end in spans)
-        wanted = [span for span in whole if span.end - span.start >= _LEAST_BYTES]
+        wanted = [span for span in whole if span.end - span.start >= _MIN_BYTES]
         self.spans: list[Span] = []
         self._files: dict[str, FileStamp] = {}
         self._is_written = False

@@ -12,7 +12,7 @@ import typer
 from transformers import AutoModelForCausalLM
 
 import kvpass
-from kvpass.cli import checks, main, measuring, output
+from kvpass.cli import bench_worker, checks, main, output
 from kvpass.cli.app import app
 from kvpass.kernels.sealed import BITS
 from kvpass.weights.rounding import FORMATS
@@ -184,14 +184,14 @@ def test_clear_removes_the_tokens_that_a_killed_writer_has_left(run, tmp_path):
 def test_verify_exits_with_its_verdict(run, folder, monkeypatch):
     [verdict] = run("verify", folder, "--max-new-tokens=3", "--json").results
     assert verdict["ok"]
-    monkeypatch.setitem(kvpass.quality.verification.MOST_WEIGHT_DIVERGENCE, "int8", 0)
+    monkeypatch.setitem(kvpass.quality.verification.MAX_WEIGHT_DIVERGENCE, "int8", 0)
     done = run("verify", folder, "--max-new-tokens=3", "--weights=int8", "-f-", stdin=b"A prompt")
     assert (done.status, "FAILED" in done.out, "'A prompt'" in done.out) == (1, True, True)
 
 
 @pytest.mark.filterwarnings("ignore::kvpass.FallbackWarning")
 def test_verify_and_bench_fail_for_a_model_that_falls_back(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("kvpass.cli.bench._measure", lambda _, job: measuring.measure(**job))
+    monkeypatch.setattr("kvpass.cli.bench._measure", lambda _, job: bench_worker.measure(**job))
     bloom = tiny.saved_for_chat(tmp_path / "bloom", "bloom")
     verified, measured = run("verify", bloom, "--max-new-tokens=2"), run("bench", bloom)
     assert verified.status == 1 and "FAILED (nothing ran on kvpass" in verified.out
@@ -199,7 +199,7 @@ def test_verify_and_bench_fail_for_a_model_that_falls_back(run, tmp_path, monkey
 
 
 def test_bench_takes_no_perplexity_from_the_original_code(run, folder, monkeypatch):
-    monkeypatch.setattr("kvpass.cli.bench._measure", lambda _, job: measuring.measure(**job))
+    monkeypatch.setattr("kvpass.cli.bench._measure", lambda _, job: bench_worker.measure(**job))
     trial = "--rounds=1", "--new-tokens=2", "--prompt-tokens=8"
     done = run("bench", folder, *trial, "--kv=int8", f"--cache-memory={3 * tiny.BLOCK_BYTES}")
     assert done.status == 1 and "Raise cache_memory" in done.err
@@ -250,7 +250,7 @@ def test_doctor_names_what_is_wrong_and_its_remedy(run, folder, tmp_path, monkey
 @pytest.mark.parametrize("in_process", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_bench_measures_both_sides_and_draws_them(run, folder, tmp_path, monkeypatch, in_process):
     if in_process:
-        monkeypatch.setattr("kvpass.cli.bench._measure", lambda _, job: measuring.measure(**job))
+        monkeypatch.setattr("kvpass.cli.bench._measure", lambda _, job: bench_worker.measure(**job))
     command = "bench", folder, "--rounds=1", "--new-tokens=4", "--perplexity-tokens=200"
     [result] = run(*command, "--kv=int2", "--json", "--plot", tmp_path / "bench.png").results
     ours, theirs = result["kvpass"], result["transformers"]

@@ -101,7 +101,7 @@ def test_a_folder_that_cannot_be_written_costs_only_time(captures, caplog):
 
 
 def test_old_plans_are_evicted_and_other_files_left_alone(captures, monkeypatch):
-    monkeypatch.setattr(plan_cache, "MOST_PLANS", 2)
+    monkeypatch.setattr(plan_cache, "MAX_PLANS", 2)
     plan = compile_model(tiny.model(), "generic").plan
     shutil.move(only_file(), plan_cache.folder() / "notes.txt")
     for age, name in enumerate("abc"):

@@ -20,7 +20,7 @@ from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
 from kvpass.kernels.triton.digest import digest
 from kvpass.kernels.triton.program import TritonProgram
 from kvpass.kernels.triton.target import Target
-from kvpass.weights.checkpoints.gguf_blocks import BLOCK_TYPES
+from kvpass.weights.checkpoints.gguf.blocks import BLOCK_TYPES
 from kvpass.weights.rounding import FORMATS
 
 WIDTH, ROWS = 2048, 512

@@ -3,12 +3,12 @@ import importlib.metadata
 import pytest
 
 import kvpass
-from kvpass.upstream.versions import LEAST_TRANSFORMERS
+from kvpass.upstream.versions import MIN_TRANSFORMERS
 
 
 def test_the_version_that_is_checked_is_the_one_that_is_required():
     [wanted] = (line for line in importlib.metadata.requires("kvpass") if line.startswith("transformers"))
-    assert f">={LEAST_TRANSFORMERS}" in wanted
+    assert f">={MIN_TRANSFORMERS}" in wanted
 
 
 @pytest.mark.parametrize("installed", ["4.57.1", "5.2.0", "5.16.1.dev0"])

@@ -28,13 +28,13 @@ from torch import Tensor, nn
 
 from kvpass.compiler.capture.call_trace import Calls, is_library, package_of
 from kvpass.kernels.cpu.extension import native
-from kvpass.upstream.accelerate_private import NOTES
+from kvpass.upstream.accelerate_private import ACCELERATE_STATE
 from kvpass.upstream.torch_private import global_forward_hooks
 from kvpass.upstream.transformers_private import GENERATION_STATE
 from kvpass.weights.read_only import ReadOnlyTensor
 from kvpass.weights.watch import Watch
 
-_UNREAD = GENERATION_STATE | NOTES
+_UNREAD = GENERATION_STATE | ACCELERATE_STATE
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device})
 _OPAQUE = (CodeType, FrameType, GetSetDescriptorType, logging.Logger, threading.Thread)
 _COLLECTIONS = (dict, list, set, deque)
@@ -49,7 +49,7 @@ class Guards:
         """`weights` are watched by the caller."""
         self._model = model
         self._found = found = _Reachable(calls, [model, vars(model), *weights])
-        own = found.worth_entering(self._own_attributes())
+        own = found.worth_visiting(self._own_attributes())
         found.visit([type(model), Tensor, *own, *chain(*map(_attributes_of, weights))])
         self._watch = Watch(found.tensors)
         self._objects, self._sizes = self._current()
@@ -118,13 +118,13 @@ class _Reachable:
                 self._enter(value, type(value))
         self.entries = [(namespace, list(names)) for namespace, names in self._named.values()]
 
-    def worth_entering(self, attributes: dict[str, Any]) -> list[Any]:
+    def worth_visiting(self, attributes: dict[str, Any]) -> list[Any]:
         """Not what is large, or held weakly, under a name that no code has spelt or begun."""
         return [
             value
             for name, value in attributes.items()
             if type(value) not in _PLAIN
-            and (name in self._names or not _is_bulky(value) or str(name).startswith(self._prefixes))
+            and (name in self._names or not _is_large(value) or str(name).startswith(self._prefixes))
         ]
 
     def _enter(self, value: Any, kind: type) -> None:
@@ -167,7 +167,7 @@ class _Reachable:
             self._seen[id(attributes)] = attributes
             for kept in (self.holders, self.collections, self.dicts):
                 kept.append(attributes)
-            self._pending += self.worth_entering(attributes)
+            self._pending += self.worth_visiting(attributes)
 
     def _enter_function(self, function: FunctionType) -> None:
         if id(function.__code__) in self._ran:
@@ -187,7 +187,7 @@ class _Reachable:
             # Many keep tables that no forward pass reads.
             self._pending += (v for name, v in namespace.items() if callable(v) or name in self._names)
         else:
-            self._pending += self.worth_entering(namespace)
+            self._pending += self.worth_visiting(namespace)
 
     def _hold(self, value: Any) -> None:
         self.holders.append(value)
@@ -255,7 +255,7 @@ def _attributes_of(tensor: Tensor) -> list[dict[str, Any]]:
     return [] if issubclass(type(tensor), ReadOnlyTensor) else [vars(tensor)]
 
 
-def _is_bulky(value: Any) -> bool:
+def _is_large(value: Any) -> bool:
     kind = type(value)
     if issubclass(kind, np.ndarray):
         return bool(value.size > _FEW)

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from kvpass.compiler.capture.decompositions import DECOMPOSITIONS
-from kvpass.compiler.capture.dry_products import PRODUCTS, dry
+from kvpass.compiler.capture.fake_matmuls import MATMULS, fake_result
 from kvpass.compiler.capture.tape import ByTensor, Tape, Value, depends_of, shape_of
 from kvpass.compiler.capture.views import View, is_clamped
 from kvpass.errors import Unsupported
@@ -28,7 +28,7 @@ from kvpass.upstream.torch_private import OpOverload, TorchDispatchMode, is_comp
 from kvpass.weights.packed_tensor import place_of
 from kvpass.weights.watch import can_be_watched
 
-_LARGEST_LITERAL = 1 << 16
+_MAX_LITERAL = 1 << 16
 
 
 class Recorder(TorchDispatchMode):
@@ -56,7 +56,7 @@ class Recorder(TorchDispatchMode):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with _NoEscape(self), self:
+        with _EscapeGuard(self), self:
             yield
 
     @contextmanager
@@ -95,15 +95,15 @@ class Recorder(TorchDispatchMode):
                 number = op(*args)
                 self._tape.add(None, constants.guard, x=self._value_of(args[0]), expected=number)
                 return number
-            return self._record(op, _repeatable_form(op), args, kwargs)
+            return self._record(op, _functional_form(op), args, kwargs)
         finally:
             self.is_paused = False
 
     def _record(self, op: Callable[..., Any], target: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         inputs, named = map_aggregate((args, kwargs), self._value_of)
         # The model's Python code may branch on any value but those that follow from the tokens.
-        is_dry = op in PRODUCTS and depends_of((*inputs, *named.values())) == Depends.TOKENS
-        result = dry(op, args, kwargs) if is_dry else op(*args, **kwargs)
+        is_fake = op in MATMULS and depends_of((*inputs, *named.values())) == Depends.TOKENS
+        result = fake_result(op, args, kwargs) if is_fake else op(*args, **kwargs)
         if op is aten.copy_.default and args[0].dtype == args[1].dtype:
             target, inputs, named = aten.expand.default, (inputs[1], list(result.shape)), {}
         value = self._tape.add(map_aggregate(result, shape_of), target, *inputs, **named)
@@ -149,7 +149,7 @@ class Recorder(TorchDispatchMode):
                 raise Unsupported("the model uses a tensor that is sparse, or of another library's class")
             if id(tensor) in self._names:
                 value = self._tape.add_input(self._names[id(tensor)], tensor, Depends.WEIGHTS)
-            elif tensor.numel() <= _LARGEST_LITERAL:
+            elif tensor.numel() <= _MAX_LITERAL:
                 value = self._tape.add_literal(tensor)
             else:
                 raise Unsupported("the model uses a large tensor that is none of its parameters or buffers")
@@ -163,7 +163,7 @@ class Recorder(TorchDispatchMode):
         return value
 
 
-class _NoEscape(TorchFunctionMode):
+class _EscapeGuard(TorchFunctionMode):
     """Refuses the ways of reading a tensor that no dispatch mode sees."""
 
     def __init__(self, recorder: Recorder) -> None:
@@ -179,8 +179,8 @@ class _NoEscape(TorchFunctionMode):
 
 
 @functools.cache
-def _repeatable_form(op: OpOverload) -> OpOverload:
-    """The op itself, or its twin that writes to nothing."""
+def _functional_form(op: OpOverload) -> OpOverload:
+    """The op itself, or its overload that writes to nothing."""
     if "scaled_dot_product" in op.__name__:
         raise Unsupported("its attention does not go through transformers' AttentionInterface")
     # Before the op runs, so that capturing never draws from the user's generator.

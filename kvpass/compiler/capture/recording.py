@@ -33,23 +33,23 @@ def record(model: PreTrainedModel, tokens: int = _TOKENS) -> Tape:
     if "position_ids" not in inspect.signature(model.forward).parameters:
         raise Unsupported("its forward takes no position_ids")
     # Models built from one config object share it, so the attention is switched on a copy.
-    twin = sharing_tensors(model)
-    for config in configs_of(twin):
+    replica = sharing_tensors(model)
+    for config in configs_of(replica):
         set_attention_implementation(config, IMPLEMENTATION)
         set_experts_implementation(config, IMPLEMENTATION)
 
-    recorder = Recorder(named_tensors(twin), tokens)
+    recorder = Recorder(named_tensors(replica), tokens)
     with torch.inference_mode(False), torch.no_grad():
         token_ids = torch.ones(1, tokens, dtype=torch.long, device=model.device)
         positions = torch.arange(tokens, device=model.device)[None]
         recorder.add_input("token_ids", token_ids, Depends.TOKENS)
         recorder.add_input("positions", positions, Depends.POSITION)
-        for name, module in twin.named_modules():
+        for name, module in replica.named_modules():
             module.register_forward_pre_hook(lambda *_, name=name: recorder.modules.append(name))
             module.register_forward_hook(recorder.leave_module)
-        _mark_embeddings(twin, recorder, tokens)
+        _mark_embeddings(replica, recorder, tokens)
         with capturing(recorder, attention_implementation(model.config)):
-            logits = plain_forward(twin, token_ids, positions, use_cache=False).logits
+            logits = plain_forward(replica, token_ids, positions, use_cache=False).logits
         tape = recorder.finish(logits)
     _check_layers(model, attention_layers(tape))
     return tape

@@ -11,11 +11,11 @@ from transformers import PreTrainedModel
 from kvpass.compiler.capture.call_trace import collecting_calls
 from kvpass.compiler.capture.recording import attention_layers
 from kvpass.compiler.capture.tape import Tape
+from kvpass.compiler.self_check.check_cache import cached_check
 from kvpass.compiler.self_check.original import Original, Text
 from kvpass.compiler.self_check.patches import check_patches
 from kvpass.compiler.self_check.plan_on_torch import run_plan
-from kvpass.compiler.self_check.verdicts import remembered
-from kvpass.compiler.self_check.widening import Widening
+from kvpass.compiler.self_check.upcast import UpcastMode
 from kvpass.errors import Unsupported
 from kvpass.kernels.plan import Plan
 from kvpass.kernels.plan_text import to_text
@@ -49,7 +49,7 @@ class SelfCheck:
         self._short = self._texts[0].first(_SHORT)
         # Capture never runs the model's own attention, cache or `generate`, which may have been patched too.
         with collecting_calls() as calls:
-            self.original_ops = self._original.digest_of_ops(decoder.plan, self._texts[0], self._short)
+            self.original_ops = self._original.hash_ops(decoder.plan, self._texts[0], self._short)
         check_patches(model, decoder, calls, self._short, ends[0])
 
     def run(self, plan: Plan, tape: Tape, signature: str, ranks: Ranks) -> None:
@@ -57,13 +57,13 @@ class SelfCheck:
         _check_windows(plan, tape)
         decoder = self._decoder
         subject = [signature.encode(), self.original_ops.encode(), to_text(plan)]
-        blank = bytes(_is_blank(decoder.tensors[name]) for name in plan.weights)
+        blank = bytes(_is_constant(decoder.tensors[name]) for name in plan.weights)
         check_plan = functools.partial(self._check_plan, plan)
-        decoder.matches_own_cache = remembered(check_plan, [*subject, blank], ranks)
+        decoder.matches_own_cache = cached_check(check_plan, [*subject, blank], ranks)
         # The kernels always run. Only the original's answer to the very same logits is spared.
         logits = self._kernel_logits(self._short)
         check_kernels = functools.partial(self._check_kernels, logits)
-        remembered(check_kernels, [*subject, logits.cpu().numpy().tobytes()], ranks)
+        cached_check(check_kernels, [*subject, logits.cpu().numpy().tobytes()], ranks)
 
     def _check_plan(self, plan: Plan) -> bool:
         """Returns whether the plan's KV is what the model's own cache would hold."""
@@ -78,7 +78,7 @@ class SelfCheck:
         wanted = range(max(1, min(short - 2, count - _ROWS)), count)
         rows = sorted({*wanted[-_ROWS:], short - 2, short - 1})
         tries_generate = self._original.prepares_own_inputs and text is self._texts[0]
-        with torch.inference_mode(), Widening(dtype):
+        with torch.inference_mode(), UpcastMode(dtype):
             ours = run_plan(plan, self._decoder.tensors, self._model.device, text, rows)
             generated = self._original.generated_logits(self._short) if tries_generate else None
             theirs = self._original.prefill_and_decode(text, len(wanted[-_ROWS:]))
@@ -87,7 +87,7 @@ class SelfCheck:
         at = rows.index(short - 2)
         if generated is not None and not _logits_agree(ours.logits[at : at + 2], generated, _PLAN_TOLERANCE):
             raise Unsupported("its generate gives forward other inputs than the tokens and their positions")
-        return _hold_the_same(ours.kv, theirs.kv)
+        return _kv_agrees(ours.kv, theirs.kv)
 
     def _check_kernels(self, logits: Tensor) -> bool:
         parameters = list(self._model.parameters())
@@ -97,7 +97,7 @@ class SelfCheck:
         for shift in range(_TEXTS_IF_ROUTED if is_routed else 1):
             tokens = [(token + shift) % self._decoder.vocabulary for token in self._short.tokens]
             text = self._short._replace(tokens=tokens)
-            with torch.inference_mode(), Widening(torch.float32):
+            with torch.inference_mode(), UpcastMode(torch.float32):
                 expected, _ = Original(self._model).forward(text, len(tokens) - 1)
             if _logits_agree(self._kernel_logits(text) if shift else logits, expected, tolerance):
                 return True
@@ -135,7 +135,7 @@ def _check_windows(plan: Plan, tape: Tape) -> None:
         raise Unsupported("the compiled model's attention differs from the original's in the self-check")
 
 
-def _is_blank(weight: Tensor) -> bool:
+def _is_constant(weight: Tensor) -> bool:
     """As a new adapter's zeros are. Such values can hide a fault, so trained ones are checked again."""
     if isinstance(weight, PackedTensor) or not weight.numel():
         return False
@@ -151,7 +151,7 @@ def _logits_agree(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
     return _is_close((actual - middle)[usable], (expected - middle)[usable], tolerance)
 
 
-def _hold_the_same(ours: list[tuple[Any, Any]], theirs: list[tuple[Any, Any]]) -> bool:
+def _kv_agrees(ours: list[tuple[Any, Any]], theirs: list[tuple[Any, Any]]) -> bool:
     # Some models cache a compressed form, or let layers share one entry.
     return len(ours) == len(theirs) and all(
         cached is not None and _is_close(own[:, -1:], cached[:, -1:], _KERNEL_TOLERANCE[torch.float32])

@@ -11,7 +11,7 @@ from torch.fx.node import map_aggregate
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from kvpass.compiler.capture.call_trace import traced
-from kvpass.compiler.capture.dry_products import PRODUCTS, dry
+from kvpass.compiler.capture.fake_matmuls import MATMULS, fake_result
 from kvpass.compiler.capture.recording import plain_forward
 from kvpass.compiler.capture.tape import ByTensor
 from kvpass.kernels.plan import Plan
@@ -40,7 +40,7 @@ class Outputs(NamedTuple):
 
 
 class Original:
-    """A twin by default, as a forward pass may leave state behind."""
+    """A replica by default, as a forward pass may leave state behind."""
 
     def __init__(self, model: PreTrainedModel, copies: bool = True) -> None:
         self._model = sharing_tensors(model) if copies else model
@@ -49,7 +49,7 @@ class Original:
             set_attention_implementation(config, "eager")
 
     @staticmethod
-    def can_be_itself(model: PreTrainedModel) -> bool:
+    def can_run_uncopied(model: PreTrainedModel) -> bool:
         return not _of_fused_attention(model) and not any(map(wrappers_of, model.modules()))
 
     def forward(self, text: Text, rows: int, cache: Any = None, batch: int = 1) -> tuple[Tensor, Any]:
@@ -89,7 +89,7 @@ class Original:
         )
         return torch.cat(output.logits)
 
-    def digest_of_ops(self, plan: Plan, text: Text, generated: Text | None = None) -> str:
+    def hash_ops(self, plan: Plan, text: Text, generated: Text | None = None) -> str:
         """Of those that the two methods above would call. It multiplies by no weight."""
         tensors = named_tensors(self._model)
         weights = {name: tensors[name] for name in plan.weights if name in tensors}
@@ -119,7 +119,7 @@ class _OpLog(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.ops.append((op.name(), map_aggregate((args, kwargs), self._described)))
-        result = dry(op, args, kwargs or {}) if op in PRODUCTS else op(*args, **kwargs or {})
+        result = fake_result(op, args, kwargs or {}) if op in MATMULS else op(*args, **kwargs or {})
         for tensor in result if isinstance(result, list | tuple) else [result]:
             if isinstance(tensor, Tensor):
                 self._names[tensor] = len(self.ops)

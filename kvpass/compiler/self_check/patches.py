@@ -12,7 +12,7 @@ from kvpass.errors import Unsupported
 from kvpass.runtime.decoder import Decoder
 
 # A long recording's tokens, and the values in its widest activation.
-_MOST_TOKENS, _MOST_VALUES = 2100, 1 << 25
+_MAX_TOKENS, _MAX_VALUES = 2100, 1 << 25
 
 
 def check_patches(model: PreTrainedModel, decoder: Decoder, calls: Calls, text: Text, longest: int) -> None:
@@ -28,12 +28,12 @@ def check_patches(model: PreTrainedModel, decoder: Decoder, calls: Calls, text: 
         if key not in captured and (module := namespace.get("__name__")) not in own:
             place = "its attention, its cache or its generate"
             raise Unsupported(f"{module}.{code.co_name} is patched into {place}")
-    if Original.can_be_itself(model):
-        itself, twin = Original(model, copies=False), Original(model)
-        if itself.digest_of_ops(decoder.plan, text) != twin.digest_of_ops(decoder.plan, text):
+    if Original.can_run_uncopied(model):
+        itself, replica = Original(model, copies=False), Original(model)
+        if itself.hash_ops(decoder.plan, text) != replica.hash_ops(decoder.plan, text):
             raise Unsupported("a patch picks out some of its modules by their identity")
     with traced():
-        long = record(model, min(longest, _MOST_TOKENS, _MOST_VALUES // decoder.vocabulary))
+        long = record(model, min(longest, _MAX_TOKENS, _MAX_VALUES // decoder.vocabulary))
     if _outline(long) != _outline(tape):
         raise Unsupported("its code computes otherwise when it is given more tokens at once")
 

@@ -12,7 +12,7 @@ from kvpass.hf.kv_cache.layer import KV, BlockLayer
 from kvpass.kernels.sealed import BITS
 from kvpass.options import Options
 
-_MOST_LAYERS = 4096
+_MAX_LAYERS = 4096
 
 
 class KVCache(Cache):
@@ -35,7 +35,7 @@ class KVCache(Cache):
         layers, self.max_length, self.kv_heads, self.head_size = (
             None if size is None else _whole_number(name, size, least=1) for name, size in sizes.items()
         )
-        _whole_number("layers", layers or 1, least=1, most=_MOST_LAYERS)
+        _whole_number("layers", layers or 1, least=1, most=_MAX_LAYERS)
         self.kv = Options(kv=kv).kv
         make_layer = functools.partial(BlockLayer, BITS[kv] if kv else 0, self.max_length)
         if layers is None:
@@ -98,9 +98,9 @@ class KVCache(Cache):
 
     def clone(self) -> "KVCache":
         """An independent cache. It copies no tensor."""
-        twin = copy.copy(self)
-        twin.layers = [copy.copy(layer) for layer in self.layers]
-        return twin
+        replica = copy.copy(self)
+        replica.layers = [copy.copy(layer) for layer in self.layers]
+        return replica
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
@@ -112,7 +112,7 @@ class KVCache(Cache):
 
     def _layer(self, index: int) -> BlockLayer:
         grows = self.layer_class_to_replicate is not None
-        index = _whole_number("layer", index, most=_MOST_LAYERS - 1 if grows else len(self) - 1)
+        index = _whole_number("layer", index, most=_MAX_LAYERS - 1 if grows else len(self) - 1)
         self.layers += [self.layer_class_to_replicate() for _ in range(index + 1 - len(self))]
         return self.layers[index]
 

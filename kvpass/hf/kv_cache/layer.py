@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
 from kvpass.errors import KVPassError
-from kvpass.hf.kv_cache import tickets
+from kvpass.hf.kv_cache import handles
 from kvpass.kernels.sealed import SealedFormat
 from kvpass.kernels.step import BLOCK_SIZE, blocks_for
 
@@ -45,31 +45,31 @@ class BlockLayer(CacheLayerMixin):
 
     def reset(self) -> None:
         self._length = 0
-        self._ticket: Tensor | None = None  # for its contents
+        self._handle: Tensor | None = None  # for its contents
 
     def __getstate__(self) -> dict[str, Any]:
         state = vars(self) | {"_blocks": self._blocks, "_empty": self._empty}
-        return {name: value for name, value in state.items() if name != "_ticket"}
+        return {name: value for name, value in state.items() if name != "_handle"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._bits, self._max_length, self._length = state["_bits"], state["_max_length"], state["_length"]
-        self._ticket = state["_empty"] and tickets.issue(_Contents(state["_blocks"], state["_empty"]))
+        self._handle = state["_empty"] and handles.wrap(_Contents(state["_blocks"], state["_empty"]))
 
     @property
     def is_initialized(self) -> bool:
-        return self._ticket is not None
+        return self._handle is not None
 
     @property
     def _blocks(self) -> list[KV | Tensor]:
-        return [] if self._ticket is None else tickets.redeem(self._ticket).blocks
+        return [] if self._handle is None else handles.unwrap(self._handle).blocks
 
     @_blocks.setter
     def _blocks(self, blocks: list[KV | Tensor]) -> None:
-        self._ticket = tickets.issue(_Contents(blocks, self._empty))
+        self._handle = handles.wrap(_Contents(blocks, self._empty))
 
     @property
     def _empty(self) -> Any:  # a KV, once it is initialised
-        return None if self._ticket is None else tickets.redeem(self._ticket).empty
+        return None if self._handle is None else handles.unwrap(self._handle).empty
 
     @property
     def keys(self) -> Tensor | None:
@@ -85,7 +85,7 @@ class BlockLayer(CacheLayerMixin):
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         empty = KV(*(x.new_empty(*x.shape[:2], 0, x.shape[3]) for x in (key_states, value_states)))
-        self._ticket = tickets.issue(_Contents([], empty))
+        self._handle = handles.wrap(_Contents([], empty))
 
     def get_seq_length(self) -> int:
         return self._length
@@ -104,7 +104,7 @@ class BlockLayer(CacheLayerMixin):
         if key_states.requires_grad or value_states.requires_grad:
             return torch.compiler.disable(self._append)(KV(key_states, value_states))
         settings = self._length, self._bits, self._max_length
-        keys, values, self._ticket = _append_in_a_graph(key_states, value_states, self._ticket, *settings)
+        keys, values, self._handle = _append_in_a_graph(key_states, value_states, self._handle, *settings)
         self._length += key_states.shape[2]
         return keys, values
 
@@ -115,11 +115,11 @@ class BlockLayer(CacheLayerMixin):
 
     def read(self, length: int | None = None) -> KV:
         length = self._length if length is None else length
-        return KV.join(*self._opened(self._blocks[: blocks_for(length)])).part(0, length)
+        return KV.join(*self._unsealed(self._blocks[: blocks_for(length)])).part(0, length)
 
     def read_with(self, new: KV) -> KV:
         self._check(new)
-        earlier = self._opened(self._blocks) if self._empty else []
+        earlier = self._unsealed(self._blocks) if self._empty else []
         return KV.join(*(block.like(new) for block in earlier), new)
 
     def write(self, position: int, new: KV) -> None:
@@ -135,7 +135,7 @@ class BlockLayer(CacheLayerMixin):
             return
         first, offset = divmod(position, BLOCK_SIZE)
         last = blocks_for(position + count)
-        old = KV.join(*self._opened(self._blocks[first:last]))
+        old = KV.join(*self._unsealed(self._blocks[first:last]))
         run = KV.join(old.part(0, offset), new.like(self._empty), old.part(offset + count))
         parts = (run.part(i * BLOCK_SIZE, (i + 1) * BLOCK_SIZE) for i in range(last - first))
         blocks = [self._stored(index, part) for index, part in enumerate(parts, first)]
@@ -145,7 +145,7 @@ class BlockLayer(CacheLayerMixin):
     def truncate(self, length: int) -> None:
         if length < self._length:
             full, rest = divmod(length, BLOCK_SIZE)
-            reopened = [KV.join(self._opened([self._blocks[full]])[-1].part(0, rest))] if rest else []
+            reopened = [KV.join(self._unsealed([self._blocks[full]])[-1].part(0, rest))] if rest else []
             self._blocks, self._length = [*self._blocks[:full], *reopened], length
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -167,14 +167,14 @@ class BlockLayer(CacheLayerMixin):
     def _change_rows(self, change: Callable[[Tensor], Tensor]) -> None:
         if self._empty:
             blocks = [KV(*map(change, b)) if isinstance(b, KV) else change(b) for b in self._blocks]
-            self._ticket = tickets.issue(_Contents(blocks, KV(*map(change, self._empty))))
+            self._handle = handles.wrap(_Contents(blocks, KV(*map(change, self._empty))))
 
     def _stored(self, index: int, block: KV) -> KV | Tensor:
         if self._bits and index > 0 and block.keys.shape[2] == BLOCK_SIZE:
             return _format_of(self._bits, block).seal(block.keys.detach(), block.values.detach())
         return KV.join(block)  # a copy, or it would keep the whole run alive
 
-    def _opened(self, blocks: list[KV | Tensor]) -> list[KV]:
+    def _unsealed(self, blocks: list[KV | Tensor]) -> list[KV]:
         """A run of blocks as dense pieces, after an empty one. The sealed ones always lie together."""
         pieces = [block for block in blocks if isinstance(block, KV)]
         if sealed := [block for block in blocks if isinstance(block, Tensor)]:
@@ -195,21 +195,21 @@ class BlockLayer(CacheLayerMixin):
 
 @torch.library.custom_op("kvpass::append_to_cache", mutates_args=())
 def _append_in_a_graph(
-    keys: Tensor, values: Tensor, ticket: Tensor | None, length: int, bits: int, max_length: int | None
+    keys: Tensor, values: Tensor, handle: Tensor | None, length: int, bits: int, max_length: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """One op to `torch.compile`, whatever blocks there are. It returns a ticket for the new ones."""
+    """One op to `torch.compile`, whatever blocks there are. It returns a handle for the new ones."""
     layer = BlockLayer(bits, max_length)
-    layer._ticket, layer._length = ticket, length
+    layer._handle, layer._length = handle, length
     joined = layer._append(KV(keys, values))
-    assert layer._ticket is not None
-    # Issued again, as an op may not return its input, and with no new tokens that is what the layer holds.
-    return joined.keys.contiguous(), joined.values.contiguous(), tickets.issue(tickets.redeem(layer._ticket))
+    assert layer._handle is not None
+    # Wrapped again, as an op may not return its input, and with no new tokens that is what the layer holds.
+    return joined.keys.contiguous(), joined.values.contiguous(), handles.wrap(handles.unwrap(layer._handle))
 
 
 @_append_in_a_graph.register_fake
-def _(keys: Tensor, values: Tensor, ticket: Tensor | None, length: int, *_: Any) -> tuple[Tensor, ...]:
+def _(keys: Tensor, values: Tensor, handle: Tensor | None, length: int, *_: Any) -> tuple[Tensor, ...]:
     joined = (x.new_empty(*x.shape[:2], length + x.shape[2], x.shape[3]) for x in (keys, values))
-    return *joined, tickets.blank()
+    return *joined, handles.empty()
 
 
 def _format_of(bits: int, like: KV) -> SealedFormat:

@@ -9,24 +9,24 @@ import numpy as np
 
 # What a reply is taken to cost, and the shortest common beginning that is worth keeping, in characters.
 _REPLY, _WORTH_SHARING = 128, 16
-# Texts that could stay together are parted only if the slowest rank then needs this share of its time.
-_WORTH_PARTING = 0.8
+# Texts that could stay together are split only if the slowest rank then needs this share of its time.
+_WORTH_SPLITTING = 0.8
 
 
-def share_out(texts: Sequence[str], ranks: int) -> list[list[int]]:
+def partition(texts: Sequence[str], ranks: int) -> list[list[int]]:
     """Each rank's indices, in an order in which texts that begin alike follow one another."""
     order = sorted(range(len(texts)), key=texts.__getitem__)
     tree = _PrefixTree([texts[index] for index in order])
     groups = tree.groups(most_cost=tree.cost([range(len(texts))]) / ranks) if texts else []
-    shares = tree.dealt(groups, ranks)
+    shares = tree.assign(groups, ranks)
     for _ in range(ranks):
         slowest = max(shares, key=tree.cost)
         if not (divisible := [group for group in slowest if len(group) > 1]):
             break
         largest = max(divisible, key=lambda group: tree.cost([group]))
         groups = [*(group for group in groups if group != largest), *tree.halves(largest)]
-        finer = tree.dealt(groups, ranks)
-        if max(map(tree.cost, finer)) <= _WORTH_PARTING * max(map(tree.cost, shares)):
+        finer = tree.assign(groups, ranks)
+        if max(map(tree.cost, finer)) <= _WORTH_SPLITTING * max(map(tree.cost, shares)):
             shares = finer
         else:
             break
@@ -61,13 +61,13 @@ class _PrefixTree:
         return found
 
     def halves(self, group: range) -> list[range]:
-        """Parted where least is shared, and as near the middle as that allows."""
+        """Split where least is shared, and as near the middle as that allows."""
         first = group.start + 1
         cuts = first + np.flatnonzero(self._common[first : group.stop] == self._shared(group))
         cut = int(cuts[np.abs(2 * cuts - group.start - group.stop).argmin()])
         return [range(group.start, cut), range(cut, group.stop)]
 
-    def dealt(self, groups: list[range], ranks: int) -> list[list[range]]:
+    def assign(self, groups: list[range], ranks: int) -> list[list[range]]:
         """The largest first, each to the rank that has least."""
         shares: list[list[range]] = [[] for _ in range(ranks)]
         loads = [(0, rank) for rank in range(ranks)]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kvpass.errors import KVPassError
-from kvpass.runtime.parallel.balance import share_out
+from kvpass.runtime.parallel.balance import partition
 from kvpass.runtime.parallel.process_group import launched_ranks
 
 AnyPrompt = TypeVar("AnyPrompt")
@@ -25,7 +25,7 @@ def split_prompts(prompts: Sequence[Any], ranks: int) -> list[list[int]]:
     """
     if type(ranks) is not int or ranks < 1:
         raise KVPassError(f"ranks={ranks!r} is not a number of processes. Give a whole number from 1.")
-    return share_out(_as_texts(prompts), ranks)
+    return partition(_as_texts(prompts), ranks)
 
 
 def map_prompts(
@@ -38,7 +38,7 @@ def map_prompts(
     """
     ranks = launched_ranks()
     with ranks.together("sharing prompts"):
-        shares = share_out(texts := _as_texts(prompts), ranks.count)
+        shares = partition(texts := _as_texts(prompts), ranks.count)
         if not ranks.agree("sharing prompts", texts):
             raise KVPassError("The ranks have different prompts. Give each of them the whole list.")
         listed = list(prompts)
@@ -52,7 +52,7 @@ def map_prompts(
         gathered = ranks.exchange("gathering results", np.frombuffer(encoded, np.int64).tolist())
     results: dict[int, Any] = {}
     for share, words in zip(shares, gathered, strict=True):
-        results.update(zip(share, json.loads(np.array(words).tobytes(), object_hook=_rebuilt), strict=True))
+        results.update(zip(share, json.loads(np.array(words).tobytes(), object_hook=_from_json), strict=True))
     return [results[index] for index in range(len(prompts))]
 
 
@@ -103,7 +103,7 @@ def _as_json(value: Any) -> Any:
     )
 
 
-def _rebuilt(tagged: dict[str, Any]) -> Any:
+def _from_json(tagged: dict[str, Any]) -> Any:
     [(kind, contents)] = tagged.items()
     if kind != "tensor":
         return dict(contents) if kind == "dict" else tuple(contents)

@@ -20,7 +20,7 @@ from kvpass.system import forks
 # Most exchanges fit one message: a topic, the number of values, and this many of them.
 _FRAME = 132
 # A rank may be hours behind with its prompts. One that has died is noticed by its closed connection.
-_PATIENCE = timedelta(days=7)
+_TIMEOUT = timedelta(days=7)
 _FAILED, _FINISHED = "raising an error", "finishing"
 
 
@@ -29,11 +29,11 @@ def launched_ranks() -> Ranks:
     if not dist.is_available():
         return ALONE
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        _join_the_job()
+        _init_process_group()
     return _ranks_of(dist.group.WORLD) if dist.is_initialized() and dist.get_world_size() > 1 else ALONE
 
 
-def _join_the_job() -> None:
+def _init_process_group() -> None:
     try:
         PartialState(cpu=not torch.cuda.is_available())
         # It has not, if the program made an `Accelerator()` on a machine with no GPU.
@@ -56,11 +56,11 @@ class GroupRanks(Ranks):
 
     def __init__(self) -> None:
         self.rank, self.count = dist.get_rank(), dist.get_world_size()
-        self._groups: dict[str, Any] = {"cpu": dist.new_group(backend="gloo", timeout=_PATIENCE)}
+        self._groups: dict[str, Any] = {"cpu": dist.new_group(backend="gloo", timeout=_TIMEOUT)}
         self._lock = forks.new_lock(reentrant=True)
         self._depth = 0  # of `together` blocks
-        self._is_parted = False  # the ranks have seen that they differ, and are leaving those blocks
-        self._lost: str | None = None  # why the groups are closed
+        self._has_diverged = False  # the ranks have seen that they differ, and are leaving those blocks
+        self._closed_because: str | None = None  # why the groups are closed
         self._is_fork = False
         atexit.register(self._end_threads)
         forks.repair_in_child(self, GroupRanks._leave_groups_to_parent)
@@ -70,8 +70,8 @@ class GroupRanks(Ranks):
             frames = self._gathered_lists([digest_of(topic), len(values), *values[:_FRAME]], 2 + _FRAME)
             if others := [rank for rank, frame in enumerate(frames) if frame[0] != frames[self.rank][0]]:
                 if frames[others[0]][0] == digest_of(_FAILED):
-                    raise self._parted(f"Rank {others[0]} has raised an error, which ends this call too.")
-                raise self._differing(f"Rank {self.rank} is {topic}, and rank {others[0]} is not")
+                    raise self._diverged(f"Rank {others[0]} has raised an error, which ends this call too.")
+                raise self._mismatch(f"Rank {self.rank} is {topic}, and rank {others[0]} is not")
             if (longest := max(frame[1] for frame in frames)) <= _FRAME:
                 return [frame[2 : 2 + frame[1]] for frame in frames]
             whole = self._gathered_lists(values, longest)
@@ -81,15 +81,15 @@ class GroupRanks(Ranks):
     def together(self, topic: str, subject: object = None) -> Iterator[None]:
         with self._lock:
             self._depth += 1
-            self._is_parted &= self._depth > 1
+            self._has_diverged &= self._depth > 1
             try:
                 self._check(topic, subject)
                 yield
-                if self._depth == 1 and not self._is_parted:
+                if self._depth == 1 and not self._has_diverged:
                     self.exchange(_FINISHED)
             except BaseException:
                 # The others are at their next exchange, or will come to it.
-                if self._depth == 1 and not self._is_parted:
+                if self._depth == 1 and not self._has_diverged:
                     with suppress(KVPassError):
                         self.exchange(_FAILED)
                 raise
@@ -103,10 +103,10 @@ class GroupRanks(Ranks):
             yield
         except BaseException as error:
             # The others wait for a tensor, and no message can tell them more than a closed connection.
-            was_open = self._lost is None
+            was_open = self._closed_because is None
             self._close(f"rank {self.rank} was stopped within a step by {error!r}")
             if was_open and isinstance(error, Exception):
-                raise self._loss() from error
+                raise self._closed_error() from error
             raise
 
     def gathered(self, tensor: Tensor) -> Sequence[Tensor]:
@@ -123,14 +123,14 @@ class GroupRanks(Ranks):
 
     def _check(self, topic: str, subject: object) -> None:
         if not self.agree(topic, subject):
-            raise self._differing(f"The ranks are {topic}, but not the same")
+            raise self._mismatch(f"The ranks are {topic}, but not the same")
 
     def _gathered_lists(self, values: Sequence[int], length: int) -> list[list[int]]:
         padded = torch.tensor([*values, *[0] * (length - len(values))], dtype=torch.int64, device="cpu")
         return [part.tolist() for part in self.gathered(padded)]
 
     def _collect(self, collective: Any, *tensors: Any) -> None:
-        if self._lost is None:
+        if self._closed_because is None:
             kind = tensors[-1].device.type
             try:
                 if kind not in self._groups:
@@ -140,23 +140,23 @@ class GroupRanks(Ranks):
             except RuntimeError as error:
                 cause = str(error).splitlines()[0].rpartition("] ")[2].partition(". ")[0]
                 self._close(f"another rank has died, or cannot be reached ({cause})")
-        raise self._loss()
+        raise self._closed_error()
 
     def _leave_groups_to_parent(self) -> None:
         """A child shares their connections, and has none of their threads."""
         atexit.unregister(self._end_threads)
-        self._is_fork, self._lost = True, "this process is a fork"
+        self._is_fork, self._closed_because = True, "this process is a fork"
 
-    def _loss(self) -> KVPassError:
+    def _closed_error(self) -> KVPassError:
         if self._is_fork:
             return KVPassError(
                 f"This process was forked from rank {self.rank}, and cannot take its part among the ranks. "
                 "Make the call in the rank itself."
             )
-        return KVPassError(f"The ranks cannot go on together: {self._lost}. Launch the job again.")
+        return KVPassError(f"The ranks cannot go on together: {self._closed_because}. Launch the job again.")
 
     def _close(self, reason: str) -> None:
-        self._lost = self._lost or reason
+        self._closed_because = self._closed_because or reason
         while self._groups:
             _, group = self._groups.popitem()
             with suppress(RuntimeError, ValueError):
@@ -165,17 +165,17 @@ class GroupRanks(Ranks):
 
     def _end_threads(self) -> None:
         """Gloo's threads take the GIL to drop a tensor, which aborts a process that Python is finalising."""
-        self._lost = self._lost or "Python is exiting"
+        self._closed_because = self._closed_because or "Python is exiting"
         if "cpu" in self._groups:
             with suppress(RuntimeError, ValueError):  # the program may have destroyed all groups
                 dist.destroy_process_group(self._groups.pop("cpu"))
 
-    def _parted(self, message: str) -> OutOfStep:
-        self._is_parted = True
+    def _diverged(self, message: str) -> OutOfStep:
+        self._has_diverged = True
         return OutOfStep(message)
 
-    def _differing(self, difference: str) -> OutOfStep:
-        return self._parted(
+    def _mismatch(self, difference: str) -> OutOfStep:
+        return self._diverged(
             f"{difference}. Every rank has to make the same calls, in the same order, "
             "with the same model and arguments."
         )

@@ -24,11 +24,11 @@ class Part(NamedTuple):
 
 
 class Fold(NamedTuple):
-    """Dividing a channel of the makers, and multiplying the readers' columns for it, changes nothing."""
+    """Dividing a channel of the producers, and multiplying the consumers' columns for it, changes nothing."""
 
-    makers: list[Part]
-    readers: list[str]
-    channels: Tensor  # for each input of the readers
+    producers: list[Part]
+    consumers: list[str]
+    channels: Tensor  # for each input of the consumers
 
 
 def folds_of(plan: Plan, tensors: Mapping[str, Tensor], matrices: Mapping[str, Matrix]) -> list[Fold]:
@@ -49,31 +49,31 @@ class _Tracer:
         self._values: dict[Slot, Any] = {slot: tensors[name].detach() for slot, name in self._names.items()}
         interpret(plan.constants, self._values, next(iter(tensors.values())).device)
 
-    def fold_after(self, maker: Instruction) -> Fold | None:
-        parts, channels = None, torch.arange(maker.width)
-        if maker.op == "norm" and maker.kwargs["size"] == maker.width:
-            parts = self._of_norm(maker)
-        elif maker.op == "gated_linear":
-            parts = self._of_product(maker, maker.width, maker.width)
-        elif maker.op == "linear" and maker.kwargs.get("activation") == "relu":
-            parts = self._of_product(maker, 0, maker.width)
-        elif maker.op == "attend":
-            parts, channels = self._of_values(maker)
-        readers = list(self._readers(maker.out))
-        if not parts or not readers or None in (*parts, *readers):
+    def fold_after(self, producer: Instruction) -> Fold | None:
+        parts, channels = None, torch.arange(producer.width)
+        if producer.op == "norm" and producer.kwargs["size"] == producer.width:
+            parts = self._of_norm(producer)
+        elif producer.op == "gated_linear":
+            parts = self._of_product(producer, producer.width, producer.width)
+        elif producer.op == "linear" and producer.kwargs.get("activation") == "relu":
+            parts = self._of_product(producer, 0, producer.width)
+        elif producer.op == "attend":
+            parts, channels = self._of_values(producer)
+        consumers = list(self._consumers(producer.out))
+        if not parts or not consumers or None in (*parts, *consumers):
             return None
         # A matrix may have been split, but all of it must read this value and nothing else.
         rows: Counter[str] = Counter()
-        for name, span, _ in readers:
+        for name, span, _ in consumers:
             rows[name] += span.stop - span.start
         is_whole = all(count == len(self._matrices[name].rows) for name, count in rows.items())
         return Fold(parts, list(rows), channels) if is_whole else None
 
-    def _readers(self, value: Slot) -> Iterator[Any]:
+    def _consumers(self, value: Slot) -> Iterator[Any]:
         """None for a use that is not a product with a matrix."""
         for user in self._read_by[value]:
             if user.op == "select_rows":
-                yield from self._readers(user.out)
+                yield from self._consumers(user.out)
             elif user.op in PRODUCTS and user.kwargs.get("residual") != value:
                 yield from map(self._matrix, user.kwargs["weights"])
             else:
@@ -107,10 +107,10 @@ class _Tracer:
         value, start = store.kwargs["v"], 0
         if others or len(self._read_by[value]) > 1:
             return None, heads
-        while (maker := self._made_by[value]).op == "narrow":
-            value, start = maker.kwargs["x"], start + maker.kwargs["start"]
-        is_plain = maker.op == "linear" and maker.kwargs.get("activation", "identity") == "identity"
-        return self._of_product(maker, start, width) if is_plain else None, heads.flatten()
+        while (producer := self._made_by[value]).op == "narrow":
+            value, start = producer.kwargs["x"], start + producer.kwargs["start"]
+        is_plain = producer.op == "linear" and producer.kwargs.get("activation", "identity") == "identity"
+        return self._of_product(producer, start, width) if is_plain else None, heads.flatten()
 
     def _parameter_behind(self, slot: Slot) -> str | None:
         """Of a constant that is made from one parameter alone, and is used once."""

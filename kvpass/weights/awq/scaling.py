@@ -17,7 +17,7 @@ class Scaling:
         self._input_factors: dict[str, Tensor] = {}
 
     def add(self, fold: Fold, scales: Tensor) -> None:
-        for index, (name, rows, offset) in enumerate(fold.makers):
+        for index, (name, rows, offset) in enumerate(fold.producers):
             if name in self._matrices:
                 divisors = self._row_divisors.setdefault(name, torch.ones(len(self._matrices[name].rows)))
                 divisors[rows] *= scales
@@ -26,10 +26,10 @@ class Scaling:
             before = vector[rows].float() + offset
             vector[rows] = before / scales - offset
             if index == 0:
-                # The readers undo what a norm's weights have become after rounding, not what was meant.
+                # The consumers undo what a norm's weights have become after rounding, not what was meant.
                 after = vector[rows].float() + offset
                 scales = torch.where((after != 0) & (before != 0), before / after, scales)
-        self._input_factors |= dict.fromkeys(fold.readers, scales[fold.channels])
+        self._input_factors |= dict.fromkeys(fold.consumers, scales[fold.channels])
 
     def matrix(self, name: str) -> Tensor:
         """[outputs, inputs], in fp32."""

@@ -46,10 +46,10 @@ def moments_of(x: Tensor, group: int) -> Tensor:
     return x.mT @ x
 
 
-def best_scales(readers: Sequence[Tensor], moments: Tensor, channels: Tensor) -> Tensor:
+def best_scales(consumers: Sequence[Tensor], moments: Tensor, channels: Tensor) -> Tensor:
     """For each channel. A large input's weights are scaled up, which makes their rounding finer."""
-    step = max(1, sum(map(len, readers)) // _SAMPLED_ROWS)
-    weights = torch.cat([reader[::step].float().cpu() for reader in readers])
+    step = max(1, sum(map(len, consumers)) // _SAMPLED_ROWS)
+    weights = torch.cat([consumer[::step].float().cpu() for consumer in consumers])
 
     def by_channel(squares: Tensor) -> Tensor:
         sums = torch.zeros(int(channels.max()) + 1).index_add_(0, channels, squares)

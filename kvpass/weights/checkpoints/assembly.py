@@ -10,8 +10,8 @@ from transformers import PreTrainedModel
 
 from kvpass.errors import KVPassError
 from kvpass.kernels.packed import PackedMatrix, row_runs
-from kvpass.weights.checkpoints.checkpoint import Checkpoint, Quantised, blaming
-from kvpass.weights.checkpoints.mapped_file import GET_IT_AGAIN
+from kvpass.weights.checkpoints.checkpoint import Checkpoint, Quantised, wrap_errors
+from kvpass.weights.checkpoints.mapped_file import DOWNLOAD_AGAIN
 from kvpass.weights.file_matrix import FileMatrix
 from kvpass.weights.file_stamp import hides_writes
 from kvpass.weights.filing import in_files
@@ -93,7 +93,7 @@ def assemble(
             # Older files do not align their tensors, and code that runs on them every step may count on it.
             state[name] = tensor.clone()
             origin.release()
-    return _filled(checkpoint, state)
+    return _load_state(checkpoint, state)
 
 
 def _matrix_names(skeleton: PreTrainedModel) -> dict[str, bool]:
@@ -116,10 +116,10 @@ def _check_shapes(
     # By their sum, as transformers renames and joins some tensors.
     parameters = dict(checkpoint.skeleton.named_parameters())
     if sum(p.numel() for p in parameters.values()) > sum(map(math.prod, shapes.values())):
-        raise _lacking(checkpoint, [name for name in parameters if name not in shapes])
+        raise _missing_tensors(checkpoint, [name for name in parameters if name not in shapes])
 
 
-def _lacking(checkpoint: Checkpoint, names: list[str]) -> KVPassError:
+def _missing_tensors(checkpoint: Checkpoint, names: list[str]) -> KVPassError:
     more = f" and {len(names) - 1} more" if len(names) > 1 else ""
     return KVPassError(
         f"{checkpoint.name} lacks the tensor {names[0]!r}{more}, which the config needs. {_MISMATCH}"
@@ -132,20 +132,20 @@ def _copy(source: Quantised, matrix: PackedMatrix, blame: str) -> None:
     for run in row_runs(*source.shape):
         rounded = source.read(run)
         if not all(x.isfinite().all() for x in (rounded.scales, rounded.minimums) if x is not None):
-            raise KVPassError(f"{blame} has scales that are not finite. {GET_IT_AGAIN}")
+            raise KVPassError(f"{blame} has scales that are not finite. {DOWNLOAD_AGAIN}")
         matrix.write(run.start, rounded)
 
 
-def _filled(checkpoint: Checkpoint, state: dict[str, Tensor]) -> PreTrainedModel:
+def _load_state(checkpoint: Checkpoint, state: dict[str, Tensor]) -> PreTrainedModel:
     """transformers renames, ties and initialises buffers, and takes the tensors as they are."""
     skeleton = checkpoint.skeleton
     # Loading may draw random numbers, and the program's seed must give the text that it gave before.
-    with blaming(f"{checkpoint.name} cannot be loaded", _MISMATCH), torch.random.fork_rng(devices=[]):
+    with wrap_errors(f"{checkpoint.name} cannot be loaded", _MISMATCH), torch.random.fork_rng(devices=[]):
         model, found = type(skeleton).from_pretrained(
             None, config=skeleton.config, state_dict=state, dtype=skeleton.dtype, output_loading_info=True
         )
     if found["missing_keys"]:
-        raise _lacking(checkpoint, sorted(found["missing_keys"]))
+        raise _missing_tensors(checkpoint, sorted(found["missing_keys"]))
 
     def pattern_of(name: str) -> str:
         return re.sub(r"\d+", "", name).removeprefix(f"{model.base_model_prefix}.")

@@ -35,7 +35,7 @@ class Checkpoint:
 
 
 @contextmanager
-def blaming(problem: str, remedy: str) -> Iterator[None]:
+def wrap_errors(problem: str, remedy: str) -> Iterator[None]:
     """Libraries that read a bad file raise all kinds of errors, and seldom name it."""
     try:
         yield

@@ -50,9 +50,8 @@ def take(tensors: dict[str, Any], module: str, settings: dict[str, Any]) -> Quan
         return fields[: rows.stop - rows.start]
 
     if zeros is not None:
-        rows, dtype = (
-            (outputs, torch.int8) if zeros.dtype == torch.int8 else (-(-outputs // each), torch.int32)
-        )
+        is_packed = zeros.dtype != torch.int8
+        rows, dtype = (-(-outputs // each), torch.int32) if is_packed else (outputs, torch.int8)
         require_shape(f"{module}.weight_zero_point", zeros, (rows, groups), dtype)
     elif not scheme.get("symmetric", True):
         raise ValueError(f"{module} lacks its weight_zero_point")

@@ -14,14 +14,14 @@ from kvpass.system.forks import cached_property
 from kvpass.weights.file_matrix import FileMatrix
 from kvpass.weights.weight_file import WeightFile
 
-GET_IT_AGAIN = "Download or copy it again."
+DOWNLOAD_AGAIN = "Download or copy it again."
 
 
-def refuse_stand_in(path: Path) -> None:
+def check_is_real_file(path: Path) -> None:
     """What a failed download or a clone without Git LFS leaves in the place of a file."""
     try:
         if not path.is_file():
-            raise KVPassError(f"{path} is not a file, or is a broken link. {GET_IT_AGAIN}")
+            raise KVPassError(f"{path} is not a file, or is a broken link. {DOWNLOAD_AGAIN}")
         with path.open("rb") as file:
             start = file.read(64).removeprefix(b"\xef\xbb\xbf")
     except OSError as error:
@@ -33,12 +33,12 @@ def refuse_stand_in(path: Path) -> None:
     if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
         raise KVPassError(f"{path} is a web page, not the file itself. Download it from its raw address.")
     if not start:
-        raise KVPassError(f"{path} is empty. {GET_IT_AGAIN}")
+        raise KVPassError(f"{path} is empty. {DOWNLOAD_AGAIN}")
 
 
 class MappedFile:
     def __init__(self, path: Path) -> None:
-        refuse_stand_in(path)
+        check_is_real_file(path)
         self.path = path
         try:
             with path.open("rb") as file:
@@ -57,7 +57,7 @@ class MappedFile:
         if start + size > len(self.bytes):
             raise KVPassError(
                 f"{self.path} is cut short or corrupt: it has {len(self.bytes):,} bytes, but the tensor "
-                f"{name!r} should end at {start + size:,}. {GET_IT_AGAIN}"
+                f"{name!r} should end at {start + size:,}. {DOWNLOAD_AGAIN}"
             )
         if not size:
             return torch.empty(shape, dtype=dtype, device="cpu")

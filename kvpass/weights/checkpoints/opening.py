@@ -4,13 +4,13 @@ import torch
 
 from kvpass.errors import KVPassError
 from kvpass.weights.checkpoints.checkpoint import Checkpoint
-from kvpass.weights.checkpoints.gguf_file import SPLIT
-from kvpass.weights.checkpoints.gguf_model import read_gguf
+from kvpass.weights.checkpoints.gguf.file import SPLIT
+from kvpass.weights.checkpoints.gguf.model import read_gguf
 from kvpass.weights.checkpoints.pretrained import read_pretrained
 from kvpass.weights.checkpoints.safetensors_files import INDEX, WHOLE
 from kvpass.weights.checkpoints.source import Source
 
-_MOST_LISTED = 30
+_MAX_LISTED = 30
 _ADAPTER = "adapter_config.json"
 
 
@@ -29,9 +29,9 @@ def open_checkpoint(source: Source, dtype: torch.dtype | None) -> Checkpoint:
     if len(models) == 1:
         return read_gguf(source, models[0], dtype)
     if models:
-        listed = ", ".join(models[:_MOST_LISTED]) + ", ..." * (len(models) > _MOST_LISTED)
+        listed = ", ".join(models[:_MAX_LISTED]) + ", ..." * (len(models) > _MAX_LISTED)
         raise KVPassError(f"{source.name} has several GGUF files. Choose one with gguf_file=: {listed}.")
-    raise KVPassError(f"{source.name} has no {WHOLE}, no {INDEX} and no GGUF file. {_way_out(files)}")
+    raise KVPassError(f"{source.name} has no {WHOLE}, no {INDEX} and no GGUF file. {_remedy(files)}")
 
 
 def _is_gguf_model(name: str) -> bool:
@@ -40,7 +40,7 @@ def _is_gguf_model(name: str) -> bool:
     return name.lower().endswith(".gguf") and "mmproj" not in name and not (split and int(split[2]) > 1)
 
 
-def _way_out(files: list[str]) -> str:
+def _remedy(files: list[str]) -> str:
     if _ADAPTER in files:
         return (
             "It holds an adapter: load its base model, add the adapter with PEFT, and call kvpass.optimize."

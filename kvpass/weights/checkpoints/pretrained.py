@@ -11,7 +11,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, GenerationConfig, PreTraine
 from kvpass.errors import KVPassError
 from kvpass.upstream.transformers_private import set_revision
 from kvpass.weights.checkpoints import awq_layout, compressed_layout
-from kvpass.weights.checkpoints.checkpoint import Checkpoint, blaming
+from kvpass.weights.checkpoints.checkpoint import Checkpoint, wrap_errors
 from kvpass.weights.checkpoints.safetensors_files import read_tensors
 from kvpass.weights.checkpoints.skeleton import DTYPES, skeleton_for
 from kvpass.weights.checkpoints.source import Source, read_json
@@ -36,7 +36,7 @@ def read_pretrained(source: Source, dtype: torch.dtype | None) -> Checkpoint:
 
     tensors: dict[str, Any] = dict(stored)
     problem = f"The quantised weights of {source.name} do not fit its config.json"
-    with blaming(problem, "Check that the files belong together."):
+    with wrap_errors(problem, "Check that the files belong together."):
         for name in (name for name in stored if layout and name.endswith(layout.MARK)):
             module = name.removesuffix(layout.MARK)
             tensors[f"{module}.weight"] = layout.take(tensors, module, settings)
@@ -54,7 +54,7 @@ def read_pretrained(source: Source, dtype: torch.dtype | None) -> Checkpoint:
 
 
 def _layout(settings: Any, config_file: Path) -> Any:
-    with blaming(f"The quantisation in {config_file} is not supported", _OTHER_VERSION):
+    with wrap_errors(f"The quantisation in {config_file} is not supported", _OTHER_VERSION):
         if (method := str(settings.get("quant_method")).lower()) not in _LAYOUTS:
             raise ValueError(f"its method is {method}")
         _LAYOUTS[method].check_settings(settings)
@@ -68,7 +68,7 @@ def _config(source: Source, path: Path, fields: dict[str, Any]) -> PreTrainedCon
         if "auto_map" in fields:
             remedy = "The model brings its own code: pass trust_remote_code=True if you trust it."
         raise KVPassError(f"{path} has the model_type {kind!r}, which transformers does not know. {remedy}")
-    with blaming(f"{path} is not a valid config", "Mend it, or download it again."):
+    with wrap_errors(f"{path} is not a valid config", "Mend it, or download it again."):
         # transformers reads only plain UTF-8.
         if json.detect_encoding(path.read_bytes()) == "utf-8" or kind not in CONFIG_MAPPING:
             config = AutoConfig.from_pretrained(source.name, **source.for_transformers)
@@ -85,5 +85,5 @@ def _config(source: Source, path: Path, fields: dict[str, Any]) -> PreTrainedCon
 def _generation_config(source: Source) -> GenerationConfig | None:
     if (path := source.find("generation_config.json")) is None:
         return None
-    with blaming(f"{path} is not a valid generation config", "Mend it, or delete it."):
+    with wrap_errors(f"{path} is not a valid generation config", "Mend it, or delete it."):
         return GenerationConfig.from_dict(read_json(path))

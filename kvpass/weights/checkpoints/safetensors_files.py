@@ -7,8 +7,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from kvpass.errors import KVPassError
-from kvpass.weights.checkpoints.checkpoint import blaming
-from kvpass.weights.checkpoints.mapped_file import GET_IT_AGAIN, MappedFile
+from kvpass.weights.checkpoints.checkpoint import wrap_errors
+from kvpass.weights.checkpoints.mapped_file import DOWNLOAD_AGAIN, MappedFile
 from kvpass.weights.checkpoints.source import Source, read_json
 
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -29,10 +29,10 @@ _DTYPES = {
 def read_tensors(source: Source) -> tuple[dict[str, Tensor], list[MappedFile]]:
     if (whole := source.find(WHOLE)) is not None:
         return tensors_in(file := MappedFile(whole)), [file]
-    index = source.require(INDEX, GET_IT_AGAIN)
+    index = source.require(INDEX, DOWNLOAD_AGAIN)
     places = read_json(index).get("weight_map")
     if not isinstance(places, dict) or not places or not all(isinstance(v, str) for v in places.values()):
-        raise KVPassError(f"{index} has no weight_map that names each tensor's shard. {GET_IT_AGAIN}")
+        raise KVPassError(f"{index} has no weight_map that names each tensor's shard. {DOWNLOAD_AGAIN}")
     remedy = f"It is a shard that {INDEX} lists. Download it too."
     files = {name: MappedFile(source.require(name, remedy)) for name in sorted(set(places.values()))}
     shards = {name: tensors_in(file) for name, file in files.items()}
@@ -47,7 +47,7 @@ def read_tensors(source: Source) -> tuple[dict[str, Tensor], list[MappedFile]]:
 
 def tensors_in(file: MappedFile) -> dict[str, Tensor]:
     # The library checks the header against the file. The tensors lie in our mapping, which we can release.
-    with blaming(f"{file.path} is cut short, corrupt or no safetensors file", GET_IT_AGAIN):
+    with wrap_errors(f"{file.path} is cut short, corrupt or no safetensors file", DOWNLOAD_AGAIN):
         with safe_open(file.path, framework="numpy"):
             start = 8 + int.from_bytes(file.bytes[:8], "little")
         entries = json.loads(file.bytes[8:start])

@@ -4,7 +4,7 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from kvpass.errors import KVPassError
-from kvpass.weights.checkpoints.checkpoint import blaming
+from kvpass.weights.checkpoints.checkpoint import wrap_errors
 from kvpass.weights.checkpoints.source import Source
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -29,7 +29,7 @@ def skeleton_for(
             f"{file} describes a {config.model_type!r} model, which is not a causal language model. "
             "kvpass runs only those."
         )
-    with blaming(f"No model can be built from {file}", "Check its sizes."), torch.device("meta"):
+    with wrap_errors(f"No model can be built from {file}", "Check its sizes."), torch.device("meta"):
         return AutoModelForCausalLM.from_config(
             config, dtype=dtype, trust_remote_code=source.trust_remote_code
         )

@@ -17,11 +17,11 @@ from huggingface_hub import (
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from kvpass.errors import KVPassError
-from kvpass.weights.checkpoints.checkpoint import blaming
-from kvpass.weights.checkpoints.mapped_file import GET_IT_AGAIN, refuse_stand_in
+from kvpass.weights.checkpoints.checkpoint import wrap_errors
+from kvpass.weights.checkpoints.mapped_file import DOWNLOAD_AGAIN, check_is_real_file
 
 _REPOSITORY = r"\w[\w.-]*(?:/[\w.-]+)?"
-LARGEST_JSON = 64 << 20
+MAX_JSON_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -42,16 +42,16 @@ class Source:
             return any(map(self.find, files))
         if any(isinstance(self._cached(file), str) for file in files):
             return True
-        with self._blaming_the_hub(f"{files[0]} could not be fetched from"):
+        with self._wrap_hub_errors(f"{files[0]} could not be fetched from"):
             return any(file_exists(self.name, file, revision=self.revision) for file in files)
 
     def find(self, file: str) -> Path | None:
         """Downloads it if need be."""
         if Path(file).is_absolute() or ".." in Path(file).parts:
-            raise KVPassError(f"{self.name} names the file {file!r}, which lies outside it. {GET_IT_AGAIN}")
+            raise KVPassError(f"{self.name} names the file {file!r}, which lies outside it. {DOWNLOAD_AGAIN}")
         if self.is_local:
             return path if os.path.lexists(path := Path(self.name, file)) else None
-        with self._blaming_the_hub(f"{file} could not be fetched from"):
+        with self._wrap_hub_errors(f"{file} could not be fetched from"):
             try:
                 return Path(hf_hub_download(self.name, file, revision=self.revision))
             except LocalEntryNotFoundError:
@@ -69,17 +69,17 @@ class Source:
 
     def files(self) -> list[str]:
         if self.is_local:
-            with blaming(f"{self.name} cannot be read", "Check its permissions."):
+            with wrap_errors(f"{self.name} cannot be read", "Check its permissions."):
                 return sorted(path.name for path in Path(self.name).iterdir())
-        with self._blaming_the_hub("No model.safetensors was found in, and no list of files came from,"):
+        with self._wrap_hub_errors("No model.safetensors was found in, and no list of files came from,"):
             return list_repo_files(self.name, revision=self.revision)
 
     def _cached(self, file: str) -> Any:
-        with self._blaming_the_hub(f"{file} could not be fetched from"):
+        with self._wrap_hub_errors(f"{file} could not be fetched from"):
             return try_to_load_from_cache(self.name, file, revision=self.revision)
 
-    def _blaming_the_hub(self, what: str) -> Any:
-        return blaming(
+    def _wrap_hub_errors(self, what: str) -> Any:
+        return wrap_errors(
             f"{what} {self.name!r}, which is no folder here and so was looked for on the hub",
             "Check the name, the connection and your login. For a GGUF repository, pass gguf_file=.",
         )
@@ -116,10 +116,10 @@ def locate(source: Any, gguf_file: Any, revision: str | None, trust_remote_code:
 
 def read_json(path: Path) -> dict[str, Any]:
     """In any Unicode encoding."""
-    refuse_stand_in(path)
-    with blaming(f"{path} is not a JSON object", "Mend it, or download it again."):
-        if path.stat().st_size > LARGEST_JSON:
-            raise ValueError(f"it is larger than {LARGEST_JSON >> 20} MiB")
+    check_is_real_file(path)
+    with wrap_errors(f"{path} is not a JSON object", "Mend it, or download it again."):
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise ValueError(f"it is larger than {MAX_JSON_BYTES >> 20} MiB")
         if not isinstance(fields := json.loads(path.read_bytes()), dict):
             raise ValueError(f"it holds a {type(fields).__name__}")
     return fields

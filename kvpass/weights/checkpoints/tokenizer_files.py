@@ -6,8 +6,8 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from kvpass.errors import KVPassError
-from kvpass.weights.checkpoints.checkpoint import Checkpoint, blaming
-from kvpass.weights.checkpoints.mapped_file import refuse_stand_in
+from kvpass.weights.checkpoints.checkpoint import Checkpoint, wrap_errors
+from kvpass.weights.checkpoints.mapped_file import check_is_real_file
 from kvpass.weights.checkpoints.source import Source, locate
 
 _FILES = "tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json"
@@ -21,8 +21,8 @@ def tokenizer_in(source: Source, config: PreTrainedConfig | None = None) -> Any:
     # Without any, transformers would make up a tokenizer that has no tokens.
     if (first := next(filter(None, map(source.find, _FILES)), None)) is None:
         raise KVPassError(f"{source.name} has no tokenizer.json. {remedy}")
-    refuse_stand_in(first)
-    with blaming(f"The tokenizer of {source.name} cannot be read", remedy):
+    check_is_real_file(first)
+    with wrap_errors(f"The tokenizer of {source.name} cannot be read", remedy):
         return AutoTokenizer.from_pretrained(source.name, config=config, **source.for_transformers)
 
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvpass
-from kvpass.quality.loss import divergence
+from kvpass.quality.metrics import divergence
 from kvpass.runtime.cache.compact import basis_file, channels, entropy, fitting, sampling
 from kvpass.system import home
 from kvpass.weights.pages import new_pages

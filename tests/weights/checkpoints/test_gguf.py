@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import kvpass
-from kvpass.weights.checkpoints.gguf_blocks import BLOCK_TYPES
+from kvpass.weights.checkpoints.gguf.blocks import BLOCK_TYPES
 from kvpass.weights.read_only import contents_of
 
 import tiny

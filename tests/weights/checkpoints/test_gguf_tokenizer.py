@@ -12,10 +12,10 @@ from transformers import AutoTokenizer
 
 import kvpass
 from kvpass.loading import checkpoint_at
-from kvpass.weights.checkpoints.gguf_architectures import ARCHITECTURES
-from kvpass.weights.checkpoints.gguf_splitting import NAMES_BY_DIGEST, SPLITTINGS, digest_of
-from kvpass.weights.checkpoints.gguf_tokenizer import tokenizer_of
-from kvpass.weights.checkpoints.gguf_vocabulary import vocabulary_of
+from kvpass.weights.checkpoints.gguf.architectures import ARCHITECTURES
+from kvpass.weights.checkpoints.gguf.pre_tokenizers import NAMES_BY_DIGEST, PRE_TOKENIZERS, digest_of
+from kvpass.weights.checkpoints.gguf.tokenizer import tokenizer_of
+from kvpass.weights.checkpoints.gguf.vocabulary import vocabulary_of
 
 from tiny_gguf import TEMPLATE, TOKENS, llama, write
 
@@ -167,7 +167,7 @@ def test_a_text_is_split_as_the_file_says(name, words):
 
 
 def test_a_file_that_names_no_pattern_is_known_by_its_merges(monkeypatch):
-    assert set(NAMES_BY_DIGEST.values()) <= SPLITTINGS.keys()
+    assert set(NAMES_BY_DIGEST.values()) <= PRE_TOKENIZERS.keys()
     assert digest_of(["a b", "1 2"]) == "18ec084b61266a6f"
     for name, tokens in [("gpt-2", ["12"]), ("qwen2", ["1", "2"])]:
         monkeypatch.setitem(NAMES_BY_DIGEST, digest_of(["a b", "1 2"]), name)
@@ -176,7 +176,7 @@ def test_a_file_that_names_no_pattern_is_known_by_its_merges(monkeypatch):
 
 def test_no_splitting_loses_any_text():
     text = SAMPLE + "\r\n\t e\u0301 नमस्ते \uff0c٣ 😶‍🌫️ ~$_ <s> a . b  "
-    for name in SPLITTINGS:
+    for name in PRE_TOKENIZERS:
         tokenizer = built(byte_level(pre=name))
         assert tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)) == text, name
 

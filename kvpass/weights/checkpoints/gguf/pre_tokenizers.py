@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 
-class Splitting(NamedTuple):
+class PreTokenizer(NamedTuple):
     patterns: tuple[str, ...]  # each splits the pieces that the one before it left
-    takes_words_whole: bool = False  # a word that is a token is not built by merges
-    starts_with_bos: bool = False  # where the file does not say
+    ignore_merges: bool = False  # a word that is a token is not built by merges
+    add_bos: bool = False  # where the file does not say
 
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -79,39 +79,45 @@ _EXAONE_MOE = (
 )
 
 _BY_NAMES = {
-    "gpt-2 phi-2 mpt olmo jais trillion granite-docling exaone4 gigachat a.x-4.0 mellum": Splitting((GPT_2,)),
-    "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": Splitting((_DIGIT, GPT_2)),
-    "llama3 llama-v3 llama-bpe falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano": Splitting(
+    "gpt-2 phi-2 mpt olmo jais trillion granite-docling exaone4 gigachat a.x-4.0 mellum": PreTokenizer(
+        (GPT_2,)
+    ),
+    "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": PreTokenizer((_DIGIT, GPT_2)),
+    "llama3 llama-v3 llama-bpe falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano": PreTokenizer(
         (_GPT_4,), True, True
     ),
-    "glm4 glm5": Splitting((_GPT_4,), takes_words_whole=True),
-    "dbrx smaug-bpe chatglm-bpe": Splitting((_GPT_4,)),
-    "qwen2 deepseek-r1-qwen stablelm2 megrez kormo f2llmv2 hunyuan solar-open grok-2": Splitting((_QWEN_2,)),
-    "bailingmoe bailingmoe2 llada-moe domyn-edge": Splitting((_QWEN_2,)),
-    "laguna": Splitting((r"\n+", _QWEN_2)),
-    "ufakzeka": Splitting((_QWEN_2.removeprefix(f"{_CONTRACTION}|"),)),
-    "jais-2": Splitting((_by_letters(_UP_TO_THREE_DIGITS, spaces=_SPACES_IN_POWERS_OF_TWO),)),
-    "k2-horizon": Splitting((_by_letters(_UP_TO_THREE_DIGITS, "[\\p{L}\\p{M}\u200c\u200d]+"),)),
-    "qwen35": Splitting((_QWEN_3_5,)),
-    "seed-coder": Splitting((_by_letters(_DIGIT, signs=_SIGNS),)),
-    "minicpm5": Splitting((_UP_TO_THREE_DIGITS, _by_letters(_DIGITS)), takes_words_whole=True),
-    "exaone-moe": Splitting((_EXAONE_MOE,)),
-    "gpt-4o llama4 minimax-m2 kanana2 talkie": Splitting((_GPT_4O,)),
-    "tekken pixtral": Splitting((_by_case(_DIGIT, tail=""),), True, True),
-    "tekken-num3": Splitting((_by_case(_DIGITS_FROM_THE_RIGHT, tail=""),), True, True),
-    "inkling2": Splitting((_GPT_4O,), takes_words_whole=True),
-    "kimi-k2": Splitting((_KIMI,)),
-    "tiny_aya cohere2moe": Splitting((r"\d{1,3}(?=(?:\d{3})*\b)", _GPT_4O)),
-    "youtu": Splitting((_YOUTU_SCRIPTS, _by_case(_DIGIT)), takes_words_whole=True),
-    "deepseek-v3 hunyuan-dense hy_v4 joyai-llm": Splitting((_UP_TO_THREE_DIGITS, _HAN_AND_KANA, _DEEPSEEK_3)),
-    "deepseek-llm": Splitting((r"[\r\n]", rf"\s?[{_CASED}]+", _DEEPSEEK_SIGNS, r"\s+$", _ASIAN, _DIGITS)),
-    "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, _DIGIT)),
-    "bloom poro-chat gpt3-finnish": Splitting((_BLOOM,)),
-    "viking": Splitting((_BLOOM, _DIGIT)),
-    "falcon": Splitting((r"[\p{P}$+<=>^~|`]+", GPT_2, _THREE_DIGITS)),
-    "default": Splitting((r"[\p{P}$+<=>^~|]+", GPT_2, _DIGITS, _THREE_DIGITS)),
+    "glm4 glm5": PreTokenizer((_GPT_4,), ignore_merges=True),
+    "dbrx smaug-bpe chatglm-bpe": PreTokenizer((_GPT_4,)),
+    "qwen2 deepseek-r1-qwen stablelm2 megrez kormo f2llmv2 hunyuan solar-open grok-2": PreTokenizer(
+        (_QWEN_2,)
+    ),
+    "bailingmoe bailingmoe2 llada-moe domyn-edge": PreTokenizer((_QWEN_2,)),
+    "laguna": PreTokenizer((r"\n+", _QWEN_2)),
+    "ufakzeka": PreTokenizer((_QWEN_2.removeprefix(f"{_CONTRACTION}|"),)),
+    "jais-2": PreTokenizer((_by_letters(_UP_TO_THREE_DIGITS, spaces=_SPACES_IN_POWERS_OF_TWO),)),
+    "k2-horizon": PreTokenizer((_by_letters(_UP_TO_THREE_DIGITS, "[\\p{L}\\p{M}\u200c\u200d]+"),)),
+    "qwen35": PreTokenizer((_QWEN_3_5,)),
+    "seed-coder": PreTokenizer((_by_letters(_DIGIT, signs=_SIGNS),)),
+    "minicpm5": PreTokenizer((_UP_TO_THREE_DIGITS, _by_letters(_DIGITS)), ignore_merges=True),
+    "exaone-moe": PreTokenizer((_EXAONE_MOE,)),
+    "gpt-4o llama4 minimax-m2 kanana2 talkie": PreTokenizer((_GPT_4O,)),
+    "tekken pixtral": PreTokenizer((_by_case(_DIGIT, tail=""),), True, True),
+    "tekken-num3": PreTokenizer((_by_case(_DIGITS_FROM_THE_RIGHT, tail=""),), True, True),
+    "inkling2": PreTokenizer((_GPT_4O,), ignore_merges=True),
+    "kimi-k2": PreTokenizer((_KIMI,)),
+    "tiny_aya cohere2moe": PreTokenizer((r"\d{1,3}(?=(?:\d{3})*\b)", _GPT_4O)),
+    "youtu": PreTokenizer((_YOUTU_SCRIPTS, _by_case(_DIGIT)), ignore_merges=True),
+    "deepseek-v3 hunyuan-dense hy_v4 joyai-llm": PreTokenizer(
+        (_UP_TO_THREE_DIGITS, _HAN_AND_KANA, _DEEPSEEK_3)
+    ),
+    "deepseek-llm": PreTokenizer((r"[\r\n]", rf"\s?[{_CASED}]+", _DEEPSEEK_SIGNS, r"\s+$", _ASIAN, _DIGITS)),
+    "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, _DIGIT)),
+    "bloom poro-chat gpt3-finnish": PreTokenizer((_BLOOM,)),
+    "viking": PreTokenizer((_BLOOM, _DIGIT)),
+    "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", GPT_2, _THREE_DIGITS)),
+    "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", GPT_2, _DIGITS, _THREE_DIGITS)),
 }
-SPLITTINGS = {name: splitting for names, splitting in _BY_NAMES.items() for name in names.split()}
+PRE_TOKENIZERS = {name: pre for names, pre in _BY_NAMES.items() for name in names.split()}
 
 # Files from before there was such a key. Merges are learnt under one pattern, so they tell which.
 NAMES_BY_DIGEST = {

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from transformers import GenerationConfig
 
-from kvpass.weights.checkpoints.gguf_metadata import Section
-from kvpass.weights.checkpoints.gguf_vocabulary import Vocabulary
+from kvpass.weights.checkpoints.gguf.metadata import Section
+from kvpass.weights.checkpoints.gguf.vocabulary import Vocabulary
 
 # Each field's key, its sampler's name in a sequence, and the value that changes nothing.
 _SAMPLERS = {
@@ -19,7 +19,7 @@ _SAMPLERS = {
 }
 _OTHER_NAMES = {"temp": "temperature", "nucleus": "top_p"}
 # When transformers applies each. A temperature does not change which tokens are the top k.
-_TURNS = {"repetition_penalty": 0, "temperature": 1, "top_k": 1, "top_p": 2, "min_p": 3}
+_ORDER = {"repetition_penalty": 0, "temperature": 1, "top_k": 1, "top_p": 2, "min_p": 3}
 
 
 def generation_config_of(
@@ -40,7 +40,7 @@ def _sampling(given: Section, context: int) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, (key, _, _) in _SAMPLERS.items():
         if (value := given.take(key, int if name == "top_k" else float)) is not None:
-            # The shortest number with these 32 bits is the one that the model's makers wrote.
+            # The shortest number with these 32 bits is the one that the model's producers wrote.
             fields[name] = max(value, 0) if name == "top_k" else float(str(np.float32(value)))
     for name in fields.keys() & {"top_p", "min_p"}:
         fields[name] = min(max(fields[name], 0.0), 1.0)
@@ -70,6 +70,6 @@ def _in_sequence(given: Section, fields: dict[str, Any], sequence: str) -> dict[
     active = sorted(
         (field for field in fields if fields[field] != _SAMPLERS[field][2]), key=places.__getitem__
     )
-    if active != sorted(active, key=_TURNS.__getitem__) and fields.get("temperature", 1) > 0:
+    if active != sorted(active, key=_ORDER.__getitem__) and fields.get("temperature", 1) > 0:
         raise given.refusal("sequence", sequence)
     return fields

@@ -1,4 +1,4 @@
-"""One contestant of `kvpass bench`. A job comes on standard input, and its figures go to standard output."""
+"""One side of `kvpass bench`. A job comes on standard input, and its results go to standard output."""
 
 import contextlib
 import functools
@@ -19,7 +19,7 @@ from transformers import PreTrainedModel
 
 import kvpass
 from kvpass.api import optimized_generate
-from kvpass.cli.bench import Figures, Trial
+from kvpass.cli.bench import Results, Workload
 from kvpass.cli.flags import Loading
 from kvpass.cli.output import warnings_as_lines
 from kvpass.errors import KVPassError
@@ -44,46 +44,50 @@ def main() -> None:
     job = json.load(sys.stdin)
     with contextlib.suppress(KeyboardInterrupt), warnings_as_lines():
         try:
-            figures = measure(**job)
+            results = measure(**job)
         except Exception as error:
-            figures = {
+            results = {
                 "error": str(error) if isinstance(error, KVPassError) else f"{type(error).__name__}: {error}"
             }
-        print(f"\n{json.dumps(figures)}")
+        print(f"\n{json.dumps(results)}")
 
 
 def measure(
-    source: str, text: str | None, wants_perplexity: bool, trial: Any, loading: Any, options: Any
-) -> Figures:
+    source: str, text: str | None, wants_perplexity: bool, workload: Any, loading: Any, options: Any
+) -> Results:
     """Without options, of unoptimized transformers."""
-    trial, loading, imports = Trial(**trial), Loading(**loading), psutil.Process().memory_info().rss
+    workload, loading, imports = Workload(**workload), Loading(**loading), psutil.Process().memory_info().rss
     model, tokenizer = loading.optimized(source, Options(**options)) if options else loading.original(source)
     text = text or "\n".join(pydoc_data.topics.topics.values())
-    ids = encode(tokenizer, text[: 20 * max(trial.prompt_tokens, trial.perplexity_tokens)])[0].to(
+    ids = encode(tokenizer, text[: 20 * max(workload.prompt_tokens, workload.perplexity_tokens)])[0].to(
         model.device
     )
     longest = getattr(model.config.get_text_config(), "max_position_embeddings", None) or _WINDOW
     if len(ids) < 2:
         raise KVPassError("The text has fewer than two tokens. Give a longer one.")
-    if trial.prompt_tokens >= longest:
+    if workload.prompt_tokens >= longest:
         raise KVPassError(f"This model's texts have up to {longest} tokens. Lower --prompt-tokens.")
 
     _token_times(model, ids[:8], 2, "warm-up" if options else None)  # what is done once is not timed
-    rounds = [_round(model, tokenizer, ids, trial, number, bool(options)) for number in range(trial.rounds)]
-    figures: Figures = {key: median(own[key] for own in rounds) for key in rounds[0]}
-    figures |= {"memory_bytes": _peak_memory(model.device, imports), "threads": torch.get_num_threads()}
+    rounds = [
+        _round(model, tokenizer, ids, workload, number, bool(options)) for number in range(workload.rounds)
+    ]
+    results: Results = {key: median(own[key] for own in rounds) for key in rounds[0]}
+    results |= {"memory_bytes": _peak_memory(model.device, imports), "threads": torch.get_num_threads()}
     if options:
-        figures |= {"backend": (report := kvpass.report(model)).backend, "fallbacks": report.fallbacks}
+        results |= {"backend": (report := kvpass.report(model)).backend, "fallbacks": report.fallbacks}
     if wants_perplexity or (options and lossy_parts(model, options["kv"])):
-        windows = ids[: trial.perplexity_tokens].split(min(_WINDOW, longest))
-        figures["perplexity"] = _perplexity(model, windows, bool(options))
-    return figures
+        windows = ids[: workload.perplexity_tokens].split(min(_WINDOW, longest))
+        results["perplexity"] = _perplexity(model, windows, bool(options))
+    return results
 
 
-def _round(model: Any, tokenizer: Any, ids: Tensor, trial: Trial, number: int, is_optimized: bool) -> Figures:
+def _round(
+    model: Any, tokenizer: Any, ids: Tensor, workload: Workload, number: int, is_optimized: bool
+) -> Results:
     # With a salt of its own, a round finds nothing of earlier ones, in memory or on disk.
     timed = functools.partial(_token_times, model, salt=secrets.token_hex() if is_optimized else None)
-    prompt = ids.repeat(math.ceil(trial.prompt_tokens / len(ids)))[: trial.prompt_tokens]
+    prompt = ids.repeat(math.ceil(workload.prompt_tokens / len(ids)))[: workload.prompt_tokens]
     kept = len(prompt) - math.ceil(_NEW_IN_A_WARM_PROMPT * len(prompt))
     [cold] = timed(prompt, 1)
     [warm] = timed(torch.cat([prompt[:kept], prompt[kept:].roll(1) - 1]).clamp(min=0), 1)
@@ -91,7 +95,7 @@ def _round(model: Any, tokenizer: Any, ids: Tensor, trial: Trial, number: int, i
     asked = encode(
         tokenizer, [{"role": "user", "content": question}] if tokenizer.chat_template else question
     )
-    seconds = timed(asked[0].to(ids.device), trial.new_tokens)
+    seconds = timed(asked[0].to(ids.device), workload.new_tokens)
     return {
         "ttft_cold_s": cold,
         "ttft_warm_s": warm,

@@ -7,14 +7,14 @@ from typing import Any
 
 from gguf import TokenType
 
-from kvpass.weights.checkpoints.gguf_metadata import Section
+from kvpass.weights.checkpoints.gguf.metadata import Section
 
 _ROLE_KEY = re.compile(r"tokenizer\.ggml\.(\w+)_token_id")
 _ENDING_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _SENTENCEPIECE_ROLES = {"unknown": 0, "bos": 1, "eos": 2}
 _MARKER = re.compile(r"▁?(<(?!0x).+>|\[.+\])")
 # Many files name only the end of a text. As in llama.cpp, these end a reply too, whatever their type.
-_ENDS = (
+_EOS_TOKENS = (
     "<|eot_id|>",
     "<|eom_id|>",
     "<|im_end|>",
@@ -30,7 +30,7 @@ _ENDS = (
     "<｜end▁of▁sentence｜>",  # noqa: RUF001
 )
 # In some vocabularies these are ordinary text, such as an HTML tag.
-_ENDS_IF_CONTROL = ("</s>", "<eos>", "<EOT>", "[EOT]", "[EOS]")
+_EOS_IF_CONTROL = ("</s>", "<eos>", "<EOT>", "[EOT]", "[EOS]")
 
 
 @dataclass(frozen=True)
@@ -62,11 +62,11 @@ def vocabulary_of(metadata: Mapping[str, Any], rows: int) -> Vocabulary:
 
     # A role may fall on an ordinary token, such as padding on "!". That one must remain text.
     markers = [index for index in roles.values() if tokens and _MARKER.fullmatch(tokens[index])]
-    ends = [ids[token] for token in _ENDS if token in ids]
+    ends = [ids[token] for token in _EOS_TOKENS if token in ids]
     for index in (*markers, *ends):
         types[index] = TokenType.CONTROL
     ends += [
-        ids[token] for token in _ENDS_IF_CONTROL if token in ids and types[ids[token]] == TokenType.CONTROL
+        ids[token] for token in _EOS_IF_CONTROL if token in ids and types[ids[token]] == TokenType.CONTROL
     ]
     if {"<|end|>", "<|return|>"} <= ids.keys():  # then it only parts the messages of one reply
         ends.remove(ids["<|end|>"])

@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from kvpass.weights.checkpoints.gguf_architectures import Architecture
-from kvpass.weights.checkpoints.gguf_file import FileTensor
-from kvpass.weights.checkpoints.gguf_metadata import Section
+from kvpass.weights.checkpoints.gguf.architectures import Architecture
+from kvpass.weights.checkpoints.gguf.file import FileTensor
+from kvpass.weights.checkpoints.gguf.metadata import Section
 
 # These become a part of the config.
-ROTARY_TENSORS = _FACTORS, _LONG, _SHORT = (
+ROPE_TENSORS = _FACTORS, _LONG, _SHORT = (
     "rope_freqs.weight",
     "rope_factors_long.weight",
     "rope_factors_short.weight",
@@ -17,16 +17,16 @@ ROTARY_TENSORS = _FACTORS, _LONG, _SHORT = (
 _YARN = {"beta_fast": float, "beta_slow": float, "truncate": bool}
 
 
-def rotary_fields(
+def rope_fields(
     given: Section, tensors: Mapping[str, FileTensor], sizes: dict[str, Any], architecture: Architecture
 ) -> dict[str, Any]:
     head_size = sizes["head_dim"]
     size = given.take_size("rope.dimension_count", default=head_size)
-    if size > head_size or (size < head_size and not architecture.rotates_in_part):
+    if size > head_size or (size < head_size and not architecture.partial_rope):
         raise ValueError(f"by rope.dimension_count it rotates only {size} of a head's {head_size} channels")
-    if any(tensors[name].shape != (size // 2,) for name in ROTARY_TENSORS if name in tensors):
+    if any(tensors[name].shape != (size // 2,) for name in ROPE_TENSORS if name in tensors):
         raise ValueError(f"its rotary factors are not {size // 2} numbers")
-    if not given.take("rope.scaling.finetuned", bool, True) and architecture.finetuned_means_rotary:
+    if not given.take("rope.scaling.finetuned", bool, True) and architecture.finetuned_means_rope:
         raise given.refusal("rope.scaling.finetuned", False)
 
     base = given.take_size("rope.freq_base", float, 10000.0)
@@ -34,15 +34,15 @@ def rotary_fields(
     if size != head_size:
         rotary["partial_rotary_factor"] = size / head_size
     given.expect({"rope.dimension_count_swa": (size,)})
-    if architecture.local_rotary_base:
-        local_base = given.take_size("rope.freq_base_swa", float, architecture.local_rotary_base)
+    if architecture.local_rope_theta:
+        local_base = given.take_size("rope.freq_base_swa", float, architecture.local_rope_theta)
         local = {"rope_type": "default", "rope_theta": local_base}
         return {"rope_parameters": {"full_attention": rotary, "sliding_attention": local}}
     given.expect({"rope.freq_base_swa": (base,)})
 
     # Some configs keep this beside the rest, and would put their own default in its place.
     fields = {name: rotary[name] for name in ("original_max_position_embeddings",) if name in rotary}
-    if architecture.rotates_some_layers and (
+    if architecture.has_nope_layers and (
         rotates := given.take_list("attention.rope_pattern", bool, sizes["num_hidden_layers"])
     ):
         fields["no_rope_layers"] = list(map(int, rotates))  # despite the name, 1 is a layer that rotates
@@ -58,7 +58,7 @@ def _scaling(given: Section, tensors: Mapping[str, FileTensor], length: int) -> 
         raise given.refusal("rope.scaling.factor", factor)
     given.expect({"rope.scaling.yarn_log_multiplier": (0,), "rope.scaling.alpha": (0,)})
 
-    if tensors.keys() & ROTARY_TENSORS:
+    if tensors.keys() & ROPE_TENSORS:
         if factor != 1:
             raise given.refusal("rope.scaling.factor", factor)
         # longrope divides each frequency by its own factor, which is all that Llama 3's scaling does too.

@@ -1,4 +1,4 @@
-"""Finds which inputs of each matrix are large, from one pass over made-up tokens.
+"""Finds which inputs of each matrix are large, from one pass over synthetic tokens.
 
 Outlier channels belong to the model and not to the text, so no calibration data is needed.
 """
@@ -34,40 +34,40 @@ def input_squares(
 
     try:
         with _one_thread():
-            watching_inputs(model, matrices, note)(_made_up_tokens(model))
+            with_input_hooks(model, matrices, note)(_synthetic_tokens(model))
     except Exception as error:  # compiling will name whatever is wrong with the model
         _log.debug("The probe stopped early: %s", error)
     return squares
 
 
-def watching_inputs(
+def with_input_hooks(
     model: PreTrainedModel, matrices: Mapping[str, Matrix], note: Callable[[str, Tensor], None]
 ) -> Callable[[Tensor], None]:
-    """A function that runs token ids through a twin of the model, noting each matrix's [tokens, inputs]."""
-    twin = sharing_tensors(model).eval()
+    """A function that runs token ids through a copy of the model, noting each matrix's [tokens, inputs]."""
+    replica = sharing_tensors(model).eval()
     # Held so, 16-bit matrices are multiplied in fp32, which on most CPUs is many times faster.
     dense = {name: m for name, m in matrices.items() if not isinstance(m.weight, PackedTensor)}
-    swap_parameters(twin, {name: matrix.holding(matrix.rows) for name, matrix in dense.items()})
-    names = {id(twin.get_parameter(name)): name for name in matrices}
+    swap_parameters(replica, {name: matrix.holding(matrix.rows) for name, matrix in dense.items()})
+    names = {id(replica.get_parameter(name)): name for name in matrices}
 
     def before(name: str, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         note(name, inputs[0].flatten(0, -2))
 
-    for module in twin.modules():
+    for module in replica.modules():
         # Only the first of an expert's matrices reads the module's own input.
         first = next(iter(expert_stacks(module).values()), getattr(module, "weight", None))
         if id(first) in names and not isinstance(module, nn.Embedding):
             module.register_forward_pre_hook(functools.partial(before, names[id(first)]))
 
     def run(token_ids: Tensor) -> None:
-        token_ids = token_ids.to(twin.device)
-        with torch.no_grad(), torch.autocast(twin.device.type, enabled=False):
-            twin(input_ids=token_ids, attention_mask=torch.ones_like(token_ids), use_cache=False)
+        token_ids = token_ids.to(replica.device)
+        with torch.no_grad(), torch.autocast(replica.device.type, enabled=False):
+            replica(input_ids=token_ids, attention_mask=torch.ones_like(token_ids), use_cache=False)
 
     return run
 
 
-def _made_up_tokens(model: PreTrainedModel) -> Tensor:
+def _synthetic_tokens(model: PreTrainedModel) -> Tensor:
     vocabulary = len(model.get_input_embeddings().weight)
     # Vocabularies list common tokens first, and in text the chance of a token falls with its rank.
     shares = torch.rand(_TEXTS, _TOKENS, generator=torch.Generator().manual_seed(0), device="cpu")

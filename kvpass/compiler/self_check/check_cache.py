@@ -9,12 +9,12 @@ import xxhash
 from kvpass.runtime.parallel.ranks import Ranks
 from kvpass.system import home
 
-MOST_FILES = 512
+MAX_FILES = 512
 
 _log = logging.getLogger(__name__)
 
 
-def remembered(check: Callable[[], bool], subject: list[bytes], ranks: Ranks) -> bool:
+def cached_check(check: Callable[[], bool], subject: list[bytes], ranks: Ranks) -> bool:
     """What the check returns, if it does not raise. `subject` is all that this depends on."""
     key = xxhash.xxh3_128_hexdigest(b"".join(map(xxhash.xxh3_128_digest, subject)))
     path = home.folder("checks") / f"{key}.check"
@@ -29,7 +29,7 @@ def remembered(check: Callable[[], bool], subject: list[bytes], ranks: Ranks) ->
         return bool(result)
     result = check()
     try:
-        home.store(path, [text for text, r in texts.items() if r == result], most_files=MOST_FILES)
+        home.store(path, [text for text, r in texts.items() if r == result], most_files=MAX_FILES)
     except OSError as error:
         _log.debug("The check was not stored in %s: %s", path, error)
     return result

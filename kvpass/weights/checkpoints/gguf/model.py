@@ -9,14 +9,14 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvpass.errors import KVPassError
-from kvpass.weights.checkpoints.checkpoint import Checkpoint, Quantised, blaming
-from kvpass.weights.checkpoints.gguf_architectures import ARCHITECTURES, Architecture
-from kvpass.weights.checkpoints.gguf_config import config_of
-from kvpass.weights.checkpoints.gguf_file import FileTensor, GgufFile, open_gguf
-from kvpass.weights.checkpoints.gguf_generation import generation_config_of
-from kvpass.weights.checkpoints.gguf_rotary import ROTARY_TENSORS
-from kvpass.weights.checkpoints.gguf_tokenizer import tokenizer_of
-from kvpass.weights.checkpoints.gguf_vocabulary import Vocabulary, vocabulary_of
+from kvpass.weights.checkpoints.checkpoint import Checkpoint, Quantised, wrap_errors
+from kvpass.weights.checkpoints.gguf.architectures import ARCHITECTURES, Architecture
+from kvpass.weights.checkpoints.gguf.config import config_of
+from kvpass.weights.checkpoints.gguf.file import FileTensor, GgufFile, open_gguf
+from kvpass.weights.checkpoints.gguf.generation import generation_config_of
+from kvpass.weights.checkpoints.gguf.rope import ROPE_TENSORS
+from kvpass.weights.checkpoints.gguf.tokenizer import tokenizer_of
+from kvpass.weights.checkpoints.gguf.vocabulary import Vocabulary, vocabulary_of
 from kvpass.weights.checkpoints.skeleton import DTYPES, check_layers, skeleton_for
 from kvpass.weights.checkpoints.source import Source
 from kvpass.weights.matrices import matrices_of
@@ -36,15 +36,15 @@ def read_gguf(source: Source, name: str, dtype: torch.dtype | None) -> Checkpoin
         )
     architecture = ARCHITECTURES[kind]
     check_layers(file.metadata.get(f"{kind}.block_count"), len(file.tensors), file.name)
-    with blaming(f"The metadata of {file.name} is corrupt or not supported", _ORIGINAL):
+    with wrap_errors(f"The metadata of {file.name} is corrupt or not supported", _ORIGINAL):
         config = config_of(file, architecture)
         vocabulary = vocabulary_of(file.metadata, config.vocab_size)
-    with blaming(f"The sampling in {file.name} is corrupt or not supported", _REMOVE_KEY):
+    with wrap_errors(f"The sampling in {file.name} is corrupt or not supported", _REMOVE_KEY):
         generation_config = generation_config_of(file.metadata, vocabulary, config.max_position_embeddings)
     stored = {
         name: _without_norm_offset(name, tensor, architecture)
         for name, tensor in file.tensors.items()
-        if name not in ROTARY_TENSORS
+        if name not in ROPE_TENSORS
     }
     dtype = dtype or _exact_dtype(stored.values(), architecture)
     skeleton = skeleton_for(config, dtype, len(stored), file.name, source)
@@ -55,8 +55,8 @@ def read_gguf(source: Source, name: str, dtype: torch.dtype | None) -> Checkpoin
         if name not in names or (tensor.blocks and len(tensor.shape) != 2):
             raise KVPassError(f"{file.name} has the tensor {name!r}, which its model lacks. {_ORIGINAL}")
         rows = None
-        if architecture.interleaves_rotary and (".attn_q." in name or ".attn_k." in name):
-            rows = _rotary_halves(tensor.shape[0], config.head_dim)
+        if architecture.interleaved_rope and (".attn_q." in name or ".attn_k." in name):
+            rows = _rope_permutation(tensor.shape[0], config.head_dim)
         value = _in_order(tensor, rows)
         is_transposed = names[name] in matrices and matrices[names[name]].transposed
         tensors[names[name]] = (
@@ -69,7 +69,7 @@ def read_gguf(source: Source, name: str, dtype: torch.dtype | None) -> Checkpoin
 
 
 def _tokenizer(file: GgufFile, vocabulary: Vocabulary, architecture: Architecture) -> PreTrainedTokenizerBase:
-    with blaming(f"The tokenizer in {file.name} is corrupt or not supported", _BRING_TOKENIZER):
+    with wrap_errors(f"The tokenizer in {file.name} is corrupt or not supported", _BRING_TOKENIZER):
         return tokenizer_of(file.metadata, vocabulary, architecture)
 
 
@@ -99,7 +99,7 @@ def _names(kind: str, skeleton: PreTrainedModel) -> dict[str, str]:
     }
 
 
-def _rotary_halves(rows: int, head_size: int) -> Tensor | None:
+def _rope_permutation(rows: int, head_size: int) -> Tensor | None:
     """In each head, the file's rows 2i and 2i + 1 are the model's rows i and i + head_size / 2."""
     if rows % head_size or head_size % 2:
         return None  # the check of shapes will name it

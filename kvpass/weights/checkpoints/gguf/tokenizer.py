@@ -10,11 +10,11 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from kvpass.weights.checkpoints.gguf_architectures import Architecture
-from kvpass.weights.checkpoints.gguf_merges import Merge, merges_of
-from kvpass.weights.checkpoints.gguf_metadata import Section
-from kvpass.weights.checkpoints.gguf_splitting import GPT_2, NAMES_BY_DIGEST, SPLITTINGS, digest_of
-from kvpass.weights.checkpoints.gguf_vocabulary import Vocabulary
+from kvpass.weights.checkpoints.gguf.architectures import Architecture
+from kvpass.weights.checkpoints.gguf.merges import Merge, merges_of
+from kvpass.weights.checkpoints.gguf.metadata import Section
+from kvpass.weights.checkpoints.gguf.pre_tokenizers import GPT_2, NAMES_BY_DIGEST, PRE_TOKENIZERS, digest_of
+from kvpass.weights.checkpoints.gguf.vocabulary import Vocabulary
 
 _SPACE = "▁"
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
@@ -38,7 +38,7 @@ def tokenizer_of(
 ) -> PreTrainedTokenizerBase:
     """Raises ValueError for whatever it cannot follow exactly, and for any key that it does not know."""
     given = Section(metadata, "tokenizer.ggml.")
-    kind, splitting = given.take("model", str), given.take("pre", str)
+    kind, pre = given.take("model", str), given.take("pre", str)
     if kind not in ("gpt2", "llama", "gemma4"):
         raise given.refusal("model", kind)
     if not vocabulary.tokens:
@@ -52,20 +52,20 @@ def tokenizer_of(
     backend = tokenizer.backend_tokenizer
     if given.take("normalizer.nfc", bool):
         backend.normalizer = normalizers.NFC()
-    if kind == "gpt2" and splitting not in _NOT_BYTE_LEVEL:
-        starts_with_bos = _set_byte_level(backend, given, vocabulary, splitting)
+    if kind == "gpt2" and pre not in _NOT_BYTE_LEVEL:
+        add_bos = _set_byte_level(backend, given, vocabulary, pre)
     else:
         _set_sentencepiece(backend, given, vocabulary, has_scores=kind == "llama")
-        starts_with_bos = kind != "gpt2"
+        add_bos = kind != "gpt2"
 
     adds = {
-        "bos": given.take("add_bos_token", bool, starts_with_bos and "bos" in vocabulary.roles),
+        "bos": given.take("add_bos_token", bool, add_bos and "bos" in vocabulary.roles),
         "eos": given.take("add_eos_token", bool, False),
     }
     # A file does not say this of its tokens. llama.cpp goes by the model's name.
     is_named = re.search("phi-?3", str(metadata.get("general.name")).lower())
-    take_spaces = kind == "llama" and bool(architecture.markers_take_spaces or is_named)
-    _set_special_tokens(tokenizer, vocabulary, [role for role in adds if adds[role]], take_spaces)
+    rstrip_special = kind == "llama" and bool(architecture.rstrip_special_tokens or is_named)
+    _set_special_tokens(tokenizer, vocabulary, [role for role in adds if adds[role]], rstrip_special)
     tokenizer.chat_template = _chat_template(metadata, tokenizer.bos_token if adds["bos"] else None)
 
     given.ignore(*_READ_ELSEWHERE, *_HARMLESS)
@@ -82,16 +82,16 @@ def _set_byte_level(backend: Tokenizer, given: Section, vocabulary: Vocabulary, 
         raise given.refusal("merges", None)
     # Without merges, no pattern matters.
     known = name or (NAMES_BY_DIGEST.get(digest_of(listed), "") if merges else "default")
-    if (splitting := SPLITTINGS.get(known)) is None:
+    if (pre := PRE_TOKENIZERS.get(known)) is None:
         raise given.refusal("pre", name)
     # llama.cpp never adds this space. transformers does, but only with GPT-2's pattern alone.
-    if given.take("add_space_prefix", bool) and splitting.patterns == (GPT_2,):
+    if given.take("add_space_prefix", bool) and pre.patterns == (GPT_2,):
         raise given.refusal("add_space_prefix", True)
     given.ignore("scores")
 
-    backend.model = BPE(vocabulary.ids, merges, ignore_merges=splitting.takes_words_whole)
+    backend.model = BPE(vocabulary.ids, merges, ignore_merges=pre.ignore_merges)
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre.patterns]
     backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
     # An added token is plain text, but the decoder would take one such as "ö" for the byte that is spelt so.
     alphabet = set(as_bytes.alphabet())
@@ -103,7 +103,7 @@ def _set_byte_level(backend: Tokenizer, given: Section, vocabulary: Vocabulary, 
     backend.decoder = (
         decoders.Sequence([*respellings, decoders.ByteLevel()]) if respellings else decoders.ByteLevel()
     )
-    return splitting.starts_with_bos
+    return pre.add_bos
 
 
 def _set_sentencepiece(backend: Tokenizer, given: Section, vocabulary: Vocabulary, has_scores: bool) -> None:
@@ -159,7 +159,7 @@ def _pairs(listed: list[str], vocabulary: Vocabulary) -> list[Merge]:
 
 
 def _set_special_tokens(
-    tokenizer: PreTrainedTokenizerFast, vocabulary: Vocabulary, added_roles: list[str], take_spaces: bool
+    tokenizer: PreTrainedTokenizerFast, vocabulary: Vocabulary, added_roles: list[str], rstrip_special: bool
 ) -> None:
     tokens, roles = vocabulary.tokens, vocabulary.roles
     for role in added_roles:
@@ -170,7 +170,7 @@ def _set_special_tokens(
     is_special |= {roles[role]: True for role in added_roles}
     added = []
     for at, special in is_special.items():
-        rstrip = take_spaces and tokens[at] not in _NO_MARKERS
+        rstrip = rstrip_special and tokens[at] not in _NO_MARKERS
         added.append(AddedToken(tokens[at], special=special, normalized=False, rstrip=rstrip))
     tokenizer.backend_tokenizer.add_tokens(added)
     for name, role in _ROLES.items():
@@ -185,7 +185,7 @@ def _chat_template(metadata: Mapping[str, Any], bos: str | None) -> Any:
     templates = given.take_rest("chat_template.", str)
     if default := given.take("chat_template", str):
         templates["default"] = default
-    # llama.cpp adds BOS to a chat too, so some files' makers take it out of the template.
+    # llama.cpp adds BOS to a chat too, so some files' producers take it out of the template.
     for name, template in templates.items():
         if bos and bos not in template and "bos_token" not in template:
             templates[name] = "{{ bos_token }}" + template

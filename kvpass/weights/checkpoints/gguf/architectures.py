@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 class Architecture:
     model_type: str
     # Rotary pairs lie side by side in the rows of Q and K, not half a head apart.
-    interleaves_rotary: bool = False
-    rotates_in_part: bool = False  # transformers can rotate only some of a head's channels
-    rotates_some_layers: bool = False
-    finetuned_means_rotary: bool = False  # rope.scaling.finetuned = false turns the rotation off
-    markers_take_spaces: bool = False  # a chat's special tokens swallow the white space after them
+    interleaved_rope: bool = False
+    partial_rope: bool = False  # transformers can rotate only some of a head's channels
+    has_nope_layers: bool = False
+    finetuned_means_rope: bool = False  # rope.scaling.finetuned = false turns the rotation off
+    rstrip_special_tokens: bool = False  # a chat's special tokens swallow the white space after them
     overflows_fp16: bool = False
     norm_offset: float = 0.0  # what was added to each norm's weights
     epsilon: str = "rms_norm_eps"  # the field that its norms read
@@ -24,7 +24,7 @@ class Architecture:
     query_scale: tuple[str, int] | None = None
     window_period: int | None = None  # unless the file says otherwise, one layer in so many has no window
     default_window: int = 0
-    local_rotary_base: float | None = None  # of windowed layers, if they have their own
+    local_rope_theta: float | None = None  # of windowed layers, if they have their own
 
 
 _CAPS = {key: (key, None) for key in ("attn_logit_softcapping", "final_logit_softcapping")}
@@ -35,12 +35,12 @@ _MULTIPLIERS = {
 }
 
 ARCHITECTURES = {
-    "llama": Architecture("llama", interleaves_rotary=True),
-    "smollm3": Architecture("smollm3", interleaves_rotary=True, rotates_some_layers=True),
+    "llama": Architecture("llama", interleaved_rope=True),
+    "smollm3": Architecture("smollm3", interleaved_rope=True, has_nope_layers=True),
     "granite": Architecture(
         "granite",
-        interleaves_rotary=True,
-        finetuned_means_rotary=True,
+        interleaved_rope=True,
+        finetuned_means_rope=True,
         keys=_MULTIPLIERS,
         attention_scale="attention_multiplier",
     ),
@@ -48,8 +48,8 @@ ARCHITECTURES = {
     "qwen3": Architecture("qwen3"),
     "phi3": Architecture(
         "phi3",
-        rotates_in_part=True,
-        markers_take_spaces=True,
+        partial_rope=True,
+        rstrip_special_tokens=True,
         keys={"attention.sliding_window": ("sliding_window", None)},
     ),
     "gemma": Architecture("gemma", norm_offset=1),
@@ -69,7 +69,7 @@ ARCHITECTURES = {
         keys=_CAPS,
         query_scale=("query_pre_attn_scalar", 62),
         window_period=6,
-        local_rotary_base=10000.0,
+        local_rope_theta=10000.0,
     ),
     "gpt2": Architecture("gpt2", epsilon="layer_norm_epsilon", mlp_size="n_inner"),
 }

@@ -1,4 +1,4 @@
-"""Stand-ins for the results of large products, for runs that only find out which ops a model calls.
+"""Fake results for matmuls and attention, for runs that only find out which ops a model calls.
 
 Such a run reads no matrix, so its time does not grow with the weights.
 """
@@ -15,7 +15,7 @@ from kvpass.upstream.torch_private import GROUPED_MM
 
 # From an op's arguments: one that has the result's dtype, and the result's last size.
 _Rule = Callable[..., tuple[Tensor, int]]
-PRODUCTS: dict[Any, _Rule] = {
+MATMULS: dict[Any, _Rule] = {
     aten.mm.default: lambda x, matrix: (x, matrix.shape[-1]),
     aten.addmm.default: lambda _, x, matrix, **__: (x, matrix.shape[-1]),
     aten.linear.default: lambda x, weight, *_: (x, len(weight)),
@@ -26,8 +26,8 @@ PRODUCTS: dict[Any, _Rule] = {
 }
 
 
-def dry(op: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def fake_result(op: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A tensor of the product's shape and dtype."""
-    x, width = PRODUCTS[op](*args, **kwargs)
+    x, width = MATMULS[op](*args, **kwargs)
     # Not zeros, which a router would divide by their sum.
     return x.new_full((*x.shape[:-1], width), 0.5)

@@ -1,6 +1,6 @@
 """Lets a Python object pass through a compiled graph, as a tensor that stands for it.
 
-dynamo compiles again whenever a list that it has seen changes its length, but never looks into a ticket.
+dynamo compiles again whenever a list that it has seen changes its length, but never looks into a handle.
 """
 
 from typing import Any
@@ -13,16 +13,16 @@ from torch import Tensor
 _held: WeakKeyDictionary[torch.UntypedStorage, Any] = WeakKeyDictionary()
 
 
-def blank() -> Tensor:
+def empty() -> Tensor:
     return torch.empty(1, dtype=torch.uint8, device="cpu")
 
 
-def issue(value: Any) -> Tensor:
-    """The value must never change, and is kept as long as its ticket."""
-    ticket = blank()
-    _held[ticket.untyped_storage()] = value
-    return ticket
+def wrap(value: Any) -> Tensor:
+    """The value must never change, and is kept as long as its handle."""
+    handle = empty()
+    _held[handle.untyped_storage()] = value
+    return handle
 
 
-def redeem(ticket: Tensor) -> Any:
-    return _held[ticket.untyped_storage()]
+def unwrap(handle: Tensor) -> Any:
+    return _held[handle.untyped_storage()]

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from kvpass.errors import KVPassError
 from kvpass.upstream.transformers_private import read_gguf_header
-from kvpass.weights.checkpoints.checkpoint import blaming
-from kvpass.weights.checkpoints.gguf_blocks import BLOCK_TYPES, BlockType
-from kvpass.weights.checkpoints.mapped_file import GET_IT_AGAIN, MappedFile
+from kvpass.weights.checkpoints.checkpoint import wrap_errors
+from kvpass.weights.checkpoints.gguf.blocks import BLOCK_TYPES, BlockType
+from kvpass.weights.checkpoints.mapped_file import DOWNLOAD_AGAIN, MappedFile
 from kvpass.weights.checkpoints.source import Source
 
 SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
@@ -58,7 +58,9 @@ def _read(file: MappedFile) -> tuple[dict[str, Any], dict[str, FileTensor]]:
             f"{file.path} is not a GGUF file: it does not start with 'GGUF'. "
             "Give a .gguf file, or for safetensors the folder that they are in."
         )
-    with blaming(f"The header of {file.path} is cut short, corrupt or of an unknown version", GET_IT_AGAIN):
+    with wrap_errors(
+        f"The header of {file.path} is cut short, corrupt or of an unknown version", DOWNLOAD_AGAIN
+    ):
         metadata, entries, end = read_gguf_header(file.bytes)
         if (alignment := metadata.get("general.alignment", 32)) < 1 or alignment.bit_count() != 1:
             raise ValueError(f"its alignment is {alignment}")
@@ -68,7 +70,7 @@ def _read(file: MappedFile) -> tuple[dict[str, Any], dict[str, FileTensor]]:
     overlaps = any(at + size > following for (at, size), (following, _) in pairwise(spans))
     if overlaps or len(tensors) < len(entries):  # or a small file could ask for any amount of memory
         raise KVPassError(
-            f"{file.path} is corrupt: two of its tensors have one name or place. {GET_IT_AGAIN}"
+            f"{file.path} is corrupt: two of its tensors have one name or place. {DOWNLOAD_AGAIN}"
         )
     return metadata, tensors
 
@@ -83,7 +85,7 @@ def _tensor(file: MappedFile, name: str, shape: tuple[int, ...], kind: int, star
     weights, size = GGML_QUANT_SIZES[GGMLQuantizationType(kind)]
     if not 1 <= len(shape) <= 4 or not all(shape) or shape[-1] % weights:
         raise KVPassError(
-            f"{file.path} is corrupt: {name!r} is {type_name} {list(shape)[:5]}. {GET_IT_AGAIN}"
+            f"{file.path} is corrupt: {name!r} is {type_name} {list(shape)[:5]}. {DOWNLOAD_AGAIN}"
         )
     if type_name in _FLOATS:
         return FileTensor(file.tensor(name, start, _FLOATS[type_name], shape), shape, None)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Tally:
+class Metrics:
     """Sums over tokens, so that those of several texts add up."""
 
     tokens: int = 0
@@ -19,7 +19,7 @@ class Tally:
     baseline_loss: float = 0.0
 
     @classmethod
-    def of(cls, logits: Tensor, truth: Tensor, successors: Tensor) -> "Tally":
+    def of(cls, logits: Tensor, truth: Tensor, successors: Tensor) -> "Metrics":
         """`successors` are the true next tokens, for as many of the first rows as they are known."""
         known = len(successors)
         losses = (
@@ -29,10 +29,10 @@ class Tally:
         agreements = int((logits.argmax(-1) == truth.argmax(-1)).sum())
         return cls(len(logits), len(logits) * divergence(logits, truth), agreements, known, *losses)
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+    def __add__(self, other: "Metrics") -> "Metrics":
+        return Metrics(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
 
-    def figures(self) -> dict[str, float | None]:
+    def summary(self) -> dict[str, float | None]:
         def perplexity(loss: float) -> float | None:
             return math.exp(min(loss / self.known, 700)) if self.known else None
 

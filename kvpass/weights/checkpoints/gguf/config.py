@@ -4,10 +4,10 @@ from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 
-from kvpass.weights.checkpoints.gguf_architectures import Architecture
-from kvpass.weights.checkpoints.gguf_file import GgufFile
-from kvpass.weights.checkpoints.gguf_metadata import Section
-from kvpass.weights.checkpoints.gguf_rotary import rotary_fields
+from kvpass.weights.checkpoints.gguf.architectures import Architecture
+from kvpass.weights.checkpoints.gguf.file import GgufFile
+from kvpass.weights.checkpoints.gguf.metadata import Section
+from kvpass.weights.checkpoints.gguf.rope import rope_fields
 
 _EPSILONS = {
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
@@ -58,7 +58,7 @@ def config_of(file: GgufFile, architecture: Architecture) -> PreTrainedConfig:
     if "position_embd.weight" in file.tensors:
         given.ignore("rope.*")
     else:
-        fields |= rotary_fields(given, file.tensors, fields, architecture)
+        fields |= rope_fields(given, file.tensors, fields, architecture)
 
     given.ignore(*_HARMLESS, "expert_*")  # with no experts
     head_sizes = ("attention.value_length", "attention.key_length_swa", "attention.value_length_swa")
