@@ -65,7 +65,7 @@ def folder_of(model: str) -> Path:
     from transformers.utils import cached_file
 
     AutoTokenizer.from_pretrained(model)
-    AutoModelForCausalLM.from_pretrained(model, device_map="meta")
+    AutoModelForCausalLM.from_pretrained(model)  # which only maps them
     return Path(cached_file(model, "config.json")).parent
 
 
