@@ -87,8 +87,11 @@ def _rewrite(
         node.meta["depends"] = Depends.WEIGHTS if flag else Depends.TOKENS
     run_passes(module, GRAPH_PASSES)
 
+    def copies(matrices: list[Tensor]) -> list[Any]:  # FX needs a name, which a partial lacks
+        return readable(matrices, weights)
+
     if kernels is not None:
-        chain_row_ops(module.graph, device, kernels.chain, functools.partial(readable, weights=weights))
+        chain_row_ops(module.graph, device, kernels.chain, copies)
         for node in module.graph.find_nodes(op="call_function", target=reference.masked_attention):
             if val(node).device == device:
                 node.target = kernels.masked_attention
