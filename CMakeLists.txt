@@ -45,9 +45,8 @@ set(SOURCES ${CMAKE_CURRENT_SOURCE_DIR}/kvpass/kernels/cpu/csrc)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN kvpass
   ${SOURCES}/cores.cpp
   ${SOURCES}/module.cpp ${SOURCES}/executor.cpp ${SOURCES}/openmp.cpp ${SOURCES}/packing.cpp ${SOURCES}/resolve.cpp
-  ${SOURCES}/sampling.cpp ${SOURCES}/sealed_format.cpp ${SOURCES}/step.cpp ${SOURCES}/team.cpp ${SOURCES}/dispatch.cpp)
+  ${SOURCES}/sealed_format.cpp ${SOURCES}/step.cpp ${SOURCES}/team.cpp ${SOURCES}/dispatch.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
-set_source_files_properties(${SOURCES}/sampling.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 # A variant has all the kernels, unless it EXTENDS a base variant WITH those of a file in extensions/.
@@ -57,7 +56,7 @@ function(add_variant name)
     add_library(${name} OBJECT ${SOURCES}/extension.cpp)
     target_compile_definitions(${name} PRIVATE KVPASS_BASE=${its_EXTENDS} KVPASS_EXTENSION="extensions/${its_WITH}.h")
   else()
-    add_library(${name} OBJECT ${SOURCES}/variant.cpp)
+    add_library(${name} OBJECT ${SOURCES}/variant.cpp ${SOURCES}/sampling.cpp)
   endif()
   target_compile_definitions(${name} PRIVATE KVPASS_VARIANT=${name} KVPASS_SIMD="simd/${name}.h")
   # With contraction off, only the kernels' own madd() fuses, so every code path rounds alike.

@@ -15,7 +15,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from kvpass.kernels.sampling import Truncation, draw
+from kvpass.kernels.sampling import Truncation, argmax, draw
 
 # In the order of a Truncation's fields, each of which is also its warper's attribute.
 _WARPERS = (TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, MinPLogitsWarper)
@@ -58,12 +58,7 @@ class Chooser:
         return self._processors(ids.tensor, logits) if self._processors else logits
 
     def choose(self, scores: Tensor, generator: torch.Generator | None = None) -> list[int]:
-        if self._samples:
-            return draw(scores, self._truncation, generator)
-        if scores.is_cpu and scores.dtype == torch.float32:
-            # The same choice, ties and NaN included, in a tenth of the time.
-            return scores.numpy(force=True).argmax(axis=-1).tolist()
-        return scores.argmax(dim=-1).tolist()
+        return draw(scores, self._truncation, generator) if self._samples else argmax(scores)
 
 
 def _is_plain(processor: Any, kind: type) -> bool:

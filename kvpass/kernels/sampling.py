@@ -1,21 +1,22 @@
-"""Draws tokens as transformers' warpers and `torch.multinomial` do, and leaves the generator alike."""
+"""Draws tokens as transformers' warpers and `torch.multinomial` do, and leaves the generator alike.
+
+After a step the CPU's caches are cold, and each call into torch takes about as long as a draw. So tensors go to
+the kernels as capsules, unchecked, and what the kernels refuse is left to torch.
+"""
 
 import functools
-import struct
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
 from kvpass.kernels.cpu.extension import native
 from kvpass.system import forks
 
-# In a CPU generator's state: one more than its words that are left, and the next one's index. Then the words.
-_PLACE, _PLACE_AT = struct.Struct("=iiQ"), 8
-_WORDS = 624
-_WORDS_AT = slice(24, 24 + 8 * _WORDS)
 # A generator's state is read and written in two calls.
 _turn = forks.new_lock()
+_REFUSALS = (TypeError, ValueError, BufferError, RuntimeError)
 
 
 class Truncation(NamedTuple):
@@ -27,22 +28,34 @@ class Truncation(NamedTuple):
     min_p: float = 0.0
 
 
+def argmax(scores: Tensor) -> list[int]:
+    """The likeliest token of each row of [rows, vocabulary]."""
+    try:
+        tokens = (variant := scores.is_cpu and _native_variant()) and native.argmax(
+            variant, to_dlpack(scores)
+        )
+    except _REFUSALS:
+        tokens = None
+    return tokens or scores.argmax(-1).tolist()
+
+
 def draw(scores: Tensor, truncation: Truncation, generator: torch.Generator | None = None) -> list[int]:
     """A token for each row of [rows, vocabulary]."""
-    is_usual = scores.is_cpu and scores.dtype == torch.float32 and 1e-30 < truncation.temperature < 1e30
-    is_native = is_usual and _native_draws_alike()
-    tokens = is_native and draw_natively(scores, truncation, generator or torch.default_generator)
+    try:
+        variant = scores.is_cpu and _native_variant()
+        tokens = variant and draw_natively(variant, scores, truncation, generator or torch.default_generator)
+    except _REFUSALS:
+        tokens = None
     return tokens or draw_on_torch(scores, truncation, generator)
 
 
 def skip(rows: int, vocabulary: int, generator: torch.Generator) -> bool:
     """Moves the generator on as a draw for so many rows would. False, with nothing changed, if it cannot."""
-    if generator.device.type != "cpu" or not _native_draws_alike():
+    if generator.device.type != "cpu" or not (variant := _native_variant()):
         return False
-    scores = torch.full((1, vocabulary), -torch.inf, dtype=torch.float32, device="cpu")
-    scores[0, 0] = 0
-    for _ in range(rows):
-        draw_natively(scores, Truncation(min_p=1), generator)
+    with _turn:
+        native.skip_draws(variant, rows, vocabulary, to_dlpack(state := generator.get_state()))
+        generator.set_state(state)
     return True
 
 
@@ -60,30 +73,28 @@ def draw_on_torch(scores: Tensor, truncation: Truncation, generator: torch.Gener
     return torch.multinomial(scores.softmax(-1), 1, generator=generator)[:, 0].tolist()
 
 
-def draw_natively(scores: Tensor, truncation: Truncation, generator: torch.Generator) -> list[int] | None:
-    """None, with nothing drawn, for scores that torch would refuse."""
+def draw_natively(
+    variant: str, scores: Tensor, truncation: Truncation, generator: torch.Generator
+) -> list[int]:
+    """No tokens, with nothing drawn, for scores that torch would refuse."""
     with _turn:
         state = generator.get_state()
-        raw = state.numpy()
-        left, is_seeded, _ = _PLACE.unpack_from(raw.data, _PLACE_AT)
-        rows = scores.detach().contiguous().numpy()
-        *tokens, used = native.draw(rows, *truncation, raw[None, _WORDS_AT], _WORDS + 1 - left)
-        if -1 in tokens:
-            return None
-        _PLACE.pack_into(raw.data, _PLACE_AT, _WORDS + 1 - used, is_seeded, used)
+        tokens = native.draw(variant, to_dlpack(scores), *truncation, to_dlpack(state))
         generator.set_state(state)
     return tokens
 
 
 @functools.cache
-def _native_draws_alike() -> bool:
-    """torch promises neither how it draws nor how it lays out a generator's state."""
+def _native_variant() -> str | None:
+    """The fastest, if it draws as torch does, which promises neither that nor the layout of a state."""
     if native is None:
-        return False
+        return None
     ours, theirs = (torch.Generator("cpu").manual_seed(1) for _ in range(2))
-    scores, plain = torch.zeros(4, 500, dtype=torch.float32, device="cpu"), Truncation()
+    scores, variant = torch.zeros(4, 500, dtype=torch.float32, device="cpu"), native.supported_variants()[0]
     try:
-        is_same = draw_natively(scores, plain, ours) == draw_on_torch(scores, plain, theirs)
-    except (ValueError, RuntimeError, struct.error):
-        return False
-    return is_same and torch.equal(ours.get_state(), theirs.get_state())
+        is_same = draw_natively(variant, scores, Truncation(), ours) == draw_on_torch(
+            scores, Truncation(), theirs
+        )
+    except _REFUSALS:
+        return None
+    return variant if is_same and torch.equal(ours.get_state(), theirs.get_state()) else None

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from hypothesis import given
@@ -11,8 +13,11 @@ from transformers import (
 )
 
 from kvpass.kernels import sampling
+from kvpass.kernels.cpu.variants import native_backends
 from kvpass.kernels.sampling import Truncation
 
+DRAWS = {name: functools.partial(sampling.draw_natively, name) for name in native_backends().values()}
+DRAWS["torch"] = sampling.draw_on_torch
 truncations = st.builds(
     Truncation,
     st.sampled_from([0.05, 0.7, 1.0, 3.0]),
@@ -32,7 +37,7 @@ def as_transformers(scores, cut, generator):
     return torch.multinomial(chances, 1, generator=generator)[:, 0].tolist()
 
 
-@pytest.mark.parametrize("draw", [sampling.draw_natively, sampling.draw_on_torch])
+@pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
 @given(truncations, st.sampled_from([1, 3, 64, 131, 312, 4099]), st.integers(0, 700))
 def test_a_seed_draws_what_transformers_draws_and_leaves_the_same_state(draw, cut, size, seed):
     ours, theirs = (torch.Generator().manual_seed(seed) for _ in range(2))
@@ -42,6 +47,17 @@ def test_a_seed_draws_what_transformers_draws_and_leaves_the_same_state(draw, cu
     scores[::2, 1::3] = -torch.inf
     assert draw(scores, cut, ours) == as_transformers(scores, cut, theirs)
     assert torch.equal(ours.get_state(), theirs.get_state())
+
+
+@pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
+@pytest.mark.parametrize(
+    "cut", [Truncation(top_k=2), Truncation(top_p=0.5), Truncation(1e29, min_p=1e-9)], ids=str
+)
+@pytest.mark.parametrize("level", [0.0, -1e30, 7.0])
+def test_tokens_that_tie_at_a_cut_are_all_kept_and_impossible_ones_never(draw, cut, level):
+    scores = torch.full((60, 130), -torch.inf)
+    scores[:, [0, 64, 129]] = level
+    assert set(draw(scores, cut, torch.Generator().manual_seed(0))) == {0, 64, 129}
 
 
 @given(st.integers(0, 5), st.sampled_from([1, 3, 312, 4099]), st.integers(0, 700))
@@ -54,6 +70,30 @@ def test_skipping_rows_leaves_the_state_that_drawing_them_does(rows, size, seed)
     assert torch.equal(ours.get_state(), theirs.get_state())
 
 
+@pytest.mark.parametrize("variant", native_backends().values())
+@given(st.sampled_from([1, 3, 64, 131, 4099]), st.integers(0, 99))
+def test_argmax_takes_the_first_of_the_largest(variant, size, seed):
+    scores = torch.randn(5, size + 9, generator=torch.Generator().manual_seed(seed)).round()[:, :size]
+    assert sampling.native.argmax(variant, scores) == scores.argmax(-1).tolist()
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        torch.Tensor.double,
+        torch.Tensor.half,
+        torch.Tensor.t,
+        torch.Tensor.requires_grad_,
+        lambda x: x[:1].expand(9, -1),
+    ],
+)
+def test_scores_of_any_type_and_layout_are_served(spoil):
+    scores, cut = spoil(torch.randn(70, 70)), Truncation(top_p=0.9)
+    ours, theirs = (torch.Generator().manual_seed(0) for _ in range(2))
+    assert sampling.draw(scores, cut, ours) == as_transformers(scores, cut, theirs)
+    assert sampling.argmax(scores) == scores.argmax(-1).tolist()
+
+
 def test_the_native_draw_is_the_one_in_use(monkeypatch):
     sampling.draw(torch.zeros(1, 9), Truncation())
     monkeypatch.delattr(sampling, "draw_on_torch")
@@ -64,6 +104,7 @@ def test_the_native_draw_is_the_one_in_use(monkeypatch):
 def test_scores_that_are_no_numbers_raise_as_in_torch(spoilt):
     scores = torch.zeros(2, 70)
     scores[1, 69] = spoilt
+    assert sampling.argmax(scores) == [0, 69]
     with pytest.raises(RuntimeError, match="probability tensor"):
         sampling.draw(scores, Truncation())
 
@@ -71,18 +112,19 @@ def test_scores_that_are_no_numbers_raise_as_in_torch(spoilt):
 @pytest.mark.parametrize(
     "change",
     [
-        {"used": 625},
-        {"used": -1},
-        {"state": torch.zeros(1, 99).byte()},
+        {"state": torch.zeros(5056).byte()},
+        {"state": torch.ones(5056).byte()},
+        {"state": torch.ones(99).byte()},
+        {"variant": "abacus"},
         {"top_k": -1},
         {"min_p": 2.0},
         {"scores": torch.zeros(1, 0)},
         {"scores": torch.zeros(1, 9).half()},
         {"temperature": 1e-60},
     ],
-    ids=str,
+    ids=lambda change: next(iter(change)),
 )
 def test_native_code_refuses_bad_arguments(change):
-    given = {"scores": torch.zeros(1, 9), "state": torch.zeros(1, 4992).byte(), "used": 0}
-    with pytest.raises(ValueError, match=r"must|range|state"):
+    given = {"scores": torch.zeros(1, 9), "state": torch.Generator().get_state(), "variant": "generic"}
+    with pytest.raises(ValueError, match=r"must|range|state|cannot run"):
         sampling.native.draw(**given | Truncation()._asdict() | change)

@@ -1,5 +1,6 @@
 // Picks kernels at run time. This file is compiled for the baseline instruction set.
 #include "require.h"
+#include "sampling.h"
 #include "tile_access.h"
 #include "variant.h"
 
@@ -14,14 +15,14 @@
 namespace kvpass {
 
 // clang-format off
-namespace generic { extern const Variant variant; }
-namespace avx2 { extern const Variant variant; }
+namespace generic { extern const Variant variant; extern const SamplingKernels sampling; }
+namespace avx2 { extern const Variant variant; extern const SamplingKernels sampling; }
 namespace avx2_vnni { extern const Variant variant; }
-namespace avx512 { extern const Variant variant; }
+namespace avx512 { extern const Variant variant; extern const SamplingKernels sampling; }
 namespace avx512_vnni { extern const Variant variant; }
 namespace avx512_bf16 { extern const Variant variant; }
 namespace amx { extern const Variant variant; }
-namespace neon { extern const Variant variant; }
+namespace neon { extern const Variant variant; extern const SamplingKernels sampling; }
 namespace neon_dot { extern const Variant variant; }
 namespace neon_bf16 { extern const Variant variant; }
 // clang-format on
@@ -158,6 +159,16 @@ const Variant& find_variant(const std::string& name) {
     if (status.name == name && status.obstacle.empty()) return *status.kernels;
   }
   throw std::invalid_argument("this CPU cannot run the kernels named " + name);
+}
+
+const SamplingKernels& find_sampling(const std::string& variant) {
+  find_variant(variant);
+#if defined(KVPASS_X86)
+  if (variant != "generic") return variant.find("avx2") == 0 ? avx2::sampling : avx512::sampling;
+#elif defined(KVPASS_ARM)
+  if (variant != "generic") return neon::sampling;
+#endif
+  return generic::sampling;
 }
 
 }  // namespace kvpass

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <unordered_map>
 
 #include "cores.h"
@@ -94,30 +95,80 @@ class GuardedExecutor {
   std::atomic<bool> busy_{false};
 };
 
-// A token for each row, and then how many of the twister's words are used. `state` has those in 8 bytes each.
-std::vector<Index> draw_rows(const Tensor& scores, double temperature, Index top_k, double top_p,
-                             double min_p, const Tensor& state, Index used) {
-  const Slot rows = slot_of(scores), bytes = slot_of(state);
-  require(rows.dtype == DType::f32 && rows.columns > 0, "scores must be fp32, and not empty");
-  require(float(temperature) > 0 && std::isfinite(float(temperature)), "a temperature must be positive");
-  require(top_k >= 0 && top_p >= 0 && min_p >= 0 && min_p <= 1, "a truncation is out of range");
-  std::uint64_t wide[Twister::kWords];
-  require(bytes.dtype == DType::u8 && bytes.rows == 1 && bytes.columns == sizeof wide && used >= 0 &&
-              used <= Twister::kWords,
-          "that is not the state of a Mersenne Twister");
+using Bytes = nb::ndarray<std::uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
-  Twister twister{{}, int(used)};
-  std::memcpy(wide, bytes.data, sizeof wide);
-  std::copy_n(wide, Twister::kWords, twister.words);
-  std::vector<Index> drawn;
-  for (Index i = 0; i < rows.rows; ++i) {
-    const float* row = static_cast<const float*>(rows.data) + i * rows.stride;
-    drawn.push_back(draw(row, rows.columns, {temperature, top_k, top_p, min_p}, twister));
+// What `get_state` of torch's CPU generator begins with.
+class GeneratorState {
+ public:
+  explicit GeneratorState(const Bytes& bytes) : bytes_(bytes.data()) {
+    require(bytes.size() >= sizeof stored_, "that is not the state of a Mersenne Twister");
+    std::memcpy(&stored_, bytes_, sizeof stored_);
+    require(stored_.left >= 1 && stored_.left <= kWords + 1, "that is not the state of a Mersenne Twister");
+    std::copy_n(stored_.words, kWords, twister.words);
+    twister.used = kWords + 1 - stored_.left;
   }
-  std::copy_n(twister.words, Twister::kWords, wide);
-  std::memcpy(bytes.data, wide, sizeof wide);
-  drawn.push_back(twister.used);
+
+  void write_back() {
+    std::copy_n(twister.words, kWords, stored_.words);
+    stored_.left = kWords + 1 - twister.used, stored_.next = twister.used;
+    std::memcpy(bytes_, &stored_, sizeof stored_);
+  }
+
+  TwisterState twister;
+
+ private:
+  static constexpr int kWords = TwisterState::kWords;
+
+  std::uint8_t* bytes_;
+  struct {
+    std::uint64_t seed;
+    std::int32_t left, is_seeded;  // one more than the words that are left
+    std::uint64_t next, words[kWords];
+  } stored_;
+};
+
+// choose(scores, size, working memory) for each row. No token at all if a row has no distribution.
+template <class Choose>
+std::vector<Index> choose_tokens(const Tensor& scores, Choose choose) {
+  const Slot rows = slot_of(scores);
+  require(rows.dtype == DType::f32 && rows.columns > 0, "scores must be fp32, and not empty");
+  thread_local std::vector<std::int32_t> tokens;
+  thread_local std::vector<float> floats;
+  const std::size_t room = std::max<std::size_t>(tokens.size(), rows.columns + kScoreRun);
+  floats.resize(3 * room), tokens.resize(room);
+  const Candidates found{tokens.data(), &floats[0], &floats[room], &floats[2 * room]};
+
+  std::vector<Index> chosen;
+  for (Index i = 0; i < rows.rows; ++i) {
+    chosen.push_back(choose(static_cast<const float*>(rows.data) + i * rows.stride, rows.columns, found));
+    if (chosen.back() < 0) return {};
+  }
+  return chosen;
+}
+
+std::vector<Index> argmax_rows(const std::string& variant, const Tensor& scores) {
+  return choose_tokens(scores, find_sampling(variant).argmax);
+}
+
+std::vector<Index> draw_rows(const std::string& variant, const Tensor& scores, double temperature,
+                             Index top_k, double top_p, double min_p, const Bytes& state) {
+  require(temperature > 1e-30 && temperature < 1e30, "a temperature is out of range");
+  require(top_k >= 0 && top_p >= 0 && min_p >= 0 && min_p <= 1, "a truncation is out of range");
+  const SamplingKernels& kernels = find_sampling(variant);
+  GeneratorState generator(state);
+  const auto drawn = choose_tokens(scores, [&](const float* row, Index size, const Candidates& found) {
+    return kernels.draw(row, size, {temperature, top_k, top_p, min_p}, generator.twister, found);
+  });
+  if (!drawn.empty()) generator.write_back();
   return drawn;
+}
+
+void skip_draws(const std::string& variant, Index rows, Index vocabulary, const Bytes& state) {
+  require(rows >= 0 && rows <= kMaxSize && vocabulary > 0 && vocabulary <= kMaxSize,
+          "a size is out of range");
+  GeneratorState generator(state);
+  find_sampling(variant).skip(rows * vocabulary, generator.twister);
+  if (rows) generator.write_back();
 }
 
 void define_instructions(nb::module_& m) {
@@ -220,8 +271,10 @@ NB_MODULE(_native, m) {
         nb::call_guard<nb::gil_scoped_release>());
   m.def("set_openmp_threads", &set_openmp_threads, "threads"_a);
   m.def("end_idle_threads", &Team::end_idle_threads);
-  m.def("draw", &draw_rows, "scores"_a.noconvert(), "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a,
-        "state"_a.noconvert(), "used"_a);
+  m.def("draw", &draw_rows, "variant"_a, "scores"_a.noconvert(), "temperature"_a, "top_k"_a, "top_p"_a,
+        "min_p"_a, "state"_a.noconvert());
+  m.def("argmax", &argmax_rows, "variant"_a, "scores"_a.noconvert());
+  m.def("skip_draws", &skip_draws, "variant"_a, "rows"_a, "vocabulary"_a, "state"_a.noconvert());
   define_instructions(m);
   nb::class_<Step>(m, "Step").def(
       nb::init<Indices, Indices, Indices, Tables, Indices, Tables, Indices, Indices>(), "token_ids"_a,

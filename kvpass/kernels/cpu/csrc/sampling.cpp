@@ -1,146 +1,161 @@
 // torch draws the token with the largest weight / noise, and spends its time on noise for tokens that have no
-// weight. This is built once, on the generic vectors, so a seed draws the same on every instruction set.
+// weight. This skips that noise. It is compiled once for each instruction set, as variant.cpp is.
 #include "sampling.h"
 
-#include <algorithm>
-#include <cmath>
-#include <functional>
-#include <vector>
-
-#define KVPASS_VARIANT sampling
-#include "simd/generic.h"
-// After the vector layer.
+#include KVPASS_SIMD
 #include "kernels/activations.h"
+#include "kernels/twister.h"
 
-namespace kvpass {
-namespace sampling {
+namespace kvpass::KVPASS_VARIANT {
 namespace {
 
-// Scores are searched in runs, of which most are passed over by their largest.
-constexpr Index kRun = 64;
-constexpr float kInfinity = __builtin_inff();
+constexpr float kInfinity = __builtin_inff(), kLowest = -__FLT_MAX__;
 
-struct Candidate {
-  Index token;
-  float score, weight;
-};
+// Floats in the order of their values.
+std::int64_t rank_of(float x) {
+  const std::int32_t bits = load_as<std::int32_t>(&x);
+  return bits < 0 ? -(bits & 0x7fffffff) : bits;
+}
 
-class Row {
- public:
-  Row(const float* scores, Index size, float temperature)
-      : scores_(scores), size_(size), temperature_(temperature), tops_((size + kRun - 1) / kRun) {
-    Ints is_nan{};
-    for (Index run = 0; run < Index(tops_.size()); ++run) {
-      Vec tops[4] = {splat(-kInfinity), splat(-kInfinity), splat(-kInfinity), splat(-kInfinity)};
-      KVPASS_UNROLL for (int i = 0; i < kRun / kLanes; ++i) {
-        const Vec x = at(run * kRun + i * kLanes);
-        is_nan |= x != x;
-        tops[i % 4] = larger(x, tops[i % 4]);
-      }
-      tops_[run] = largest_lane(larger(larger(tops[0], tops[1]), larger(tops[2], tops[3])));
-    }
-    top_ = *std::max_element(tops_.begin(), tops_.end());
-    is_valid_ = std::isfinite(top_) && !(is_nan[0] | is_nan[1] | is_nan[2] | is_nan[3]);
-  }
+float ranked(std::int64_t rank) {
+  const std::uint32_t bits = rank < 0 ? 0x80000000 - rank : rank;
+  return load_as<float>(&bits);
+}
 
-  bool is_valid() const { return is_valid_; }
+// Scores with a weight each, padded to whole runs. Bisection finds their cuts sooner than sorting would.
+struct Weighted {
+  const float *scores, *weights;  // without weights, each counts as 1
+  Index size;
 
-  // The likeliest token's is 1.
-  Vec weights_at(Index token) const { return exp((at(token) - top_) / temperature_); }
-
-  double total_weight() const {
+  double weight_from(float floor) const {
     double total = 0;
-    for (Index first = 0; first < size_; first += kRun) {
+    for (Index first = 0; first < size; first += kScoreRun) {
       Vec sum{};
-      for (Index token = first; token < first + kRun; token += kLanes) sum += weights_at(token);
+      for (Index i = first; i < first + kScoreRun; i += kLanes) {
+        sum += load(scores + i) >= floor ? (weights ? load(weights + i) : splat(1)) : Vec{};
+      }
       total += sum_lanes(sum);
     }
     return total;
   }
 
-  // A score that at least `count` tokens reach.
-  float floor_of(Index count) const {
-    if (count > Index(tops_.size())) return -kInfinity;
-    std::vector<float> tops = tops_;
-    std::nth_element(tops.begin(), tops.begin() + (count - 1), tops.end(), std::greater<>());
-    return tops[count - 1];
+  // The highest score from which on there is so much weight, or else `floor`. Ties with it are all kept.
+  [[gnu::noinline]] float cut(double wanted, float floor, float top) const {
+    std::int64_t low = rank_of(floor), high = rank_of(top);
+    while (low < high) {
+      const std::int64_t middle = low + (high - low + 1) / 2;
+      weight_from(ranked(middle)) >= wanted ? low = middle : high = middle - 1;
+    }
+    return ranked(low);
+  }
+};
+
+void pad(float* scores, Index size) {
+  for (; size % kScoreRun; ++size) scores[size] = -kInfinity;
+}
+
+class Row {
+ public:
+  Row(const float* scores, Index size, float temperature, float* tops)
+      : scores_(scores),
+        size_(size),
+        runs_(ceil_div(size, kScoreRun)),
+        temperature_(temperature),
+        tops_(tops) {
+    for (Index i = 0; i < size % kScoreRun; ++i) tail_[i] = scores[size - size % kScoreRun + i];
+    pad(tail_, size % kScoreRun);
+    Vec nans{}, top = splat(-kInfinity);
+    for (Index run = 0; run < runs_; ++run) {
+      Vec largest = splat(-kInfinity), nan{};
+      KVPASS_UNROLL for (int i = 0; i < kScoreRun; i += kLanes) {
+        const Vec x = load(run_at(run) + i);
+        nan = Vec(Ints(nan) | (x != x));
+        largest = larger(x, largest);
+      }
+      tops[run] = largest_lane(largest);
+      top = larger(top, largest), nans = Vec(Ints(nans) | Ints(nan));
+    }
+    pad(tops, runs_);
+    top_ = largest_lane(top);
+    is_valid_ = __builtin_isfinite(top_ + sum_lanes(nans));
+  }
+
+  bool is_valid() const { return is_valid_; }
+  float top() const { return top_; }
+
+  const float* run_at(Index run) const {
+    return (run + 1) * kScoreRun <= size_ ? scores_ + run * kScoreRun : tail_;
+  }
+
+  // The likeliest token's is 1.
+  KVPASS_INLINE Vec weights_of(Vec scores) const { return exp((scores - top_) * coldness_); }
+
+  [[gnu::noinline]] double weight_from(float floor) const {
+    double total = 0;
+    for (Index run = 0; run < runs_; ++run) {
+      if (tops_[run] < floor) continue;
+      Vec sum{};
+      for (int i = 0; i < kScoreRun; i += kLanes) {
+        const Vec x = load(run_at(run) + i);
+        sum += x >= floor ? weights_of(x) : Vec{};
+      }
+      total += sum_lanes(sum);
+    }
+    return total;
+  }
+
+  // A score that so many tokens reach, if so many are possible.
+  float floor_of_count(Index count) const {
+    return Weighted{tops_, nullptr, runs_}.cut(count, kLowest, top_);
+  }
+
+  // A score from which on there is so much weight. Below a depth of 87 every weight is 0.
+  float floor_of_weight(double wanted) const {
+    float depth = 3;
+    while (depth < 88 && weight_from(score_at(depth)) < wanted) depth *= 1.4f;
+    return score_at(depth);
   }
 
   // The score of a token that is e^depth times less likely than the likeliest.
-  float score_at(float depth) const { return top_ - depth * temperature_; }
+  float score_at(float depth) const { return __builtin_fmaxf(kLowest, top_ - depth * temperature_); }
 
-  std::vector<Candidate> from(float floor) const {
-    std::vector<Candidate> found;
-    for (Index run = 0; run < Index(tops_.size()); ++run) {
+  // In the order of their tokens. Returns how many there are.
+  Index gather(float floor, const Candidates& found) const {
+    Index count = 0;
+    for (Index run = 0; run < runs_; ++run) {
       if (tops_[run] < floor) continue;
-      for (Index token = run * kRun; token < std::min(size_, (run + 1) * kRun); ++token) {
-        const float score = scores_[token];
-        if (score >= floor && score > -kInfinity) {
-          found.push_back({token, score, exp(splat((score - top_) / temperature_))[0]});
+      const float* scores = run_at(run);
+      // A bit for each score, in two words, as a branch for each would be hard to predict.
+      for (int half = 0; half < kScoreRun; half += 32) {
+        Bits bits{};
+        for (int i = 0; i < 32; i += kLanes)
+          bits |= Bits(load(scores + half + i) >= floor) & lane_bits() << i;
+        for (auto left = across_lanes(bits, [](Bits a, Bits b) { return a | b; })[0]; left;
+             left &= left - 1) {
+          const int i = half + __builtin_ctz(left);
+          found.tokens[count] = run * kScoreRun + i, found.scores[count++] = scores[i];
         }
       }
     }
-    return found;
+    pad(found.scores, count);
+    for (Index i = 0; i < round_up(count, kScoreRun); i += kLanes) {
+      store(found.weights + i, weights_of(load(found.scores + i)));
+    }
+    return count;
   }
 
  private:
-  KVPASS_INLINE Vec at(Index token) const {
-    if (token + kLanes <= size_) return load(scores_ + token);
-    Vec x = splat(-kInfinity);
-    for (Index i = 0; token + i < size_; ++i) x[i] = scores_[token + i];
-    return x;
+  static KVPASS_INLINE Bits lane_bits() {
+    Bits bits;
+    KVPASS_UNROLL for (int i = 0; i < kLanes; ++i) bits[i] = 1u << i;
+    return bits;
   }
 
   const float* scores_;
-  Index size_;
-  float temperature_, top_;
-  std::vector<float> tops_;
+  Index size_, runs_;
+  float temperature_, coldness_ = 1 / temperature_, top_, *tops_, tail_[kScoreRun];
   bool is_valid_;
 };
-
-double weight_of(const std::vector<Candidate>& candidates) {
-  double total = 0;
-  for (const Candidate& candidate : candidates) total += candidate.weight;
-  return total;
-}
-
-// In the order of their tokens. Those that tie with the last that is kept are kept too.
-std::vector<Candidate> survivors(const Row& row, const Truncation& cut) {
-  std::vector<Candidate> kept;
-  std::vector<Candidate> ranked;
-  const auto rank = [&] {
-    ranked = kept;
-    std::sort(ranked.begin(), ranked.end(), [](auto& a, auto& b) { return a.score > b.score; });
-  };
-  const auto drop = [&](auto is_out) {
-    kept.erase(std::remove_if(kept.begin(), kept.end(), is_out), kept.end());
-  };
-
-  double wanted = 0;
-  if (cut.top_k) {
-    kept = row.from(row.floor_of(cut.top_k));
-    rank();
-    const float least = ranked[std::min<Index>(cut.top_k, ranked.size()) - 1].score;
-    drop([&](const Candidate& c) { return c.score < least; });
-    wanted = cut.top_p * weight_of(kept);
-  } else if (cut.top_p < 1) {
-    wanted = cut.top_p * row.total_weight();
-    // Below a depth of 87 every weight is 0.
-    for (float depth = 4; depth < 200 && (kept.empty() || weight_of(kept) < wanted); depth *= 1.5f) {
-      kept = row.from(row.score_at(depth));
-    }
-    rank();
-  } else {
-    kept = row.from(row.score_at(1 - std::log(cut.min_p)));
-  }
-  if (cut.top_p < 1) {
-    auto last = ranked.begin();
-    for (double sum = last->weight; sum < wanted && last + 1 != ranked.end();) sum += (++last)->weight;
-    drop([&](const Candidate& c) { return c.score < last->score; });
-  }
-  drop([&](const Candidate& c) { return c.weight < cut.min_p; });
-  return kept;
-}
 
 class Race {
  public:
@@ -148,7 +163,7 @@ class Race {
   void enter(Index token, float weight, double uniform) {
     // The noise is at least the uniform, so few need the logarithm.
     if (weight <= best_ * uniform) return;
-    const double pace = weight / -std::log1p(-uniform);
+    const double pace = weight / -__builtin_log1p(-uniform);
     if (pace > best_) best_ = pace, winner_ = token;
   }
 
@@ -159,32 +174,60 @@ class Race {
   Index winner_ = 0;
 };
 
-}  // namespace
-}  // namespace sampling
-
-Index draw(const float* scores, Index size, const Truncation& truncation, Twister& twister) {
-  using namespace sampling;
-  Truncation cut = truncation;
-  if (cut.top_k >= size) cut.top_k = 0;
-  const Row row(scores, size, cut.temperature);
-  if (!row.is_valid()) return -1;
-
+Index draw_from_all(const Row& row, Index size, Twister twister) {
   Race race;
-  Index next = 0;
-  if (cut.top_k || cut.top_p < 1 || cut.min_p > 0) {
-    for (const Candidate& candidate : survivors(row, cut)) {
-      twister.skip_uniforms(candidate.token - next);
-      race.enter(candidate.token, candidate.weight, twister.uniform());
-      next = candidate.token + 1;
-    }
-    twister.skip_uniforms(size - next);
-    return race.winner();
-  }
-  while (next < size) {
-    const Vec weights = row.weights_at(next);
-    for (int i = 0; i < kLanes && next < size; ++i) race.enter(next++, weights[i], twister.uniform());
+  for (Index token = 0; token < size;) {
+    const Vec weights = row.weights_of(load(row.run_at(token / kScoreRun) + token % kScoreRun));
+    for (int i = 0; i < kLanes && token < size; ++i) race.enter(token++, weights[i], twister.uniform());
   }
   return race.winner();
 }
 
-}  // namespace kvpass
+Index draw(const float* scores, Index size, const Truncation& cut, TwisterState& state,
+           const Candidates& found) {
+  const Row row(scores, size, cut.temperature, found.run_tops);
+  if (!row.is_valid()) return -1;
+  Twister twister(state);
+  const bool has_k = 0 < cut.top_k && cut.top_k < size, has_p = cut.top_p < 1;
+  if (!has_k && !has_p && cut.min_p == 0) return draw_from_all(row, size, twister);
+
+  double wanted = has_p && !has_k ? cut.top_p * row.weight_from(kLowest) : 0;
+  float floor = has_k   ? row.floor_of_count(cut.top_k)
+                : has_p ? row.floor_of_weight(wanted)
+                        : row.score_at(1 - __builtin_log(cut.min_p));
+  const Index count = row.gather(floor, found);
+  const Weighted weighted{found.scores, found.weights, count};
+  if (has_k) {
+    floor = Weighted{found.scores, nullptr, count}.cut(cut.top_k, floor, row.top());
+    wanted = cut.top_p * weighted.weight_from(floor);
+  }
+  if (has_p) floor = weighted.cut(wanted, floor, row.top());
+
+  Race race;
+  Index next = 0;
+  for (Index i = 0; i < count; ++i) {
+    if (found.scores[i] < floor || found.weights[i] < cut.min_p) continue;
+    twister.skip_uniforms(found.tokens[i] - next);
+    race.enter(found.tokens[i], found.weights[i], twister.uniform());
+    next = found.tokens[i] + 1;
+  }
+  twister.skip_uniforms(size - next);
+  return race.winner();
+}
+
+Index argmax(const float* scores, Index size, const Candidates& found) {
+  const Row row(scores, size, 1, found.run_tops);
+  if (!row.is_valid()) return -1;
+  Index token = 0;
+  while (found.run_tops[token / kScoreRun] < row.top()) token += kScoreRun;
+  while (token < size - 1 && scores[token] < row.top()) ++token;
+  return token;
+}
+
+void skip(Index uniforms, TwisterState& state) { Twister(state).skip_uniforms(uniforms); }
+
+}  // namespace
+
+extern const SamplingKernels sampling = {draw, argmax, skip};
+
+}  // namespace kvpass::KVPASS_VARIANT

@@ -1,8 +1,10 @@
 // Draws the token that torch.multinomial would after transformers' warpers. kernels/sampling.py defines it.
 #pragma once
 
+#include <cstdint>
+#include <string>
+
 #include "instructions.h"
-#include "twister.h"
 
 namespace kvpass {
 
@@ -12,7 +14,32 @@ struct Truncation {
   double top_p, min_p;
 };
 
-// -1 if a score is NaN or the largest is infinite. Otherwise the twister has moved on by `size` uniforms.
-Index draw(const float* scores, Index size, const Truncation&, Twister&);
+// Of the Mersenne Twister MT19937 (Matsumoto and Nishimura, 1998), which torch's CPU generator is.
+struct TwisterState {
+  static constexpr int kWords = 624;
+
+  alignas(64) std::uint32_t words[kWords + 16];  // and room for a vector of the first ones again
+  int used;                                      // how many of them have been drawn
+};
+
+// Scores are searched in runs, of which most are passed over by their largest.
+constexpr Index kScoreRun = 64;
+
+// Working memory. Each array has room for the vocabulary and one more run.
+struct Candidates {
+  std::int32_t* tokens;
+  float *scores, *weights, *run_tops;
+};
+
+struct SamplingKernels {
+  // -1 if a score is NaN or the largest is infinite. Otherwise the twister has moved on by `size` uniforms.
+  Index (*draw)(const float* scores, Index size, const Truncation&, TwisterState&, const Candidates&);
+  // The first of the largest, or -1 likewise.
+  Index (*argmax)(const float* scores, Index size, const Candidates&);
+  void (*skip)(Index uniforms, TwisterState&);
+};
+
+// Those of a variant's instruction set.
+const SamplingKernels& find_sampling(const std::string& variant);
 
 }  // namespace kvpass
