@@ -11,7 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 import kvpass
 from kvpass.cli.decoding import Decoding
 from kvpass.text.prompts import end_tokens
-from kvpass.text.stream import Spelling, TextStream
+from kvpass.text.stream import Detokenizer, TextStream
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Replier:
     ) -> None:
         self._continues_prompts = continues_prompts
         self._model, self._decoding = model, decoding
-        self._spelling, self._ends = Spelling(tokenizer), end_tokens(model, tokenizer)
+        self._detokenizer, self._ends = Detokenizer(tokenizer), end_tokens(model, tokenizer)
         self._pad = next(iter(self._ends), 0)
         torch.seed() if decoding.seed is None else torch.manual_seed(decoding.seed)
 
@@ -43,7 +43,8 @@ class Replier:
         replies = [Reply(len(prompt)) for prompt in prompts]
         stops = list(filter(None, self._decoding.stop or ()))
         texts = [
-            TextStream(self._spelling, stops, prompt if self._continues_prompts else ()) for prompt in prompts
+            TextStream(self._detokenizer, stops, prompt if self._continues_prompts else ())
+            for prompt in prompts
         ]
 
         def say(reply: Reply, text: str) -> None:

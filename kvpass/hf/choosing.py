@@ -1,5 +1,6 @@
-"""A call's logits processors and stopping criteria. The commonest are applied without tensor ops."""
+"""A call's logits processors and stopping criteria. The sampler and the stop matcher do the commonest."""
 
+import math
 from typing import Any
 
 import torch
@@ -15,7 +16,9 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from kvpass.kernels.sampling import Truncation, argmax, draw
+from kvpass.kernels.sampling import Truncation
+from kvpass.runtime.sampler import sample
+from kvpass.runtime.stop_matcher import StopMatcher
 
 # In the order of a Truncation's fields, each of which is also its warper's attribute.
 _WARPERS = (TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, MinPLogitsWarper)
@@ -43,7 +46,6 @@ class PaddedIds:
 
 class Chooser:
     def __init__(self, processors: LogitsProcessorList, samples: bool, shows_scores: bool) -> None:
-        self._samples = samples
         self._processors = processors
         warped: dict[str, Any] = {}  # by the last processors, if the draw can do their work
         if samples and not shows_scores and type(processors) is LogitsProcessorList:
@@ -51,14 +53,14 @@ class Chooser:
             for name, kind in reversed(list(zip(Truncation._fields, _WARPERS, strict=True))):
                 if self._processors and _is_plain(self._processors[-1], kind):
                     warped[name] = getattr(self._processors.pop(), name)
-        self._truncation = Truncation(**warped)
+        self._truncation = Truncation(**warped) if samples else None
         self.calls_processors = bool(self._processors)
 
     def scores(self, ids: PaddedIds, logits: Tensor) -> Tensor:
         return self._processors(ids.tensor, logits) if self._processors else logits
 
     def choose(self, scores: Tensor, generator: torch.Generator | None = None) -> list[int]:
-        return draw(scores, self._truncation, generator) if self._samples else argmax(scores)
+        return sample(scores, self._truncation, generator)
 
 
 def _is_plain(processor: Any, kind: type) -> bool:
@@ -69,17 +71,20 @@ def _is_plain(processor: Any, kind: type) -> bool:
 class Stopper:
     def __init__(self, criteria: StoppingCriteriaList) -> None:
         self.knows_an_end = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
-        self._lengths = [criterion for criterion in criteria if _is_plain_length(criterion)]
+        lengths = [criterion for criterion in criteria if _is_plain_length(criterion)]
         ends = [criterion for criterion in criteria if type(criterion) is EosTokenCriteria]
-        self._ends = {token for criterion in ends for token in criterion.eos_token_id.flatten().tolist()}
-        known = set(map(id, self._lengths + ends))
+        self._matcher = StopMatcher(
+            {token for criterion in ends for token in criterion.eos_token_id.flatten().tolist()},
+            min((criterion.max_length for criterion in lengths), default=math.inf),
+        )
+        known = set(map(id, lengths + ends))
         self._others = StoppingCriteriaList(criterion for criterion in criteria if id(criterion) not in known)
 
     def stops(self, ids: PaddedIds, tokens: list[int], scores: tuple[Tensor, ...] | None) -> list[bool]:
         """For each row, after these latest tokens."""
-        is_full = any(ids.length >= criterion.max_length for criterion in self._lengths)
         others = self._others(ids.tensor, scores).tolist() if self._others else [False] * len(tokens)
-        return [is_full or token in self._ends or other for token, other in zip(tokens, others, strict=True)]
+        reason = self._matcher.finish_reason
+        return [bool(other or reason(token, ids.length)) for token, other in zip(tokens, others, strict=True)]
 
 
 def _is_plain_length(criterion: Any) -> bool:

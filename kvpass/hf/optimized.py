@@ -131,14 +131,14 @@ class OptimizedGenerate:
             return None
         return self._tracked.unchanged() or (None if obstacle_in(self.model) else self.current_engine())
 
-    def batcher(self, most_running: int) -> Batcher:
+    def batcher(self, max_running: int) -> Batcher:
         """For a model that will not change while it is served."""
         if (engine := self.current_engine()) is None:
             return OriginalBatcher(self.model, self)
         note = functools.partial(self._fallbacks.add, self._fallbacks.of_calls)
         speculator = self.speculation.for_call(engine, {}, note, in_lockstep=False)
         request_for = functools.partial(request_for_job, self.model, engine.decoder)
-        return ContinuousBatcher(request_for, engine, speculator, most_running)
+        return ContinuousBatcher(request_for, engine, speculator, max_running)
 
     def let_go(self) -> None:
         """Frees the engine, which this object's own cycles would keep until a garbage collection."""

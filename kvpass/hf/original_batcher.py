@@ -50,7 +50,7 @@ class OriginalBatcher(Batcher):
         # The job applies penalties and knows the end ids, so the model's own settings must stay out.
         own, self._model.generation_config = self._model.generation_config, GenerationConfig()
         try:
-            settings = {"max_new_tokens": job.most_tokens + 1, "logits_processor": [leave_only_the_choice]}
+            settings = {"max_new_tokens": job.max_tokens + 1, "logits_processor": [leave_only_the_choice]}
             self._generate(ids, attention_mask=torch.ones_like(ids), **settings)
         finally:
             self._model.generation_config = own

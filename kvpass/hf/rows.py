@@ -47,7 +47,7 @@ def requests_for(
 
 
 def request_for_job(model: PreTrainedModel, decoder: Decoder, job: Job) -> Request:
-    ids, growth = torch.tensor([job.prompt], device="cpu"), max(0, job.most_tokens - 1)
+    ids, growth = torch.tensor([job.prompt], device="cpu"), max(0, job.max_tokens - 1)
     return requests_for(model, decoder, ids, growth, job.salt, _PLAIN_CALL)[0]
 
 

@@ -1,6 +1,6 @@
 """Draws tokens as transformers' warpers and `torch.multinomial` do, and leaves the generator alike.
 
-After a step the CPU's caches are cold, and each call into torch takes about as long as a draw. So tensors go to
+After a step the CPU's caches are cold, and a few calls into torch take as long as a draw. So tensors go to
 the kernels as capsules, unchecked, and what the kernels refuse is left to torch.
 """
 

@@ -125,16 +125,16 @@ class _Routes:
 
         arrived_at = time.perf_counter()
         body, choices = await asyncio.to_thread(prepare, await _body_of(request, self._limits))
-        pieces = self._worker.submit(choices, functools.partial(self._metrics.count, arrived_at))
+        deltas = self._worker.submit(choices, functools.partial(self._metrics.count, arrived_at))
         self._watchers.add(watcher := asyncio.create_task(_cancel_when_gone(request, choices)))
         watcher.add_done_callback(self._watchers.discard)
         has_logprobs = body.logprobs is not None and body.logprobs is not False
         reply = form(self._service.name, body, choices, has_logprobs, self._service.grammars.bytes_of)
         if not body.stream:
-            return Response(await reply.whole(pieces), media_type="application/json")
+            return Response(await reply.whole(deltas), media_type="application/json")
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(
-            _events(reply.chunks(pieces)), headers=headers, media_type="text/event-stream"
+            _events(reply.chunks(deltas)), headers=headers, media_type="text/event-stream"
         )
 
 

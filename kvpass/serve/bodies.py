@@ -8,16 +8,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-MOST_CHOICES, MOST_STOPS, LONGEST_STOP, MOST_LOGPROBS, MOST_TOOLS = 128, 16, 1024, 20, 128
-MOST_FIELDS, LONGEST_NAME = 256, 1024
+MAX_CHOICES, MAX_STOPS, LONGEST_STOP, MAX_LOGPROBS, MAX_TOOLS = 128, 16, 1024, 20, 128
+MAX_FIELDS, LONGEST_NAME = 256, 1024
 
 # A template may repeat one for every message, and a salt is hashed in every look-up.
 Name = Annotated[str, Field(max_length=LONGEST_NAME)]
 
 
 def _few_fields(given: Any) -> Any:
-    if isinstance(given, dict) and len(given) > MOST_FIELDS:
-        raise ValueError(f"it has {len(given)} fields, and the limit is {MOST_FIELDS}")
+    if isinstance(given, dict) and len(given) > MAX_FIELDS:
+        raise ValueError(f"it has {len(given)} fields, and the limit is {MAX_FIELDS}")
     return given
 
 
@@ -55,8 +55,8 @@ def _joined_parts(content: Any) -> Any:
 
 def _prompts(prompt: Any) -> Any:
     is_one = isinstance(prompt, str) or (isinstance(prompt, list) and prompt and type(prompt[0]) is int)
-    if isinstance(prompt, list) and not is_one and len(prompt) > MOST_CHOICES:
-        raise ValueError(f"there are {len(prompt)} prompts, and the limit is {MOST_CHOICES}")
+    if isinstance(prompt, list) and not is_one and len(prompt) > MAX_CHOICES:
+        raise ValueError(f"there are {len(prompt)} prompts, and the limit is {MAX_CHOICES}")
     return [prompt] if is_one else prompt
 
 
@@ -140,7 +140,7 @@ class StreamOptions(Strict):
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Stops = Annotated[
-    list[Annotated[str, Field(max_length=LONGEST_STOP)]], Field(max_length=MOST_STOPS, fail_fast=True)
+    list[Annotated[str, Field(max_length=LONGEST_STOP)]], Field(max_length=MAX_STOPS, fail_fast=True)
 ]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 
@@ -149,7 +149,7 @@ class Body(Strict):
     """What both routes take."""
 
     model: str | None = None
-    n: int = Field(1, ge=1, le=MOST_CHOICES)
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     stop: Annotated[Stops, BeforeValidator(_listed)] = []
@@ -173,7 +173,7 @@ class Body(Strict):
 class CompletionBody(Body):
     prompt: Annotated[list[str] | list[TokenIds], BeforeValidator(_prompts)] = Field(min_length=1)
     max_tokens: int | None = Field(None, ge=0)
-    logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     echo: bool = False
     best_of: int = 1
     suffix: Literal[""] = ""
@@ -184,8 +184,8 @@ class ChatBody(Body):
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
-    tools: list[Tool] = Field([], max_length=MOST_TOOLS, fail_fast=True)
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     modalities: list[Literal["text"]] = Field(["text"], fail_fast=True)

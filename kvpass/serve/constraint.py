@@ -27,7 +27,7 @@ class Constraint:
         self._due = 0.0
         self.is_complete = all(matcher.is_stopped() for matcher in matchers)
 
-    def twin(self) -> "Constraint":
+    def fork(self) -> "Constraint":
         return Constraint([matcher.deep_copy() for matcher in self._matchers], self._param, self)
 
     def is_ready(self) -> bool:

@@ -12,10 +12,10 @@ class Context:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, tokens: int) -> None:
         self.tokens = tokens
         self._tokenizer = tokenizer
-        self._most_characters = tokens * max(map(len, tokenizer.get_vocab()))
+        self._max_characters = tokens * max(map(len, tokenizer.get_vocab()))
 
     def check_characters(self, count: int, param: str) -> None:
-        if count > self._most_characters:
+        if count > self._max_characters:
             raise self._too_long(f"The prompt has {count} characters", param)
 
     def check_text(self, text: str, param: str) -> None:

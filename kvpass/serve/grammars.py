@@ -26,7 +26,7 @@ LONGEST_SCHEMA = 1 << 18  # characters
 _HARMLESS, _HARMLESS_TOGETHER = 1 << 11, 1 << 14
 
 
-class Offer(NamedTuple):
+class ToolChoice(NamedTuple):
     """The tools that a reply may call."""
 
     functions: Sequence[Function]
@@ -61,11 +61,11 @@ class Grammars:
         first, *rest = self._pieces(syntax.opening)
         self._tag = first if rest or first in self._specials else re.split(r"[\[{]", first)[0].rstrip()
 
-    def triggers(self, offer: Offer) -> list[str]:
+    def triggers(self, tools: ToolChoice) -> list[str]:
         """Once a reply has one of these in it, it is calling. Bare JSON is a call only if it names a tool."""
         syntax = self._syntax
         return (
-            [self._tag] if self._tag else [syntax.opening + f.name + syntax.middle for f in offer.functions]
+            [self._tag] if self._tag else [syntax.opening + f.name + syntax.middle for f in tools.functions]
         )
 
     def bytes_of(self, token: int) -> bytes:
@@ -73,24 +73,24 @@ class Grammars:
             return self._tokenizer.decode([token]).encode()
         return self._own.decode_bytes([token])
 
-    def constraint(self, schema: dict[str, Any] | None, offer: Offer | None) -> Constraint | None:
-        if schema is None and offer is None:
+    def constraint(self, schema: dict[str, Any] | None, tools: ToolChoice | None) -> Constraint | None:
+        if schema is None and tools is None:
             return None
-        param = "response_format" if offer is None else "tools"
+        param = "response_format" if tools is None else "tools"
         if self._own is None:
             raise Refusal(f"This model's tokenizer cannot be held to a grammar ({self._obstacle}).", param)
-        _try_out([_arguments_of(function) for function in offer.functions] if offer else [], "tools")
+        _try_out([_arguments_of(function) for function in tools.functions] if tools else [], "tools")
         _try_out([] if schema is None else [_json(schema)], "response_format")
         grammars = (
-            [self._rules_for(offer, has_text=schema is None and not offer.is_required)] if offer else []
+            [self._rules_for(tools, has_text=schema is None and not tools.is_required)] if tools else []
         )
-        if schema is not None and not (offer and offer.is_required):
+        if schema is not None and not (tools and tools.is_required):
             grammars.append([f"start: {_json(schema)}"])
         return Constraint([LLMatcher(self._own, "\n".join(rules), log_level=0) for rules in grammars], param)
 
-    def _rules_for(self, offer: Offer, has_text: bool) -> list[str]:
-        syntax, literal, functions = self._syntax, self._literal, list(enumerate(offer.functions))
-        more = f"({literal(syntax.between)} call)*" if offer.allows_several and syntax.between else ""
+    def _rules_for(self, tools: ToolChoice, has_text: bool) -> list[str]:
+        syntax, literal, functions = self._syntax, self._literal, list(enumerate(tools.functions))
+        more = f"({literal(syntax.between)} call)*" if tools.allows_several and syntax.between else ""
         end = f"{more} {literal(syntax.closing)}"
         rules = [
             *(f"arguments{i}: {_arguments_of(f)}" for i, f in functions),
@@ -105,7 +105,7 @@ class Grammars:
             rules.append(f"TEXT: {_ANY} & ~({_ANY} {json.dumps(self._tag, ensure_ascii=False)} {_ANY})")
             calls = [f"TEXT {literal(self._tag)} {after_tag}"]
         else:
-            triggers = list(enumerate(self.triggers(offer)))
+            triggers = list(enumerate(self.triggers(tools)))
             rules += [f"TEXT: {_ANY}", *(f"lead{i}[lazy]: TEXT {literal(text)}" for i, text in triggers)]
             calls = (
                 [f"lead0 {after_tag}"] if self._tag else [f"lead{i} arguments{i} {end}" for i, _ in triggers]

@@ -52,7 +52,9 @@ class Metrics(Collector):
         yield GaugeMetricFamily("kvpass_running_choices", "Choices that take part in steps.", load.running)
         yield GaugeMetricFamily("kvpass_waiting_choices", "Choices that are queued or paused.", load.waiting)
         yield CounterMetricFamily(
-            "kvpass_pauses", "Replies paused for want of KV memory, or of a seat.", self._batcher.pauses
+            "kvpass_pauses",
+            "Replies paused for want of KV memory, or for another client.",
+            self._batcher.pauses,
         )
         if budget:
             yield GaugeMetricFamily("kvpass_kv_held_bytes", "KV of running choices.", budget.held_bytes)

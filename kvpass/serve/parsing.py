@@ -10,7 +10,7 @@ from pydantic_core import from_json
 from kvpass.serve.bodies import Body, CompletionBody
 from kvpass.serve.refusal import Refusal
 
-MOST_VALUES, DEEPEST = 1 << 18, 100
+MAX_VALUES, DEEPEST = 1 << 18, 100
 Kind = TypeVar("Kind", bound=Body)
 
 
@@ -18,7 +18,7 @@ class JsonReader:
     """For one request: all that it reads counts towards one limit."""
 
     def __init__(self, context: int) -> None:
-        self._limit = max(MOST_VALUES, 2 * context)
+        self._limit = max(MAX_VALUES, 2 * context)
         self._count = 0
 
     def read(self, text: str, param: str | None = None, counts_numbers: bool = True) -> Any:

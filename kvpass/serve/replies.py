@@ -1,4 +1,4 @@
-"""Pieces of choices in OpenAI's forms: whole or as a stream of chunks, for a chat or a completion."""
+"""Deltas of choices in OpenAI's forms: whole or as a stream of chunks, for a chat or a completion."""
 
 import asyncio
 import json
@@ -9,13 +9,14 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any
 
 from kvpass.serve.bodies import Body
-from kvpass.serve.choice import Choice, Piece
-from kvpass.serve.logprobs import Chance
+from kvpass.serve.choice import Choice
+from kvpass.serve.logprobs import TokenLogprob
+from kvpass.serve.output import Delta
 
 Json = dict[str, Any]
 # In ASCII, as some clients end a line at U+2028 and its like.
 _ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
-_FEW_CHANCES = 16
+_FEW_LOGPROBS = 16
 
 
 class Reply(ABC):
@@ -38,34 +39,34 @@ class Reply(ABC):
         }
         self._body, self._choices, self._has_logprobs, self._bytes_of = body, choices, has_logprobs, bytes_of
 
-    async def whole(self, pieces: AsyncIterator[Piece]) -> str:
-        """As JSON. Choices that do not stream yield one piece each."""
-        ended = {piece.index: await self._spelt(piece, self._content) async for piece in pieces}
+    async def whole(self, deltas: AsyncIterator[Delta]) -> str:
+        """As JSON. Choices that do not stream yield one delta each."""
+        ended = {delta.index: await self._encoded(delta, self._content) async for delta in deltas}
         head = self._head | {"object": self.OBJECT, "usage": self._usage()}
         return _with_choices(head, [ended[index] for index in sorted(ended)])
 
-    async def chunks(self, pieces: AsyncIterator[Piece]) -> AsyncIterator[str]:
+    async def chunks(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[str]:
         """Each as JSON."""
         has_usage = self._body.stream_options.include_usage
         head = self._head | {"object": self.CHUNK_OBJECT} | ({"usage": None} if has_usage else {})
         for choice in self._openings():
             yield _with_choices(head, [_ENCODER.encode(choice)])
-        async for piece in pieces:
-            yield _with_choices(head, [await self._spelt(piece, self._delta)])
+        async for delta in deltas:
+            yield _with_choices(head, [await self._encoded(delta, self._chunk_content)])
         if has_usage:
             yield _with_choices(head | {"usage": self._usage()}, [])
 
-    async def _spelt(self, piece: Piece, content: Callable[[Piece], Json]) -> str:
-        if len(piece.chances) <= _FEW_CHANCES:
-            return _ENCODER.encode(self._choice(piece, content(piece)))
+    async def _encoded(self, delta: Delta, content: Callable[[Delta], Json]) -> str:
+        if len(delta.logprobs) <= _FEW_LOGPROBS:
+            return _ENCODER.encode(self._choice(delta, content(delta)))
         # Unlike `encode`, `iterencode` lets go of the GIL.
         return await asyncio.to_thread(
-            lambda: "".join(_ENCODER.iterencode(self._choice(piece, content(piece))))
+            lambda: "".join(_ENCODER.iterencode(self._choice(delta, content(delta))))
         )
 
-    def _choice(self, piece: Piece, content: Json) -> Json:
-        logprobs = self._logprobs(piece.chances) if self._has_logprobs else None
-        return {"index": piece.index, **content, "logprobs": logprobs, "finish_reason": piece.finish_reason}
+    def _choice(self, delta: Delta, content: Json) -> Json:
+        logprobs = self._logprobs(delta.logprobs) if self._has_logprobs else None
+        return {"index": delta.index, **content, "logprobs": logprobs, "finish_reason": delta.finish_reason}
 
     def _usage(self) -> Json:
         firsts = self._choices[:: self._body.n]  # a prompt counts once
@@ -87,46 +88,44 @@ class Reply(ABC):
     def _openings(self) -> Iterator[Json]:
         return iter(())
 
-    def _delta(self, piece: Piece) -> Json:
-        return self._content(piece)
+    def _chunk_content(self, delta: Delta) -> Json:
+        return self._content(delta)
 
     @abstractmethod
-    def _content(self, piece: Piece) -> Json: ...
+    def _content(self, delta: Delta) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, chances: list[Chance]) -> Json: ...
+    def _logprobs(self, logprobs: list[TokenLogprob]) -> Json: ...
 
 
 class CompletionReply(Reply):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl-", "text_completion", "text_completion"
 
-    def _content(self, piece: Piece) -> Json:
-        return {"text": piece.text}
+    def _content(self, delta: Delta) -> Json:
+        return {"text": delta.text}
 
-    def _logprobs(self, chances: list[Chance]) -> Json:
+    def _logprobs(self, logprobs: list[TokenLogprob]) -> Json:
         return {
-            "tokens": [self._text_of(chance.token) for chance in chances],
-            "token_logprobs": [chance.logprob for chance in chances],
-            "top_logprobs": list(map(self._top, chances)),
-            "text_offset": [chance.offset for chance in chances],
+            "tokens": [self._text_of(own.token) for own in logprobs],
+            "token_logprobs": [own.logprob for own in logprobs],
+            "top_logprobs": list(map(self._top, logprobs)),
+            "text_offset": [own.offset for own in logprobs],
         }
 
-    def _top(self, chance: Chance) -> Json | None:
+    def _top(self, own: TokenLogprob) -> Json | None:
         """The token itself is always among them."""
-        if chance.logprob is None:
+        if own.logprob is None:
             return None
-        return {
-            self._text_of(token): p for token, p in (chance.rivals | {chance.token: chance.logprob}).items()
-        }
+        return {self._text_of(token): p for token, p in (own.top_logprobs | {own.token: own.logprob}).items()}
 
 
 class ChatReply(Reply):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def _content(self, piece: Piece) -> Json:
-        message: Json = {"role": "assistant", "content": piece.text, "refusal": None}
-        if piece.calls:
-            message |= {"content": piece.text if piece.text.strip() else None, "tool_calls": _calls(piece)}
+    def _content(self, delta: Delta) -> Json:
+        message: Json = {"role": "assistant", "content": delta.text, "refusal": None}
+        if delta.calls:
+            message |= {"content": delta.text if delta.text.strip() else None, "tool_calls": _calls(delta)}
         return {"message": message}
 
     def _openings(self) -> Iterator[Json]:
@@ -138,21 +137,21 @@ class ChatReply(Reply):
                 "finish_reason": None,
             }
 
-    def _delta(self, piece: Piece) -> Json:
-        calls = [{"index": index, **call} for index, call in enumerate(_calls(piece))]
+    def _chunk_content(self, delta: Delta) -> Json:
+        calls = [{"index": index, **call} for index, call in enumerate(_calls(delta))]
         return {
             "delta": {
-                name: value for name, value in (("content", piece.text), ("tool_calls", calls)) if value
+                name: value for name, value in (("content", delta.text), ("tool_calls", calls)) if value
             }
         }
 
-    def _logprobs(self, chances: list[Chance]) -> Json:
+    def _logprobs(self, logprobs: list[TokenLogprob]) -> Json:
         def entry(token: int, logprob: float | None) -> Json:
             return {"token": self._text_of(token), "logprob": logprob, "bytes": list(self._bytes_of(token))}
 
         content = [
-            entry(chance.token, chance.logprob) | {"top_logprobs": [entry(*r) for r in chance.rivals.items()]}
-            for chance in chances
+            entry(own.token, own.logprob) | {"top_logprobs": [entry(*r) for r in own.top_logprobs.items()]}
+            for own in logprobs
         ]
         return {"content": content, "refusal": None}
 
@@ -161,9 +160,9 @@ def _with_choices(head: Json, choices: list[str]) -> str:
     return f'{_ENCODER.encode(head)[:-1]},"choices":[{",".join(choices)}]}}'
 
 
-def _calls(piece: Piece) -> list[Json]:
+def _calls(delta: Delta) -> list[Json]:
     # Nine letters and digits, as some chat templates accept no other id.
     return [
         {"id": secrets.token_hex(5)[:9], "type": "function", "function": call._asdict()}
-        for call in piece.calls
+        for call in delta.calls
     ]

@@ -1,20 +1,23 @@
 """From a request's body to its choices, or to a refusal."""
 
+import itertools
 import secrets
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvpass.errors import KVPassError
 from kvpass.runtime.batching.batcher import Batcher
-from kvpass.serve.bodies import MOST_CHOICES, Body, ChatBody, CompletionBody, Tool
+from kvpass.runtime.sampler import Sampler, generator_for
+from kvpass.serve.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody, Tool
 from kvpass.serve.chat_format import ChatFormat
-from kvpass.serve.choice import Choice, Manner, Prompt
+from kvpass.serve.choice import Choice
 from kvpass.serve.context import Context
-from kvpass.serve.grammars import Grammars, Offer
+from kvpass.serve.grammars import Grammars, ToolChoice
+from kvpass.serve.output import OutputOptions, OutputProcessor, Prompt
 from kvpass.serve.refusal import Refusal
-from kvpass.serve.sampler import Sampler, Sampling, generator_for
+from kvpass.serve.sampling import sampling_params
 from kvpass.text.prompts import end_tokens
-from kvpass.text.stream import Spelling
+from kvpass.text.stream import Detokenizer
 from kvpass.upstream.transformers_private import keep_no_words
 
 _COMPLETION_TOKENS = 16  # OpenAI's default on that route
@@ -43,8 +46,8 @@ class Service:
         self._context = Context(tokenizer, self.context)
         self._chat = ChatFormat(tokenizer, self._end_tokens, self._context)
         self.grammars = Grammars(tokenizer, batcher.vocabulary, self._end_tokens, self._chat.syntax)
-        self._plain = Spelling(tokenizer)
-        self._with_calls = Spelling(tokenizer, shown="".join(filter(None, self._chat.syntax)))
+        self._plain = Detokenizer(tokenizer)
+        self._with_calls = Detokenizer(tokenizer, shown="".join(filter(None, self._chat.syntax)))
 
     def chat(self, body: ChatBody) -> list[Choice]:
         self.check_model(body.model)
@@ -52,20 +55,21 @@ class Service:
             raise Refusal("This model has no chat template. Use /v1/completions.", "messages")
         if body.top_logprobs and not body.logprobs:
             raise Refusal("top_logprobs needs logprobs to be true.", "top_logprobs")
-        offer = _offer(body)
-        prompt = self._chat.encode(body.messages, body.tools if offer else (), body.chat_template_kwargs)
-        manner = self._manner(body, body.top_logprobs if body.logprobs else None, offer)
-        most_tokens = self._most_tokens(prompt, body.max_completion_tokens or body.max_tokens, "messages")
-        return self._choices(body, [Prompt(prompt, most_tokens)], manner, offer)
+        tools = _tool_choice(body)
+        prompt = self._chat.encode(body.messages, body.tools if tools else (), body.chat_template_kwargs)
+        max_tokens = self._max_tokens(prompt, body.max_completion_tokens or body.max_tokens, "messages")
+        return self._choices(
+            body, [Prompt(prompt, max_tokens)], body.top_logprobs if body.logprobs else None, tools
+        )
 
     def completion(self, body: CompletionBody) -> list[Choice]:
         self.check_model(body.model)
         if body.best_of not in (1, body.n):
             raise Refusal("This server does not support best_of. Ask for n choices with logprobs.", "best_of")
-        if len(body.prompt) * body.n > MOST_CHOICES:
-            raise Refusal(f"A request may ask for {MOST_CHOICES} choices. Send fewer prompts.", "prompt")
+        if len(body.prompt) * body.n > MAX_CHOICES:
+            raise Refusal(f"A request may ask for {MAX_CHOICES} choices. Send fewer prompts.", "prompt")
         prompts = [self._prompt(given, body) for given in body.prompt]
-        return self._choices(body, prompts, self._manner(body, body.logprobs, None), None)
+        return self._choices(body, prompts, body.logprobs, None)
 
     def check_model(self, name: str | None) -> None:
         if name and name != self.name:
@@ -76,60 +80,52 @@ class Service:
         if isinstance(tokens := given, str):
             self._context.check_text(tokens, "prompt")
             tokens = self._tokenizer.encode(tokens, verbose=False)
-        most_tokens = self._most_tokens(tokens, body.max_tokens, "prompt")
+        max_tokens = self._max_tokens(tokens, body.max_tokens, "prompt")
         if body.max_tokens is None:
-            most_tokens = min(most_tokens, _COMPLETION_TOKENS)
+            max_tokens = min(max_tokens, _COMPLETION_TOKENS)
         if not body.echo:
-            return Prompt(tokens, most_tokens)
-        spelt = self._plain.of(tokens)
-        echo = given if isinstance(given, str) else spelt
-        added = max(0, len(spelt) - len(echo))  # as a BOS was
+            return Prompt(tokens, max_tokens)
+        decoded = self._plain.decode(tokens)
+        echo = given if isinstance(given, str) else decoded
+        added = max(0, len(decoded) - len(echo))  # as a BOS was
         offsets = () if body.logprobs is None else self._plain.offsets(tokens)
-        return Prompt(tokens, most_tokens, echo, [max(0, offset - added) for offset in offsets])
+        return Prompt(tokens, max_tokens, echo, [max(0, offset - added) for offset in offsets])
 
-    def _most_tokens(self, prompt: list[int], wanted: int | None, param: str) -> int:
-        most_tokens = self._context.room_after(prompt, wanted, param)
+    def _max_tokens(self, prompt: list[int], wanted: int | None, param: str) -> int:
+        max_tokens = self._context.room_after(prompt, wanted, param)
         try:
             self._batcher.check(prompt)
         except KVPassError as error:
             raise Refusal(str(error), param) from None
-        return most_tokens
-
-    def _manner(self, body: Body, rivals: int | None, offer: Offer | None) -> Manner:
-        is_json = body.response_format.definition is not None
-        return Manner(
-            client=secrets.token_bytes(16),
-            spelling=self._with_calls if offer else self._plain,
-            stops=list(filter(None, body.stop)),
-            # A grammar may leave no way on but an end token.
-            end_tokens=() if body.ignore_eos and not (offer or is_json) else self._end_tokens,
-            streams=body.stream,
-            rivals=rivals,
-            continues_prompt=isinstance(body, CompletionBody),
-            syntax=self._chat.syntax if offer else None,
-            triggers=self.grammars.triggers(offer) if offer else (),
-            is_json=is_json,
-        )
+        return max_tokens
 
     def _choices(
-        self, body: Body, prompts: list[Prompt], manner: Manner, offer: Offer | None
+        self, body: Body, prompts: list[Prompt], top_logprobs: int | None, tools: ToolChoice | None
     ) -> list[Choice]:
-        sampling = Sampling.of(body, self._config, self._batcher.vocabulary)
-        constraint = self.grammars.constraint(body.response_format.definition, offer)
+        schema, client = body.response_format.definition, secrets.token_bytes(16)
+        options = OutputOptions(
+            detokenizer=self._with_calls if tools else self._plain,
+            stops=list(filter(None, body.stop)),
+            # A grammar may leave no way on but an end token.
+            end_tokens=() if body.ignore_eos and not tools and schema is None else self._end_tokens,
+            streams=body.stream,
+            top_logprobs=top_logprobs,
+            continues_prompt=isinstance(body, CompletionBody),
+            syntax=self._chat.syntax if tools else None,
+            triggers=self.grammars.triggers(tools) if tools else (),
+            is_json=schema is not None,
+        )
+        params = sampling_params(body, self._config, self._batcher.vocabulary)
+        constraint = self.grammars.constraint(schema, tools)
         choices: list[Choice] = []
-        for prompt in prompts:
-            for number in range(body.n):
-                sampler = Sampler(
-                    sampling,
-                    prompt.tokens,
-                    generator_for(body.seed, number),
-                    constraint and constraint.twin(),
-                )
-                choices.append(Choice(len(choices), prompt, body.cache_salt, sampler, manner))
+        for prompt, number in itertools.product(prompts, range(body.n)):
+            output = OutputProcessor(len(choices), prompt, options)
+            sampler = Sampler(params, prompt.tokens, generator_for(body.seed, number))
+            choices.append(Choice(output, sampler, constraint and constraint.fork(), body.cache_salt, client))
         return choices
 
 
-def _offer(body: ChatBody) -> Offer | None:
+def _tool_choice(body: ChatBody) -> ToolChoice | None:
     functions, choice = [tool.function for tool in body.tools], body.tool_choice
     if len({function.name for function in functions}) < len(functions):
         raise Refusal("Two tools have the same name. Rename one.", "tools")
@@ -139,7 +135,7 @@ def _offer(body: ChatBody) -> Offer | None:
         raise Refusal("tool_choice asks for a call, but tools has no such function. Add it.", "tool_choice")
     if choice == "none" or not functions:
         return None
-    return Offer(functions, choice != "auto", body.parallel_tool_calls and not isinstance(choice, Tool))
+    return ToolChoice(functions, choice != "auto", body.parallel_tool_calls and not isinstance(choice, Tool))
 
 
 def _context(model: PreTrainedModel, longest: int, wanted: int | None) -> int:

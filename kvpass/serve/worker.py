@@ -7,7 +7,8 @@ import threading
 from collections.abc import AsyncIterator, Callable
 
 from kvpass.runtime.batching.batcher import Batcher
-from kvpass.serve.choice import Choice, Piece
+from kvpass.serve.choice import Choice
+from kvpass.serve.output import Delta
 from kvpass.serve.refusal import Refusal
 
 _IDLE_SECONDS = 0.1
@@ -16,7 +17,7 @@ _IDLE_SECONDS = 0.1
 class Worker:
     def __init__(self, batcher: Batcher, longest_queue: int) -> None:
         self.batcher = batcher
-        self._capacity = batcher.most_running + longest_queue
+        self._capacity = batcher.max_running + longest_queue
         self._taken = 0  # choices that have not ended; the event loop alone counts them
         self._has_work = threading.Event()
 
@@ -36,34 +37,34 @@ class Worker:
             message = f"The server is full, with {self._taken} choices running or waiting. Try again shortly."
             raise Refusal(message, code="queue_full", status=429)
 
-    def submit(self, choices: list[Choice], on_end: Callable[[Choice], None]) -> AsyncIterator[Piece]:
-        """On the event loop. The choices run, and `on_end` is called, even if no piece is read."""
+    def submit(self, choices: list[Choice], on_end: Callable[[Choice], None]) -> AsyncIterator[Delta]:
+        """On the event loop. The choices run, and `on_end` is called, even if no delta is read."""
         self.check_room(len(choices))
-        loop, pieces = asyncio.get_running_loop(), asyncio.Queue[Piece]()
+        loop, deltas = asyncio.get_running_loop(), asyncio.Queue[Delta]()
         unfinished = dict(enumerate(choices))
 
-        def arrive(piece: Piece) -> None:
-            pieces.put_nowait(piece)
-            if piece.finish_reason or piece.error:
+        def arrive(delta: Delta) -> None:
+            deltas.put_nowait(delta)
+            if delta.finish_reason or delta.error:
                 self._taken -= 1
-                on_end(unfinished.pop(piece.index))
+                on_end(unfinished.pop(delta.index))
 
         for choice in choices:
             choice.deliver = functools.partial(_call_on, loop, arrive)
         self._taken += len(choices)
         self.batcher.waiting.extend(choices)
         self._has_work.set()
-        return _read(pieces, len(choices))
+        return _read(deltas, len(choices))
 
 
-def _call_on(loop: asyncio.AbstractEventLoop, arrive: Callable[[Piece], None], piece: Piece) -> None:
+def _call_on(loop: asyncio.AbstractEventLoop, arrive: Callable[[Delta], None], delta: Delta) -> None:
     with contextlib.suppress(RuntimeError):  # the loop has closed, so no client is left
-        loop.call_soon_threadsafe(arrive, piece)
+        loop.call_soon_threadsafe(arrive, delta)
 
 
-async def _read(pieces: asyncio.Queue[Piece], unfinished: int) -> AsyncIterator[Piece]:
+async def _read(deltas: asyncio.Queue[Delta], unfinished: int) -> AsyncIterator[Delta]:
     while unfinished:
-        if (piece := await pieces.get()).error:
-            raise piece.error
-        unfinished -= piece.finish_reason is not None
-        yield piece
+        if (delta := await deltas.get()).error:
+            raise delta.error
+        unfinished -= delta.finish_reason is not None
+        yield delta

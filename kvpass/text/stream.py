@@ -8,52 +8,52 @@ from transformers import PreTrainedTokenizerBase
 
 _BROKEN = "\ufffd"  # what a tokenizer makes of half a character
 _LONGEST_CONTEXT = 8
-_MOST_BROKEN = 32  # tokens in a row that end no character
+_MAX_BROKEN = 32  # tokens in a row that end no character
 
 
-class Holdback:
-    """Lets text through up to the first of some marks, and waits with what may be the start of one."""
+class StopBuffer:
+    """Lets text through up to the first stop string, and waits with what may be the start of one."""
 
-    def __init__(self, marks: Collection[str]) -> None:
-        self.marks = marks
-        self.held = ""  # once a mark is found, all from there on
-        self.has_found = False
+    def __init__(self, stops: Collection[str]) -> None:
+        self.stops = stops
+        self.held = ""  # once a stop is found, all from there on
+        self.has_stopped = False
 
     def add(self, text: str) -> str:
         text = self.held + text
-        if self.has_found:
+        if self.has_stopped:
             end = 0
-        elif found := [text.index(mark) for mark in self.marks if mark in text]:
-            end, self.has_found = min(found), True
+        elif found := [text.index(stop) for stop in self.stops if stop in text]:
+            end, self.has_stopped = min(found), True
         else:
-            starts = (i for i in range(len(text)) if any(mark.startswith(text[i:]) for mark in self.marks))
+            starts = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self.stops))
             end = next(starts, len(text))
         self.held = text[end:]
         return text[:end]
 
     def flush(self) -> str:
         """At the text's end."""
-        if self.has_found:
+        if self.has_stopped:
             return ""
         rest, self.held = self.held, ""
         return rest
 
 
-class Spelling:
+class Detokenizer:
     """A tokenizer's way to text, without its special tokens but for those that `shown` contains."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, shown: str = "") -> None:
         self._tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder.items()
-        self.hidden = {id_: t.content for id_, t in added if t.special and t.content not in shown}
+        self.skipped = {id_: t.content for id_, t in added if t.special and t.content not in shown}
 
-    def of(self, tokens: Sequence[int]) -> str:
+    def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
 
-    def with_specials(self) -> "Spelling":
-        twin = copy.copy(self)
-        twin.hidden = {}
-        return twin
+    def with_specials(self) -> "Detokenizer":
+        other = copy.copy(self)
+        other.skipped = {}
+        return other
 
     def offsets(self, tokens: Sequence[int]) -> list[int]:
         """Where each token begins in their text."""
@@ -61,46 +61,52 @@ class Spelling:
         for token in tokens:
             offsets.append(stream.length)
             stream.add(token)
-            # Else bytes that are no text would be spelt again for every token.
-            if len(offsets) % _MOST_BROKEN == 0 and offsets[-_MOST_BROKEN] == stream.length:
+            # Else bytes that are no text would be decoded again for every token.
+            if len(offsets) % _MAX_BROKEN == 0 and offsets[-_MAX_BROKEN] == stream.length:
                 stream.flush()
         return offsets
 
     def context_in(self, prompt: Sequence[int]) -> list[int]:
         """The last tokens that spell whole characters. After them a reply's first space is kept."""
-        tail = [token for token in prompt[-_LONGEST_CONTEXT:] if token not in self.hidden]
+        tail = [token for token in prompt[-_LONGEST_CONTEXT:] if token not in self.skipped]
         ends = (tail[start:] for start in reversed(range(len(tail))))
-        return next((end for end in ends if _BROKEN not in self.of(end)), [])
+        return next((end for end in ends if _BROKEN not in self.decode(end)), [])
 
 
 class TextStream:
-    """`prompt` is for a reply that goes on with the prompt's own text."""
+    """`prompt` is for a reply that goes on with the prompt's own text.
 
-    def __init__(self, spelling: Spelling, stops: Collection[str] = (), prompt: Sequence[int] = ()) -> None:
-        self._spelling = spelling
-        self._stops = Holdback(stops)
-        # A token's text depends on the one before it, so the last that were spelt stay in the window.
-        self._window = spelling.context_in(prompt)
-        self._spelt, self._known = len(self._window), spelling.of(self._window)
+    tokenizers' DecodeStream cannot stand in. It raises where a byte-fallback token is followed by a byte that
+    ends no character, and never gives up the text that it holds at a reply's end.
+    """
+
+    def __init__(
+        self, detokenizer: Detokenizer, stops: Collection[str] = (), prompt: Sequence[int] = ()
+    ) -> None:
+        self._detokenizer = detokenizer
+        self._buffer = StopBuffer(stops)
+        # A token's text depends on the one before it, so the last that were decoded stay in the window.
+        self._window = detokenizer.context_in(prompt)
+        self._read, self._known = len(self._window), detokenizer.decode(self._window)
         self.length = 0  # in characters, with those that are held back
 
     @property
     def has_stopped(self) -> bool:
-        return self._stops.has_found
+        return self._buffer.has_stopped
 
     def add(self, token: int) -> str:
-        if (special := self._spelling.hidden.get(token)) is not None:
-            return self._stops.add(special) if special in self._stops.marks else ""
+        if (special := self._detokenizer.skipped.get(token)) is not None:
+            return self._buffer.add(special) if special in self._buffer.stops else ""
         self._window.append(token)
-        text = self._spelling.of(self._window)
+        text = self._detokenizer.decode(self._window)
         return "" if text.endswith(_BROKEN) else self._take(text)
 
     def flush(self) -> str:
-        return self._take(self._spelling.of(self._window)) + self._stops.flush()
+        return self._take(self._detokenizer.decode(self._window)) + self._buffer.flush()
 
     def _take(self, text: str) -> str:
         new = text[len(os.path.commonprefix([self._known, text])) :]
-        del self._window[: self._spelt]
-        self._spelt, self._known = len(self._window), self._spelling.of(self._window)
+        del self._window[: self._read]
+        self._read, self._known = len(self._window), self._detokenizer.decode(self._window)
         self.length += len(new)
-        return self._stops.add(new)
+        return self._buffer.add(new)

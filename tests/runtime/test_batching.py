@@ -13,8 +13,8 @@ import tiny
 
 
 class Greedy(Job):
-    def __init__(self, prompt, most_tokens, **more):
-        super().__init__(prompt, most_tokens, **more)
+    def __init__(self, prompt, max_tokens, **more):
+        super().__init__(prompt, max_tokens, **more)
         self.logits, self.scores, self.endings = [], {}, []
 
     def score(self, start, logits):
@@ -22,7 +22,7 @@ class Greedy(Job):
 
     def choose(self, logits):
         self.logits.append(logits.clone())
-        return int(logits.argmax()) if len(self.logits) < self.most_tokens else None
+        return int(logits.argmax()) if len(self.logits) < self.max_tokens else None
 
     def end(self, error):
         self.endings.append(error)
@@ -81,7 +81,7 @@ def test_jobs_that_come_pause_and_go_get_the_bits_of_generate_and_leave_no_block
         if not job.is_cancelled:
             ids = tiny.batch([job.prompt])
             assert torch.equal(
-                torch.stack(job.logits), tiny.logits(twin, ids, max_new_tokens=job.most_tokens)[0]
+                torch.stack(job.logits), tiny.logits(twin, ids, max_new_tokens=job.max_tokens)[0]
             )
     assert torch.equal(
         torch.stack(list(jobs[5].scores.values())), score(twin.generate.current_engine(), jobs[5].prompt)[:-1]

@@ -16,8 +16,8 @@ KNOWN = 80  # of its tokens, to the one who guesses
 
 
 class Client(Job):
-    def __init__(self, prompt, most_tokens=1, salt=None, client=None, scores=False):
-        super().__init__(prompt, most_tokens, salt, scores, client or secrets.token_bytes(16))
+    def __init__(self, prompt, max_tokens=1, salt=None, client=None, scores=False):
+        super().__init__(prompt, max_tokens, salt, scores, client or secrets.token_bytes(16))
         self.logits, self.reply, self.has_ended = [], [], False
 
     def score(self, start, logits):
@@ -26,7 +26,7 @@ class Client(Job):
     def choose(self, logits):
         self.logits.append(logits.clone())
         self.reply.append(int(logits.argmax()))
-        return self.reply[-1] if len(self.reply) < self.most_tokens else None
+        return self.reply[-1] if len(self.reply) < self.max_tokens else None
 
     def end(self, error):
         self.has_ended = error is None
@@ -141,9 +141,9 @@ def test_a_repeated_prompt_and_a_next_turn_reuse_all_of_it_with_the_bits_of_a_co
     assert batcher.budget.held_bytes == 0
 
 
-@pytest.mark.parametrize("most_tokens", [1, 5])
-def test_the_choices_of_one_call_compute_their_prompt_once(most_tokens):
-    assert run(batcher_with(), *(Client(SECRET, most_tokens, client=b"one") for _ in range(3))) == [0, 99, 99]
+@pytest.mark.parametrize("max_tokens", [1, 5])
+def test_the_choices_of_one_call_compute_their_prompt_once(max_tokens):
+    assert run(batcher_with(), *(Client(SECRET, max_tokens, client=b"one") for _ in range(3))) == [0, 99, 99]
 
 
 @pytest.mark.parametrize(("salt", "reused"), [("a", KNOWN), ("", 64)])

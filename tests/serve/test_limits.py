@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import kvpass
 from kvpass.serve import chat_format, constraint
 from kvpass.serve.bodies import ChatBody, CompletionBody
-from kvpass.serve.parsing import DEEPEST, MOST_VALUES, JsonReader, parse
+from kvpass.serve.parsing import DEEPEST, MAX_VALUES, JsonReader, parse
 from kvpass.serve.refusal import Refusal
 from kvpass.serve.service import Service
 
@@ -66,8 +66,8 @@ HEAVY = {
     "CJK": (says("語" * 150_000), CONTEXT),
     "CJK prompt": ({"prompt": "語" * 150_000}, CONTEXT),
     "empty messages": ({"messages": [{"role": "user", "content": ""}] * 30_000}, CONTEXT),
-    "invalid messages": ({"messages": [{}] * 300_000}, MOST_VALUES),
-    "arguments": (calls(*[json.dumps([0] * 100_000)] * 3), MOST_VALUES),
+    "invalid messages": ({"messages": [{}] * 300_000}, MAX_VALUES),
+    "arguments": (calls(*[json.dumps([0] * 100_000)] * 3), MAX_VALUES),
     "deep arguments": (calls(json.dumps(nested(150))), DEEPEST),
     "depth": ({"metadata": {"a": nested(DEEPEST)}}, DEEPEST),
     "fields": (dict.fromkeys(map(str, range(300)), 0), 256),
@@ -98,7 +98,7 @@ def test_a_heavy_request_is_refused_with_its_limit_and_little_of_it_is_tokenised
 def test_what_just_fits_is_served(service):
     [empty] = choices_for(service, **says(""))
     [full] = choices_for(service, **says("a" * (CONTEXT - 1 - len(empty.prompt))))
-    assert (len(full.prompt), full.most_tokens) == (CONTEXT - 1, 1)
+    assert (len(full.prompt), full.max_tokens) == (CONTEXT - 1, 1)
     assert len(choices_for(service, prompt=[[1] * (CONTEXT - 1)] * 16)) == 16
     fields = {f"field{i}": {"type": "string"} for i in range(200)}
     assert choices_for(service, **follows({"properties": fields, "required": list(fields)}))

@@ -165,15 +165,15 @@ def test_logprobs_are_the_models_own_with_each_tokens_bytes(server, baseline):
     ) == TOKENIZER.decode(tokens)
 
 
-@pytest.mark.parametrize("most_tokens", [0, 2])
-def test_an_echo_has_the_prompts_logprobs_on_a_hit_too(server, baseline, most_tokens):
+@pytest.mark.parametrize("max_tokens", [0, 2])
+def test_an_echo_has_the_prompts_logprobs_on_a_hit_too(server, baseline, max_tokens):
     ids = TOKENIZER("The canal has a lock. " * 9)["input_ids"]
     truth = baseline(torch.tensor([ids])).logits[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]]
     complete(server, ids)
-    [choice] = complete(server, ids, echo=True, logprobs=1, max_tokens=most_tokens, temperature=0).choices
+    [choice] = complete(server, ids, echo=True, logprobs=1, max_tokens=max_tokens, temperature=0).choices
     assert choice.text.startswith(TOKENIZER.decode(ids))
     assert choice.logprobs.token_logprobs[0] is None
-    assert len(choice.logprobs.tokens) == len(ids) + most_tokens
+    assert len(choice.logprobs.tokens) == len(ids) + max_tokens
     torch.testing.assert_close(
         torch.tensor(choice.logprobs.token_logprobs[1 : len(ids)]), truth, rtol=0, atol=1e-3
     )

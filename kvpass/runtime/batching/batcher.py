@@ -1,4 +1,4 @@
-"""What a server and the engine know of each other."""
+"""What the engine and a user of its continuous batching know of each other."""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kvpass.errors import KVPassError
 from kvpass.runtime.cache.budget import Budget
+from kvpass.runtime.cache.reuse import Reuse
 
 
 @dataclass(eq=False)
@@ -16,21 +17,25 @@ class Job(ABC):
     """One text to continue. Its methods are called on the batcher's thread."""
 
     prompt: list[int]
-    most_tokens: int  # new ones
+    max_tokens: int  # new ones
     salt: str | None = None
     scores_prompt: bool = False  # it wants the logits after each of the prompt's tokens, and so reuses no KV
     # The jobs of one sender's call have the same random name. Without a salt they trust no others.
     client: bytes | None = None
     is_cancelled: bool = field(default=False, init=False)  # any thread may set it
-    reused_tokens: int = field(default=0, init=False)
+    reuse: Reuse | None = field(default=None, init=False)  # the batcher sets it before the first `choose`
+
+    @property
+    def reused_tokens(self) -> int:
+        return self.reuse.tokens if self.reuse else 0
 
     def is_ready(self) -> bool:
         """Whether `choose` would not have to wait. Until then the job sits out the steps."""
         return True
 
-    @abstractmethod
     def score(self, start: int, logits: Tensor) -> None:
         """[positions, vocabulary], from `start` on. The prompt's last position goes to `choose` instead."""
+        raise NotImplementedError
 
     @abstractmethod
     def choose(self, logits: Tensor) -> int | None:
@@ -51,8 +56,8 @@ class Batcher(ABC):
 
     budget: Budget | None = None
 
-    def __init__(self, most_running: int, longest_text: int, vocabulary: int) -> None:
-        self.most_running = most_running
+    def __init__(self, max_running: int, longest_text: int, vocabulary: int) -> None:
+        self.max_running = max_running
         self.longest_text = longest_text
         self.vocabulary = vocabulary
         self.waiting: deque[Job] = deque()

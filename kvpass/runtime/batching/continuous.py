@@ -29,14 +29,14 @@ class ContinuousBatcher(Batcher):
         request_for: Callable[[Job], Request],
         engine: Engine,
         proposer: Proposer | None,
-        most_running: int,
+        max_running: int,
     ) -> None:
         decoder, end = engine.decoder, engine.decoder.positions.end
         with engine.exclusive() as cache:
             longest = longest_text(
                 cache, end if decoder.plan.serves(end) else decoder.plan.stable_length or end
             )
-        super().__init__(most_running, longest, decoder.vocabulary)
+        super().__init__(max_running, longest, decoder.vocabulary)
         self._request_for, self._engine, self._proposer, self._cache = request_for, engine, proposer, cache
         self.budget = cache.budget
         # Streamed weights take as long to read for few tokens as for many.
@@ -60,7 +60,7 @@ class ContinuousBatcher(Batcher):
             self._queue_read_at = time.monotonic()
             for job in self._drop_cancelled():
                 self._requests.pop(job, None)
-        while self.waiting and len(self.running) < self.most_running:
+        while self.waiting and len(self.running) < self.max_running:
             self._start(self.waiting.popleft())
         if reads_queue and self.waiting:
             self._share_between_clients()
@@ -124,7 +124,7 @@ class ContinuousBatcher(Batcher):
             while request.is_ready and (request.error or job.is_ready()):
                 if request.error or request.logits is None:
                     return self._end(job, request.error)
-                job.reused_tokens = request.reuse.tokens if request.reuse else 0
+                job.reuse = request.reuse
                 if is_prompt := len(request.tokens) == len(job.prompt):
                     self._publish(request)
                 if (token := job.choose(request.logits[: self.vocabulary])) is None:
