@@ -11,6 +11,8 @@ from contextlib import closing
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+SHARED_FIELDS: dict[str, Any] = {}  # of every client's chats
+
 
 class Streamed(NamedTuple):
     status: int
@@ -54,7 +56,7 @@ def status_of(port: int, route: str, body: bytes, is_chunked: bool, patience: fl
 def body_for(messages: list[dict[str, str]], tokens: int, **fields: Any) -> bytes:
     streaming = {"stream": True, "stream_options": {"include_usage": True}}
     return json.dumps(
-        {"messages": messages, "max_tokens": tokens, "temperature": 0} | streaming | fields
+        {"messages": messages, "max_tokens": tokens, "temperature": 0} | streaming | SHARED_FIELDS | fields
     ).encode()
 
 

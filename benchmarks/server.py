@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.clients import KvpassServer, Streamed, body_for, post, status_of
+from benchmarks.clients import SHARED_FIELDS, KvpassServer, Streamed, body_for, post, status_of
 from benchmarks.heavy_requests import heavy_requests
 from benchmarks.llama_cpp import LlamaServer
 from benchmarks.machine import describe_cpu
@@ -38,9 +38,12 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=2000, help="of the soak")
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     parser.add_argument("--no-peers", action="store_true", help="measure kvpass alone")
+    parser.add_argument("--cache-salt", help="one that all clients send, so that they trust each other")
     args = parser.parse_args()
     if min(args.rounds, args.threads) < 1 or args.requests < 4:
         parser.error("rounds and threads must be at least 1, and requests at least 4")
+    if args.cache_salt:
+        SHARED_FIELDS["cache_salt"] = args.cache_salt
     print(f"{args.model} at 8 bits, {args.threads} threads of {describe_cpu()}.")
     for name in args.tests:
         print(f"\n{tests[name].__doc__}\n", flush=True)

@@ -7,6 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from kvpass.errors import KVPassError
+from kvpass.hf.batching import methods as batch_methods
 from kvpass.hf.cache_handle import CacheHandle
 from kvpass.hf.causal_lm import causal_lm_in
 from kvpass.hf.optimized import OptimizedGenerate
@@ -22,7 +23,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def optimize(model: Model, **options: Any) -> Model:
-    """Makes `model.generate` and plain scoring run on kvpass, in place, and returns the same object.
+    """Makes `generate`, `generate_batch` and plain scoring run on kvpass, in place, and returns the model.
 
     The options are the fields of `kvpass.Options`. Calling it again starts afresh with the new
     options. If it raises, the model is as it was before.
@@ -56,6 +57,7 @@ def switch_on(model: PreTrainedModel, options: Options, origin: Origin) -> None:
     support_packed(model)
     support_decoding_loops(model)
     Scoring.put_on(model)
+    batch_methods.put_on(model)
     model.generate = generate
     if isinstance(current, OptimizedGenerate):
         current.let_go()
@@ -76,6 +78,7 @@ def restore(model: Model) -> Model:
         generate.let_go()
         drop_decoding_loops(target)
         Scoring.take_off(target)
+        batch_methods.take_off(target)
         if generate.replaced is not None:
             target.generate = generate.replaced
     if getattr(vars(model).get("generate"), "func", None) is _generate_within:

@@ -45,17 +45,15 @@ def chat(
         asked = [*history, {"role": "user", "content": line}]
         try:
             check_arguments(line)
-            [reply] = replier.replies(
-                encode(tokenizer, asked).tolist(), (lambda text: None) if as_json else write
-            )
+            reply = replier.reply(encode(tokenizer, asked)[0].tolist(), None if as_json else write)
         except (KeyboardInterrupt, KVPassError) as error:
             if not is_person:
                 raise
             write("\n")
             tell(f"{error} That turn is dropped. /reset starts over.")
         else:
-            show(replier.figures_of(reply), "", as_json)
-            history = [*asked, {"role": "assistant", "content": reply.text}]
+            show(reply, "", as_json)
+            history = [*asked, {"role": "assistant", "content": reply["text"]}]
 
 
 def _typed_lines() -> Iterator[str]:

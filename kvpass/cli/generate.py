@@ -1,6 +1,9 @@
-from typing import Annotated
+import sys
+from collections import deque
+from typing import Annotated, Any
 
 import typer
+from tqdm import tqdm
 
 from kvpass.cli.decoding import Decoding
 from kvpass.cli.flags import Loading, Model, with_groups
@@ -32,18 +35,28 @@ def generate(
     )
     speaks = ranks_for(options).rank == 0
     if not prompting.is_batch:
-        [reply] = replier.replies(prompts, write if speaks and not as_json else lambda text: None)
+        reply = replier.reply(prompts[0], write if speaks and not as_json else None)
         if speaks:
-            show(replier.figures_of(reply), "", as_json)
+            show(reply, "", as_json)
         return
-    for start in range(0, len(entries), batch_size):
-        together = entries[start : start + batch_size]
-        try:
-            replies = replier.replies(prompts[start : start + batch_size])
-        except KVPassError as error:
-            others = f" to {together[-1].line} (--batch-size {batch_size})" if together[1:] else ""
-            raise KVPassError(f"{together[0].place}{others}: {error}") from None
-        for entry, reply in zip(together, replies, strict=True):
-            place = {"line": entry.line} | ({} if entry.id is None else {"id": entry.id})
+    ended: dict[int, Any] = {}  # while an earlier one has not
+    unshown = deque(enumerate(entries))
+
+    def on_end(index: int, result: Any) -> None:
+        ended[index] = result
+        bar.update()
+        while unshown and unshown[0][0] in ended:
+            index, entry = unshown.popleft()
+            if isinstance(result := ended.pop(index), Exception):
+                raise KVPassError(f"{entry.place}: {result}") if isinstance(result, KVPassError) else result
             if speaks:
-                show(place | vars(reply), "", as_json=True)
+                with bar.external_write_mode():
+                    show(
+                        {"line": entry.line} | ({} if entry.id is None else {"id": entry.id}) | result,
+                        "",
+                        True,
+                    )
+
+    is_watched = speaks and sys.stderr.isatty()
+    with tqdm(total=len(entries), desc="kvpass", unit="prompt", leave=False, disable=not is_watched) as bar:
+        replier.reply_to_all(prompts, batch_size, on_end)

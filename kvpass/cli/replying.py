@@ -1,7 +1,6 @@
-"""Runs `generate` for the commands, and turns its tokens into text as they come."""
+"""Generates the commands' replies, and turns their tokens into text as they come."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,17 +9,37 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 import kvpass
 from kvpass.cli.decoding import Decoding
+from kvpass.hf.batching.completion import Completion
+from kvpass.hf.batching.runner import Runner, ranks_of
+from kvpass.hf.choosing import Chooser
+from kvpass.runtime.sampler import generator_for
+from kvpass.runtime.stop_matcher import StopMatcher
 from kvpass.text.prompts import end_tokens
 from kvpass.text.stream import Detokenizer, TextStream
 
 
-@dataclass
 class Reply:
-    prompt_tokens: int
-    text: str = ""
-    finish_reason: str = "length"
-    new_tokens: int = 0
-    reused_tokens: int = 0
+    def __init__(self, prompt_tokens: int, stream: TextStream, on_text: Callable[[str], None]) -> None:
+        self._prompt_tokens, self._stream, self._on_text = prompt_tokens, stream, on_text
+        self._text = ""
+
+    def add(self, token: int) -> bool:
+        self._show(self._stream.add(token))
+        return self._stream.has_stopped
+
+    def finish(self, reason: str | None, new_tokens: int, reused_tokens: int) -> dict[str, Any]:
+        self._show(self._stream.flush())
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "text": self._text,
+            "finish_reason": reason or "length",
+            "new_tokens": new_tokens,
+            "reused_tokens": reused_tokens,
+        }
+
+    def _show(self, text: str) -> None:
+        self._text += text
+        self._on_text(text)
 
 
 class Replier:
@@ -31,62 +50,68 @@ class Replier:
         decoding: Decoding,
         continues_prompts: bool = False,
     ) -> None:
-        self._continues_prompts = continues_prompts
-        self._model, self._decoding = model, decoding
+        self._model, self._decoding, self._continues_prompts = model, decoding, continues_prompts
         self._detokenizer, self._ends = Detokenizer(tokenizer), end_tokens(model, tokenizer)
-        self._pad = next(iter(self._ends), 0)
         torch.seed() if decoding.seed is None else torch.manual_seed(decoding.seed)
 
-    def replies(
-        self, prompts: list[list[int]], on_text: Callable[[str], None] = lambda text: None
-    ) -> list[Reply]:
-        replies = [Reply(len(prompt)) for prompt in prompts]
-        stops = list(filter(None, self._decoding.stop or ()))
-        texts = [
-            TextStream(self._detokenizer, stops, prompt if self._continues_prompts else ())
-            for prompt in prompts
-        ]
-
-        def say(reply: Reply, text: str) -> None:
-            reply.text += text
-            on_text(text)
+    def reply(self, prompt: list[int], on_text: Callable[[str], None] | None) -> dict[str, Any]:
+        reply, stops = self._begin(prompt, on_text)
+        reasons: list[str | None] = []
 
         def has_stopped(ids: Tensor, *_: Any, **__: Any) -> Tensor:
-            for reply, text, token in zip(replies, texts, ids[:, -1].tolist(), strict=True):
-                if reply.finish_reason != "stop":
-                    reply.new_tokens += 1
-                    say(reply, "" if token in self._ends else text.add(token))
-                    reply.finish_reason = "stop" if token in self._ends or text.has_stopped else "length"
-            return torch.tensor([reply.finish_reason == "stop" for reply in replies], device=ids.device)
+            reasons.append(stops.finish_reason(int(ids[0, -1]), len(reasons) + 1))
+            return torch.tensor([bool(reasons[-1])], device=ids.device)
 
-        self._model.generate(
-            **self._batch(prompts),
-            **self._decoding.settings,
-            stopping_criteria=[has_stopped],
-            pad_token_id=self._pad,
-        )
-        for reply, text in zip(replies, texts, strict=True):
-            say(reply, text.flush())
-        last = kvpass.report(self._model).last
-        for reply, reuse in zip(replies, last.reuse if last else (), strict=False):
-            reply.reused_tokens = reuse.tokens
-        return replies
-
-    def figures_of(self, reply: Reply) -> dict[str, Any]:
-        """Of the latest call's only reply."""
+        self._model.generate(**self._call(prompt), stopping_criteria=[has_stopped])
         last = kvpass.report(self._model).last
         assert last is not None
-        return vars(reply) | {
-            "accelerated": last.accelerated,
-            "ttft_s": last.ttft_s,
-            "tokens_per_s": last.tokens_per_s,
-        }
+        figures = {name: getattr(last, name) for name in ("accelerated", "ttft_s", "tokens_per_s")}
+        return reply.finish(reasons[-1], len(reasons), last.reused_tokens) | figures
 
-    def _batch(self, prompts: list[list[int]]) -> dict[str, Tensor]:
-        length, device = max(map(len, prompts)), self._model.device
-        ids = [[self._pad] * (length - len(prompt)) + prompt for prompt in prompts]
-        mask = [[0] * (length - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-        return {
-            "input_ids": torch.tensor(ids, device=device),
-            "attention_mask": torch.tensor(mask, device=device),
+    def reply_to_all(
+        self, prompts: list[list[int]], max_running: int, on_end: Callable[[int, Any], None]
+    ) -> None:
+        """Calls `on_end` with a prompt's index and its result or its error, in the order that they end."""
+        running: dict[Completion, tuple[int, Reply]] = {}
+
+        def jobs() -> Iterator[Completion]:
+            for index, prompt in enumerate(prompts):
+                reply, stops = self._begin(prompt, None)
+                # Unlike `generate_batch`, with all of the model's generation config, as for one prompt.
+                chooser = type(self._model).generate(
+                    self._model, **self._call(prompt), custom_generate=_chooser
+                )
+                job = Completion(prompt, chooser, stops, generator_for(self._decoding.seed, index))
+                running[job] = index, reply
+                yield job
+
+        def finish(job: Completion) -> None:
+            index, reply = running.pop(job)
+            on_end(index, job.error or reply.finish(job.finish_reason, len(job.tokens), job.reused_tokens))
+
+        with ranks_of(self._model).together("answering a batch"):
+            Runner(self._model, max_running).run(jobs(), finish)
+
+    def _begin(self, prompt: list[int], on_text: Callable[[str], None] | None) -> tuple[Reply, StopMatcher]:
+        stops, context = (
+            list(filter(None, self._decoding.stop or ())),
+            prompt if self._continues_prompts else (),
+        )
+        reply = Reply(
+            len(prompt), TextStream(self._detokenizer, stops, context), on_text or (lambda text: None)
+        )
+        return reply, StopMatcher(self._ends, self._decoding.max_new_tokens, reply.add)
+
+    def _call(self, prompt: list[int]) -> dict[str, Any]:
+        ids = torch.tensor([prompt], device=self._model.device)
+        given = {
+            "input_ids": ids,
+            "attention_mask": torch.ones_like(ids),
+            "pad_token_id": next(iter(self._ends), 0),
         }
+        return given | self._decoding.settings
+
+
+def _chooser(*_: Any, **call: Any) -> Chooser:
+    """In the place of a decoding loop."""
+    return Chooser(call["logits_processor"], call["generation_config"].do_sample, shows_scores=False)

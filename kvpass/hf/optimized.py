@@ -140,6 +140,12 @@ class OptimizedGenerate:
         request_for = functools.partial(request_for_job, self.model, engine.decoder)
         return ContinuousBatcher(request_for, engine, speculator, max_running)
 
+    def note_fallback(self, cause: Unsupported | str, consequence: str) -> None:
+        self._fallbacks.add(self._fallbacks.of_calls, cause, consequence)
+
+    def record(self, call: Call) -> None:
+        self._last = call
+
     def let_go(self) -> None:
         """Frees the engine, which this object's own cycles would keep until a garbage collection."""
         self._tracked.drop()

@@ -1,14 +1,19 @@
-"""Serves a model that has fallen back: one job after the other, on transformers' own `generate`."""
+"""Serves jobs on transformers' own `generate`, where the engine cannot. A batch runs to its end."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
 
 from kvpass.runtime.batching.batcher import Batcher, Job
 from kvpass.runtime.position_table import MOST_POSITIONS
+
+_ONE_GREEDY_ROW = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
+_KEPT = ("use_cache", "cache_implementation", "transformers_version")
 
 
 class _Complete(Exception):
@@ -16,41 +21,51 @@ class _Complete(Exception):
 
 
 class OriginalBatcher(Batcher):
-    def __init__(self, model: PreTrainedModel, generate: Callable[..., Any]) -> None:
-        super().__init__(1, MOST_POSITIONS, len(model.get_input_embeddings().weight))
+    def __init__(self, model: PreTrainedModel, generate: Callable[..., Any], max_running: int = 1) -> None:
+        super().__init__(max_running, MOST_POSITIONS, len(model.get_input_embeddings().weight))
         self._model, self._generate = model, generate
 
     def advance(self) -> None:
         self._drop_cancelled()
-        if not self.waiting:
-            return
-        self.running.append(job := self.waiting.popleft())
+        self.running += [self.waiting.popleft() for _ in range(min(len(self.waiting), self.max_running))]
         failure = None
         try:
-            self._run(job)
-        except _Complete:
-            pass
+            with suppress(_Complete):
+                self._run(self.running.copy())
         except Exception as error:
             failure = error
-        self.running.clear()
-        job.end(failure)
+        finally:
+            while self.running:
+                self.running.pop().end(failure)
 
     @torch.no_grad()
-    def _run(self, job: Job) -> None:
-        def leave_only_the_choice(_: Tensor, scores: Tensor) -> Tensor:
-            if job.is_cancelled or (token := job.choose(scores[0, : self.vocabulary])) is None:
-                raise _Complete
-            return torch.where(torch.arange(scores.shape[1], device=scores.device) == token, 0.0, -torch.inf)[
-                None
-            ]
+    def _run(self, jobs: list[Job]) -> None:
+        def choose(job: Job, logits: Tensor) -> int:
+            if job in self.running:
+                if not job.is_cancelled and (token := job.choose(logits[: self.vocabulary])) is not None:
+                    return token
+                self.running.remove(job)
+                job.end(None)
+            return 0
 
-        ids = torch.tensor([job.prompt], device=self._model.device)
-        if job.scores_prompt and len(job.prompt) > 1:
-            job.score(0, self._model(ids[:, :-1]).logits[0].float())
-        # The job applies penalties and knows the end ids, so the model's own settings must stay out.
-        own, self._model.generation_config = self._model.generation_config, GenerationConfig()
-        try:
-            settings = {"max_new_tokens": job.max_tokens + 1, "logits_processor": [leave_only_the_choice]}
-            self._generate(ids, attention_mask=torch.ones_like(ids), **settings)
-        finally:
-            self._model.generation_config = own
+        def leave_only_the_choices(_: Tensor, scores: Tensor) -> Tensor:
+            tokens = torch.tensor(list(map(choose, jobs, scores)), device=scores.device)
+            if not self.running:
+                raise _Complete
+            return torch.full_like(scores, -torch.inf).scatter_(1, tokens[:, None], 0)
+
+        if not jobs:
+            return
+        rows = [torch.tensor(job.prompt, device=self._model.device) for job in jobs]
+        for job, row in zip(jobs, rows, strict=True):
+            if job.scores_prompt and len(row) > 1:
+                job.score(0, self._model(row[None, :-1]).logits[0].float())
+        ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
+        # The jobs apply penalties and know the end ids, so the model's own settings must stay out.
+        own = self._model.generation_config.to_diff_dict()
+        settings = {name: None for name in own if name not in _KEPT and name[0] != "_"} | _ONE_GREEDY_ROW
+        settings |= {
+            "max_new_tokens": max(job.max_tokens for job in jobs) + 1,
+            "attention_mask": (ids >= 0).long(),
+        }
+        self._generate(ids.clamp(min=0), logits_processor=[leave_only_the_choices], **settings)

@@ -24,6 +24,9 @@ _MODE_ARGUMENTS = "_extract_generation_mode_kwargs"
 GENERATION_STATE = frozenset(
     {
         "generate",
+        "generate_batch",
+        "init_continuous_batching",
+        "_cached_continuous_batching_manager",
         "save_pretrained",
         "generation_config",
         _MODE_ARGUMENTS,
@@ -98,6 +101,11 @@ def merged_config(
 ) -> tuple[GenerationConfig, dict[str, Any]]:
     """The settings that `generate` would use, and the arguments that are left for the model."""
     return model._prepare_generation_config(config, **arguments)
+
+
+def logits_processors(model: PreTrainedModel, config: GenerationConfig, prompt_length: int) -> list[Any]:
+    """Those that the config itself sets, with no defaults."""
+    return model._get_logits_processor(config, prompt_length, device=model.device)
 
 
 def pad_token(config: GenerationConfig) -> Tensor | None:

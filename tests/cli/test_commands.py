@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pytest
 import torch
 import typer
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 import kvpass
 from kvpass.cli import bench_worker, checks, main, output
@@ -140,6 +140,31 @@ def test_a_batch_is_answered_in_its_order(run, folder):
         reply(folder, ("user", text)) for text in ("A long prompt", "Short", "Third")
     ]
     assert [(result["line"], result.get("id")) for result in results] == [(1, None), (3, "b"), (4, None)]
+
+
+@pytest.mark.filterwarnings("ignore::kvpass.FallbackWarning")
+@pytest.mark.parametrize("kind", ["llama", "mamba"])
+def test_a_batch_follows_the_generation_config_and_the_stops_as_one_prompt_does(run, tmp_path, kind):
+    folder = tiny.saved_for_chat(tmp_path / kind, kind, initializer_range=0.1)
+    GenerationConfig(repetition_penalty=3.0, eos_token_id=tiny.END).save_pretrained(folder)
+    texts = ["A long prompt", "Short", "Third"]
+    stop = next(filter(str.isalpha, reply(folder, ("user", texts[0]))[2:]))
+    flags = "generate", folder, "--max-new-tokens=12", f"--stop={stop}"
+    batch = run(*flags, "--batch=-", stdin="\n".join(map(json.dumps, texts)).encode())
+    for line, text in zip(batch.out.splitlines(), texts, strict=True):
+        ours, alone = json.loads(line), json.loads(run(*flags, text, "--json").out)
+        assert ours["text"] == reply(folder, ("user", text)).partition(stop)[0]
+        assert ours.items() - alone.items() == {("line", ours["line"])}
+
+
+def test_a_batch_shows_a_terminal_its_progress_and_names_the_line_that_fails(run, folder, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    lines = f'"Short"\n"{"long " * 99}"\n"Unanswered"'.encode()
+    done = run("generate", folder, "--batch=-", "--max-new-tokens=9", "--cache-memory=128KiB", stdin=lines)
+    assert [json.loads(line)["line"] for line in done.out.splitlines()] == [1]
+    assert done.status
+    assert "0/3" in done.err
+    assert "Standard input, line 2: " in done.err
 
 
 def test_a_chat_remembers_until_it_is_reset(run, folder):

@@ -7,6 +7,7 @@ import random
 import time
 
 import accelerate
+import batches
 import pytest
 import torch
 import torch.distributed as dist
@@ -58,6 +59,17 @@ def test_any_layout_gives_the_tokens_of_one_process(kind, overrides):
 @pytest.mark.parametrize("backend", ["generic", "torch"])
 def test_other_backends(backend):
     tiny.assert_parity(*sharded(options={"backend": backend}), tiny.prompts(20))
+
+
+def test_generate_batch_gives_all_ranks_the_same_replies_and_a_manager_is_refused():
+    optimized, baseline = sharded(options={"cache_memory": 8 * tiny.BLOCK_BYTES})
+    outputs = optimized.generate_batch(batches.PROMPTS * 2, max_new_tokens=20)
+    assert batches.tokens_of(outputs) == batches.alone(baseline, batches.PROMPTS, 20) * 2
+    torch.manual_seed(RANK)
+    optimized.generation_config.do_sample = True
+    assert_same_on_all(batches.tokens_of(optimized.generate_batch(batches.PROMPTS, max_new_tokens=5)))
+    with pytest.raises(kvpass.KVPassError, match="Call generate_batch"):
+        optimized.init_continuous_batching()
 
 
 def test_a_norm_after_attention_gets_all_heads():
