@@ -86,9 +86,7 @@ def peer(args: argparse.Namespace) -> None:
         ours.generate(**_padded([prompt]), generation_config=config)[0, len(prompt) :] for prompt in asked
     )
     same = sum(one.tolist() == reply for one, reply in zip(alone, together, strict=True))
-    print(
-        f"\nAgainst its best: {rates[0] / max(rates[1:]):.2f}x. {same} of {len(asked)} replies are the same alone."
-    )
+    print(f"\n{rates[0] / max(rates[1:]):.2f}x its best. {same} of {len(asked)} replies are the same alone.")
 
 
 def prompts(args: argparse.Namespace) -> None:

@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from benchmarks.clients import SHARED_FIELDS
 from kvpass.serve.limits import Limits
 
 _ROOM = Limits.body_bytes - 4096
@@ -88,5 +89,5 @@ def _chat(name: str, **fields: Any) -> Heavy:
 
 
 def _completion(name: str, **fields: Any) -> Heavy:
-    body = json.dumps({"max_tokens": 16} | fields, ensure_ascii=False, separators=(",", ":"))
+    body = json.dumps({"max_tokens": 16} | SHARED_FIELDS | fields, ensure_ascii=False, separators=(",", ":"))
     return Heavy(name, "completions", body.encode())

@@ -63,9 +63,7 @@ class OriginalBatcher(Batcher):
         ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
         # The jobs apply penalties and know the end ids, so the model's own settings must stay out.
         own = self._model.generation_config.to_diff_dict()
-        settings = {name: None for name in own if name not in _KEPT and name[0] != "_"} | _ONE_GREEDY_ROW
-        settings |= {
-            "max_new_tokens": max(job.max_tokens for job in jobs) + 1,
-            "attention_mask": (ids >= 0).long(),
-        }
-        self._generate(ids.clamp(min=0), logits_processor=[leave_only_the_choices], **settings)
+        unset = dict.fromkeys(name for name in own if name not in _KEPT and name[0] != "_")
+        settings = unset | _ONE_GREEDY_ROW | {"max_new_tokens": max(job.max_tokens for job in jobs) + 1}
+        mask, processors = (ids >= 0).long(), [leave_only_the_choices]
+        self._generate(ids.clamp(min=0), attention_mask=mask, logits_processor=processors, **settings)

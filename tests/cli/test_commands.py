@@ -148,7 +148,7 @@ def test_a_batch_follows_the_generation_config_and_the_stops_as_one_prompt_does(
     folder = tiny.saved_for_chat(tmp_path / kind, kind, initializer_range=0.1)
     GenerationConfig(repetition_penalty=3.0, eos_token_id=tiny.END).save_pretrained(folder)
     texts = ["A long prompt", "Short", "Third"]
-    stop = next(filter(str.isalpha, reply(folder, ("user", texts[0]))[2:]))
+    stop = reply(folder, ("user", texts[0])).replace("\0", "")[-2:]
     flags = "generate", folder, "--max-new-tokens=12", f"--stop={stop}"
     batch = run(*flags, "--batch=-", stdin="\n".join(map(json.dumps, texts)).encode())
     for line, text in zip(batch.out.splitlines(), texts, strict=True):
