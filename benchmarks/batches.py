@@ -20,7 +20,7 @@ from kvpass.text.prompts import encode
 _PAGE = 64
 _SHORT_PROMPT, _SHORT_REPLY = (8, 24), 8
 # transformers attends over the KV of all requests in a step, so fewer at once can be faster.
-_PEER_SETTINGS = ((4, 256), (8, 512), (16, 256), (16, 1024), (64, 256), (64, 8192))
+_PEER_SETTINGS = ((1, 512), (4, 256), (16, 1024))
 
 
 def main() -> None:
@@ -37,7 +37,7 @@ def main() -> None:
         nargs=2,
         action="append",
         metavar=("REQUESTS", "TOKENS"),
-        help="transformers' limits for a step; may be repeated. By default six are tried",
+        help="transformers' limits for a step; may be repeated. By default three are tried",
     )
     parser.add_argument("--rows", type=int, default=256, help="and then ten times as many")
     parser.add_argument("--cache-memory", default="256MiB", help="for those rows")
@@ -77,8 +77,13 @@ def peer(args: argparse.Namespace) -> None:
     together = measure("kvpass", ours, None)
     blocks = sum((len(prompt) + args.new_tokens) // _PAGE + 2 for prompt in asked)
     for requests, tokens in args.peer or _PEER_SETTINGS:
+        # Flash attention would be fetched from the hub.
         batching = ContinuousBatchingConfig(
-            page_size=_PAGE, num_blocks=2 * blocks, max_requests_per_batch=requests, max_batch_tokens=tokens
+            page_size=_PAGE,
+            num_blocks=2 * blocks,
+            max_requests_per_batch=requests,
+            max_batch_tokens=tokens,
+            auto_switch_to_flash=False,
         )
         measure(f"transformers, {requests} requests and {tokens} tokens a step", model, batching)
     kvpass.cache(ours).clear()

@@ -5,7 +5,6 @@ import pickle
 import peft
 import pytest
 import torch
-from batches import PROMPTS, STRICT, alone, small, tokens_of
 from transformers import ContinuousBatchingConfig, GenerationConfig
 from transformers.generation.continuous_batching import RequestStatus
 
@@ -14,6 +13,7 @@ from kvpass.hf.batching import settings
 from kvpass.hf.batching.completion import Completion
 
 import tiny
+from batches import PROMPTS, STRICT, alone, small, tokens_of
 
 
 def test_the_results_are_those_of_transformers():

@@ -2,13 +2,13 @@ import asyncio
 
 import pytest
 import torch
-from batches import PROMPTS, STRICT, alone, small
 from transformers import GenerationConfig
 from transformers.generation.continuous_batching import RequestStatus
 
 import kvpass
 
 import tiny
+from batches import PROMPTS, STRICT, alone, small
 
 
 def reply(manager, prompt, **settings):

@@ -7,7 +7,6 @@ import random
 import time
 
 import accelerate
-import batches
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,6 +15,7 @@ import kvpass
 from kvpass.runtime.cache import budget
 from kvpass.runtime.speculation.step_costs import StepCosts
 
+import batches
 import tiny
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
