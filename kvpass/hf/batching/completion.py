@@ -6,7 +6,7 @@ import time
 import torch
 from torch import Tensor
 
-from kvpass.errors import OutOfRoom
+from kvpass.errors import KVPassError, OutOfRoom
 from kvpass.hf.choosing import Chooser, PaddedIds
 from kvpass.runtime.batching.batcher import Job
 from kvpass.runtime.parallel.ranks import ALONE
@@ -67,4 +67,6 @@ class Completion(Job):
         return None if self.finish_reason else token
 
     def end(self, error: Exception | None) -> None:
+        if not (error or self.finish_reason or self.is_cancelled):
+            error = KVPassError("The reply was cut short, and nothing says why. Run the request again.")
         self.error, self.ended_at = error, time.perf_counter()
