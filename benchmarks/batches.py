@@ -7,14 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer, ContinuousBatchingConfig, GenerationConfig
 
 import kvpass
-from benchmarks.machine import describe_cpu
+from benchmarks.arguments import Parser, count
 from benchmarks.prompts import BUILT_IN, read_prompts
+from benchmarks.tables import print_row
 from kvpass.text.prompts import encode
 
 _PAGE = 64
@@ -25,28 +25,22 @@ _PEER_SETTINGS = ((1, 512), (4, 256), (16, 1024))
 
 def main() -> None:
     tests = {test.__name__: test for test in (peer, prompts, rows)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tests", nargs="+", choices=list(tests), default=list(tests))
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser = Parser(__doc__)
+    parser.add_choices("--tests", tests)
     parser.add_argument("--prompts", type=Path, help="JSON Lines in Spec-Bench's form; else built-in ones")
-    parser.add_argument("--count", type=int, default=64, help="of the prompts, taken evenly from them all")
-    parser.add_argument("--new-tokens", type=int, default=128)
+    parser.add_argument("--count", type=count, default=64, help="of the prompts, taken evenly from them all")
+    parser.add_argument("--new-tokens", type=count, default=128)
     parser.add_argument(
         "--peer",
-        type=int,
+        type=count,
         nargs=2,
         action="append",
         metavar=("REQUESTS", "TOKENS"),
         help="transformers' limits for a step; may be repeated. By default three are tried",
     )
-    parser.add_argument("--rows", type=int, default=256, help="and then ten times as many")
+    parser.add_argument("--rows", type=count, default=256, help="and then ten times as many")
     parser.add_argument("--cache-memory", default="256MiB", help="for those rows")
-    parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
-    args = parser.parse_args()
-    if min(args.count, args.new_tokens, args.rows, args.threads) < 1:
-        parser.error("count, new tokens, rows and threads must be at least 1")
-    torch.set_num_threads(args.threads)
-    print(f"{args.model}, {args.threads} threads of {describe_cpu()}.")
+    args = parser.start()
     for name in args.tests:
         print(f"\n{tests[name].__doc__}\n", flush=True)
         tests[name](args)
@@ -69,7 +63,7 @@ def peer(args: argparse.Namespace) -> None:
     def measure(name: str, made: Any, batching: ContinuousBatchingConfig | None) -> list[list[int]]:
         seconds, replies = _timed(lambda: _replies(made.generate_batch(asked, config, batching)))
         rates.append(sum(map(len, replies)) / seconds)
-        print(f"| {name} | {seconds:.1f} | {rates[-1]:.1f} | {rates[0] / rates[-1]:.2f}x |", flush=True)
+        print_row(name, f"{seconds:.1f}", f"{rates[-1]:.1f}", f"{rates[0] / rates[-1]:.2f}x")
         return replies
 
     rates: list[float] = []
@@ -108,12 +102,12 @@ def rows(args: argparse.Namespace) -> None:
 
 def _tenfold(args: argparse.Namespace, run: Callable[[Any, list[list[int]]], object]) -> None:
     model, chance, times = _optimized(args, cache_memory=args.cache_memory), random.Random(0), []
-    for count in (args.rows, 10 * args.rows):
+    for size in (args.rows, 10 * args.rows):
         ids = range(model.config.vocab_size)
-        asked = [chance.choices(ids, k=chance.randint(*_SHORT_PROMPT)) for _ in range(count)]
+        asked = [chance.choices(ids, k=chance.randint(*_SHORT_PROMPT)) for _ in range(size)]
         kvpass.cache(model).clear()
         times.append(_timed(lambda asked=asked: run(model, asked))[0])
-        print(f"| {count} | {times[-1]:.1f} | {times[-1] / times[0]:.1f}x |", flush=True)
+        print_row(size, f"{times[-1]:.1f}", f"{times[-1] / times[0]:.1f}x")
 
 
 def _optimized(args: argparse.Namespace, **options: Any) -> Any:

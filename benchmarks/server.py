@@ -11,12 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import median, quantiles
 from typing import Any
 
-import psutil
-
+from benchmarks.arguments import Parser
 from benchmarks.clients import SHARED_FIELDS, KvpassServer, Streamed, body_for, post, status_of
 from benchmarks.heavy_requests import heavy_requests
 from benchmarks.llama_cpp import LlamaServer
-from benchmarks.machine import describe_cpu
 from kvpass.system.sizes import format_size
 
 CLIENTS, REPLY_TOKENS = 16, 128
@@ -31,20 +29,17 @@ _QUESTIONS = [f"{form} {subject}." for form in _FORMS for subject in _SUBJECTS.s
 
 def main() -> None:
     tests = {test.__name__: test for test in (throughput, chats, soak, heavy)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tests", nargs="+", choices=list(tests), default=list(tests))
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser = Parser(__doc__, rounds=3)
+    parser.add_choices("--tests", tests)
     parser.add_argument("--requests", type=int, default=2000, help="of the soak")
-    parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     parser.add_argument("--no-peers", action="store_true", help="measure kvpass alone")
     parser.add_argument("--cache-salt", help="one that all clients send, so that they trust each other")
-    args = parser.parse_args()
-    if min(args.rounds, args.threads) < 1 or args.requests < 4:
-        parser.error("rounds and threads must be at least 1, and requests at least 4")
+    args = parser.start()
+    if args.requests < 4:
+        parser.error("requests must be at least 4")
     if args.cache_salt:
         SHARED_FIELDS["cache_salt"] = args.cache_salt
-    print(f"{args.model} at 8 bits, {args.threads} threads of {describe_cpu()}.")
+    print("The weights have 8 bits.")
     for name in args.tests:
         print(f"\n{tests[name].__doc__}\n", flush=True)
         tests[name](args)
