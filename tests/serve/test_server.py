@@ -421,4 +421,4 @@ def test_sigterm_lets_requests_finish_and_their_kv_reach_the_disk(folder, tmp_pa
         own.process.send_signal(signal.SIGTERM)
         assert list(stream)[-1].choices[0].finish_reason == "length"
         assert (own.process.wait(60), own.process.stdout.read(), own.log()) == (0, "", "")
-    assert len(list(tmp_path.rglob("*.kv"))) == 24
+    assert len(list(tmp_path.rglob("*.kv"))) == 1 + 24  # the prompt alone, and with its reply

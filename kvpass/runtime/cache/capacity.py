@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 
 from kvpass.errors import OutOfRoom
-from kvpass.kernels.step import BLOCK_SIZE, blocks_for
+from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.runtime.cache.prefix import Prefix, block_tokens
 from kvpass.runtime.cache.prefix_cache import PrefixCache
 from kvpass.runtime.request import Request
@@ -13,23 +13,23 @@ from kvpass.system.sizes import format_size
 
 def bytes_needed(cache: PrefixCache, requests: Sequence[Request], at_longest: bool = False) -> int:
     """By these requests at once, if they share all that they can."""
-    blocks: dict[object, int] = {}
+    total, seen = 0, set()
     for request in requests:
-        known, names = len(request.tokens), [Prefix.empty(b"", request.salt)]
-        shared = min(known - 1, request.shared_tokens) if cache.fingerprint is not None else 0
-        for index in range(shared // BLOCK_SIZE if len(requests) > 1 else 0):
-            names.append(names[-1].then(block_tokens(request.tokens, index)))
-        for group in cache.groups:
-            for index, size in group.footprint(request, max(known, request.max_length * at_longest)).items():
-                blocks[group, names[index + 1] if index + 1 < len(names) else (request, index)] = size
-    return sum(blocks.values())
+        known, prefix = len(request.tokens), Prefix.empty(b"", request.salt)
+        length = max(known, request.max_length * at_longest)
+        total += sum(group.footprint(request, length) for group in cache.groups)
+        shared = 0 if cache.fingerprint is None else min(known - 1, request.shared_tokens)
+        for index in range(shared // BLOCK_SIZE):
+            prefix = prefix.then(block_tokens(request.tokens, index))
+            for group, sizes in zip(cache.groups, cache.storage.block_bytes, strict=True):
+                if index >= group.first_block(request, length - 1):
+                    total -= sizes[cache.is_sealed(index)] * ((group, prefix) in seen)
+                    seen.add((group, prefix))
+    return total
 
 
 def fits_alone(cache: PrefixCache, request: Request, length: int) -> bool:
-    limit = cache.budget.limit()
-    if (blocks_for(length) + 1) * sum(map(max, cache.storage.block_bytes)) <= limit:
-        return True
-    return sum(sum(group.footprint(request, length).values()) for group in cache.groups) <= limit
+    return sum(group.footprint(request, length) for group in cache.groups) <= cache.budget.limit()
 
 
 def longest_text(cache: PrefixCache, most: int) -> int:

@@ -148,10 +148,9 @@ class FullAttention(StateGroup):
         if entry.blocks[self._number]:
             self._budget.idle_bytes += self._block_bytes[entry.sealed] * (1 if is_idle else -1)
 
-    def footprint(self, request: Request, length: int) -> dict[int, int]:
+    def footprint(self, request: Request, length: int) -> int:
         exact, sealed = self._block_bytes
-        sizes = dict.fromkeys(range(blocks_for(length)), sealed or exact) | {0: exact}
-        if sealed and length > BLOCK_SIZE:
-            # The last is open, and needs a sealed one as well for its last token.
-            sizes[len(sizes) - 1] = exact + sealed * (length % BLOCK_SIZE == 0)
-        return sizes
+        if not sealed or length <= BLOCK_SIZE:
+            return blocks_for(length) * exact
+        # The first block is exact, and so is the open one, which needs a sealed one for its last token.
+        return 2 * exact + (length // BLOCK_SIZE - 1) * sealed

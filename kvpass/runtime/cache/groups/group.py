@@ -69,8 +69,8 @@ class StateGroup(ABC):
         """Frees its state for an entry that no one holds."""
 
     @abstractmethod
-    def footprint(self, request: Request, length: int) -> dict[int, int]:
-        """The most that a text of this length holds at once: the bytes for each block's index."""
+    def footprint(self, request: Request, length: int) -> int:
+        """The most bytes that a text of this length holds at once."""
 
     @abstractmethod
     def reset(self, entries: Iterable[Entry]) -> None:

@@ -30,6 +30,5 @@ class SlidingWindow(FullAttention):
         elif entry.blocks[self._number]:
             self._index.idle.remove((entry, self._number))
 
-    def footprint(self, request: Request, length: int) -> dict[int, int]:
-        sizes = super().footprint(request, self._most_held(request, length))
-        return {index + blocks_for(length) - len(sizes): size for index, size in sizes.items()}
+    def footprint(self, request: Request, length: int) -> int:
+        return super().footprint(request, self._most_held(request, length))
