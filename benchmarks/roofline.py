@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 import kvpass
 from benchmarks.machine import Ceilings
+from kvpass.kernels.ops import Attend, ExpertLinear
 from kvpass.weights.binding import constants_of
 from kvpass.weights.packed_tensor import format_of
 from kvpass.weights.read_only import contents_of
@@ -29,10 +30,10 @@ class Roofline:
         decoder = model.generate.current_engine().decoder
         constants = constants_of(decoder.plan, decoder.tensors, torch.device("cpu"))
         self._kv_bytes = kvpass.report(model).kv_bytes_per_token
-        self._attention_width = sum(i.width for i in decoder.plan.instructions() if i.op == "attend")
+        self._attention_width = sum(i.width for i in decoder.plan.instructions() if isinstance(i.op, Attend))
         self._products = []
         for instruction in decoder.plan.instructions():
-            experts = instruction.kwargs.get("experts")
+            experts = instruction.op.experts if isinstance(instruction.op, ExpertLinear) else 0
             met = model.config.num_experts_per_tok / experts if experts else 1
             for matrix in map(constants.get, instruction.factors):
                 sizes = met * math.prod(matrix.shape), met * contents_of(matrix).nbytes

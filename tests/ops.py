@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from kvpass.kernels.cpu.program import CpuProgram
+from kvpass.kernels.ops import Op
 from kvpass.kernels.packed import PackedMatrix, Rounded
 from kvpass.kernels.program import Columns, Pool
 from kvpass.kernels.sealed import SealedFormat
@@ -28,10 +29,6 @@ def run(variant, op, width, step, threads=1, on_wanted=False, **arguments):
     bound = []
 
     def operand(value):
-        if isinstance(value, list) and isinstance(value[0], torch.Tensor | PackedMatrix):
-            return [operand(item) for item in value]
-        if not isinstance(value, torch.Tensor | PackedMatrix):
-            return value
         there = (
             replace(value, data=value.data.to(device))
             if isinstance(value, PackedMatrix)
@@ -44,7 +41,7 @@ def run(variant, op, width, step, threads=1, on_wanted=False, **arguments):
     rows = len(step.wanted if on_wanted else step.token_ids)
     padded = torch.full((rows + 1, width + 20), math.nan)
     out = Columns(operand(padded).slot, 3, width) if width else None
-    program.add(op, out, {name: operand(value) for name, value in arguments.items()}, on_wanted)
+    program.add(Op.by_name[op](**arguments).map(torch.Tensor | PackedMatrix, operand), out, on_wanted)
     torch.set_num_threads(threads)
     program.run(0, 1, step)
     torch.set_num_threads(1)

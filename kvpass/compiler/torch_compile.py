@@ -17,12 +17,12 @@ check_transformers()
 
 from kvpass.compiler.capture.decompositions import DECOMPOSITIONS
 from kvpass.compiler.fallbacks import Fallbacks
-from kvpass.kernels import reference
+from kvpass.kernels.ops.attention import masked_attention
 from kvpass.kernels.selection import choose_backend, why_no_kernels
 from kvpass.kernels.single_ops import SingleOps
 from kvpass.options import Options
 from kvpass.passes.chain_row_ops import chain_row_ops
-from kvpass.passes.graph import Depends, val
+from kvpass.passes.graph import Depends, op_of, val
 from kvpass.passes.pipeline import GRAPH_PASSES, run_passes
 from kvpass.passes.swap_attention import keep_attention_whole
 from kvpass.upstream.torch_private import aot_backend, boxed
@@ -92,9 +92,11 @@ def _rewrite(
 
     if kernels is not None:
         chain_row_ops(module.graph, device, kernels.chain, copies)
-        for node in module.graph.find_nodes(op="call_function", target=reference.masked_attention):
+        for node in module.graph.find_nodes(op="call_function", target=masked_attention):
             if val(node).device == device:
                 node.target = kernels.masked_attention
+    for node in filter(op_of, module.graph.nodes):
+        node.target = node.target.compute
     module.recompile()
 
     def run(arguments: list[Any]) -> Any:

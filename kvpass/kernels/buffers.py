@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kvpass.kernels.ops import Join, Narrow, Product
 from kvpass.kernels.plan import Instruction, Slot
 from kvpass.kernels.program import Columns
 
@@ -28,15 +29,14 @@ def assign_buffers(
 
     An activation is fp32 unless `dtypes` has it.
     """
-    whole_of = {part: i for i in instructions if i.op == "join" for part in i.kwargs["sources"]}
+    whole_of = {part: i for i in instructions if isinstance(i.op, Join) for part in i.op.sources}
     owner: dict[Slot, Slot] = {}
     last_read: dict[Slot, int] = {}
     for index, instruction in enumerate(instructions):
         last_read |= {owner[slot]: index for slot in instruction.inputs if slot in owner}
         if instruction.width:
-            is_view = instruction.op == "narrow"
-            whole = whole_of.get(instruction.out, instruction)
-            owner[instruction.out] = owner[instruction.kwargs["x"]] if is_view else whole.out
+            op, whole = instruction.op, whole_of.get(instruction.out, instruction)
+            owner[instruction.out] = owner[op.x] if isinstance(op, Narrow) else whole.out
     last_read[owner[result]] = len(instructions)
 
     places: dict[Slot, Columns] = {}
@@ -44,11 +44,8 @@ def assign_buffers(
     free: defaultdict[Buffer, list[int]] = defaultdict(list)
     filled: Counter[Slot] = Counter()  # columns, of what is joined from parts
     for index, instruction in enumerate(instructions):
-        if instruction.width and instruction.op == "narrow":
-            viewed = places[instruction.kwargs["x"]]
-            places[instruction.out] = Columns(
-                viewed.slot, viewed.offset + instruction.kwargs["start"], instruction.width
-            )
+        if instruction.width and isinstance(op := instruction.op, Narrow):
+            places[instruction.out] = Columns(places[op.x].slot, places[op.x].offset + op.start, op.width)
         elif instruction.width:
             whole = whole_of.get(instruction.out, instruction)
             if whole.out not in places:
@@ -74,14 +71,11 @@ def narrow_activations(
     """Those that every reader rounds to one 16-bit type anyway. Stored so, they give the same bits."""
     read_as: defaultdict[Slot, set[torch.dtype]] = defaultdict(set)
     for instruction in instructions:
-        given = instruction.kwargs
-        rounds = instruction.factors and given.get("round_inputs")
-        for slot in instruction.inputs:
-            if rounds and slot == given["x"] and slot != given.get("residual"):
+        op, inputs = instruction.op, instruction.inputs
+        for slot in inputs:
+            if isinstance(op, Product) and op.round_inputs and slot == op.x and inputs.count(slot) == 1:
                 # A packed matrix has no dtype, and may turn its inputs before it rounds them.
-                read_as[slot] |= {
-                    getattr(weights[matrix], "dtype", torch.float32) for matrix in given["weights"]
-                }
+                read_as[slot] |= {getattr(weights[matrix], "dtype", torch.float32) for matrix in op.weights}
             else:
                 read_as[slot].add(torch.float32)
     return {slot: dtypes.pop() for slot, dtypes in read_as.items() if len(dtypes) == 1}

@@ -1,42 +1,49 @@
 """Runs instructions one at a time with torch."""
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.node import map_aggregate
 
-from kvpass.kernels import constants, placement_ops, reference, routing
+from kvpass.kernels import constants
+from kvpass.kernels.ops import Op, map_leaves
 from kvpass.kernels.plan import Instruction, Slot
 from kvpass.upstream.torch_private import OpOverload
 
-STEP_OPS = (*reference.STEP_OPS, *routing.STEP_OPS)
-_NAMED_OPS: dict[str, Any] = {
-    op.__name__: op
-    for op in (
-        *STEP_OPS,
-        constants.literal,
-        constants.last_position,
-        constants.guard,
-        placement_ops.outside,
-        placement_ops.join,
-        operator.getitem,
-    )
-}
 NARROW_DTYPES = (torch.bfloat16, torch.float16)
 
 
-def name_of(op: Any) -> str:
-    return str(op) if isinstance(op, OpOverload) else op.__name__
+class TorchCall(Op):
+    """Whatever is not in the op set."""
+
+    name: str  # an ATen op such as "aten.erf.default", "getitem", or a function in `constants`
+    args: list[Any]
+    kwargs: dict[str, Any]
+
+    def reference(self) -> Any:
+        return call(_function_named(self.name), self.args, self.kwargs)
+
+
+def op_named(name: str, args: list[Any], kwargs: dict[str, Any]) -> Op:
+    kind = Op.by_name.get(name)
+    return kind(**kwargs) if kind else TorchCall(name=name, args=args, kwargs=kwargs)
+
+
+def name_of(target: Any) -> str:
+    """Of what a graph's node calls."""
+    if isinstance(target, OpOverload):
+        return str(target)
+    return getattr(target, "name", None) or target.__name__
 
 
 @cache
-def find_op(name: str) -> Callable[..., Any]:
-    if name in _NAMED_OPS:
-        return _NAMED_OPS[name]
+def _function_named(name: str) -> Any:
+    for function in (constants.literal, constants.last_position, constants.guard, operator.getitem):
+        if function.__name__ == name:
+            return function
     namespace, packet, overload = name.split(".")
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
 
@@ -45,21 +52,16 @@ def widen(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype in NARROW_DTYPES else value
 
 
-def call(op: Any, args: Any, kwargs: Any) -> Any:
-    """Calls an op as a plan does: ATen ops compute in fp32, but a view of a weight stays a view."""
-    if isinstance(op, OpOverload) and not op.is_view:
-        args, kwargs = map_aggregate((args, kwargs), widen)
-    return op(*args, **kwargs)
+def call(target: Any, args: Any, kwargs: Any) -> Any:
+    """Computes a node as a plan does: ATen ops compute in fp32, but a view of a weight stays a view."""
+    if isinstance(target, OpOverload) and not target.is_view:
+        args, kwargs = map_leaves((args, kwargs), Tensor, widen)
+    result = target(*args, **kwargs)
+    return result.reference() if isinstance(result, Op) else result
 
 
 def interpret(program: Iterable[Instruction], values: dict[Slot, Any], device: torch.device) -> None:
     """Adds each instruction's result to `values`. New tensors are made on `device`."""
-
-    def bound(argument: Any) -> Any:
-        if isinstance(argument, Slot):
-            return values[argument]
-        return device if isinstance(argument, torch.device) else argument
-
     for instruction in program:
-        args, kwargs = map_aggregate((instruction.args, instruction.kwargs), bound)
-        values[instruction.out] = call(find_op(instruction.op), args, kwargs)
+        op = instruction.op.map((Slot, torch.device), lambda x: values[x] if type(x) is Slot else device)
+        values[instruction.out] = op.reference()

@@ -6,23 +6,22 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.node import map_aggregate
 
+from kvpass.kernels import ops
 from kvpass.kernels.backend import WHOLE, Backend, Bounds
 from kvpass.kernels.buffers import Layout, assign_buffers, narrow_activations
-from kvpass.kernels.interpreter import STEP_OPS, interpret
+from kvpass.kernels.interpreter import interpret
 from kvpass.kernels.plan import Instruction, Plan, Slot
 from kvpass.kernels.program import Columns, Pool, Program
 from kvpass.kernels.step import Step
 from kvpass.system.debug import OpTimes
 from kvpass.system.forks import cached_property
 
-_NATIVE_OPS = {op.__name__ for op in STEP_OPS} - {"narrow"}
 # What flattening wraps around an op that has no kernel. Naming them would only hide that op.
 _RESHAPES = {"aten.reshape.default", "aten.movedim.int", "getitem", "gather", "narrow", "select_rows"}
 
 
-class _Stretch(NamedTuple):
+class _Partition(NamedTuple):
     """Consecutive instructions that all run natively, from the program's `first`, or all on torch."""
 
     instructions: list[Instruction]
@@ -38,7 +37,7 @@ class NativeBackend(Backend):
         self._computed = {instruction.out for instruction in plan.instructions()}
         self._bound: dict[Slot, Tensor] = {}
         self._torch_values: dict[Slot, Any] = {}  # this step's values that have no buffer
-        self._stretches: dict[tuple[range, Bounds], list[_Stretch]] = {}
+        self._partitions: dict[tuple[range, Bounds], list[_Partition]] = {}
 
     def bind(self, slot: Slot, tensor: Tensor) -> None:
         self._bound[slot] = tensor
@@ -48,9 +47,9 @@ class NativeBackend(Backend):
     def run(self, step: Step, segments: range, times: OpTimes | None = None, bounds: Bounds = WHOLE) -> None:
         self._reserve_rows(len(step.token_ids), on_wanted=False)
         self._reserve_rows(len(step.wanted), on_wanted=True)
-        if (segments, bounds) not in self._stretches:
-            self._stretches[segments, bounds] = self._compile(self.instructions_in(segments, bounds))
-        for instructions, first in self._stretches[segments, bounds]:
+        if (segments, bounds) not in self._partitions:
+            self._partitions[segments, bounds] = self._compile(self.instructions_in(segments, bounds))
+        for instructions, first in self._partitions[segments, bounds]:
             if first is None:
                 seconds = [self._run_on_torch(instruction, step) for instruction in instructions]
             else:
@@ -68,9 +67,9 @@ class NativeBackend(Backend):
 
     @property
     def ops_left_to_torch(self) -> list[str]:
-        ops = {i.op for i in self.plan.instructions() if self._has_work(i) and not self._is_native(i)}
-        ops.discard("outside")
-        return sorted(ops - _RESHAPES or ops)
+        names = {i.op.name for i in self.plan.instructions() if self._has_work(i) and not self._is_native(i)}
+        names.discard(ops.Callback.name)
+        return sorted(names - _RESHAPES or names)
 
     @cached_property
     def _layout(self) -> Layout:
@@ -87,42 +86,35 @@ class NativeBackend(Backend):
 
     @staticmethod
     def _has_work(instruction: Instruction) -> bool:
-        return not (instruction.op in ("narrow", "join") and instruction.width)
+        return not (isinstance(instruction.op, ops.Narrow | ops.Join) and instruction.width)
 
     def _is_native(self, instruction: Instruction) -> bool:
-        if instruction.op == "embedding":
-            return instruction.kwargs["indices"] == self.plan.token_ids or self.plan.reads_position_table(
-                instruction
-            )
-        return instruction.op in _NATIVE_OPS and (
-            instruction.width > 0 or instruction.op in ("store_kv", "seal_kv")
-        )
+        op = instruction.op
+        if isinstance(op, ops.Embedding):
+            return op.indices == self.plan.token_ids or self.plan.reads_position_table(op)
+        return type(op) in self._program.kernels and (instruction.width > 0 or isinstance(op, ops.PagedOp))
 
-    def _compile(self, instructions: list[Instruction]) -> list[_Stretch]:
+    def _compile(self, instructions: list[Instruction]) -> list[_Partition]:
         work = filter(self._has_work, instructions)
-        stretches = []
+        partitions = []
         for is_native, group in itertools.groupby(work, self._is_native):
-            stretches.append(_Stretch(list(group), self._program.length if is_native else None))
-            for instruction in stretches[-1].instructions if is_native else ():
+            partitions.append(_Partition(list(group), self._program.length if is_native else None))
+            for instruction in partitions[-1].instructions if is_native else ():
                 out = self._layout.places.get(instruction.out)
-                self._program.add(instruction.op, out, self._operands(instruction), instruction.on_wanted)
-        return stretches
+                self._program.add(self._located(instruction.op), out, instruction.on_wanted)
+        return partitions
 
-    def _operands(self, instruction: Instruction) -> dict[str, Any]:
-        pools = [instruction.kwargs.get(name) for name in ("keys", "values", "sealed")]
+    def _located(self, op: ops.Op) -> ops.Op:
+        pools = (op.keys, op.values, op.sealed) if isinstance(op, ops.PagedOp) else ()
+        of_step = {self.plan.token_ids: "token_ids", self.plan.positions: "table_rows", self.plan.step: None}
 
-        def locate(value: Any) -> Any:
-            if not isinstance(value, Slot):
-                return value
-            if value in self._layout.places:
-                return self._layout.places[value]
-            shape = self._bound[value].shape
-            return Pool(value.index, shape[1:]) if value in pools else Columns(value.index, 0, shape[-1])
+        def locate(slot: Slot) -> Any:
+            if slot in of_step or slot in self._layout.places:
+                return of_step.get(slot) or self._layout.places.get(slot)
+            shape = self._bound[slot].shape
+            return Pool(slot.index, shape[1:]) if slot in pools else Columns(slot.index, 0, shape[-1])
 
-        arguments = {name: value for name, value in instruction.kwargs.items() if name != "step"}
-        if instruction.op == "embedding":
-            arguments["by_position"] = arguments.pop("indices") == self.plan.positions
-        return dict(map_aggregate(arguments, locate))
+        return op.map(Slot, locate)
 
     def _reserve_rows(self, rows: int, on_wanted: bool) -> None:
         if (rows := self._program.padded(rows)) <= self._capacity[on_wanted]:

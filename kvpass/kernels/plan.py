@@ -3,16 +3,16 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
-from torch.fx.node import map_aggregate
 
+from kvpass.kernels.ops import Embedding, Op, Product
 from kvpass.kernels.sealed import SealedFormat
 from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.system.forks import cached_property
 
-PRODUCTS = ("linear", "gated_linear")
+Kind = TypeVar("Kind", bound=Op)
 
 
 @dataclass(frozen=True)
@@ -22,27 +22,25 @@ class Slot:
 
 @dataclass(frozen=True)
 class Instruction:
-    op: str  # a name from the op set, "getitem", or an ATen op such as "aten.erf.default"
+    op: Op
     out: Slot
-    args: list[Any]
-    kwargs: dict[str, Any]
     width: int = 0  # of the result, if that is fp32 and [tokens, width]
     on_wanted: bool = False  # it acts on the step's wanted rows, not on all its tokens
 
     @cached_property
     def inputs(self) -> list[Slot]:
-        leaves: list[Any] = []
-        map_aggregate((self.args, self.kwargs), leaves.append)
-        return [leaf for leaf in leaves if isinstance(leaf, Slot)]
+        found: list[Slot] = []
+        self.op.map(Slot, found.append)
+        return found
 
     @property
     def factors(self) -> list[Slot]:
         """The matrices, or the stack of experts, that it multiplies by."""
-        return self.kwargs["weights"] if self.op in (*PRODUCTS, "expert_linear") else []
+        return self.op.weights if isinstance(self.op, Product) else []
 
     @property
     def label(self) -> str:
-        return f"{self.op} -> {self.width}" if self.width else self.op
+        return f"{self.op.name} -> {self.width}" if self.width else self.op.name
 
 
 class BlockPart(NamedTuple):
@@ -118,9 +116,12 @@ class Plan:
     def serves(self, length: int) -> bool:
         return self.last_position is not None or length <= (self.stable_length or length)
 
-    def reads_position_table(self, instruction: Instruction) -> bool:
+    def reads_position_table(self, op: Op) -> bool:
         """Such a lookup goes by the step's `table_rows`."""
-        return self.position_table is not None and instruction.kwargs.get("table") == self.position_table.slot
+        return isinstance(op, Embedding) and op.table == (self.position_table and self.position_table.slot)
+
+    def ops(self, kind: type[Kind]) -> list[Kind]:
+        return [instruction.op for instruction in self.instructions() if isinstance(instruction.op, kind)]
 
     def instructions(self) -> Iterator[Instruction]:
         for segment in self.segments:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from kvpass.kernels.interpreter import TorchCall, op_named
 from kvpass.kernels.plan import Instruction, LayerKV, Plan, PositionTable, Slot
 
 _RECORDS = {kind.__name__: kind for kind in (Plan, Instruction, LayerKV, PositionTable)}
@@ -28,6 +29,10 @@ def _encode(value: Any) -> dict[str, Any]:
     if isinstance(value, torch.device):
         return {"$device": None}  # wherever the plan is bound
     fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Instruction):
+        op = fields.pop("op")
+        args, kwargs = (op.args, op.kwargs) if isinstance(op, TorchCall) else ([], vars(op))
+        fields = {"op": op.name, "out": value.out, "args": args, "kwargs": kwargs} | fields
     return {"$record": type(value).__name__, **fields}
 
 
@@ -41,4 +46,6 @@ def _decode(fields: dict[str, Any]) -> Any:
         return value
     if "$device" in fields:
         return torch.device("cpu")
+    if fields.get("$record") == "Instruction":
+        fields["op"] = op_named(fields["op"], fields.pop("args"), fields.pop("kwargs"))
     return _RECORDS[fields.pop("$record")](**fields) if "$record" in fields else fields

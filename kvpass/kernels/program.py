@@ -1,12 +1,14 @@
 """What the CPU's kernels and the GPU's both offer: a list of ops on numbered tensors, run by range."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from kvpass.kernels.packed import PackedMatrix
+from kvpass.kernels.ops import Op, Operand
+from kvpass.kernels.packed import Format, PackedMatrix
 from kvpass.kernels.step import Step
 
 # What every program takes. The CPU's take more.
@@ -30,9 +32,18 @@ class Pool(NamedTuple):
     block_shape: tuple[int, ...]
 
 
+class RoundWeights(Op):
+    """Writes the codes of a rotated format that come nearest to `x`, and yields their scales."""
+
+    x: Operand
+    codes: Operand
+    form: Format
+
+
 class Program(ABC):
     variant: str  # programs of one variant compute the same bits
     device: torch.device
+    kernels: Mapping[type[Op], Callable[..., Any]]  # what prepares each op that it can run
     length = 0
     # Whether activations may lie in 16 bits. Its ops compute in fp32 all the same.
     takes_narrow_activations = False
@@ -41,11 +52,8 @@ class Program(ABC):
     def bind(self, slot: int, tensor: Tensor | PackedMatrix) -> None: ...
 
     @abstractmethod
-    def add(self, op: str, out: Columns | None, arguments: dict[str, Any], on_wanted: bool = False) -> None:
-        """The arguments are the reference op's, without `step`, and with Columns or a Pool for a tensor.
-
-        `embedding` takes `by_position` in the place of `indices`.
-        """
+    def add(self, op: Op, out: Columns | None, on_wanted: bool = False) -> None:
+        """The op has Columns or a Pool for each tensor. Its `step` is not read."""
 
     @abstractmethod
     def run(self, first: int, last: int, step: Step, timed: bool = False) -> list[float]:

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from kvpass.errors import KVPassError
-from kvpass.kernels import reference
+from kvpass.kernels import ops
 from kvpass.kernels.cpu.extension import OBSTACLE
 from kvpass.kernels.cpu.variants import native_backends, rounding_backends
+from kvpass.kernels.ops.attention import masked_attention
 from kvpass.kernels.packed import Format, PackedMatrix, Rounded
-from kvpass.kernels.program import WIDEST_HEAD, Columns, Pool, Program
+from kvpass.kernels.program import WIDEST_HEAD, Columns, Pool, Program, RoundWeights
 from kvpass.kernels.selection import make_program
 from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
 
@@ -28,10 +29,7 @@ class Value(NamedTuple):
 
 
 class Link(NamedTuple):
-    """A linear or a norm. A Value stands for each tensor, and for the list of a linear's weights."""
-
-    op: str
-    arguments: dict[str, Any]
+    op: ops.Linear | ops.Norm  # a Value stands for each tensor, and for the list of a linear's weights
     dtype: torch.dtype
     is_returned: bool
 
@@ -58,11 +56,12 @@ class _Call:
             plain = plain.view(math.prod(plain.shape[:-dims]), math.prod(plain.shape[-dims:]))
         return self.matrix(plain)
 
-    def pool(self, blocks: int, block_shape: tuple[int, int, int], like: Tensor) -> Pool:
-        return Pool(self.matrix(like.new_empty(blocks, *block_shape)).slot, block_shape)
+    def operand(self, tensor: Tensor | PackedMatrix) -> Columns | Pool:
+        columns = self.matrix(tensor)
+        return Pool(columns.slot, tensor.shape[1:]) if len(tensor.shape) > 2 else columns
 
-    def run(self, op: str, out: Tensor | None, arguments: dict[str, Any], step: Step) -> None:
-        self.program.add(op, None if out is None else self.rows(out), arguments)
+    def run(self, op: ops.Op, out: Tensor | None, step: Step) -> None:
+        self.program.add(op, None if out is None else self.rows(out))
         self.program.run(self.program.length - 1, self.program.length, step)
 
 
@@ -79,13 +78,11 @@ class SingleOps:
 
     def chain(self, links: Sequence[Link], inputs: Sequence[Any]) -> list[Tensor | None]:
         """Runs ops that all have the same rows in one call, and returns the results that are asked for."""
-        x = inputs[links[0].arguments["x"].number]
-        rows, results, places = x.shape[:-1], [], {}
+        x = inputs[links[0].op.x.number]
+        rows, results, places = x.shape[:-1], list[Tensor](), {}
         with self._call() as call:
 
-            def place_of(value: Any) -> Any:
-                if type(value) is not Value:
-                    return value
+            def place_of(value: Value) -> Any:
                 if value not in places:
                     given = inputs[value.number]
                     places[value] = (
@@ -93,18 +90,11 @@ class SingleOps:
                     )
                 return places[value]
 
-            for index, (op, arguments, _, _) in enumerate(links):
-                operands = {name: place_of(value) for name, value in arguments.items()}
-                width = (
-                    operands["x"].width
-                    if op == "norm"
-                    else sum(map(len, inputs[arguments["weights"].number]))
-                )
-                results.append(
-                    x.new_empty(rows.numel(), width // (1 + (op == "gated_linear")), dtype=torch.float32)
-                )
+            for index, link in enumerate(links):
+                on_tensors = link.op.map(Value, lambda v: (results if v.is_result else inputs)[v.number])
+                results.append(x.new_empty(rows.numel(), on_tensors.out_width(), dtype=torch.float32))
                 places[Value(index, is_result=True)] = out = call.matrix(results[-1])
-                call.program.add(op, out, operands)
+                call.program.add(link.op.map(Value, place_of), out)
             if rows.numel():
                 call.program.run(0, len(links), _step_of([0] * rows.numel()))
         return [
@@ -118,7 +108,7 @@ class SingleOps:
         batch, heads, tokens, key_size = q.shape
         _, kv_heads, length, value_size = v.shape
         if not (q.numel() and v.numel()) or max(key_size, value_size) > WIDEST_HEAD:
-            return reference.masked_attention(q, k, v, mask, causal, scale)
+            return masked_attention(q, k, v, mask, causal, scale)
         last_read = [min(token, length - 1) if causal else length - 1 for token in range(tokens)]
         bias = None
         if mask is not None:
@@ -136,55 +126,45 @@ class SingleOps:
             return Step([0] * len(positions) * batch, positions * batch, [len(positions)] * batch, blocks, [])
 
         with self._call() as call:
-            pools = {
-                "keys": call.pool(batch * each, (kv_heads, key_size, BLOCK_SIZE), k),
-                "values": call.pool(batch * each, (kv_heads, BLOCK_SIZE, value_size), k),
-            }
+            keys = call.operand(k.new_empty(batch * each, kv_heads, key_size, BLOCK_SIZE))
+            values = call.operand(k.new_empty(batch * each, kv_heads, BLOCK_SIZE, value_size))
             flat_k, flat_v = (call.rows(x[:, :, :length].transpose(1, 2), dims=2) for x in (k, v))
-            call.run("store_kv", None, {"k": flat_k, "v": flat_v, **pools}, step(list(range(length))))
+            call.run(
+                ops.StoreKV(k=flat_k, v=flat_v, keys=keys, values=values), None, step(list(range(length)))
+            )
 
-            arguments = {
-                "q": call.rows(q.transpose(1, 2), dims=2),
-                "scale": key_size**-0.5 if scale is None else scale,
-            }
-            if bias is not None:
-                arguments["bias"] = call.rows(bias[..., :length])
+            queries = call.rows(q.transpose(1, 2), dims=2)
+            added = None if bias is None else call.rows(bias[..., :length])
+            scale = key_size**-0.5 if scale is None else scale
             out = q.new_empty(batch, tokens, heads * value_size, dtype=call.dtype_for(q))
-            call.run("attend", out, arguments | pools, step(last_read))
+            call.run(
+                ops.Attend(q=queries, keys=keys, values=values, scale=scale, bias=added), out, step(last_read)
+            )
         return out.to(q.dtype).unflatten(2, (heads, value_size)).transpose(1, 2)
 
-    def linear(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
-        """Writes x @ weight.T, with x perhaps rounded to bf16. Each may be columns of a larger matrix."""
+    def run(self, op: ops.Op, out: Tensor | None, step: Step) -> None:
+        """On tensors where they lie. Each may be columns of a larger matrix."""
         with self._call() as call:
-            operands = {"x": call.matrix(x), "weights": [call.matrix(weight)], "round_inputs": True}
-            call.program.add("linear", call.matrix(out), operands)
-            call.program.run(0, 1, _step_of([0] * len(x)))
+            call.program.add(
+                op.map((Tensor, PackedMatrix), call.operand), None if out is None else call.matrix(out)
+            )
+            call.program.run(0, 1, step)
 
-    def store_kv(
-        self, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, step: Step, **rotation: Any
-    ) -> None:
-        """As the reference does."""
-        with self._call() as call:
-            given = {"k": k, "v": v, **rotation}
-            operands = {name: call.matrix(x) if isinstance(x, Tensor) else x for name, x in given.items()}
-            for name, pool in (("keys", keys), ("values", values)):
-                operands[name] = Pool(call.matrix(pool).slot, pool.shape[1:])
-            call.run("store_kv", None, operands, step)
+    def linear(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
+        """Writes x @ weight.T, with x perhaps rounded to bf16."""
+        self.run(ops.Linear(x=x, weights=[weight], round_inputs=True), out, _step_of([0] * len(x)))
 
     def unpack(self, matrix: PackedMatrix, indices: list[int], out: Tensor) -> None:
         """Writes what `matrix.unpack` gives."""
-        with self._call() as call:
-            call.run(
-                "embedding", out, {"table": call.matrix(matrix), "by_position": False}, _step_of(indices)
-            )
+        self.run(ops.Embedding(table=matrix, indices="token_ids"), out, _step_of(indices))
 
     def round_weights(self, weights: Tensor, form: Format) -> Rounded:
         """The codes and scales of a rotated format that come nearest to these rows of whole rotations."""
         codes = weights.new_empty(weights.shape, dtype=torch.uint8)
         scales = weights.new_empty(len(weights), weights.shape[1] // form.group, dtype=torch.float32)
         with self._call() as call:
-            operands = {"codes": call.matrix(codes), "x": call.rows(weights), "form": form}
-            call.run("round_weights", scales, operands, _step_of([0] * len(weights)))
+            op = RoundWeights(x=call.rows(weights), codes=call.matrix(codes), form=form)
+            call.run(op, scales, _step_of([0] * len(weights)))
         return Rounded(codes, scales)
 
     @contextmanager

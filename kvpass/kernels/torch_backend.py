@@ -8,8 +8,8 @@ from torch import Tensor
 
 from kvpass.kernels.backend import WHOLE, Backend, Bounds
 from kvpass.kernels.interpreter import interpret
+from kvpass.kernels.ops import Embedding
 from kvpass.kernels.plan import Plan, Slot
-from kvpass.kernels.reference import embedding
 from kvpass.kernels.step import Step
 from kvpass.system.debug import OpTimes
 
@@ -34,9 +34,9 @@ class TorchBackend(Backend):
         for instruction in self.instructions_in(segments, bounds):
             if step.wanted or not instruction.on_wanted:
                 start = time.perf_counter()
-                if self.plan.reads_position_table(instruction):
-                    table = self._values[instruction.kwargs["table"]]
-                    self._values[instruction.out] = embedding(table, self._table_rows(step))
+                if isinstance(op := instruction.op, Embedding) and self.plan.reads_position_table(op):
+                    rows = torch.tensor(step.table_rows or step.positions, device=self.device)
+                    self._values[instruction.out] = torch.embedding(self._values[op.table], rows)
                 else:
                     interpret([instruction], self._values, self.device)
                 if times is not None:
@@ -44,9 +44,6 @@ class TorchBackend(Backend):
             for slot in instruction.inputs:
                 if self._last_reader.get(slot) == instruction.out:
                     self._values.pop(slot, None)
-
-    def _table_rows(self, step: Step) -> Tensor:
-        return torch.tensor(step.table_rows or step.positions, device=self.device)[:, None]
 
     def read(self, slot: Slot, step: Step) -> Tensor:
         return self._values[slot]

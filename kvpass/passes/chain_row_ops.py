@@ -3,12 +3,11 @@ from collections.abc import Callable
 from typing import Any
 
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 
-from kvpass.kernels import reference
+from kvpass.kernels import ops
 from kvpass.kernels.program import WIDEST_NORM
 from kvpass.kernels.single_ops import Link, Value
-from kvpass.passes.graph import FLOAT_DTYPES, arguments, aten, calls, keywords, val
+from kvpass.passes.graph import FLOAT_DTYPES, arguments, aten, calls, op_of, val
 from kvpass.upstream.torch_private import OpOverload, same_sizes
 
 
@@ -29,18 +28,18 @@ def chain_row_ops(graph: Graph, device: Any, run: Callable[..., Any], readable: 
 
 
 def _has_kernel(node: Node, device: Any) -> bool:
-    if not calls(node, reference.linear, reference.gated_linear, reference.norm):
+    if not calls(node, ops.Linear, ops.GatedLinear, ops.Norm):
         return False
-    given, operands = keywords(node), [val(operand) for operand in (node, *node.all_input_nodes)]
+    op, operands = op_of(node), [val(operand) for operand in (node, *node.all_input_nodes)]
     # A graph on a GPU may do some of its work on the CPU.
-    if val(given["x"]).device != device:
+    if val(op.x).device != device:
         return False
     if any(operand.dtype not in FLOAT_DTYPES or same_sizes(operand.numel(), 0) for operand in operands):
         return False
-    if calls(node, reference.norm):
-        return isinstance(given["size"], int) and given["size"] <= WIDEST_NORM
+    if isinstance(op, ops.Norm):
+        return isinstance(op.size, int) and op.size <= WIDEST_NORM
     # A copy along the rows of a matrix that the graph computes would be made again on every call.
-    return all(_is_a_parameter(m) or same_sizes(val(m).stride(1), 1) for m in given["weights"])
+    return all(_is_a_parameter(m) or same_sizes(val(m).stride(1), 1) for m in op.weights)
 
 
 def _is_a_parameter(matrix: Node) -> bool:
@@ -51,12 +50,10 @@ def _is_a_parameter(matrix: Node) -> bool:
 
 def _fits(node: Node, members: dict[Node, None]) -> bool:
     """Whether it has the chain's rows, and reads its results only as activations."""
-    constants = (value for name, value in keywords(node).items() if name not in ("x", "residual"))
-    found: list[Node] = []
-    map_arg(list(constants), found.append)
-    return same_sizes(
-        val(node).shape[:-1], val(next(iter(members))).shape[:-1]
-    ) and members.keys().isdisjoint(found)
+    op: ops.Norm | ops.Linear = op_of(node)
+    constants = [op.bias, *([op.weight] if isinstance(op, ops.Norm) else op.weights)]
+    has_rows = same_sizes(val(node).shape[:-1], val(next(iter(members))).shape[:-1])
+    return has_rows and members.keys().isdisjoint(constants)
 
 
 def _must_follow(node: Node, members: dict[Node, None]) -> bool:
@@ -79,15 +76,11 @@ def _replace(
 
     with graph.inserting_before(before):
         for member in members:
-            given = keywords(member)
-            if matrices := given.pop("weights", None):
-                are_parameters = all(map(_is_a_parameter, matrices))
-                given["weights"] = graph.call_function(
-                    readable if are_parameters else _along_rows, (matrices,)
-                )
+            if isinstance(op := op_of(member), ops.Linear):
+                read = readable if all(map(_is_a_parameter, op.weights)) else _along_rows
+                op = ops.changed(op, weights=graph.call_function(read, (op.weights,)))  # type: ignore[arg-type]
             is_returned = any(user not in members for user in member.users)
-            op = member.target.__name__  # type: ignore[union-attr]
-            links.append(Link(op, dict(map_arg(given, value_of)), val(member).dtype, is_returned))
+            links.append(Link(op.map(Node, value_of), val(member).dtype, is_returned))
         results = graph.call_function(_bound(run, links), (inputs,))
         for index, member in enumerate(members):
             if links[index].is_returned:

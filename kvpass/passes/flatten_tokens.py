@@ -8,10 +8,10 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from kvpass.errors import Unsupported
-from kvpass.kernels import constants, reference, routing
+from kvpass.kernels import constants, ops
 from kvpass.kernels.interpreter import name_of
-from kvpass.passes.captured_attention import causal_attention
-from kvpass.passes.captured_embeddings import embedded
+from kvpass.kernels.ops.rowwise import OPERATIONS
+from kvpass.passes.captured_ops import Embedded
 from kvpass.passes.graph import (
     Pass,
     arguments,
@@ -22,7 +22,8 @@ from kvpass.passes.graph import (
     insert,
     insert_literal,
     is_constant,
-    keywords,
+    match,
+    op_of,
     shaped,
     val,
 )
@@ -50,19 +51,8 @@ _MOVES = {
 }
 _BLANKS = (aten.new_empty.default, aten.empty_like.default)
 _ARITHMETIC = {
-    getattr(getattr(aten, name), overload): name
-    for name in reference.OPERATIONS
-    for overload in ("Tensor", "Scalar")
+    getattr(getattr(aten, name), overload): name for name in OPERATIONS for overload in ("Tensor", "Scalar")
 }
-_BY_RUNS = (reference.norm, *routing.BY_RUNS)
-_ALONG_LAST_DIM = (
-    reference.linear,
-    reference.gated_linear,
-    routing.expert_linear,
-    routing.mix,
-    causal_attention,
-    *_BY_RUNS,
-)
 
 
 class FlattenTokens(Pass):
@@ -96,25 +86,24 @@ class FlattenTokens(Pass):
         is_fp32 = all(getattr(val(n), "dtype", None) == torch.float32 for n in (node, *self._varying(node)))
         if node.target in _MOVES and all(map(self._has_dtype_of(node), node.all_input_nodes)):
             return self._move(node)
-        if calls(node, embedded):
-            layout = self._pointwise(node, reference.narrow, x=node.kwargs["x"])
-            [whole] = layout.sources
-            whole.kwargs = keywords(whole) | {"start": 0, "width": val(whole).shape[1]}
-            whole.meta["is_embeddings"] = True
+        if embedded := match(node, Embedded):
+            x = self._flat(self._layouts[embedded.x])
+            layout = self._emit(
+                node, self._shared_axis(node), ops.Narrow(x=x, start=0, width=val(x).shape[1])
+            )
+            layout.sources[0].meta["is_embeddings"] = True
             return layout
         if is_fp32 and node.target in _BLANKS and val(node).shape.count(self._tokens) == 1:
             # Any values will do, and those of its input cost nothing.
             source = self._layouts[arguments(node)[0]]
             return source.first_everywhere(val(node).shape, val(node).shape.index(self._tokens))
-        if is_fp32 and node.target in _ALONG_LAST_DIM:
-            return self._along_last_dim(node)
-        if is_fp32 and calls(node, reference.activate):
-            return self._pointwise(node, reference.activate, **keywords(node))
+        if is_fp32 and (op := op_of(node)):
+            return self._pointwise(node, op) if calls(node, ops.Activate) else self._along_last_dim(node, op)
         if is_fp32 and calls(node, aten.neg.default):
-            return self._pointwise(node, reference.arithmetic, x=node.args[0], y=-1.0, operation="mul")
+            return self._pointwise(node, ops.Arithmetic(x=node.args[0], y=-1.0, operation="mul"))
         if is_fp32 and node.target in _ARITHMETIC and len(node.args) == 2 and not node.kwargs:
-            x, y = node.args
-            return self._pointwise(node, reference.arithmetic, x=x, y=y, operation=_ARITHMETIC[node.target])
+            x, y = arguments(node)
+            return self._pointwise(node, ops.Arithmetic(x=x, y=y, operation=_ARITHMETIC[node.target]))
         if (
             calls(node, aten.embedding.default)
             and is_constant(node.args[0])
@@ -122,7 +111,7 @@ class FlattenTokens(Pass):
         ):
             indices = self._layouts[arguments(node)[1]]
             return self._emit(
-                node, indices.axis, reference.embedding, table=node.args[0], indices=self._flat(indices)
+                node, indices.axis, ops.Embedding(table=node.args[0], indices=self._flat(indices))
             )
         return self._leave_to_torch(node)
 
@@ -131,30 +120,27 @@ class FlattenTokens(Pass):
         layout = moved(_as_function(node, inputs), [self._layouts[n] for n in inputs], self._tokens)
         return layout or _mixes_tokens(node)
 
-    def _along_last_dim(self, node: Node) -> Layout:
+    def _along_last_dim(self, node: Node, op: ops.Op) -> Layout:
         layouts = {n: self._layouts[n] for n in self._varying(node)}
         axis = self._shared_axis(node)
         shape = val(node).shape
         if axis == len(shape) - 1:
             _mixes_tokens(node)
-        if shape[:-1].numel() != self._tokens and not calls(node, *_BY_RUNS):
+        if shape[:-1].numel() != self._tokens and not op.acts_on_runs:
             return self._leave_to_torch(node)  # several vectors a token, such as one for each head
-        flat = map_arg(node.kwargs, lambda n: self._flat(layouts[n]) if n in layouts else n)
-        return self._emit(node, axis, node.target, **flat)
+        return self._emit(node, axis, op.map(Node, lambda n: self._flat(layouts[n]) if n in layouts else n))
 
-    def _pointwise(self, node: Node, op: Callable[..., Any], **given: Any) -> Layout:
+    def _pointwise(self, node: Node, op: ops.Op) -> Layout:
         axis, shape = self._shared_axis(node), val(node).shape
 
         def flat(value: Any) -> Any:
-            if isinstance(value, str):
-                return value
             if not isinstance(value, Node):
                 value = insert_literal(node, torch.tensor(value, dtype=torch.float32, device="cpu"))
             if is_constant(value):
                 return self._constant_row(value, shape, axis)
             return self._flat(self._layouts[value].broadcast(shape))
 
-        return self._emit(node, axis, op, **{name: flat(value) for name, value in given.items()})
+        return self._emit(node, axis, op.map((Node, int, float), flat))
 
     def _constant_row(self, constant: Node, shape: torch.Size, axis: int) -> Node:
         """A constant operand of a pointwise op, as the one row that it is for every token."""
@@ -189,10 +175,10 @@ class FlattenTokens(Pass):
         result = insert(node, None, aten.movedim.int, result, axis, 0)
         return self._emit(node, axis, aten.reshape.default, result, [-1, val(node).numel() // self._tokens])
 
-    def _emit(self, node: Node, axis: int, op: Any, /, *args: Any, **kwargs: Any) -> Layout:
+    def _emit(self, node: Node, axis: int, op: Any, *args: Any) -> Layout:
         """Adds the flat form of `node`, with each token's elements in their old order."""
         result = shaped([self._tokens, val(node).numel() // self._tokens], val(node).dtype)
-        return Layout.in_order(insert(node, result, op, *args, **kwargs), val(node).shape, axis)
+        return Layout.in_order(insert(node, result, op, *args), val(node).shape, axis)
 
     def _flat(self, layout: Layout) -> Node:
         """A flat value that holds exactly the layout's elements, in order."""

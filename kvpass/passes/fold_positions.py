@@ -2,7 +2,7 @@ import numpy as np
 import torch
 from torch.fx import Graph, Node
 
-from kvpass.kernels import reference
+from kvpass.kernels import ops
 from kvpass.passes.graph import Depends, Pass, depends, find_input, insert, insert_input, shaped, val
 from kvpass.passes.layouts import insert_columns, width
 
@@ -26,7 +26,7 @@ class FoldPositions(Pass):
         table = insert_input(graph, "position_table", shaped([0, total]))
         first = next(node for node in graph.nodes if node.op != "placeholder")
         result = shaped([len(val(folded[0])), total])
-        rows = insert(first, result, reference.embedding, table=table, indices=find_input(graph, "positions"))
+        rows = insert(first, result, ops.Embedding(table=table, indices=find_input(graph, "positions")))
         start = 0
         for node in folded:
             looked_up = insert_columns(first, [rows], np.arange(start, start + width(node)))

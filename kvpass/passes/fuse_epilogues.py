@@ -1,17 +1,17 @@
 from torch.fx import Node
 
-from kvpass.kernels import reference
+from kvpass.kernels import ops
 from kvpass.passes.graph import (
     Pass,
     aten,
     both_orders,
     calls,
     is_constant,
-    keywords,
+    match,
     replace,
     same_shape_and_dtype,
 )
-from kvpass.passes.linears import is_plain_linear
+from kvpass.passes.linears import plain_linear
 
 
 class FuseEpilogues(Pass):
@@ -21,21 +21,21 @@ class FuseEpilogues(Pass):
     """
 
     def rewrite(self, node: Node) -> None:
-        if calls(node, reference.activate):
-            linear = keywords(node)["x"]
-            if is_plain_linear(linear) and len(linear.users) == 1:
-                replace(node, reference.linear, **keywords(linear), activation=node.kwargs["activation"])
+        if activate := match(node, ops.Activate):
+            if (linear := plain_linear(activate.x)) and len(activate.x.users) == 1:
+                replace(node, ops.changed(linear, activation=activate.activation))
         elif calls(node, aten.add.Tensor):
             # The later operand first, so that the product moves as little as possible.
-            for linear, residual in sorted(filter(_can_fuse, both_orders(node)), reverse=True)[:1]:
-                replace(node, reference.linear, **keywords(linear), residual=residual)
+            for product, residual in sorted(filter(_can_fuse, both_orders(node)), reverse=True):
+                if (linear := match(product, ops.Linear)) and linear.residual is None:
+                    replace(node, ops.changed(linear, residual=residual))
+                    return
 
 
 def _can_fuse(operands: tuple[Node, Node]) -> bool:
     linear, residual = operands
     return (
-        calls(linear, reference.linear)
-        and "residual" not in linear.kwargs
+        calls(linear, ops.Linear)
         and len(linear.users) == 1
         and isinstance(residual, Node)
         and residual is not linear

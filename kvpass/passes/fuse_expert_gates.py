@@ -2,19 +2,9 @@ from typing import Any
 
 from torch.fx import Node
 
-from kvpass.kernels import routing
+from kvpass.kernels import ops
 from kvpass.passes.fuse_gated_mlp import gatings
-from kvpass.passes.graph import (
-    Pass,
-    aten,
-    calls,
-    insert,
-    is_last_dim,
-    keywords,
-    replace,
-    shaped,
-    val,
-)
+from kvpass.passes.graph import Pass, aten, calls, insert_op, is_last_dim, match, replace, val
 from kvpass.upstream.torch_private import named_arguments
 
 
@@ -25,15 +15,13 @@ class FuseExpertGates(Pass):
     """
 
     def rewrite(self, node: Node) -> None:
-        for activated, up in gatings(node):
-            both = _halved(activated.kwargs["x"], half=0)
+        for activate, _, up in gatings(node):
+            both = _halved(activate.x, half=0)
             if both is None or both is not _halved(up, half=1) or len(both.users) != 2:
                 continue
-            product: Any = both.args[0] if calls(both, aten.reshape.default) else None
-            if calls(product, routing.expert_linear) and _splits_choices(both, product):
-                tokens, width = val(product).shape
-                given = keywords(product) | {"activation": activated.kwargs["activation"], "gated": True}
-                gated = insert(node, shaped([tokens, width // 2]), routing.expert_linear, **given)
+            product = match(both.args[0], ops.ExpertLinear) if calls(both, aten.reshape.default) else None
+            if product and not product.gated and val(both).shape[:-1] == val(product.chosen).shape:
+                gated = insert_op(node, ops.changed(product, activation=activate.activation, gated=True))
                 replace(node, aten.reshape.default, gated, list(val(node).shape))
                 return
 
@@ -47,7 +35,3 @@ def _halved(node: Any, half: int) -> Any:
     taken = range(width)[given["start"] : given["end"] : given["step"]]
     is_half = width % 2 == 0 and taken == range(half * width // 2, (half + 1) * width // 2)
     return whole if is_last_dim(whole, given["dim"]) and is_half else None
-
-
-def _splits_choices(view: Node, product: Any) -> bool:
-    return "gated" not in product.kwargs and val(view).shape[:-1] == val(product.kwargs["chosen"]).shape

@@ -2,15 +2,15 @@ from typing import Any
 
 from torch.fx import Node
 
-from kvpass.kernels import reference
-from kvpass.passes.graph import Pass, aten, both_orders, calls, replace, same_shape_and_dtype
-from kvpass.passes.linears import combination_key, combined_arguments, is_plain_linear
+from kvpass.kernels import ops
+from kvpass.passes.graph import Pass, aten, both_orders, calls, match, replace, same_shape_and_dtype
+from kvpass.passes.linears import combination_key, combined, plain_linear
 
 
-def gatings(node: Node) -> list[tuple[Any, Any]]:
-    """The ways to read a node as an activation times something."""
+def gatings(node: Node) -> list[tuple[ops.Activate, Node, Any]]:
+    """The ways to read a node as an activation, in its node, times something."""
     operands = both_orders(node) if calls(node, aten.mul.Tensor) else ()
-    return [pair for pair in operands if calls(pair[0], reference.activate)]
+    return [(op, left, right) for left, right in operands if (op := match(left, ops.Activate))]
 
 
 class FuseGatedMLP(Pass):
@@ -20,15 +20,15 @@ class FuseGatedMLP(Pass):
     """
 
     def rewrite(self, node: Node) -> None:
-        for activated, up in gatings(node):
-            gate = activated.kwargs["x"]
+        for activate, activated, up in gatings(node):
+            gate = activate.x
             if (
-                is_plain_linear(gate)
-                and is_plain_linear(up)
+                plain_linear(gate)
+                and plain_linear(up)
                 and all(len(part.users) == 1 for part in (activated, gate, up))
                 and same_shape_and_dtype(gate, up)
                 and combination_key(gate) == combination_key(up)
             ):
-                both = combined_arguments([gate, up], node)
-                replace(node, reference.gated_linear, **both, activation=activated.kwargs["activation"])
+                both = vars(combined([gate, up], node))
+                replace(node, ops.GatedLinear(**both, activation=activate.activation))
                 return

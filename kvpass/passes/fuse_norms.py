@@ -4,7 +4,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from kvpass.kernels import reference
+from kvpass.kernels import ops
 from kvpass.passes.graph import (
     FLOAT_DTYPES,
     Pass,
@@ -14,7 +14,7 @@ from kvpass.passes.graph import (
     calls,
     is_constant,
     is_last_dim,
-    keywords,
+    match,
     replace,
     val,
 )
@@ -36,11 +36,11 @@ class FuseNorms(Pass):
             _drop_casts(node)
         elif calls(node, aten.mul.Tensor):
             for x, factor in both_orders(node):
-                if _fuse_scaling(node, x, factor) or _absorb(node, x, factor, "weight"):
+                if _fuse_scaling(node, x, factor) or _absorb(node, x, factor, is_weight=True):
                     return
         elif calls(node, aten.add.Tensor):
             for x, term in both_orders(node):
-                if _absorb(node, x, term, "bias"):
+                if _absorb(node, x, term, is_weight=False):
                     return
 
 
@@ -65,11 +65,11 @@ def _is_cast(node: Any) -> bool:
 
 def _drop_casts(node: Node) -> None:
     """Those to fp32 and back, around a norm. It computes in fp32 anyway."""
-    norm = arguments(node)[0]
-    if calls(norm, reference.norm) and len(norm.users) == 1 and _is_cast(widened := norm.kwargs["x"]):
+    normed = arguments(node)[0]
+    if (norm := match(normed, ops.Norm)) and len(normed.users) == 1 and _is_cast(widened := norm.x):
         x = widened.args[0]
         if val(widened).dtype == torch.float32 and val(x).dtype == val(node).dtype in FLOAT_DTYPES:
-            replace(node, reference.norm, **keywords(norm) | {"x": x})
+            replace(node, ops.changed(norm, x=x))
 
 
 def _fuse_scaling(node: Node, x: Any, factor: Any) -> bool:
@@ -90,7 +90,7 @@ def _replace_with_norm(node: Node, x: Node, eps: float, centred: bool, **affine:
     size = val(x).shape[-1] if val(x).dim() else None
     if not isinstance(size, int) or val(x).dtype not in FLOAT_DTYPES or is_constant(x):
         return False
-    replace(node, reference.norm, x=x, size=size, eps=eps, centred=centred, **affine)
+    replace(node, ops.Norm(x=x, size=size, eps=eps, centred=centred, **affine))
     return True
 
 
@@ -109,12 +109,11 @@ def _is_square(node: Any, x: Any) -> bool:
     return calls(node, aten.mul.Tensor) and node.args == (x, x)
 
 
-def _absorb(node: Node, norm: Any, vector: Any, name: str) -> bool:
-    if not (calls(norm, reference.norm) and len(norm.users) == 1 and is_constant(vector)):
+def _absorb(node: Node, normed: Any, vector: Any, is_weight: bool) -> bool:
+    if not ((norm := match(normed, ops.Norm)) and len(normed.users) == 1 and is_constant(vector)):
         return False
-    given = keywords(norm)
-    is_taken = given.get(name) is not None or given.get("bias") is not None
-    if is_taken or not same_sizes(val(vector).shape, (given["size"],)) or val(node).dtype != val(norm).dtype:
+    is_taken = norm.bias is not None or (is_weight and norm.weight is not None)
+    if is_taken or not same_sizes(val(vector).shape, (norm.size,)) or val(node).dtype != val(normed).dtype:
         return False
-    replace(node, reference.norm, **given | {name: vector})
+    replace(node, ops.changed(norm, weight=vector) if is_weight else ops.changed(norm, bias=vector))
     return True

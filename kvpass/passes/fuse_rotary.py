@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch.fx import Graph, Node
 
-from kvpass.kernels import reference
+from kvpass.kernels import ops
 from kvpass.passes.graph import (
     Depends,
     Pass,
@@ -15,7 +15,8 @@ from kvpass.passes.graph import (
     insert,
     insert_literal,
     is_constant,
-    keywords,
+    match,
+    op_of,
     val,
 )
 from kvpass.passes.layouts import insert_columns, width
@@ -55,14 +56,12 @@ class FuseRotary(Pass):
         super().rewrite_graph(graph)
 
     def rewrite(self, node: Node) -> None:
-        if not calls(node, reference.store_kv, reference.attend):
+        if not isinstance(op := op_of(node), ops.StoreKV | ops.Attend):
             return
-        name = "k" if calls(node, reference.store_kv) else "q"
-        given = keywords(node)
-        terms = self._expand(given[name])
+        terms = self._expand(op.k if isinstance(op, ops.StoreKV) else op.q)
         if not terms.rotates or len(terms.scales) > 2:
             return
-        size = val(given["keys"]).shape[2]
+        size = val(op.keys).shape[2]
         inputs, factors, scales = (
             array.reshape(2, -1, size) for array in terms.padded(2)
         )  # [2, heads, size]
@@ -73,20 +72,22 @@ class FuseRotary(Pass):
             return
         cos, sin = (self._table(node, factors[i, 0], scales[i, 0]) for i in range(2))
         heads = self._take(node, (head_starts + np.arange(size)).flatten())
-        rotation = {"cos": cos, "sin": sin, "first": within[0, 0].tolist(), "second": within[1, 0].tolist()}
-        node.kwargs = given | {name: heads} | rotation
+        op = ops.changed(op, k=heads) if isinstance(op, ops.StoreKV) else ops.changed(op, q=heads)
+        first, second = within[:, 0].tolist()
+        node.kwargs = vars(ops.changed(op, cos=cos, sin=sin, first=first, second=second))
 
     def _expand(self, node: Node) -> _Terms:
         """A token value in terms of the values before its rotation, as far back as this pass can follow."""
-        given = keywords(node)
-        if calls(node, reference.narrow, reference.gather):
+        if calls(node, ops.Narrow, ops.Gather):
             sources, columns = _selection(node)
             if all(depends(source) == Depends.TOKENS for source in sources):
                 parts = [self._expand(source) for source in sources]
                 count = max(len(part.scales) for part in parts)
                 joined = zip(*(part.padded(count) for part in parts), strict=True)
                 return _Terms(*(np.hstack(arrays)[:, columns] for arrays in joined))
-        elif calls(node, reference.arithmetic) and (terms := self._expand_arithmetic(**given)):
+        elif (op := match(node, ops.Arithmetic)) and (
+            terms := self._expand_arithmetic(op.x, op.y, op.operation)
+        ):
             return terms
         columns = self._numbered(node)[None]
         return _Terms(columns, np.full_like(columns, _NO_FACTOR), np.ones(columns.shape))
@@ -110,7 +111,7 @@ class FuseRotary(Pass):
         return None
 
     def _position_columns(self, node: Node) -> np.ndarray:
-        if calls(node, reference.narrow, reference.gather):
+        if calls(node, ops.Narrow, ops.Gather):
             sources, columns = _selection(node)
             return np.hstack([self._position_columns(source) for source in sources])[columns]
         return self._numbered(node)
@@ -127,7 +128,7 @@ class FuseRotary(Pass):
             factors = np.where(factors == _NO_FACTOR, self._numbered(ones), factors)
         taken = self._take(before, factors)
         row = insert_literal(before, torch.from_numpy(scales[None]).float())
-        return insert(before, val(taken), reference.arithmetic, x=taken, y=row, operation="mul")
+        return insert(before, val(taken), ops.Arithmetic(x=taken, y=row, operation="mul"))
 
     def _take(self, before: Node, numbers: np.ndarray) -> Node:
         """A value that holds the numbered columns."""
@@ -141,7 +142,7 @@ class FuseRotary(Pass):
 
 
 def _selection(node: Node) -> tuple[list[Node], Any]:
-    given = keywords(node)
-    if calls(node, reference.narrow):
-        return [given["x"]], np.arange(given["start"], given["start"] + given["width"])
-    return given["sources"], np.array(given["columns"])
+    op: ops.Narrow | ops.Gather = op_of(node)
+    if isinstance(op, ops.Narrow):
+        return [op.x], np.arange(op.start, op.start + op.width)
+    return op.sources, np.array(op.columns)

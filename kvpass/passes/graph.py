@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from kvpass.kernels import constants, reference
+from kvpass.kernels import constants, ops
 from kvpass.kernels.interpreter import call
+from kvpass.kernels.plan import Kind
 from kvpass.upstream.torch_private import same_sizes
 
 aten = torch.ops.aten
@@ -59,7 +60,7 @@ def _note_dependence(node: Node) -> None:
 
 
 def has_effect(node: Node) -> bool:
-    return node.target in (reference.store_kv, constants.guard) or node.is_impure()
+    return node.target in (ops.StoreKV, constants.guard) or node.is_impure()
 
 
 def depends(node: Node) -> Depends:
@@ -74,6 +75,16 @@ def calls(value: Any, *targets: Any) -> bool:
     return isinstance(value, Node) and value.op == "call_function" and value.target in targets
 
 
+def match(value: Any, kind: type[Kind]) -> Kind | None:
+    """The op that a node calls, if it is of just this kind. Its operands are nodes."""
+    return op_of(value) if calls(value, kind) else None
+
+
+def op_of(node: Node) -> Any:
+    """Of any kind, and None if it is not in the op set."""
+    return node.target(**node.kwargs) if isinstance(node.target, type) else None
+
+
 def val(node: Node) -> Tensor:
     return node.meta["val"]
 
@@ -81,10 +92,6 @@ def val(node: Node) -> Tensor:
 def arguments(node: Node) -> Any:
     """A call's positional arguments, typed loosely enough to match on."""
     return node.args
-
-
-def keywords(node: Node) -> dict[str, Any]:
-    return dict(node.kwargs)
 
 
 def same_shape_and_dtype(first: Node, second: Node) -> bool:
@@ -107,7 +114,9 @@ def shaped(shape: Iterable[int], dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 def insert(before: Node, result: Any, target: Any, /, *args: Any, **kwargs: Any) -> Node:
-    """Adds a call whose value looks like `result`."""
+    """Adds an op, or a call of a function, whose value looks like `result`."""
+    if isinstance(target, ops.Op):
+        target, kwargs = type(target), vars(target)
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args, kwargs)
     node.meta["val"] = result
@@ -115,7 +124,13 @@ def insert(before: Node, result: Any, target: Any, /, *args: Any, **kwargs: Any)
     return node
 
 
-def replace(old: Node, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Node:
+def insert_op(before: Node, op: ops.Op) -> Node:
+    """Adds an op on `x`, whose fp32 value follows from its shape rule."""
+    like = op.map(Node, val)
+    return insert(before, shaped([*vars(like)["x"].shape[:-1], like.out_width()]), op)
+
+
+def replace(old: Node, target: ops.Op | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Node:
     new = insert(old, old.meta.get("val"), target, *args, **kwargs)
     old.replace_all_uses_with(new)
     return new

@@ -1,10 +1,10 @@
 import torch
 from torch.fx import Graph
 
-from kvpass.kernels import reference
+from kvpass.kernels import ops
 from kvpass.kernels.step import BLOCK_SIZE
-from kvpass.passes.captured_attention import causal_attention
-from kvpass.passes.graph import Pass, insert, insert_input, keywords, replace, shaped
+from kvpass.passes.captured_ops import CausalAttention
+from kvpass.passes.graph import Pass, insert, insert_input, op_of, replace, shaped
 from kvpass.passes.layouts import width
 
 
@@ -19,18 +19,15 @@ class InjectPagedAttention(Pass):
 
     def rewrite_graph(self, graph: Graph) -> None:
         step = insert_input(graph, "step")
-        for layer, node in enumerate(graph.find_nodes(op="call_function", target=causal_attention)):
-            given = keywords(node)
-            kv_heads, dtype = given["kv_heads"], given["kv_dtype"]
-            key_size, value_size = width(given["k"]) // kv_heads, width(given["v"]) // kv_heads
+        for layer, node in enumerate(graph.find_nodes(op="call_function", target=CausalAttention)):
+            op: CausalAttention = op_of(node)
+            kv_heads, dtype = op.kv_heads, op.kv_dtype
+            key_size, value_size = width(op.k) // kv_heads, width(op.v) // kv_heads
             keys = insert_input(graph, f"keys.{layer}", shaped([0, kv_heads, key_size, BLOCK_SIZE], dtype))
             values = insert_input(
                 graph, f"values.{layer}", shaped([0, kv_heads, BLOCK_SIZE, value_size], dtype)
             )
 
-            paged = {"keys": keys, "values": values, "step": step}
-            insert(node, None, reference.store_kv, k=given["k"], v=given["v"], **paged)
-            scoring = {name: given[name] for name in ("scale", "window", "softcap")}
-            replace(
-                node, reference.attend, q=given["q"], **paged, **scoring, round_inputs=dtype != torch.float32
-            )
+            insert(node, None, ops.StoreKV(k=op.k, v=op.v, keys=keys, values=values, step=step))
+            attend = ops.Attend(q=op.q, keys=keys, values=values, step=step, scale=op.scale, window=op.window)
+            replace(node, ops.changed(attend, softcap=op.softcap, round_inputs=dtype != torch.float32))

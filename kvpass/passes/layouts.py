@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from kvpass.kernels import reference
+from kvpass.kernels import ops
 from kvpass.passes.graph import insert, shaped, val
 
 
@@ -52,9 +52,9 @@ def insert_columns(before: Node, sources: Sequence[Node], columns: np.ndarray) -
             if start == 0 and len(columns) == width(source):
                 return source
             if 0 <= start <= width(source) - len(columns):
-                return insert(before, result, reference.narrow, x=source, start=start, width=len(columns))
+                return insert(before, result, ops.Narrow(x=source, start=start, width=len(columns)))
             start -= width(source)
-    return insert(before, result, reference.gather, sources=list(sources), columns=columns.tolist())
+    return insert(before, result, ops.Gather(sources=list(sources), columns=columns.tolist()))
 
 
 def moved(move: Callable[[list[Tensor]], Tensor], layouts: Sequence[Layout], tokens: int) -> Layout | None:

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 
-from kvpass.kernels import constants, reference
-from kvpass.kernels.interpreter import name_of
+from kvpass.kernels import constants, ops
+from kvpass.kernels.interpreter import name_of, op_named
 from kvpass.kernels.plan import Instruction, LayerKV, Plan, PositionTable, Slot
 from kvpass.passes.graph import (
     Depends,
@@ -18,7 +17,7 @@ from kvpass.passes.graph import (
     depends,
     find_input,
     is_constant,
-    keywords,
+    op_of,
     val,
 )
 
@@ -26,22 +25,22 @@ from kvpass.passes.graph import (
 def lower(graph: Graph) -> Plan:
     slots: dict[Node, Any] = {node: Slot(index) for index, node in enumerate(graph.nodes)}
     logits, table_rows = arguments(graph.output_node())[0]
-    ops = [node for node in graph.nodes if node.op == "call_function"]
+    nodes = [node for node in graph.nodes if node.op == "call_function"]
     on_wanted: set[Node] = set()
-    for node in ops:
-        if calls(node, reference.select_rows) or not on_wanted.isdisjoint(node.all_input_nodes):
+    for node in nodes:
+        if calls(node, ops.SelectRows) or not on_wanted.isdisjoint(node.all_input_nodes):
             on_wanted.add(node)
 
     def instruction(node: Node) -> Instruction:
-        args, kwargs = map_arg((node.args, node.kwargs), slots.__getitem__)
+        args, kwargs = ops.map_leaves((node.args, node.kwargs), Node, slots.__getitem__)
         width = 0 if is_constant(node) else _width(node)
         return Instruction(
-            name_of(node.target), slots[node], _plain(args), _plain(kwargs), width, node in on_wanted
+            op_named(name_of(node.target), args, kwargs), slots[node], width, node in on_wanted
         )
 
     def needed_for(results: list[Node]) -> list[Node]:
         needed = ancestors(results)
-        return [node for node in ops if node in needed and not is_constant(node)]
+        return [node for node in nodes if node in needed and not is_constant(node)]
 
     table = None
     if table_rows is not None:
@@ -49,17 +48,17 @@ def lower(graph: Graph) -> Plan:
         table = PositionTable(
             slots[find_input(graph, "position_table")], program, slots[table_rows], _width(table_rows)
         )
-    step = needed_for([logits, *(node for node in ops if calls(node, reference.store_kv))])
+    step = needed_for([logits, *(node for node in nodes if calls(node, ops.StoreKV))])
     weights = filter(is_constant, graph.find_nodes(op="placeholder"))
     return Plan(
         token_ids=slots[find_input(graph, "token_ids")],
         positions=slots[find_input(graph, "positions")],
         step=slots[find_input(graph, "step")],
         weights={node.meta["role"]: slots[node] for node in weights if node.users},
-        constants=[instruction(node) for node in ops if is_constant(node)],
+        constants=[instruction(node) for node in nodes if is_constant(node)],
         position_table=table,
         segments=[[instruction(node) for node in step[start:end]] for start, end in pairwise(_cuts(step))],
-        layers=[_layer(node, slots) for node in step if calls(node, reference.attend)],
+        layers=[_layer(op_of(node), slots) for node in step if calls(node, ops.Attend)],
         logits=slots[logits],
         stable_length=graph.output_node().meta.get("stable_length"),
         last_position=slots.get(_last_position(graph, step)),
@@ -88,19 +87,10 @@ def _width(node: Node) -> int:
     return result.shape[1] if result is not None and result.dtype == torch.float32 else 0
 
 
-def _plain(value: Any) -> Any:
-    """FX's frozen containers as the lists and dicts that a stored plan reads back as."""
-    if isinstance(value, dict):
-        return {name: _plain(item) for name, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
-
-
-def _layer(attend: Node, slots: dict[Node, Slot]) -> LayerKV:
-    given = keywords(attend)
-    keys, values = given["keys"], given["values"]
-    _, kv_heads, key_size, _ = val(keys).shape
-    sizes = kv_heads, key_size, val(values).shape[3]
-    return LayerKV(slots[keys], slots[values], *sizes, val(keys).dtype, given["window"])
+def _layer(op: ops.Attend, slots: dict[Node, Slot]) -> LayerKV:
+    _, kv_heads, key_size, _ = val(op.keys).shape
+    sizes = kv_heads, key_size, val(op.values).shape[3]
+    return LayerKV(slots[op.keys], slots[op.values], *sizes, val(op.keys).dtype, op.window)
 
 
 def _cuts(step: list[Node]) -> list[int]:
@@ -115,13 +105,13 @@ def _cuts(step: list[Node]) -> list[int]:
     def cut(after: int, up_to: int) -> int:
         # The latest such place, but a norm stays with the product that it feeds.
         places = range(up_to, after, -1)
-        return min(places, key=lambda i: (crossing[i], calls(step[i - 1], reference.norm)), default=up_to)
+        return min(places, key=lambda i: (crossing[i], calls(step[i - 1], ops.Norm)), default=up_to)
 
-    stores = [i for node, i in index.items() if calls(node, reference.store_kv)]
-    attends = [i for node, i in index.items() if calls(node, reference.attend)]
-    head = max(i for node, i in index.items() if calls(node, reference.linear, reference.attend))
-    first_product = min(i for node, i in index.items() if calls(node, reference.linear, reference.store_kv))
-    last_lookup = max(i for i, node in enumerate(step[:first_product]) if calls(node, reference.embedding))
+    stores = [i for node, i in index.items() if calls(node, ops.StoreKV)]
+    attends = [i for node, i in index.items() if calls(node, ops.Attend)]
+    head = max(i for node, i in index.items() if calls(node, ops.Linear, ops.Attend))
+    first_product = min(i for node, i in index.items() if calls(node, ops.Linear, ops.StoreKV))
+    last_lookup = max(i for i, node in enumerate(step[:first_product]) if calls(node, ops.Embedding))
     starts = [first_product, *stores[1:], max(head, attends[-1] + 1)]
     return [
         0,

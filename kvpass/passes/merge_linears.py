@@ -2,9 +2,8 @@ from collections import defaultdict
 
 from torch.fx import Graph, Node
 
-from kvpass.kernels import reference
 from kvpass.passes.graph import Pass, aten, insert, replace, val
-from kvpass.passes.linears import combination_key, combined_arguments, is_plain_linear
+from kvpass.passes.linears import combination_key, combined, plain_linear
 
 
 class MergeLinears(Pass):
@@ -15,7 +14,7 @@ class MergeLinears(Pass):
 
     def rewrite_graph(self, graph: Graph) -> None:
         groups: defaultdict[object, list[Node]] = defaultdict(list)
-        for node in filter(is_plain_linear, graph.nodes):
+        for node in filter(plain_linear, graph.nodes):
             groups[combination_key(node)].append(node)
         for linears in groups.values():
             if len(linears) > 1:
@@ -26,7 +25,7 @@ def _merge(linears: list[Node]) -> None:
     first = linears[0]
     widths = [val(linear).shape[-1] for linear in linears]
     result = val(first).new_empty(*val(first).shape[:-1], sum(widths))
-    merged = insert(first, result, reference.linear, **combined_arguments(linears, first))
+    merged = insert(first, result, combined(linears, first))
     start = 0
     for linear, width in zip(linears, widths, strict=True):
         replace(linear, aten.slice.Tensor, merged, -1, start, start + width)

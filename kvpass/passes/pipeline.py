@@ -31,7 +31,7 @@ from kvpass.system import debug
 _FUSIONS = (FuseNorms, RecognizeActivations, SplitLinears, FuseGatedMLP, FuseEpilogues, MergeLinears)
 
 # From a captured model to the flat step.
-DECODER_PASSES: tuple[type[Pass], ...] = (
+DECODER_PASSES: list[type[Pass]] = [
     RemoveNoops,
     RecognizeLinears,
     WidenActivations,
@@ -46,7 +46,7 @@ DECODER_PASSES: tuple[type[Pass], ...] = (
     ShareDuplicates,
     SelectWantedRows,
     FoldPositions,
-)
+]
 
 # For any graph from `torch.compile`: its inputs, outputs, dtypes and layouts stay as they are.
 GRAPH_PASSES: tuple[type[Pass], ...] = (

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from kvpass.kernels import reference
+from kvpass.kernels.ops.rowwise import ACTIVATIONS, Activate
 from kvpass.passes.graph import FLOAT_DTYPES, Pass, evaluate, is_constant, replace, same_shape_and_dtype, val
 from kvpass.upstream.torch_private import OpOverload, with_real_tensors
 
@@ -23,9 +23,7 @@ class RecognizeActivations(Pass):
         near = torch.linspace(-12, 12, 481, dtype=torch.float64, device="cpu")
         far = torch.logspace(1, 9, 17, dtype=torch.float64, device="cpu")
         self._samples = torch.cat([near, far, -far])
-        self._known = {
-            name: f(self._samples) for name, f in reference.ACTIVATIONS.items() if name != "identity"
-        }
+        self._known = {name: f(self._samples) for name, f in ACTIVATIONS.items() if name != "identity"}
         # From the end, so that the longest spelling is found before any of its parts.
         for node in reversed(graph.nodes):
             if node.users:
@@ -36,7 +34,7 @@ class RecognizeActivations(Pass):
             if val(x).dtype in FLOAT_DTYPES and same_shape_and_dtype(x, node):
                 name = self._identify(evaluate(node, {x: self._samples}))
                 if name is not None:
-                    replace(node, reference.activate, x=x, activation=name)
+                    replace(node, Activate(x=x, activation=name))
                     return
 
     def _identify(self, values: Tensor) -> str | None:

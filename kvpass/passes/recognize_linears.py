@@ -1,7 +1,7 @@
 import torch
 from torch.fx import Node
 
-from kvpass.kernels import reference
+from kvpass.kernels import ops
 from kvpass.passes.graph import FLOAT_DTYPES, Pass, arguments, aten, calls, insert, is_constant, replace, val
 from kvpass.upstream.torch_private import same_sizes
 
@@ -30,14 +30,8 @@ class RecognizeLinears(Pass):
             unfolded, restored = x.args[0], next(iter(node.users))
             if calls(restored, aten.reshape.default) and _only_folds(unfolded, x, restored):
                 x, result = unfolded, restored
-        replace(
-            result,
-            reference.linear,
-            x=x,
-            weights=[weight],
-            bias=biases[0] if biases else None,
-            round_inputs=val(node).dtype != torch.float32,
-        )
+        bias, is_narrow = biases[0] if biases else None, val(node).dtype != torch.float32
+        replace(result, ops.Linear(x=x, weights=[weight], bias=bias, round_inputs=is_narrow))
 
 
 def _only_folds(unfolded: Node, folded: Node, restored: Node) -> bool:

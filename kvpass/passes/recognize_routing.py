@@ -4,13 +4,14 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from kvpass.kernels import routing
+from kvpass.kernels import ops
 from kvpass.passes.graph import (
     Pass,
     arguments,
     aten,
     calls,
     insert,
+    insert_op,
     is_constant,
     is_last_dim,
     replace,
@@ -46,20 +47,19 @@ class RecognizeRouting(Pass):
 def _along_last_dim(node: Node, x: Node, given: dict[str, Any]) -> None:
     *leading, size = val(x).shape
     if calls(node, aten._softmax.default):
-        replace(node, routing.softmax, x=x, size=size)
+        replace(node, ops.Softmax(x=x, size=size))
     elif calls(node, aten.sum.dim_IntList) and val(node).dtype == torch.float32:
-        sums = insert(node, shaped([*leading, 1]), routing.sum_runs, x=x, size=size)
+        sums = insert_op(node, ops.SumRuns(x=x, size=size))
         replace(node, aten.reshape.default, sums, list(val(node).shape))
     elif calls(node, aten.topk.default) and given["largest"]:
-        result = shaped([*leading, given["k"]])
-        places = insert(node, result, routing.top_places, x=x, size=size, count=given["k"])
+        places = insert_op(node, ops.TopPlaces(x=x, size=size, count=given["k"]))
         for item in list(node.users):
             if calls(item, operator.getitem) and item.args[1] == 0:
-                replace(item, routing.take, x=x, places=places, size=size)
+                replace(item, ops.Take(x=x, places=places, size=size))
             else:
                 replace(item, aten._to_copy.default, places, dtype=torch.long)
     elif (found := _as_floats(given.get("index"))) is not None and list(val(node).shape[:-1]) == leading:
-        replace(node, routing.take, x=x, places=found, size=size)
+        replace(node, ops.Take(x=x, places=found, size=size))
 
 
 def _look_up(node: Node, table: Node, indices: list[Any]) -> None:
@@ -69,7 +69,7 @@ def _look_up(node: Node, table: Node, indices: list[Any]) -> None:
     if is_row and places is not None and val(places).dim() == 2:
         size = len(val(table))
         row = insert(node, shaped([1, size]), aten.reshape.default, table, [1, size])
-        replace(node, routing.take, x=row, places=places, size=size)
+        replace(node, ops.Take(x=row, places=places, size=size))
 
 
 def _is_varying_fp32(x: Node) -> bool:
@@ -78,4 +78,4 @@ def _is_varying_fp32(x: Node) -> bool:
 
 def _as_floats(indices: Any) -> Node | None:
     is_cast = calls(indices, aten._to_copy.default) and val(indices).dtype == torch.long
-    return indices.args[0] if is_cast and calls(indices.args[0], routing.top_places) else None
+    return indices.args[0] if is_cast and calls(indices.args[0], ops.TopPlaces) else None

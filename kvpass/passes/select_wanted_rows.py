@@ -1,6 +1,6 @@
 from torch.fx import Graph
 
-from kvpass.kernels import reference
+from kvpass.kernels import ops
 from kvpass.passes.graph import Pass, find_input, insert, is_constant, val
 
 
@@ -14,11 +14,11 @@ class SelectWantedRows(Pass):
 
     def rewrite_graph(self, graph: Graph) -> None:
         step = find_input(graph, "step")
-        last = graph.find_nodes(op="call_function", target=reference.attend)[-1]
+        last = graph.find_nodes(op="call_function", target=ops.Attend)[-1]
         later = [node for node in graph.nodes if node > last]
         crossing = {
             n: None for node in later for n in node.all_input_nodes if n <= last and not is_constant(n)
         }
         for value in crossing:
-            selected = insert(later[0], val(value), reference.select_rows, x=value, step=step)
+            selected = insert(later[0], val(value), ops.SelectRows(x=value, step=step))
             value.replace_all_uses_with(selected, lambda user: user >= later[0])

@@ -2,9 +2,9 @@ from typing import Any
 
 from torch.fx import Node
 
-from kvpass.kernels import reference
-from kvpass.passes.graph import Pass, aten, calls, insert, is_last_dim, keywords, replace, val
-from kvpass.passes.linears import is_plain_linear
+from kvpass.kernels import ops
+from kvpass.passes.graph import Pass, aten, calls, insert, is_last_dim, replace, val
+from kvpass.passes.linears import plain_linear
 from kvpass.upstream.torch_private import named_arguments
 
 
@@ -16,19 +16,18 @@ class SplitLinears(Pass):
     """
 
     def rewrite(self, node: Node) -> None:
-        if not is_plain_linear(node) or not all(map(_slices_columns, node.users)):
+        if not (linear := plain_linear(node)) or not all(map(_slices_columns, node.users)):
             return
         if sum(val(user).shape[-1] for user in node.users) > val(node).shape[-1]:
             return
-        given = keywords(node)
         for user in list(node.users):
             named = named_arguments(user)
             rows = slice(named["start"], named["end"])
             weight, bias = (
                 whole and insert(user, val(whole)[rows], aten.slice.Tensor, whole, 0, rows.start, rows.stop)
-                for whole in (given["weights"][0], given["bias"])
+                for whole in (linear.weights[0], linear.bias)
             )
-            replace(user, reference.linear, **given | {"weights": [weight], "bias": bias})
+            replace(user, ops.changed(linear, weights=[weight], bias=bias))
 
 
 def _slices_columns(node: Any) -> bool:

@@ -3,7 +3,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from kvpass.kernels import reference
+from kvpass.kernels.ops.attention import masked_attention
 from kvpass.passes.graph import FLOAT_DTYPES, Pass, arguments, aten, calls, replace, val
 from kvpass.upstream.torch_private import same_sizes
 
@@ -21,7 +21,7 @@ class SwapAttention(Pass):
             keys, values = _unrepeated(k), _unrepeated(v)
             if same_sizes(val(keys).shape[1], val(values).shape[1]):
                 k, v = keys, values
-            replace(node, reference.masked_attention, q=q, k=k, v=v, mask=mask, causal=causal, scale=scale)
+            replace(node, masked_attention, q=q, k=k, v=v, mask=mask, causal=causal, scale=scale)
 
 
 def _unrepeated(heads: Node) -> Node:
@@ -95,9 +95,7 @@ def _attention(
 def _whole_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None, order: list[int]
 ) -> Tensor:
-    return _result(q, k, v, mask, causal, scale, order).copy_(
-        reference.masked_attention(q, k, v, mask, causal, scale)
-    )
+    return _result(q, k, v, mask, causal, scale, order).copy_(masked_attention(q, k, v, mask, causal, scale))
 
 
 @_whole_attention.register_fake

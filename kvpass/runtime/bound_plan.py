@@ -5,8 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from torch.fx.node import map_aggregate
-
+from kvpass.kernels import ops
 from kvpass.kernels.plan import Instruction, Plan, Slot
 
 
@@ -45,35 +44,26 @@ class BoundPlan:
         self.constants[slot := self.new_slot()] = value
         return slot
 
-    def outside(
+    def callback(
         self, function: Callable[..., Any], inputs: Sequence[Slot] = (), on_wanted: bool = False
     ) -> Instruction:
         """A call that has no result."""
-        return Instruction("outside", self.new_slot(), [], _call(function, inputs), 0, on_wanted)
+        return Instruction(
+            ops.Callback(function=function, inputs=list(inputs)), self.new_slot(), 0, on_wanted
+        )
 
 
 def matrices_read_by(instruction: Instruction) -> list[Slot]:
-    return [instruction.kwargs["table"]] if instruction.op == "embedding" else instruction.factors
+    return [instruction.op.table] if isinstance(instruction.op, ops.Embedding) else instruction.factors
 
 
-def computed_outside(instruction: Instruction, function: Callable[..., Any], *inputs: Slot) -> Instruction:
+def computed_by_callback(
+    instruction: Instruction, function: Callable[..., Any], *inputs: Slot
+) -> Instruction:
     """A call that gives the instruction's result in its place."""
-    return dataclasses.replace(instruction, op="outside", args=[], kwargs=_call(function, inputs))
-
-
-def with_arguments(instruction: Instruction, **arguments: Any) -> Instruction:
-    return dataclasses.replace(instruction, kwargs=instruction.kwargs | arguments)
+    return dataclasses.replace(instruction, op=ops.Callback(function=function, inputs=list(inputs)))
 
 
 def with_slots(instruction: Instruction, new: Mapping[Slot, Slot]) -> Instruction:
     """It reads the new slots in the place of the old."""
-
-    def replaced(value: Any) -> Any:
-        return new.get(value, value) if isinstance(value, Slot) else value
-
-    args, kwargs = map_aggregate((instruction.args, instruction.kwargs), replaced)
-    return dataclasses.replace(instruction, args=list(args), kwargs=dict(kwargs))
-
-
-def _call(function: Callable[..., Any], inputs: Sequence[Slot]) -> dict[str, Any]:
-    return {"function": function, "inputs": list(inputs)}
+    return dataclasses.replace(instruction, op=instruction.op.map(Slot, lambda slot: new.get(slot, slot)))

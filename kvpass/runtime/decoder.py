@@ -1,5 +1,6 @@
 """A plan bound to weights and a backend: the function from a step to its logits."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
@@ -9,11 +10,11 @@ import torch
 from torch import Tensor
 
 from kvpass.kernels.backend import WHOLE, Backend, Bounds
+from kvpass.kernels.ops import Attend, Embedding, PagedOp, changed
 from kvpass.kernels.plan import Instruction, Plan, Slot
-from kvpass.kernels.reference import rotate
 from kvpass.kernels.selection import make_backend
 from kvpass.kernels.step import Step
-from kvpass.runtime.bound_plan import BoundPlan, with_arguments
+from kvpass.runtime.bound_plan import BoundPlan
 from kvpass.runtime.cache.storage import BlockTable, KVStorage, windows_of
 from kvpass.runtime.parallel.spread import SpreadBackend, devices_of
 from kvpass.runtime.position_table import PositionRows
@@ -38,11 +39,11 @@ class Decoder:
         bound = BoundPlan(plan, constants_of(plan, tensors, device))
         # Its fingerprint reads these, and an offloaded model does not have them itself.
         self.tensors = tensors
-        lookups = [i.kwargs for i in bound if i.op == "embedding"]
+        lookups = plan.ops(Embedding)
         # A multimodal model may first replace the ids that stand for an image.
-        direct = [lookup for lookup in lookups if lookup["indices"] == plan.token_ids]
-        tables = direct or [lookup for lookup in lookups if lookup["indices"] != plan.positions][:1]
-        self.vocabulary = min(len(bound.constants[lookup["table"]]) for lookup in tables)
+        direct = [lookup for lookup in lookups if lookup.indices == plan.token_ids]
+        tables = direct or [lookup for lookup in lookups if lookup.indices != plan.positions][:1]
+        self.vocabulary = min(len(bound.constants[lookup.table]) for lookup in tables)
         self._rewrite(bound, backend, device, weight_memory)
         _assign_groups(bound)
         self.embedding_width = next((i.width for i in bound if i.out == bound.embeddings), None)
@@ -78,18 +79,14 @@ class Decoder:
         """A copy of those, with these layers' queries."""
         seen: list[Queries] = []
 
-        def note(given: dict[str, Any], size: int) -> None:
-            q, cos, sin = (
-                self.backend.read(given[name], step) if name in given else None
-                for name in ("q", "cos", "sin")
-            )
-            assert q is not None
-            order = given.get("first", ()), given.get("second", ())
-            rotated = rotate(q.unflatten(1, (-1, size)), cos, sin, *order)
-            seen.append(Queries(rotated.to(torch.float32, copy=True), given["scale"], given["window"]))
+        def note(op: Attend, size: int) -> None:
+            q = self.backend.read(op.q, step)
+            cos, sin = (slot and self.backend.read(slot, step) for slot in (op.cos, op.sin))
+            rotated = changed(op, cos=cos, sin=sin).rotate(q.unflatten(1, (-1, size)))
+            seen.append(Queries(rotated.to(torch.float32, copy=True), op.scale, op.window))
 
         pauses = {
-            before.out: functools.partial(note, attend.kwargs, self.plan.layers[layer].key_size)
+            before.out: functools.partial(note, attend, self.plan.layers[layer].key_size)
             for layer, (before, attend) in enumerate(self._before_attention)
             if layer in layers
         }
@@ -121,8 +118,8 @@ class Decoder:
         return {i.out: index for index, segment in enumerate(self.backend.plan.segments) for i in segment}
 
     @cached_property
-    def _before_attention(self) -> list[tuple[Instruction, Instruction]]:
-        return [pair for pair in pairwise(self.backend.plan.instructions()) if pair[1].op == "attend"]
+    def _before_attention(self) -> list[tuple[Instruction, Attend]]:
+        return [(a, b.op) for a, b in pairwise(self.backend.plan.instructions()) if isinstance(b.op, Attend)]
 
     def read_kv(self, layer: int, tables: Sequence[BlockTable], length: int) -> tuple[Tensor, Tensor]:
         """One layer's keys and values for one text, with all the model's heads."""
@@ -136,8 +133,8 @@ class Decoder:
 def _assign_groups(bound: BoundPlan) -> None:
     """Gives each op that reads a layer's KV the block tables of that layer's group."""
     windows = windows_of(bound.layers)
-    groups: dict[object, int] = {layer.keys: windows.index(layer.window) for layer in bound.layers}
+    groups = {layer.keys: windows.index(layer.window) for layer in bound.layers}
     for segment in bound.segments:
         for index, instruction in enumerate(segment):
-            if group := groups.get(instruction.kwargs.get("keys")):
-                segment[index] = with_arguments(instruction, group=group)
+            if isinstance(op := instruction.op, PagedOp):
+                segment[index] = dataclasses.replace(instruction, op=changed(op, group=groups[op.keys]))

@@ -2,19 +2,21 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvpass.errors import Unsupported
-from kvpass.kernels.plan import Instruction, Plan, Slot
+from kvpass.kernels import ops
+from kvpass.kernels.plan import Plan, Slot
 
 _CAUSE = "the model's positions are not just a rotation of its keys and queries"
 
 
 class Move(NamedTuple):
-    """Of keys to other positions, as the arguments of `store_kv` that make it."""
+    """Of keys to other positions, as the arguments of `StoreKV` that make it."""
 
     cos: Tensor
     sin: Tensor
@@ -23,7 +25,7 @@ class Move(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    """As `store_kv` applies it. `cos` and `sin` are where those begin in a row of the position table."""
+    """As `StoreKV` applies it. `cos` and `sin` are where those begin in a row of the position table."""
 
     cos: int
     sin: int
@@ -73,19 +75,19 @@ class Rotation(NamedTuple):
 def key_rotations(plan: Plan) -> list[Rotation | None]:
     """Each layer's, if it has one that can be undone."""
     starts = _table_columns(plan)
-    return [_rotation_of(i.kwargs, starts) for i in plan.instructions() if i.op == "store_kv"]
+    return [_rotation_of(op, starts) for op in plan.ops(ops.StoreKV)]
 
 
 def rotations_of(plan: Plan) -> Sequence[Rotation | None]:
     """The same. Raises Unsupported if positions reach a token in any other way."""
     starts = _table_columns(plan)
     for instruction in plan.instructions():
-        given = instruction.kwargs
-        if instruction.out not in starts and not {plan.positions, *starts}.isdisjoint(
-            _beside_rotation(instruction)
-        ):
+        op, read = instruction.op, instruction.inputs
+        if isinstance(op, ops.RotaryOp):
+            read = replace(instruction, op=ops.changed(op, cos=None, sin=None)).inputs
+        if instruction.out not in starts and not {plan.positions, *starts}.isdisjoint(read):
             raise Unsupported(_CAUSE)
-        if instruction.op == "store_kv" and "cos" in given and not _rotation_of(given, starts):
+        if isinstance(op, ops.StoreKV) and op.cos and not _rotation_of(op, starts):
             raise Unsupported(_CAUSE)
     return key_rotations(plan)
 
@@ -93,25 +95,19 @@ def rotations_of(plan: Plan) -> Sequence[Rotation | None]:
 def _table_columns(plan: Plan) -> dict[Slot, int]:
     """The values that are columns of the position table's rows, and where those begin."""
     starts: dict[Slot, int] = {}
-    table = plan.position_table and plan.position_table.slot
     for instruction in plan.instructions():
-        given = instruction.kwargs
-        if instruction.op == "embedding" and given["table"] == table:
+        if plan.reads_position_table(op := instruction.op):
             starts[instruction.out] = 0
-        elif instruction.op == "narrow" and given["x"] in starts:
-            starts[instruction.out] = starts[given["x"]] + given["start"]
+        elif isinstance(op, ops.Narrow) and op.x in starts:
+            starts[instruction.out] = starts[op.x] + op.start
     return starts
 
 
-def _rotation_of(given: dict[str, Any], starts: dict[Slot, int]) -> Rotation | None:
-    if given.get("cos") not in starts or given.get("sin") not in starts:
+def _rotation_of(op: ops.StoreKV, starts: dict[Slot, int]) -> Rotation | None:
+    first, second = tuple(op.first), tuple(op.second)
+    if op.cos not in starts or op.sin not in starts or not _partners(first, second):
         return None
-    first, second = tuple(given["first"]), tuple(given["second"])
-    return (
-        Rotation(starts[given["cos"]], starts[given["sin"]], first, second)
-        if _partners(first, second)
-        else None
-    )
+    return Rotation(starts[op.cos], starts[op.sin], first, second)
 
 
 @functools.cache
@@ -122,13 +118,3 @@ def _partners(first: tuple[int, ...], second: tuple[int, ...]) -> list[int]:
     if any(len(columns) != len(own) for columns, own in zip(alike, inputs, strict=True)):
         return []
     return [sum(columns) - j if len(columns) == 2 else j for j, columns in enumerate(alike)]
-
-
-def _beside_rotation(instruction: Instruction) -> list[Slot]:
-    if instruction.op not in ("store_kv", "attend"):
-        return instruction.inputs
-    return [
-        value
-        for name, value in instruction.kwargs.items()
-        if isinstance(value, Slot) and name not in ("cos", "sin")
-    ]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kvpass.kernels.interpreter import interpret, widen
+from kvpass.kernels.ops import Embedding, Product
 from kvpass.kernels.plan import Plan, Slot
 from kvpass.system.sizes import free_memory
 from kvpass.weights.packed_tensor import PackedTensor, Stored
@@ -39,8 +40,8 @@ def bind_weights(
     """Matrices stay where they are, unless the native kernels need or gain from a copy."""
     constants = constants or constants_of(plan, tensors, device)
 
-    groups = [i.factors for i in plan.instructions() if i.factors]
-    tables = {i.kwargs["table"] for i in plan.instructions() if i.op == "embedding"}
+    groups = [op.weights for op in plan.ops(Product)]
+    tables = {op.table for op in plan.ops(Embedding)}
     matrices = tables.union(*groups)
     read = {slot for instruction in plan.instructions() for slot in instruction.inputs if slot in constants}
     bound = {

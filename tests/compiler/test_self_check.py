@@ -9,7 +9,10 @@ import torch
 import kvpass
 from kvpass.compiler import compile as compiler
 from kvpass.compiler.self_check.check import SelfCheck
+from kvpass.kernels import ops
+from kvpass.kernels.interpreter import op_named
 from kvpass.kernels.plan import Instruction, Slot
+from kvpass.runtime.bound_plan import with_slots
 from kvpass.runtime.decoder import Decoder
 from kvpass.system import home
 
@@ -30,11 +33,11 @@ def changed(op, nth=0, **changes):
     """Each change is a new value for an argument, or a function of all the old ones."""
 
     def plant(plan):
-        target = [i for i in plan.instructions() if i.op == op][nth]
+        target = [i for i in plan.instructions() if i.op.name == op][nth]
         new = {
-            name: change(target.kwargs) if callable(change) else change for name, change in changes.items()
+            name: change(vars(target.op)) if callable(change) else change for name, change in changes.items()
         }
-        faulty = dataclasses.replace(target, kwargs=target.kwargs | new)
+        faulty = dataclasses.replace(target, op=ops.changed(target.op, **new))
         return dataclasses.replace(
             plan, segments=[[faulty if i is target else i for i in s] for s in plan.segments]
         )
@@ -50,8 +53,8 @@ def without_a_layer(plan):
 def with_positions_clamped(most):
     def plant(plan):
         first, *rest = plan.position_table.program
-        clamp = Instruction("aten.clamp.default", Slot(10_000), [plan.positions, 0, most], {})
-        program = [clamp, dataclasses.replace(first, args=[clamp.out, *first.args[1:]]), *rest]
+        clamp = Instruction(op_named("aten.clamp.default", [plan.positions, 0, most], {}), Slot(10_000))
+        program = [clamp, with_slots(first, {plan.positions: clamp.out}), *rest]
         return dataclasses.replace(
             plan, position_table=dataclasses.replace(plan.position_table, program=program)
         )

@@ -12,8 +12,8 @@ from transformers import DynamicCache, StaticCache
 
 import kvpass
 from kvpass.compiler import torch_compile as compile_backend
-from kvpass.kernels import reference
 from kvpass.kernels.cpu.program import CpuProgram
+from kvpass.kernels.ops.attention import masked_attention
 from kvpass.kernels.single_ops import SingleOps
 from kvpass.upstream.transformers_private import CACHE_ARGUMENT
 from kvpass.weights import graph_copies
@@ -27,7 +27,7 @@ def native_ops(monkeypatch):
     torch.compiler.reset()
     counts, add = Counter(), CpuProgram.add
     monkeypatch.setattr(
-        CpuProgram, "add", lambda self, op, *rest: counts.update([op]) or add(self, op, *rest)
+        CpuProgram, "add", lambda self, op, *rest: counts.update([op.name]) or add(self, op, *rest)
     )
     return counts
 
@@ -308,6 +308,4 @@ def test_masked_attention_matches_its_reference(backend, tokens, length, masking
     q, k, v = torch.randn(2, 4, tokens, 10), torch.randn(2, 2, length, 10), torch.randn(2, 2, length, 10)
     mask = {"bool": torch.rand(2, 1, tokens, length) < 0.6, "float": torch.randn(tokens, length)}.get(masking)
     arguments = q, k, v, mask, masking == "causal", None
-    torch.testing.assert_close(
-        SingleOps(backend).masked_attention(*arguments), reference.masked_attention(*arguments)
-    )
+    torch.testing.assert_close(SingleOps(backend).masked_attention(*arguments), masked_attention(*arguments))

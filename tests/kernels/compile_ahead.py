@@ -13,6 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from kvpass.kernels.ops import Op
 from kvpass.kernels.packed import PackedMatrix
 from kvpass.kernels.program import Columns, Pool
 from kvpass.kernels.sealed import SealedFormat
@@ -63,11 +64,11 @@ def attention(size, dtype, bits=0, **scoring):
 def cases():
     """Each op, the width of its result, and its arguments."""
     x, bf16, int4 = rows(WIDTH), torch.bfloat16, FORMATS["int4"][0]
-    yield "embedding", WIDTH, {"table": rows(WIDTH, bf16), "by_position": False}
+    yield "embedding", WIDTH, {"table": rows(WIDTH, bf16), "indices": "token_ids"}
     yield (
         "embedding",
         WIDTH,
-        {"table": product([64], bf16, FORMATS["int4"][1])["weights"][0], "by_position": False},
+        {"table": product([64], bf16, FORMATS["int4"][1])["weights"][0], "indices": "token_ids"},
     )
     yield "select_rows", WIDTH, {"x": x}
     yield "activate", WIDTH, {"x": x, "activation": "gelu"}
@@ -98,15 +99,12 @@ def compiled_kernels(target, op, width, arguments, tokens):
     program, bound = TritonProgram(torch.device("cpu"), True, target), []
 
     def operand(value):
-        if isinstance(value, list):
-            return list(map(operand, value))
-        if not isinstance(value, torch.Tensor | PackedMatrix):
-            return value
         program.bind(slot := len(bound), value)
         bound.append(value)
         return Pool(slot, value.shape[1:]) if len(value.shape) > 2 else Columns(slot, 0, value.shape[-1])
 
-    program.add(op, operand(rows(width)) if width else None, {k: operand(v) for k, v in arguments.items()})
+    out = operand(rows(width)) if width else None
+    program.add(Op.by_name[op](**arguments).map(torch.Tensor | PackedMatrix, operand), out)
     blocks = [*range(blocks_for(1024))]
     step = Step([0] * tokens, [*range(1024 - tokens, 1024)], [tokens], [blocks], [0], [blocks])
     return [launch.run(target, only_compile=True) for launch in program.prepare(0, 1, step).ops[0]]

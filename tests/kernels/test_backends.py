@@ -30,7 +30,7 @@ def test_a_wholly_native_step_is_one_call_into_the_executor(monkeypatch):
     )
     with torch.inference_mode():
         decoder(Step([5], [0], [1], [[0]], [0]))
-    assert calls == [sum(instruction.op != "narrow" for instruction in decoder.plan.instructions())]
+    assert calls == [sum(instruction.op.name != "narrow" for instruction in decoder.plan.instructions())]
 
 
 def test_layers_share_their_buffers():

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvpass
-from kvpass.kernels import reference, routing
+from kvpass.kernels import ops
 from kvpass.kernels.step import Step
 
 import tiny
@@ -60,7 +60,7 @@ def test_a_linear_of_any_shape_reads_only_its_own_values(
         [(torch.randn(n, inputs) / inputs**0.5).bfloat16() for n in outputs],
     )
     actual = linear(variant, fenced(x, gap), [fenced(weight, gap) for weight in weights], threads)
-    close(actual, reference.linear(as_seen(x, variant), weights))
+    close(actual, ops.Linear.compute(x=as_seen(x, variant), weights=weights))
 
 
 @on_variants
@@ -75,7 +75,7 @@ def test_a_linear_that_is_cut_up_gives_a_token_the_same_bits_in_any_step(
     x = torch.randn(tokens, inputs)
     weights = [(torch.randn(outputs, inputs) / inputs**0.5).bfloat16() for _ in range(1 + (op != "linear"))]
     whole = linear(variant, x, weights, op=op)
-    close(whole, getattr(reference, op)(as_seen(x, variant), weights))
+    close(whole, ops.Op.by_name[op].compute(x=as_seen(x, variant), weights=weights))
     for count, threads in [(1, 1), (3, 2), (16, 1), (40, 3), (65, 2)]:
         assert torch.equal(linear(variant, x[-count:], weights, threads, op), whole[-count:])
 
@@ -83,7 +83,7 @@ def test_a_linear_that_is_cut_up_gives_a_token_the_same_bits_in_any_step(
 @on_variants
 def test_rows_that_lie_a_large_power_of_two_apart_are_all_multiplied(variant):
     x, weight = torch.randn(3, 40), torch.randn(70, 8192).bfloat16()[:, :40]
-    close(linear(variant, x, [weight]), reference.linear(as_seen(x, variant), [weight]))
+    close(linear(variant, x, [weight]), ops.Linear.compute(x=as_seen(x, variant), weights=[weight]))
 
 
 @on_variants
@@ -91,7 +91,9 @@ def test_rows_that_lie_a_large_power_of_two_apart_are_all_multiplied(variant):
 def test_a_nan_spoils_only_its_own_token_or_row(variant, tokens):
     x, weight = torch.randn(tokens, 45), torch.randn(37, 45).bfloat16()
     x[[1, -1], 44] = weight[[2, -1], 0] = math.nan
-    assert torch.equal(linear(variant, x, [weight]).isnan(), reference.linear(x, [weight]).isnan())
+    assert torch.equal(
+        linear(variant, x, [weight]).isnan(), ops.Linear.compute(x=x, weights=[weight]).isnan()
+    )
 
 
 @on_variants
@@ -105,7 +107,7 @@ def test_experts_with_few_tokens_and_with_many_match_their_reference(variant):
     actual = run(
         variant, "expert_linear", 19, plain_step(240), 2, x=x, weights=weights, round_inputs=True, **given
     )
-    close(actual, routing.expert_linear(as_seen(x, variant), [stack], **given))
+    close(actual, ops.ExpertLinear.compute(x=as_seen(x, variant), weights=[stack], **given))
 
 
 @on_variants
@@ -130,7 +132,7 @@ def test_a_query_has_the_same_bits_beside_other_sequences_and_branches(variant, 
         run(variant, "seal_kv", 0, step, **pool)
     step, q, kv, _ = sequences.part([range(258, 275), range(69, 70)])
     together = attend(step, q, 1)
-    expected = reference.attend(q, **pool, step=step, **scoring)
+    expected = ops.Attend.compute(q=q, **pool, step=step, **scoring)
     assert (together - expected).norm() < 2**-8 * expected.norm()
 
     # The text's first three tokens, each of the later two after a rejected sibling.

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from kvpass.compiler.compile import compile_model
-from kvpass.kernels import reference
+from kvpass.kernels import ops
+from kvpass.kernels.ops.attention import read_kv
 from kvpass.kernels.step import BLOCK_SIZE, Step
 
 import tiny
@@ -25,7 +26,7 @@ def attention(variant, sequences, ranges, pool, step, **scoring):
     calls += [("attend", sequences.width, {"q": q, "scale": 0.2} | pool | scoring)]
     for op, width, arguments in calls:
         if variant == "reference":
-            result = getattr(reference, op)(**arguments, step=step)
+            result = ops.Op.by_name[op].compute(**arguments, step=step)
         else:
             result = run(variant, op, width, step, 3, **arguments)
     return result
@@ -34,9 +35,9 @@ def attention(variant, sequences, ranges, pool, step, **scoring):
 def filled(sequences, lengths, bits):
     pool = sequences.empty_pool(bits)
     step, _, kv, _ = sequences.part([range(length) for length in lengths])
-    reference.store_kv(**kv, keys=pool["keys"], values=pool["values"], step=step)
+    ops.StoreKV.compute(**kv, keys=pool["keys"], values=pool["values"], step=step)
     if bits:
-        reference.seal_kv(**pool, step=step)
+        ops.SealKV.compute(**pool, step=step)
     return pool
 
 
@@ -82,7 +83,7 @@ def test_any_block_can_stand_in_for_those_behind_the_window(variant, window, sta
 def test_reading_kv_gives_zeros_for_the_blocks_before_its_start():
     keys, values = torch.ones(2, 1, 4, BLOCK_SIZE), torch.ones(2, 1, BLOCK_SIZE, 4)
     keys[0] = values[0] = math.nan
-    for part in reference.read_kv(keys, values, [0, 1], 100, start=70):
+    for part in read_kv(keys, values, [0, 1], 100, start=70):
         assert not part[:, :BLOCK_SIZE].any() and part[:, BLOCK_SIZE:].eq(1).all()
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from kvpass.kernels import ops
 from kvpass.kernels.cpu.program import CpuProgram
 from kvpass.kernels.packed import Format, PackedMatrix
 from kvpass.kernels.program import Columns, Pool
@@ -30,12 +31,12 @@ def program():
 
 
 def assert_refused_and_still_usable(program, op, out, arguments, step, complaint):
-    program.add(op, out, arguments)
+    program.add(ops.Op.by_name[op](**arguments), out)
     with pytest.raises(ValueError, match=complaint):
         program.run(0, 1, Step(**STEP | step))
     result = torch.zeros(2, 8)
     program.bind(OUT.slot, result)
-    program.add("linear", OUT, {"x": X, "weights": [WEIGHT]})
+    program.add(ops.Linear(x=X, weights=[WEIGHT]), OUT)
     program.run(1, 2, Step(**STEP))
     assert (result == 8).all()
 
@@ -126,16 +127,16 @@ def test_bad_sealed_blocks_are_refused(program, op, change, tables, complaint):
 
 
 @pytest.mark.parametrize(
-    ("by_position", "step", "complaint"),
+    ("indices", "step", "complaint"),
     [
-        (False, {"token_ids": [0, 8]}, "vocabulary"),
-        (False, {"token_ids": [0, -1]}, "out of range"),
-        (True, {"positions": [0, 8]}, "position table"),
-        *((True, {"table_rows": rows}, "position table") for rows in ([0, 8], [0, -1], [0])),
+        ("token_ids", {"token_ids": [0, 8]}, "vocabulary"),
+        ("token_ids", {"token_ids": [0, -1]}, "out of range"),
+        ("table_rows", {"positions": [0, 8]}, "position table"),
+        *(("table_rows", {"table_rows": rows}, "position table") for rows in ([0, 8], [0, -1], [0])),
     ],
 )
-def test_a_look_up_past_its_table_is_refused(program, by_position, step, complaint):
-    arguments = {"table": WEIGHT, "by_position": by_position}
+def test_a_look_up_past_its_table_is_refused(program, indices, step, complaint):
+    arguments = {"table": WEIGHT, "indices": indices}
     assert_refused_and_still_usable(program, "embedding", OUT, arguments, step, complaint)
 
 
@@ -203,7 +204,7 @@ def test_an_order_that_is_out_of_range_stays_inside_the_rows(program):
     matrix.order[:] = torch.tensor([8, -1, 2**31 - 1, 40]).repeat(8)
     program.bind(WEIGHT.slot, matrix)
     program.bind(OUT.slot, padded)
-    program.add("linear", OUT, {"x": X, "weights": [WEIGHT]})
-    program.add("embedding", OUT, {"table": WEIGHT, "by_position": False})
+    program.add(ops.Linear(x=X, weights=[WEIGHT]), OUT)
+    program.add(ops.Embedding(table=WEIGHT, indices="token_ids"), OUT)
     program.run(0, 2, Step(**STEP))
     assert not padded[:, :8].any() and (padded[:, 8:] == 7).all()

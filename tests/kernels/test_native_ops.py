@@ -9,7 +9,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvpass.kernels import reference
+from kvpass.kernels import ops
+from kvpass.kernels.ops.rowwise import ACTIVATIONS, OPERATIONS
 from kvpass.kernels.packed import rotate
 from kvpass.kernels.step import BLOCK_SIZE, Step
 
@@ -40,7 +41,7 @@ def test_python_and_native_code_agree_on_the_block_size(variant):
     inputs=st.one_of(st.integers(1, 70), st.sampled_from([640, 1031, 2600])),
     outputs=st.lists(st.one_of(st.integers(1, 60), st.just(530)), min_size=1, max_size=3),
     dtype=DTYPES,
-    activation=st.sampled_from(list(reference.ACTIVATIONS)),
+    activation=st.sampled_from(list(ACTIVATIONS)),
     extras=st.booleans(),
     threads=st.integers(1, 3),
 )
@@ -54,7 +55,7 @@ def test_linear_matches_its_reference(
         arguments |= {"bias": torch.randn(sum(outputs)), "residual": torch.randn(tokens, sum(outputs))}
     close(
         run(variant, "linear", sum(outputs), plain_step(tokens), threads, **arguments),
-        reference.linear(**arguments),
+        ops.Linear.compute(**arguments),
     )
 
 
@@ -76,7 +77,7 @@ def test_gated_linear_matches_its_reference(variant, seed, tokens, inputs, outpu
     }
     close(
         run(variant, "gated_linear", outputs, plain_step(tokens), 2, **arguments),
-        reference.gated_linear(**arguments),
+        ops.GatedLinear.compute(**arguments),
     )
 
 
@@ -87,7 +88,7 @@ def test_a_linear_that_may_round_its_inputs_rounds_to_nearest_or_not_at_all(vari
     seen = x.bfloat16().float() if rounds_to_bf16(variant) else x
     close(
         run(variant, "linear", 37, plain_step(tokens), x=x, weights=weights, round_inputs=True),
-        reference.linear(seen, weights),
+        ops.Linear.compute(x=seen, weights=weights),
     )
 
 
@@ -126,15 +127,15 @@ def test_norm_matches_its_reference(variant, seed, size, groups, centred, affine
     arguments = {"x": torch.randn(5, size * groups) * 3 + 1, "size": size, "eps": 1e-2, "centred": centred}
     if affine:
         arguments |= {"weight": torch.randn(size), "bias": torch.randn(size)}
-    close(run(variant, "norm", size * groups, plain_step(5), 2, **arguments), reference.norm(**arguments))
+    close(run(variant, "norm", size * groups, plain_step(5), 2, **arguments), ops.Norm.compute(**arguments))
 
 
-@pytest.mark.parametrize("activation", reference.ACTIVATIONS)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations_are_accurate_near_and_far_and_keep_nan(variant, activation):
     far = torch.logspace(-20, 15, 200)
     x = torch.cat([torch.linspace(-100, 100, 20001), far, -far, torch.tensor([math.nan])])[None]
     actual = run(variant, "activate", x.shape[1], plain_step(1), x=x, activation=activation)
-    expected = reference.activate(x.double(), activation).float()
+    expected = ops.Activate.compute(x=x.double(), activation=activation).float()
     torch.testing.assert_close(actual, expected, rtol=1e-6, atol=5e-7, equal_nan=True)
 
 
@@ -145,12 +146,12 @@ def test_tanh_keeps_its_relative_accuracy_near_zero_as_soft_capping_needs(varian
     )
 
 
-@pytest.mark.parametrize("operation", reference.OPERATIONS)
+@pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize("rows", [(4, 4), (4, 1), (1, 4)])
 def test_arithmetic_matches_its_reference_exactly(variant, operation, rows):
     arguments = {"x": torch.randn(rows[0], 21), "y": torch.randn(rows[1], 21), "operation": operation}
     assert torch.equal(
-        run(variant, "arithmetic", 21, plain_step(4), **arguments), reference.arithmetic(**arguments)
+        run(variant, "arithmetic", 21, plain_step(4), **arguments), ops.Arithmetic.compute(**arguments)
     )
 
 
@@ -159,10 +160,10 @@ def test_gather_and_select_rows_match_their_references(variant):
         "sources": [torch.randn(4, 5), torch.randn(1, 2), torch.randn(4, 3)],
         "columns": [9, 0, 5, 5, 7, 4],
     }
-    assert torch.equal(run(variant, "gather", 6, plain_step(4), **arguments), reference.gather(**arguments))
+    assert torch.equal(run(variant, "gather", 6, plain_step(4), **arguments), ops.Gather.compute(**arguments))
     x, step = torch.randn(4, 19), plain_step(4, wanted=[3, 1])
     assert torch.equal(
-        run(variant, "select_rows", 19, step, on_wanted=True, x=x), reference.select_rows(x, step)
+        run(variant, "select_rows", 19, step, on_wanted=True, x=x), ops.SelectRows.compute(x=x, step=step)
     )
 
 
@@ -170,7 +171,7 @@ def test_gather_and_select_rows_match_their_references(variant):
 def test_every_16_bit_value_is_widened_exactly(variant, dtype):
     table = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(2, -1)
     step = Step([1, 0], [0, 0], [2], [[]], [])
-    actual = run(variant, "embedding", table.shape[1], step, table=table, by_position=False)
+    actual = run(variant, "embedding", table.shape[1], step, table=table, indices="token_ids")
     torch.testing.assert_close(actual, table.flip(0).float(), rtol=0, atol=0, equal_nan=True)
 
 
@@ -220,9 +221,9 @@ def test_paged_attention_matches_its_reference(
     actual = sequences.natively(variant, ranges, pool, threads, **scoring)
 
     step, q, kv, rotation = sequences.part(ranges)
-    reference.store_kv(**kv, **expected_pool, step=step, **rotation)
+    ops.StoreKV.compute(**kv, **expected_pool, step=step, **rotation)
     torch.testing.assert_close(pool, expected_pool, rtol=0, atol=0, equal_nan=True)
-    close(actual, reference.attend(q, **expected_pool, step=step, **rotation, **scoring))
+    close(actual, ops.Attend.compute(q=q, **expected_pool, step=step, **rotation, **scoring))
 
 
 @given(
@@ -244,10 +245,10 @@ def test_sealing_and_attention_over_sealed_blocks_match_their_references(
     ranges, pool = [range(length) for length in lengths], sequences.empty_pool(bits)
     actual = sequences.natively(variant, ranges, pool, threads, **scoring)
     step, q, _, rotation = sequences.part(ranges)
-    close(actual, reference.attend(q, **pool, step=step, **rotation, **scoring))
+    close(actual, ops.Attend.compute(q=q, **pool, step=step, **rotation, **scoring))
 
     expected = sequences.empty_pool(bits)["sealed"]
-    reference.seal_kv(**pool | {"sealed": expected}, step=step)
+    ops.SealKV.compute(**pool | {"sealed": expected}, step=step)
     # Where two steps round a channel equally well, either may be chosen.
     assert (pool["sealed"] != expected).float().mean() < 0.002
 
@@ -283,7 +284,7 @@ def test_attention_that_may_round_is_near_and_the_same_bits_in_any_step(variant,
     scoring = {"scale": sizes[0] ** -0.5, "window": window, "round_inputs": True}
     whole = sequences.natively(variant, [range(330)], pool := sequences.empty_pool(bits), **scoring)
     step, q, _, _ = sequences.part([range(330)])
-    expected = reference.attend(q, **pool, step=step, **scoring)
+    expected = ops.Attend.compute(q=q, **pool, step=step, **scoring)
     assert (whole - expected).norm() < 2**-8 * expected.norm()
     pool = sequences.empty_pool(bits)
     for threads, (start, end) in enumerate(pairwise([0, 1, 40, 255, 257, 329, 330])):
@@ -298,7 +299,7 @@ def test_a_bias_masks_keys_and_a_query_with_none_left_yields_zeros(variant):
     pool = sequences.empty_pool()
     actual = sequences.natively(variant, [range(300)], pool, scale=0.3, bias=bias)
     step, q, _, _ = sequences.part([range(300)])
-    close(actual, reference.attend(q, **pool, step=step, scale=0.3, bias=bias))
+    close(actual, ops.Attend.compute(q=q, **pool, step=step, scale=0.3, bias=bias))
     assert not actual[5].any()
 
 
@@ -329,7 +330,7 @@ def test_a_packed_linear_and_lookup_match_the_unpacked_matrix(variant, form):
 
         ids = [*torch.randint(rows, (tokens,)).tolist(), *range(rows)]
         step = Step(ids, [0] * len(ids), [len(ids)], [[]], [])
-        found = run(variant, "embedding", columns, step, 2, table=matrix, by_position=False)
+        found = run(variant, "embedding", columns, step, 2, table=matrix, indices="token_ids")
         torch.testing.assert_close(found, dense[ids], rtol=0, atol=1e-5 * dense.abs().max() * form.rotated)
 
 
@@ -350,7 +351,7 @@ def test_a_packed_linear_gives_a_token_the_same_bits_in_any_step(variant, seed, 
             run(variant, op, width, plain_step(end - start), x=x[start:end], **arguments), whole[start:end]
         )
     arguments["weights"] = [matrix.unpack(torch.arange(75)) for matrix in arguments["weights"]]
-    expected = getattr(reference, op)(x, **arguments)
+    expected = ops.Op.by_name[op].compute(x=x, **arguments)
     assert (whole - expected).norm() < 0.02 * expected.norm()
 
 

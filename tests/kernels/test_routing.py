@@ -6,7 +6,7 @@ import kvpass.kernels.cpu._native as native
 import pytest
 import torch
 
-from kvpass.kernels import routing
+from kvpass.kernels import ops
 
 from ops import OWN_FORMATS, WITH_ZERO_POINTS, close, plain_step, random_matrix, run
 
@@ -30,16 +30,16 @@ def test_ops_on_runs_match_their_references(variant, size, runs):
     x, count = torch.randn(9, size * runs) * 5, min(size, 3)
     x[1] = x[1].round().clamp(-1, 1)  # ties
     x[2, 1:size] = -math.inf
-    places = routing.top_places(x, size, count)
+    places = ops.TopPlaces.compute(x=x, size=size, count=count)
     for op, width, more in [
-        (routing.softmax, size * runs, {}),
-        (routing.sum_runs, runs, {}),
-        (routing.top_places, count * runs, {"count": count}),
-        (routing.take, count * runs, {"places": places}),
-        (routing.take, count * runs, {"places": places, "x": x[:1]}),
+        (ops.Softmax, size * runs, {}),
+        (ops.SumRuns, runs, {}),
+        (ops.TopPlaces, count * runs, {"count": count}),
+        (ops.Take, count * runs, {"places": places}),
+        (ops.Take, count * runs, {"places": places, "x": x[:1]}),
     ]:
         given = {"x": x, "size": size} | more
-        close(run(variant, op.__name__, width, plain_step(9), 2, **given), op(**given))
+        close(run(variant, op.name, width, plain_step(9), 2, **given), op.compute(**given))
 
 
 def test_a_nan_ranks_first_and_a_stray_place_is_never_read(variant):
@@ -52,7 +52,7 @@ def test_a_nan_ranks_first_and_a_stray_place_is_never_read(variant):
 
 def test_mix_matches_its_reference(variant):
     given = {"x": torch.randn(5, 3 * 37), "shares": torch.rand(5, 3)}
-    close(run(variant, "mix", 37, plain_step(5), 2, **given), routing.mix(**given))
+    close(run(variant, "mix", 37, plain_step(5), 2, **given), ops.Mix.compute(**given))
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_expert_linear_matches_its_reference(variant, tokens, dtype, gated, shar
     given = {"x": x, "chosen": choices(tokens, 3, 2), "experts": 3, "gated": gated}
     given |= {"bias": torch.randn(66), "activation": "silu"}
     actual = experts_natively(variant, stack.flatten(0, 1), 3, **given)
-    close(actual, routing.expert_linear(weights=[stack], **given))
+    close(actual, ops.ExpertLinear.compute(weights=[stack], **given))
 
 
 def test_only_the_chosen_experts_are_read_and_a_stray_choice_yields_zeros(variant):
@@ -93,7 +93,7 @@ def test_a_tokens_experts_give_the_same_bits_in_any_company(variant, form):
             experts_natively(variant, stack, x=x[rows], chosen=chosen[rows], **given), whole[rows]
         )
     dense = stack.float() if form is None else stack.unpack(torch.arange(3 * 44))
-    expected = routing.expert_linear(x, [dense.view(3, 44, 128)], chosen, **given)
+    expected = ops.ExpertLinear.compute(x=x, weights=[dense.view(3, 44, 128)], chosen=chosen, **given)
     assert (whole - expected).norm() < 0.02 * expected.norm()
 
 

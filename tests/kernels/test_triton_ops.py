@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from kvpass.errors import Unsupported
-from kvpass.kernels import reference
+from kvpass.kernels import ops
+from kvpass.kernels.ops.rowwise import ACTIVATIONS, OPERATIONS
 from kvpass.kernels.step import Step
 
 from ops import (
@@ -52,13 +53,13 @@ def test_linear_matches_its_reference(tokens, inputs, outputs, dtype, rounds):
             "activation": "gelu",
         }
     actual = run("triton", "linear", width, plain_step(tokens), x=x, round_inputs=rounds, **arguments)
-    close(actual, reference.linear(x.to(dtype).float() if rounds else x, **arguments))
+    close(actual, ops.Linear.compute(x=x.to(dtype).float() if rounds else x, **arguments))
 
 
 def test_a_transposed_matrix_is_read_where_it_lies():
     x, weights = torch.randn(5, 48).bfloat16(), [torch.randn(48, 32).bfloat16().T]
     actual = run("triton", "linear", 32, plain_step(5), x=x, weights=weights, round_inputs=True)
-    close(actual, reference.linear(x.float(), weights))
+    close(actual, ops.Linear.compute(x=x.float(), weights=weights))
 
 
 @pytest.mark.parametrize(("tokens", "inputs", "dtype"), [(1, 530, BF16), (6, 90, FP32), (67, 64, FP16)])
@@ -67,7 +68,7 @@ def test_gated_linear_matches_its_reference(tokens, inputs, dtype):
     x = torch.randn(tokens, inputs).to(dtype).float()
     arguments = {"x": x, "weights": weights, "bias": torch.randn(74), "activation": "silu"}
     actual = run("triton", "gated_linear", 37, plain_step(tokens), round_inputs=dtype != FP32, **arguments)
-    close(actual, reference.gated_linear(**arguments))
+    close(actual, ops.GatedLinear.compute(**arguments))
 
 
 @pytest.mark.parametrize("op", ["linear", "gated_linear"])
@@ -100,7 +101,7 @@ def test_a_packed_linear_and_lookup_match_the_unpacked_matrix(form):
     # Weights and inputs are both rounded to bf16.
     assert (product - x @ dense.T).norm() <= 2**-7 * (x @ dense.T).norm()
     step = Step([20, 3], [0, 0], [2], [[]], [])
-    found = run("triton", "embedding", columns, step, table=matrix, by_position=False)
+    found = run("triton", "embedding", columns, step, table=matrix, indices="token_ids")
     torch.testing.assert_close(found, dense[[20, 3]], rtol=0, atol=1e-5 * dense.abs().max() * form.rotated)
 
 
@@ -108,7 +109,9 @@ def test_a_packed_linear_and_lookup_match_the_unpacked_matrix(form):
 def test_the_matrices_of_one_product_may_differ_in_format(op):
     forms = [OWN_FORMATS[0], WITH_ZERO_POINTS] if op == "gated_linear" else [*OWN_FORMATS[:2], OWN_FORMATS[1]]
     x, weights = torch.randn(3, 100), [random_matrix(form, 20, 100) for form in forms]
-    expected = getattr(reference, op)(x, [matrix.unpack(torch.arange(20)) for matrix in weights])
+    expected = ops.Op.by_name[op].compute(
+        x=x, weights=[matrix.unpack(torch.arange(20)) for matrix in weights]
+    )
     actual = run("triton", op, expected.shape[1], plain_step(3), x=x, weights=weights)
     assert (actual - expected).norm() <= 2**-6 * expected.norm()
 
@@ -120,26 +123,26 @@ def test_norm_matches_its_reference(size, runs, centred):
     arguments = {"x": torch.randn(5, size * runs) * 3 + 1, "size": size, "eps": 1e-2, "centred": centred}
     if size > 1:
         arguments |= {"weight": torch.randn(size), "bias": torch.randn(size)}
-    close(run("triton", "norm", size * runs, plain_step(5), **arguments), reference.norm(**arguments))
+    close(run("triton", "norm", size * runs, plain_step(5), **arguments), ops.Norm.compute(**arguments))
 
 
-@pytest.mark.parametrize("activation", reference.ACTIVATIONS)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations_are_accurate_near_and_far_and_keep_nan(activation):
     far = torch.logspace(-20, 10, 200)
     x = torch.cat([torch.linspace(-100, 100, 2001), far, -far, torch.tensor([math.nan])])[None]
     actual = run("triton", "activate", x.shape[1], plain_step(1), x=x, activation=activation)
-    expected = reference.activate(x.double(), activation).float()
+    expected = ops.Activate.compute(x=x.double(), activation=activation).float()
     torch.testing.assert_close(
         actual, expected, rtol=1e-6, atol=5e-7 * (activation != "tanh"), equal_nan=True
     )
 
 
-@pytest.mark.parametrize("operation", reference.OPERATIONS)
+@pytest.mark.parametrize("operation", OPERATIONS)
 def test_arithmetic_matches_its_reference_exactly(operation):
     for rows in [(4, 4), (4, 1), (1, 4)]:
         arguments = {"x": torch.randn(rows[0], 21), "y": torch.randn(rows[1], 21), "operation": operation}
         actual = run("triton", "arithmetic", 21, plain_step(4), **arguments)
-        assert torch.equal(actual, reference.arithmetic(**arguments))
+        assert torch.equal(actual, ops.Arithmetic.compute(**arguments))
 
 
 def test_gather_select_rows_and_embedding_match_their_references():
@@ -147,11 +150,13 @@ def test_gather_select_rows_and_embedding_match_their_references():
         "sources": [torch.randn(4, 5), torch.randn(1, 2), torch.randn(4, 3)],
         "columns": [9, 0, 5, 5, 7, 4],
     }
-    assert torch.equal(run("triton", "gather", 6, plain_step(4), **arguments), reference.gather(**arguments))
+    assert torch.equal(
+        run("triton", "gather", 6, plain_step(4), **arguments), ops.Gather.compute(**arguments)
+    )
     x, step = torch.randn(4, 1100), Step([2, 2, 0, 3], [1, 0, 3, 3], [4], [[]], [3, 1])
     assert torch.equal(run("triton", "select_rows", 1100, step, on_wanted=True, x=x), x[[3, 1]])
-    for by_position, rows in ((False, step.token_ids), (True, step.positions)):
-        found = run("triton", "embedding", 1100, step, table=x.bfloat16(), by_position=by_position)
+    for indices, rows in (("token_ids", step.token_ids), ("table_rows", step.positions)):
+        found = run("triton", "embedding", 1100, step, table=x.bfloat16(), indices=indices)
         assert torch.equal(found, x.bfloat16().float()[rows])
 
 
@@ -173,9 +178,9 @@ def test_paged_attention_matches_its_reference(lengths, heads, sizes, dtype, rot
     actual = sequences.natively("triton", ranges, pool, **scoring)
 
     step, q, kv, rotation = sequences.part(ranges)
-    reference.store_kv(**kv, **expected_pool, step=step, **rotation)
+    ops.StoreKV.compute(**kv, **expected_pool, step=step, **rotation)
     torch.testing.assert_close(pool, expected_pool, rtol=0, atol=0, equal_nan=True)
-    near(actual, reference.attend(q, **expected_pool, step=step, **rotation, **scoring), dtype)
+    near(actual, ops.Attend.compute(q=q, **expected_pool, step=step, **rotation, **scoring), dtype)
 
 
 @pytest.mark.parametrize(
@@ -193,15 +198,15 @@ def test_sealing_and_attention_over_sealed_blocks_match_their_references(sizes, 
     sequences = Sequences([193, 3], 2, 1, *sizes, dtype, rotary=True)
     pool, scoring = sequences.empty_pool(bits), {"scale": sizes[0] ** -0.5}
     step, _, kv, rotation = sequences.part([range(190), range(1)])
-    reference.store_kv(**kv, keys=pool["keys"], values=pool["values"], step=step, **rotation)
-    reference.seal_kv(**pool, step=step)
+    ops.StoreKV.compute(**kv, keys=pool["keys"], values=pool["values"], step=step, **rotation)
+    ops.SealKV.compute(**pool, step=step)
     expected = pool["sealed"].clone()
 
     ranges = [range(190, 193), range(1, 3)]
     actual = sequences.natively("triton", ranges, pool, **scoring)
     step, q, _, rotation = sequences.part(ranges)
-    near(actual, reference.attend(q, **pool, step=step, **rotation, **scoring), dtype)
-    reference.seal_kv(**pool | {"sealed": expected}, step=step)
+    near(actual, ops.Attend.compute(q=q, **pool, step=step, **rotation, **scoring), dtype)
+    ops.SealKV.compute(**pool | {"sealed": expected}, step=step)
     # Where two steps round a channel equally well, either may be chosen.
     assert (pool["sealed"] != expected).float().mean() < 0.002
 
@@ -237,7 +242,7 @@ def test_a_draft_token_gets_the_bits_that_it_would_get_in_its_text(root):
         [0, 1, 1, 2, 2],
     )
     step, _, kv, _ = sequences.part([range(root)])
-    reference.store_kv(**kv, **pool, step=step)
+    ops.StoreKV.compute(**kv, **pool, step=step)
 
     def attention(nodes, positions, parents):
         step = Step(
@@ -259,15 +264,15 @@ def test_a_bias_masks_keys_and_a_query_with_none_left_yields_zeros():
     pool = sequences.empty_pool()
     actual = sequences.natively("triton", [range(70)], pool, scale=0.3, bias=bias)
     step, q, _, _ = sequences.part([range(70)])
-    close(actual, reference.attend(q, **pool, step=step, scale=0.3, bias=bias))
+    close(actual, ops.Attend.compute(q=q, **pool, step=step, scale=0.3, bias=bias))
     assert not actual[5].any()
 
 
 def test_no_index_or_shape_that_would_leave_a_tensor_reaches_a_kernel():
     x, pool = torch.randn(2, 8), Sequences([64], 1, 1, 8, 8, FP32, rotary=False).empty_pool()
     faults = [
-        ("embedding", 8, Step([2], [0], [1], [[]], []), {"table": x, "by_position": False}),
-        ("embedding", 8, Step([0], [-1], [1], [[]], []), {"table": x, "by_position": True}),
+        ("embedding", 8, Step([2], [0], [1], [[]], []), {"table": x, "indices": "token_ids"}),
+        ("embedding", 8, Step([0], [-1], [1], [[]], []), {"table": x, "indices": "table_rows"}),
         ("select_rows", 8, plain_step(2, wanted=[2]), {"x": x, "on_wanted": True}),
         ("activate", 8, plain_step(3), {"x": x, "activation": "relu"}),
         ("linear", 2, plain_step(2), {"x": x, "weights": [torch.randn(2, 9)]}),

@@ -6,7 +6,7 @@ import tiny
 
 
 def ops(segment):
-    return " ".join(instruction.op for instruction in segment if instruction.op != "narrow")
+    return " ".join(instruction.op.name for instruction in segment if instruction.op.name != "narrow")
 
 
 def test_a_llama_is_an_embedding_eight_ops_a_layer_and_a_head():

@@ -14,11 +14,11 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 from kvpass.compiler.capture import dry_products
 from kvpass.compiler.capture.recorder import Recorder
 from kvpass.errors import Unsupported
-from kvpass.kernels import routing
 from kvpass.kernels.interpreter import name_of
+from kvpass.kernels.ops import ExpertLinear
 from kvpass.kernels.step import BLOCK_SIZE, Step
 from kvpass.passes import pipeline
-from kvpass.passes.captured_attention import causal_attention
+from kvpass.passes.captured_ops import CausalAttention
 from kvpass.passes.graph import Depends, evaluate, is_constant, val
 
 TOKENS, WIDTH = 7, 8
@@ -46,7 +46,7 @@ class Case:
                 "kv_dtype": torch.float32,
                 "cache_index": 0,
             }
-            return recorder.call_opaque(causal_attention, q=q, k=k, v=v, kv_heads=2, **settings)
+            return recorder.call_opaque(CausalAttention(q=q, k=k, v=v, kv_heads=2, **settings))
 
         # With real products, so that the run gives the expected values too.
         with recorder.recording(), mock.patch.dict(dry_products.PRODUCTS, clear=True):
@@ -128,7 +128,7 @@ def test_a_routers_ops_are_recognized_and_its_places_stay_floats():
 def test_an_experts_gate_is_fused_only_if_it_is_the_first_half(halves, after):
     def experts(x, *_):
         given = {"weights": [A.view(2, 4, 8)], "chosen": torch.ones(TOKENS, 2), "experts": 2}
-        y = _get_current_dispatch_mode().call_opaque(routing.expert_linear, x=x[0], **given)
+        y = _get_current_dispatch_mode().call_opaque(ExpertLinear(x=x[0], **given))
         gate, up = halves(y.unflatten(1, (2, 4)))
         return F.silu(gate) * up
 

@@ -16,7 +16,7 @@ from kvpass.compiler.capture.experts import record_experts
 from kvpass.compiler.capture.masks import MaskFunction, window_of
 from kvpass.compiler.capture.recorder import Recorder
 from kvpass.errors import Unsupported
-from kvpass.passes.captured_attention import causal_attention
+from kvpass.passes.captured_ops import CausalAttention
 
 IMPLEMENTATION = "kvpass_capture"
 # Arguments that reach attention without bearing on its result. The mask alone decides the window.
@@ -91,8 +91,7 @@ def _attention(
 
     layer = getattr(module, "layer_idx", None)
     q, k, v = (x.transpose(1, 2).flatten(2) for x in (query, key, value))
-    out = _capture.get().recorder.call_opaque(
-        causal_attention,
+    op = CausalAttention(
         q=q,
         k=k,
         v=v,
@@ -104,7 +103,7 @@ def _attention(
         kv_dtype=torch.promote_types(key.dtype, value.dtype),
         cache_index=layer if isinstance(layer, int) else None,
     )
-    return out.unflatten(2, (query.shape[1], -1)), None
+    return _capture.get().recorder.call_opaque(op).unflatten(2, (query.shape[1], -1)), None
 
 
 def _window(tensor: Tensor | None, device: torch.device) -> int:

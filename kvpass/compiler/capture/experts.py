@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvpass.compiler.capture.recorder import Recorder
 from kvpass.errors import Unsupported
-from kvpass.kernels import routing
+from kvpass.kernels.ops import ExpertLinear, Mix
 from kvpass.upstream.transformers_private import after_expert_matrices, between_expert_matrices, expert_stacks
 
 
@@ -25,14 +25,13 @@ def record_experts(
     product = functools.partial(_product, recorder, module, top_k_index.float())
     middle = between_expert_matrices(module, product(first, hidden_states))
     results = after_expert_matrices(module, product(second, middle.flatten(1)), top_k_index)
-    mixed = recorder.call_opaque(routing.mix, x=results.flatten(1), shares=top_k_weights)
+    mixed = recorder.call_opaque(Mix(x=results.flatten(1), shares=top_k_weights))
     return mixed.to(hidden_states.dtype)
 
 
 def _product(recorder: Recorder, module: Any, chosen: Tensor, name: str, x: Tensor) -> Tensor:
     stack = getattr(module, name)
-    out = recorder.call_opaque(
-        routing.expert_linear,
+    op = ExpertLinear(
         x=x,
         weights=[stack.mT if module.is_transposed else stack],
         chosen=chosen,
@@ -40,4 +39,4 @@ def _product(recorder: Recorder, module: Any, chosen: Tensor, name: str, x: Tens
         bias=getattr(module, f"{name}_bias").flatten() if module.has_bias else None,
         round_inputs=stack.dtype != torch.float32,
     )
-    return out.unflatten(1, (chosen.shape[1], -1))  # [tokens, choices, outputs]
+    return recorder.call_opaque(op).unflatten(1, (chosen.shape[1], -1))  # [tokens, choices, outputs]

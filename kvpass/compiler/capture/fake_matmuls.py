@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from kvpass.kernels import routing
-from kvpass.passes.captured_attention import causal_attention
+from kvpass.kernels.ops import ExpertLinear
+from kvpass.passes.captured_ops import CausalAttention
 from kvpass.passes.graph import aten
 from kvpass.upstream.torch_private import GROUPED_MM
 
@@ -21,8 +21,8 @@ MATMULS: dict[Any, _Rule] = {
     aten.linear.default: lambda x, weight, *_: (x, len(weight)),
     aten.scaled_dot_product_attention.default: lambda q, _, v, *__, **___: (q, v.shape[-1]),
     GROUPED_MM: lambda x, stack, *_, **__: (x, stack.shape[-1]),
-    causal_attention: lambda q, k, v, **_: (q, q.shape[-1] * v.shape[-1] // k.shape[-1]),
-    routing.expert_linear: lambda x, weights, chosen, **_: (x, chosen.shape[1] * weights[0].shape[1]),
+    CausalAttention: lambda q, **rest: (q, CausalAttention(q=q, **rest).out_width()),
+    ExpertLinear: lambda x, **rest: (x, ExpertLinear(x=x, **rest).out_width()),
 }
 
 

@@ -23,6 +23,7 @@ from kvpass.compiler.capture.tape import ByTensor, Tape, Value, depends_of, shap
 from kvpass.compiler.capture.views import View, is_clamped
 from kvpass.errors import Unsupported
 from kvpass.kernels import constants
+from kvpass.kernels.ops import Op
 from kvpass.passes.graph import Depends, aten
 from kvpass.upstream.torch_private import OpOverload, TorchDispatchMode, is_composite, mutates
 from kvpass.weights.packed_tensor import place_of
@@ -74,10 +75,10 @@ class Recorder(TorchDispatchMode):
         if self._tokens and is_varying and is_clamped(tensor.shape, index, self._tokens):
             raise Unsupported("the model picks tokens by their place in the input")
 
-    def call_opaque(self, op: Callable[..., Tensor], **kwargs: Any) -> Tensor:
+    def call_opaque(self, op: Op) -> Tensor:
         """Runs `op`, and records it as one node."""
         with self.paused():
-            return self._record(op, op, (), kwargs)
+            return self._record(type(op), type(op), (), vars(op))
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -104,6 +105,7 @@ class Recorder(TorchDispatchMode):
         # The model's Python code may branch on any value but those that follow from the tokens.
         is_fake = op in MATMULS and depends_of((*inputs, *named.values())) == Depends.TOKENS
         result = fake_result(op, args, kwargs) if is_fake else op(*args, **kwargs)
+        result = result.reference() if isinstance(result, Op) else result
         if op is aten.copy_.default and args[0].dtype == args[1].dtype:
             target, inputs, named = aten.expand.default, (inputs[1], list(result.shape)), {}
         value = self._tape.add(map_aggregate(result, shape_of), target, *inputs, **named)

@@ -15,8 +15,7 @@ from kvpass.compiler.capture.attention import IMPLEMENTATION, capturing
 from kvpass.compiler.capture.recorder import Recorder
 from kvpass.compiler.capture.tape import Tape
 from kvpass.errors import Unsupported
-from kvpass.passes.captured_attention import causal_attention
-from kvpass.passes.captured_embeddings import embedded
+from kvpass.passes.captured_ops import CausalAttention, Embedded
 from kvpass.passes.graph import Depends
 from kvpass.upstream.transformers_private import (
     attention_implementation,
@@ -69,28 +68,29 @@ def _own_source() -> str:
     return state.hexdigest()
 
 
-def attention_layers(tape: Tape) -> list[dict[str, Any]]:
-    """The arguments of each."""
-    return [value.kwargs for value in tape.values if value.target is causal_attention]
+def attention_layers(tape: Tape) -> list[CausalAttention]:
+    return [CausalAttention(**value.kwargs) for value in tape.values if value.target is CausalAttention]
 
 
 def _mark_embeddings(model: PreTrainedModel, recorder: Recorder, tokens: int) -> None:
     def mark(_: nn.Module, __: Any, output: Any) -> Tensor | None:
         is_of_tokens = isinstance(output, Tensor) and output.shape[:-1] == (1, tokens)
-        return recorder.call_opaque(embedded, x=output) if is_of_tokens else None
+        return recorder.call_opaque(Embedded(x=output)) if is_of_tokens else None
 
     with contextlib.suppress(NotImplementedError):
         model.get_input_embeddings().register_forward_hook(mark)
 
 
-def _check_layers(model: PreTrainedModel, layers: list[dict[str, Any]]) -> None:
+def _check_layers(model: PreTrainedModel, layers: list[CausalAttention]) -> None:
     if not layers:
         raise Unsupported("its attention does not go through transformers' AttentionInterface")
     # The trace ran without a cache, and a sliding cache forgets keys whatever the mask says.
     cached = DynamicCache(config=model.config.get_text_config(decoder=True)).layers
-    kept = {index: getattr(layer, "sliding_window", None) for index, layer in enumerate(cached)}
+    kept: dict[int | None, Any] = {
+        index: getattr(layer, "sliding_window", None) for index, layer in enumerate(cached)
+    }
     for layer in layers:
-        if (limit := kept.get(layer["cache_index"])) and not 0 < layer["window"] <= limit:
+        if (limit := kept.get(layer.cache_index)) and not 0 < layer.window <= limit:
             raise Unsupported("its cache keeps fewer keys than its attention mask shows")
 
 

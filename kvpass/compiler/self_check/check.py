@@ -17,6 +17,7 @@ from kvpass.compiler.self_check.patches import check_patches
 from kvpass.compiler.self_check.plan_on_torch import run_plan
 from kvpass.compiler.self_check.upcast import UpcastMode
 from kvpass.errors import Unsupported
+from kvpass.kernels.ops import Attend, ExpertLinear
 from kvpass.kernels.plan import Plan
 from kvpass.kernels.plan_text import to_text
 from kvpass.kernels.step import BLOCK_SIZE, Step
@@ -93,7 +94,7 @@ class SelfCheck:
         parameters = list(self._model.parameters())
         tolerance = max(_KERNEL_TOLERANCE[parameter.dtype] for parameter in parameters)
         tolerance = max(tolerance, _KERNEL_TOLERANCE_IF_PACKED * any(map(format_of, parameters)))
-        is_routed = any(i.op == "expert_linear" for i in self._decoder.plan.instructions())
+        is_routed = self._decoder.plan.ops(ExpertLinear)
         for shift in range(_TEXTS_IF_ROUTED if is_routed else 1):
             tokens = [(token + shift) % self._decoder.vocabulary for token in self._short.tokens]
             text = self._short._replace(tokens=tokens)
@@ -129,8 +130,8 @@ def _spread(count: int) -> list[int]:
 
 def _check_windows(plan: Plan, tape: Tape) -> None:
     """Against the model's masks, as no text of a check's length could show a long one."""
-    expected = [layer["window"] for layer in attention_layers(tape)]
-    windows = [i.kwargs.get("window", 0) for i in plan.instructions() if i.op == "attend"]
+    expected = [layer.window for layer in attention_layers(tape)]
+    windows = [op.window for op in plan.ops(Attend)]
     if windows != expected or windows != [layer.window for layer in plan.layers]:
         raise Unsupported("the compiled model's attention differs from the original's in the self-check")
 

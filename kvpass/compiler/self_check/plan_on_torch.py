@@ -7,8 +7,8 @@ from torch import Tensor
 
 from kvpass.compiler.self_check.original import Outputs, Text
 from kvpass.kernels.interpreter import interpret
+from kvpass.kernels.ops.attention import read_kv
 from kvpass.kernels.plan import Plan
-from kvpass.kernels.reference import read_kv
 from kvpass.kernels.step import Step, blocks_for
 from kvpass.runtime.position_table import past_the_switch
 from kvpass.weights.binding import constants_of
@@ -31,7 +31,7 @@ def run_plan(
     activations = {instruction.out for instruction in plan.instructions()}
     for instruction in plan.instructions():
         # A table that reached as far as these positions would be large.
-        if table and plan.reads_position_table(instruction):
+        if table and plan.reads_position_table(instruction.op):
             values[instruction.out] = values[table.rows][:count]
         else:
             interpret([instruction], values, device)

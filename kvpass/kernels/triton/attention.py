@@ -6,13 +6,14 @@ where a step has few queries and each span gets a program, by a second kernel.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvpass.kernels import ops
 from kvpass.kernels.triton import step_layout
 from kvpass.kernels.triton.activations import tanh
 from kvpass.kernels.triton.launch import Launch, Rows, Site, require, tiles_of
@@ -264,39 +265,26 @@ def _merge_spans(
     store(results[:, None] + columns, _result(total), columns < H.value_size)
 
 
-def attend(
-    site: Site,
-    out: Tensor,
-    q: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    scale: float,
-    window: int = 0,
-    softcap: float = 0.0,
-    bias: Tensor | None = None,
-    sealed: Tensor | None = None,
-    bits: int = 0,
-    round_inputs: bool = False,  # it multiplies in the KV's dtype either way
-    group: int = 0,
-    **rotation: Any,
-) -> list[Launch]:
-    pools, heads = pools_of(keys, values, sealed, bits)
+def attend(site: Site, op: ops.Attend, out: Tensor) -> list[Launch]:
+    """It multiplies in the KV's dtype, whatever `round_inputs` says."""
+    q, keys, bias, window = op.q, op.keys, op.bias, op.window
+    pools, heads = pools_of(op)
     per_kv_head = q.shape[1] // (heads.kv_heads * heads.key_size)
     require(per_kv_head > 0 and window >= 0, "attention has no queries, or a negative window")
     count, shape, step = per_kv_head * heads.kv_heads, site.shape, site.step
     results, queries = site.operand(out, count * heads.value_size), site.operand(q, count * heads.key_size)
     operands = (
         pools,
-        rotary_of(site, heads.key_size, **rotation),
+        rotary_of(site, op, heads.key_size),
         None if bias is None else site.operand(bias, bias.shape[1]),
     )
 
     block_bytes = (heads.key_lanes + heads.value_lanes) * BLOCK.value * keys.element_size()
     is_small = keys.dtype != torch.float32 and heads.value_lanes <= 128
     scoring = _Scoring(
-        per_kv_head, 64 if is_small else 16, float(scale), min(window, 1 << 30), float(softcap)
+        per_kv_head, 64 if is_small else 16, float(op.scale), min(window, 1 << 30), float(op.softcap)
     )
-    stages = 1 if sealed is not None else max(1, min(3, site.target.shared_bytes // block_bytes - 2))
+    stages = 1 if op.sealed is not None else max(1, min(3, site.target.shared_bytes // block_bytes - 2))
     warps = 8 if keys.dtype == torch.float32 else 4
 
     parts = tiles_of(shape.tile_rows * per_kv_head, scoring.queries)
@@ -308,7 +296,7 @@ def attend(
         *operands,
         partials,
         step.positions,
-        step.tiles[group],
+        step.tiles[op.group],
         step.tables,
         parts,
         shape.spans,

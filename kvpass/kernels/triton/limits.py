@@ -3,8 +3,8 @@
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
+from kvpass.kernels import ops
 from kvpass.kernels.step import BLOCK_SIZE, Step
 
 
@@ -19,24 +19,23 @@ class Limits:
     sealed_blocks: dict[int, int] = field(default_factory=dict)
 
     @staticmethod
-    def of(instructions: Iterable[dict[str, Any]]) -> "Limits":
-        """From each instruction's arguments, as tensors."""
+    def of(program: Iterable[ops.Op]) -> "Limits":
+        """From ops whose operands are tensors."""
         limits = Limits()
-        for given in instructions:
-            if "table" in given and given["by_position"]:
-                limits.table_row = min(limits.table_row, len(given["table"]))
-            elif "table" in given:
-                limits.token_id = min(limits.token_id, len(given["table"]))
-            if "q" in given and given.get("bias") is not None:
-                limits.position = min(limits.position, given["bias"].shape[1])
-            group = given.get("group", 0)
-            if "keys" in given:
+        for op in program:
+            if isinstance(op, ops.Embedding) and op.indices == "table_rows":
+                limits.table_row = min(limits.table_row, len(op.table))
+            elif isinstance(op, ops.Embedding):
+                limits.token_id = min(limits.token_id, len(op.table))
+            if isinstance(op, ops.Attend) and op.bias is not None:
+                limits.position = min(limits.position, op.bias.shape[1])
+            if isinstance(op, ops.PagedOp):
                 # A slot's number must fit in 32 bits.
-                most = limits.blocks.get(group, (1 << 31) // BLOCK_SIZE)
-                limits.blocks[group] = min(most, len(given["keys"]), len(given["values"]))
-            if given.get("sealed") is not None:
-                most = limits.sealed_blocks.get(group, sys.maxsize)
-                limits.sealed_blocks[group] = min(most, len(given["sealed"]))
+                most = limits.blocks.get(op.group, (1 << 31) // BLOCK_SIZE)
+                limits.blocks[op.group] = min(most, len(op.keys), len(op.values))
+                if op.sealed is not None:
+                    most = limits.sealed_blocks.get(op.group, sys.maxsize)
+                    limits.sealed_blocks[op.group] = min(most, len(op.sealed))
         return limits
 
     def check(self, step: Step) -> None:

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvpass.kernels import ops
 from kvpass.kernels.packed import PackedMatrix
 from kvpass.kernels.triton.activations import activated
 from kvpass.kernels.triton.launch import Launch, Rows, Site, require, tiles_of
@@ -203,28 +204,21 @@ class _Operands(NamedTuple):
         return data.dtype, row_stride, column_stride, x.dtype, x_stride, self.packing
 
 
-def linear(
-    site: Site,
-    out: Tensor,
-    x: Tensor,
-    weights: Sequence[Tensor | PackedMatrix],
-    bias: Tensor | None = None,
-    activation: str = "identity",
-    residual: Tensor | None = None,
-    round_inputs: bool = False,
-    gated: bool = False,
-) -> list[Launch]:
+def linear(site: Site, op: ops.Linear, out: Tensor) -> list[Launch]:
+    x, weights, gated = op.x, op.weights, op.gated
     outputs = sum(map(len, weights))
     require(not gated or (len(weights) == 2 and len(weights[0]) == len(weights[1])), "gate and up differ")
-    width = outputs // 2 if gated else outputs
-    ends = site.operand(out, width), site.optional(bias, outputs, 1), site.optional(residual, width)
+    width = op.out_width()
+    ends = site.operand(out, width), site.optional(op.bias, outputs, 1), site.optional(op.residual, width)
     matrices, launches = with_inputs(site, x, weights)
     parts = count_parts(outputs, x.shape[1])
 
     def launch(own: list[_Operands], up: _Operands | None) -> Launch:
         both = [own[0], up] if up else [own[0]]
         is_packed = any(matrix.packing for matrix in both)
-        dtype = torch.bfloat16 if is_packed else own[0].factor.data.dtype if round_inputs else torch.float32
+        dtype = (
+            torch.bfloat16 if is_packed else own[0].factor.data.dtype if op.round_inputs else torch.float32
+        )
         tiling = choose_tiling(
             site,
             outputs=width,
@@ -241,16 +235,12 @@ def linear(
         factors = tuple(m.factor._replace(first_tile=start) for m, start in zip(own, starts, strict=False))
         grid = tiles_of(site.rows, tiling.tokens), starts[-1]
         operands = ends[0], factors, up and up.factor, *ends[1:], site.rows
-        constants = activation, tiling, own[0].packing, up and up.packing
+        constants = op.activation, tiling, own[0].packing, up and up.packing
         return Launch(_linear, grid, *operands, *constants, num_warps=tiling.warps, num_stages=tiling.stages)
 
     if gated:
         return [*launches, launch(matrices[:1], matrices[1])]
     return launches + [launch(list(own), None) for _, own in itertools.groupby(matrices, lambda m: m.kind)]
-
-
-def gated_linear(site: Site, **arguments: Any) -> list[Launch]:
-    return linear(site, **arguments, gated=True)
 
 
 def with_inputs(

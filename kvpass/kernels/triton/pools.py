@@ -1,9 +1,8 @@
 """A layer's KV as kernels take it, and the op that rotates keys and writes them and the values."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -11,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvpass.errors import Unsupported
-from kvpass.kernels import step
+from kvpass.kernels import ops, step
 from kvpass.kernels.program import WIDEST_HEAD
 from kvpass.kernels.sealed import BITS, SealedFormat
 from kvpass.kernels.triton.launch import Launch, Rows, Site, power_of_two, require, tiles_of
@@ -54,10 +53,9 @@ class Rotary(NamedTuple):
     second: Tensor
 
 
-def pools_of(
-    keys: Tensor, values: Tensor, sealed: Tensor | None = None, bits: int = 0
-) -> tuple[Pools, Heads]:
-    kv_heads, key_size, value_size = *keys.shape[1:3], values.shape[3]
+def pools_of(op: ops.PagedOp) -> tuple[Pools, Heads]:
+    keys, values, sealed, bits = op.keys, op.values, op.sealed, op.bits
+    kv_heads, key_size, value_size = keys.shape[1], keys.shape[2], values.shape[3]
     if (widest := max(key_size, value_size)) > WIDEST_HEAD:
         raise Unsupported(f"its heads are {widest} wide, and the Triton kernels take {WIDEST_HEAD}")
     require(
@@ -87,22 +85,15 @@ def pools_of(
     return Pools(*blocks), Heads(*sizes)  # type: ignore[arg-type]
 
 
-def rotary_of(
-    site: Site,
-    size: int,
-    cos: Tensor | None = None,
-    sin: Tensor | None = None,
-    first: Sequence[int] = (),
-    second: Sequence[int] = (),
-) -> Rotary | None:
-    if cos is None or sin is None:
+def rotary_of(site: Site, op: ops.RotaryOp, size: int) -> Rotary | None:
+    if op.cos is None or op.sin is None:
         return None
-    for order in (first, second):
+    for order in (orders := (op.first, op.second)):
         require(
             len(order) == size and 0 <= min(order) <= max(order) < size, "a rotation reads outside its head"
         )
     return Rotary(
-        site.operand(cos, size), site.operand(sin, size), *map(site.workspace.indices, (first, second))
+        site.operand(op.cos, size), site.operand(op.sin, size), *map(site.workspace.indices, orders)
     )
 
 
@@ -167,17 +158,11 @@ def _store_kv(
     store(values_of(pools, block, head, H) + slot * H.value_size + lanes, values, is_value)
 
 
-def store_kv(
-    site: Site, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, group: int = 0, **rotation: Any
-) -> list[Launch]:
-    pools, heads = pools_of(keys, values)
-    rotary = rotary_of(site, heads.key_size, **rotation)
-    operands = (
-        site.operand(k, heads.kv_heads * heads.key_size),
-        site.operand(v, heads.kv_heads * heads.value_size),
-    )
+def store_kv(site: Site, op: ops.StoreKV, _: None) -> list[Launch]:
+    pools, heads = pools_of(op)
+    k = site.operand(op.k, heads.kv_heads * heads.key_size)
+    v = site.operand(op.v, heads.kv_heads * heads.value_size)
+    rotary, slots = rotary_of(site, op, heads.key_size), site.step.slots[op.group]
     tokens = 16 if site.rows > 4 else 4
     grid = tiles_of(site.rows, tokens), heads.kv_heads
-    return [
-        Launch(_store_kv, grid, *operands, pools, rotary, site.step.slots[group], site.rows, tokens, heads)
-    ]
+    return [Launch(_store_kv, grid, k, v, pools, rotary, slots, site.rows, tokens, heads)]

@@ -1,4 +1,4 @@
-"""Turns calls of the op set into kernel launches, and runs them with no wait for the device."""
+"""Turns ops into kernel launches, and runs them with no wait for the device."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
+from kvpass.kernels import ops
 from kvpass.kernels.packed import PackedMatrix
 from kvpass.kernels.program import Columns, Pool, Program, as_matrix
 from kvpass.kernels.step import Step
@@ -18,35 +19,33 @@ from kvpass.kernels.triton.replay import Replay
 from kvpass.kernels.triton.step_layout import Sections, Shape, bucket, lay_out
 from kvpass.kernels.triton.target import Target, target_of
 
-_OPS: dict[str, Callable[..., list[Launch]]] = {
-    op.__name__: op
-    for op in (
-        rowwise.embedding,
-        linear.linear,
-        linear.gated_linear,
-        expert_linear.expert_linear,
-        routing.mix,
-        routing.softmax,
-        routing.sum_runs,
-        routing.top_places,
-        routing.take,
-        rowwise.norm,
-        rowwise.activate,
-        rowwise.arithmetic,
-        rowwise.gather,
-        rowwise.select_rows,
-        pools.store_kv,
-        sealing.seal_kv,
-        attention.attend,
-    )
+# Each is given the launch's context, the op with tensors for its operands, and the tensor for its result.
+_KERNELS: dict[type[ops.Op], Callable[..., list[Launch]]] = {
+    ops.Embedding: rowwise.embedding,
+    ops.Linear: linear.linear,
+    ops.GatedLinear: linear.linear,
+    ops.ExpertLinear: expert_linear.expert_linear,
+    ops.Mix: routing.mix,
+    ops.Softmax: routing.softmax,
+    ops.SumRuns: routing.sum_runs,
+    ops.TopPlaces: routing.top_places,
+    ops.Take: routing.take,
+    ops.Norm: rowwise.norm,
+    ops.Activate: rowwise.activate,
+    ops.Arithmetic: rowwise.arithmetic,
+    ops.Gather: rowwise.gather,
+    ops.SelectRows: rowwise.select_rows,
+    ops.StoreKV: pools.store_kv,
+    ops.SealKV: sealing.seal_kv,
+    ops.Attend: attention.attend,
 }
 _MOST_SHAPES = 128  # of one range, whose graphs are kept
 _FIRST_NUMBERS = 1 << 14
 
 
 class _Instruction(NamedTuple):
-    op: str
-    arguments: dict[str, Any]
+    op: ops.Op
+    out: ops.Operand | None
     on_wanted: bool
 
 
@@ -59,6 +58,7 @@ class _Range(NamedTuple):
 
 
 class TritonProgram(Program):
+    kernels = _KERNELS
     takes_narrow_activations = True
 
     def __init__(self, device: torch.device, repeats: bool, target: Target | None = None) -> None:
@@ -80,10 +80,8 @@ class TritonProgram(Program):
         self._ranges.clear()
         self._bound[slot] = tensor.detach() if isinstance(tensor, Tensor) else tensor
 
-    def add(self, op: str, out: Columns | None, arguments: dict[str, Any], on_wanted: bool = False) -> None:
-        self._instructions.append(
-            _Instruction(op, arguments | ({} if out is None else {"out": out}), on_wanted)
-        )
+    def add(self, op: ops.Op, out: Columns | None, on_wanted: bool = False) -> None:
+        self._instructions.append(_Instruction(op, out, on_wanted))
         self.length += 1
 
     def run(self, first: int, last: int, step: Step, timed: bool = False) -> list[float]:
@@ -135,21 +133,13 @@ class TritonProgram(Program):
 
     def _resolve(self, first: int, last: int) -> _Range:
         instructions = [
-            instruction._replace(
-                arguments={name: self._tensor(v) for name, v in instruction.arguments.items()}
-            )
-            for instruction in self._instructions[first:last]
+            _Instruction(op.map((Columns, Pool), self._tensor), out and self._tensor(out), on_wanted)
+            for op, out, on_wanted in self._instructions[first:last]
         ]
-        known = self._ranges[first, last] = _Range(
-            instructions, Limits.of(i.arguments for i in instructions), {}
-        )
+        known = self._ranges[first, last] = _Range(instructions, Limits.of(i.op for i in instructions), {})
         return known
 
-    def _tensor(self, argument: Any) -> Any:
-        if isinstance(argument, list):
-            return list(map(self._tensor, argument))
-        if not isinstance(argument, Columns | Pool):
-            return argument
+    def _tensor(self, argument: Columns | Pool) -> Any:
         bound = self._bound[argument.slot]
         if isinstance(argument, Pool):
             require(bound.shape[1:] == tuple(argument.block_shape), "a pool has blocks of another shape")
@@ -161,8 +151,8 @@ class TritonProgram(Program):
     def _launches(self, known: _Range, shape: Shape) -> Replay:
         sections = Sections.of(self._numbers, shape)
         sites = [Site(rows, shape, sections, self._target, self._workspace) for rows in shape[:2]]
-        ops = [
-            _OPS[op](sites[on_wanted], **arguments) if sites[on_wanted].rows else []
-            for op, arguments, on_wanted in known.instructions
+        launches = [
+            _KERNELS[type(op)](sites[on_wanted], op, out) if sites[on_wanted].rows else []
+            for op, out, on_wanted in known.instructions
         ]
-        return Replay(ops, self._target, self.device, self._repeats)
+        return Replay(launches, self._target, self.device, self._repeats)

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvpass.errors import Unsupported
+from kvpass.kernels import ops
 from kvpass.kernels.program import WIDEST_NORM
 from kvpass.kernels.triton.launch import Launch, Rows, Site, power_of_two, require, tiles_of
 from kvpass.kernels.triton.primitives import (
@@ -65,16 +66,16 @@ def _launch_by_runs(op: str, site: Site, out: Tensor, x: Tensor, size: int, resu
     return [Launch(_by_runs, grid, *operands, op, size, results, runs, at_once, padded)]
 
 
-def softmax(site: Site, out: Tensor, x: Tensor, size: int) -> list[Launch]:
-    return _launch_by_runs("softmax", site, out, x, size, size)
+def softmax(site: Site, op: ops.Softmax, out: Tensor) -> list[Launch]:
+    return _launch_by_runs("softmax", site, out, op.x, op.size, op.size)
 
 
-def sum_runs(site: Site, out: Tensor, x: Tensor, size: int) -> list[Launch]:
-    return _launch_by_runs("sum", site, out, x, size, 1)
+def sum_runs(site: Site, op: ops.SumRuns, out: Tensor) -> list[Launch]:
+    return _launch_by_runs("sum", site, out, op.x, op.size, 1)
 
 
-def top_places(site: Site, out: Tensor, x: Tensor, size: int, count: int) -> list[Launch]:
-    return _launch_by_runs("ranking", site, out, x, size, count)
+def top_places(site: Site, op: ops.TopPlaces, out: Tensor) -> list[Launch]:
+    return _launch_by_runs("ranking", site, out, op.x, op.size, op.count)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -98,11 +99,11 @@ def _take(
     store(out.data + rows * out.stride + columns, tl.where(is_valid, values, float("nan")), exists)
 
 
-def take(site: Site, out: Tensor, x: Tensor, places: Tensor, size: int) -> list[Launch]:
-    runs, width = x.shape[1] // max(1, size), out.shape[1]
+def take(site: Site, op: ops.Take, out: Tensor) -> list[Launch]:
+    runs, width = op.x.shape[1] // max(1, op.size), out.shape[1]
     require(runs > 0 and width % runs == 0, "the places do not divide among the runs")
-    operands = site.repeatable(x, runs * size), site.operand(places, width)
-    return by_tiles(_take, site, out, *operands, size, width // runs)
+    operands = site.repeatable(op.x, runs * op.size), site.operand(op.places, width)
+    return by_tiles(_take, site, out, *operands, op.size, width // runs)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -126,8 +127,7 @@ def _mix(
     store(out.data + rows * out.stride + columns, total, exists)
 
 
-def mix(site: Site, out: Tensor, x: Tensor, shares: Tensor) -> list[Launch]:
-    count = shares.shape[1]
-    return by_tiles(
-        _mix, site, out, site.operand(x, count * out.shape[1]), site.operand(shares, count), count
-    )
+def mix(site: Site, op: ops.Mix, out: Tensor) -> list[Launch]:
+    count = op.shares.shape[1]
+    operands = site.operand(op.x, count * out.shape[1]), site.operand(op.shares, count)
+    return by_tiles(_mix, site, out, *operands, count)

@@ -1,6 +1,5 @@
 """The ops that do little for each value. A program takes a run of a wide row, or several narrow rows."""
 
-from collections.abc import Sequence
 from itertools import accumulate
 
 import triton
@@ -8,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvpass.errors import Unsupported
+from kvpass.kernels import ops
 from kvpass.kernels.packed import PackedMatrix
 from kvpass.kernels.program import WIDEST_NORM
 from kvpass.kernels.triton.activations import activated
@@ -60,15 +60,16 @@ def _take_rows(
     store(out.data + rows * out.stride + columns, values, exists)
 
 
-def embedding(site: Site, out: Tensor, table: Tensor | PackedMatrix, by_position: bool) -> list[Launch]:
-    indices = site.step.table_rows if by_position else site.step.token_ids
+def embedding(site: Site, op: ops.Embedding, out: Tensor) -> list[Launch]:
+    table, indices = op.table, site.step.table_rows if op.indices == "table_rows" else site.step.token_ids
     if isinstance(table, PackedMatrix):
         return [look_up_packed(site, out, table, indices)]
     return by_tiles(_take_rows, site, out, site.operand(table, out.shape[1], 1), indices)
 
 
-def select_rows(site: Site, out: Tensor, x: Tensor) -> list[Launch]:
-    return by_tiles(_take_rows, site, out, site.operand(x, out.shape[1], site.shape.tokens), site.step.wanted)
+def select_rows(site: Site, op: ops.SelectRows, out: Tensor) -> list[Launch]:
+    x = site.operand(op.x, out.shape[1], site.shape.tokens)
+    return by_tiles(_take_rows, site, out, x, site.step.wanted)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -87,8 +88,8 @@ def _activate(
     store(out.data + rows * out.stride + columns, activated(values, ACTIVATION), exists)
 
 
-def activate(site: Site, out: Tensor, x: Tensor, activation: str) -> list[Launch]:
-    return by_tiles(_activate, site, out, site.operand(x, out.shape[1]), activation)
+def activate(site: Site, op: ops.Activate, out: Tensor) -> list[Launch]:
+    return by_tiles(_activate, site, out, site.operand(op.x, out.shape[1]), op.activation)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -118,8 +119,9 @@ def _arithmetic(
     store(out.data + rows * out.stride + columns, result, exists)
 
 
-def arithmetic(site: Site, out: Tensor, x: Tensor, y: Tensor, operation: str) -> list[Launch]:
-    return by_tiles(_arithmetic, site, out, *(site.repeatable(t, out.shape[1]) for t in (x, y)), operation)
+def arithmetic(site: Site, op: ops.Arithmetic, out: Tensor) -> list[Launch]:
+    x, y = (site.repeatable(side, out.shape[1]) for side in (op.x, op.y))
+    return by_tiles(_arithmetic, site, out, x, y, op.operation)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -142,14 +144,14 @@ def _gather(
     store(out.data + rows * out.stride + columns, values, is_mine)
 
 
-def gather(site: Site, out: Tensor, sources: Sequence[Tensor], columns: list[int]) -> list[Launch]:
-    ends = list(accumulate(source.shape[1] for source in sources))
+def gather(site: Site, op: ops.Gather, out: Tensor) -> list[Launch]:
+    columns, ends = op.columns, list(accumulate(source.shape[1] for source in op.sources))
     require(len(columns) == out.shape[1], "gather has not one column for each result")
     require(0 <= min(columns) <= max(columns) < ends[-1], "a column lies outside the sources")
     wanted = site.workspace.indices(columns)
     return [
         launch
-        for x, end in zip(sources, ends, strict=True)
+        for x, end in zip(op.sources, ends, strict=True)
         for launch in by_tiles(
             _gather, site, out, site.repeatable(x, x.shape[1]), wanted, end - x.shape[1], end
         )
@@ -189,26 +191,17 @@ def _norm(
     store(out.data + rows * out.stride + columns, y, exists)
 
 
-def norm(
-    site: Site,
-    out: Tensor,
-    x: Tensor,
-    size: int,
-    eps: float,
-    centred: bool,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-) -> list[Launch]:
-    width, padded = out.shape[1], power_of_two(size)
+def norm(site: Site, op: ops.Norm, out: Tensor) -> list[Launch]:
+    width, size, padded = out.shape[1], op.size, power_of_two(op.size)
     require(size > 0 and width % size == 0, "a norm's size does not divide its width")
     if size > WIDEST_NORM:
         raise Unsupported(f"it has a norm over {size} values, and the Triton kernel takes {WIDEST_NORM}")
     operands = (
         site.operand(out, width),
-        site.operand(x, width),
-        *(site.optional(t, size, 1) for t in (weight, bias)),
+        site.operand(op.x, width),
+        *(site.optional(t, size, 1) for t in (op.weight, op.bias)),
     )
     runs, at_once = width // size, max(1, TILE // padded)
     grid, sizes = (tiles_of(site.rows * runs, at_once),), (size, runs, at_once, padded)
     warps = min(max(padded // 512, 4), 16)
-    return [Launch(_norm, grid, *operands, site.rows, float(eps), *sizes, centred, num_warps=warps)]
+    return [Launch(_norm, grid, *operands, site.rows, float(op.eps), *sizes, op.centred, num_warps=warps)]

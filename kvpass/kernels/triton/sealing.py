@@ -2,8 +2,8 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from kvpass.kernels import ops
 from kvpass.kernels import sealed as form
 from kvpass.kernels.triton.launch import Launch, Site
 from kvpass.kernels.triton.pools import BLOCK, Pools, keys_of, pools_of, values_of
@@ -205,13 +205,7 @@ def _seal(pools: Pools, seals: tl.tensor, H: tl.constexpr, OVERLAP: tl.constexpr
         _write_codes(record, keys, values, H)
 
 
-def seal_kv(
-    site: Site, keys: Tensor, values: Tensor, sealed: Tensor, bits: int, group: int = 0
-) -> list[Launch]:
-    pools, heads = pools_of(keys, values, sealed, bits)
-    grid = site.shape.seals, heads.kv_heads
-    return (
-        [Launch(_seal, grid, pools, site.step.seals[group], heads, num_warps=8, num_stages=1)]
-        if grid[0]
-        else []
-    )
+def seal_kv(site: Site, op: ops.SealKV, _: None) -> list[Launch]:
+    pools, heads = pools_of(op)
+    grid, seals = (site.shape.seals, heads.kv_heads), site.step.seals[op.group]
+    return [Launch(_seal, grid, pools, seals, heads, num_warps=8, num_stages=1)] if grid[0] else []

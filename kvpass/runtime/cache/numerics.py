@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 from kvpass.kernels.cpu.variants import numerics_of
+from kvpass.kernels.interpreter import TorchCall
+from kvpass.kernels.ops import Attend, Product
 from kvpass.runtime.decoder import Decoder
 from kvpass.weights.packed_tensor import file_matrix_of, format_of
 
@@ -20,8 +22,9 @@ def kernels_of(decoder: Decoder) -> str:
 def _multiplies_bf16(decoder: Decoder) -> bool:
     """Whether a kernel may multiply bf16 values by bf16 values. In doubt it may."""
     plan = decoder.plan
-    if not any(instruction.kwargs.get("round_inputs") for instruction in plan.instructions()):
+    if not any(op.round_inputs for op in plan.ops(Product) + plan.ops(Attend)):
         return False
+    casts = (i.op for i in plan.constants if isinstance(i.op, TorchCall))
     return (
         any(
             layer.dtype == torch.bfloat16
@@ -29,7 +32,7 @@ def _multiplies_bf16(decoder: Decoder) -> bool:
             for layer in plan.layers
         )
         or any(_is_bf16_matrix(decoder.tensors[name]) for name in plan.weights)
-        or any(torch.bfloat16 in (*cast.args, *cast.kwargs.values()) for cast in plan.constants)
+        or any(torch.bfloat16 in (*cast.args, *cast.kwargs.values()) for cast in casts)
     )
 
 

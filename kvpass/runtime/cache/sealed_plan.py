@@ -3,6 +3,7 @@
 from dataclasses import replace
 from itertools import count
 
+from kvpass.kernels.ops import Attend, SealKV, changed
 from kvpass.kernels.plan import Instruction, Plan, Slot
 
 
@@ -15,12 +16,12 @@ def with_sealed_blocks(plan: Plan, bits: int) -> Plan:
     layers = {layer.keys: replace(layer, sealed=next(fresh), bits=bits) for layer in plan.layers}
 
     def rewrite(instruction: Instruction) -> list[Instruction]:
-        if instruction.op != "attend":
+        if not isinstance(op := instruction.op, Attend):
             return [instruction]
-        layer = layers[instruction.kwargs["keys"]]
-        pools = {"keys": layer.keys, "values": layer.values, "sealed": layer.sealed, "bits": bits}
-        seal = Instruction("seal_kv", next(fresh), [], pools | {"step": plan.step})
-        return [seal, replace(instruction, kwargs=instruction.kwargs | pools)]
+        sealed = layers[op.keys].sealed
+        seal = SealKV(keys=op.keys, values=op.values, sealed=sealed, bits=bits, step=plan.step)
+        attend = replace(instruction, op=changed(op, sealed=sealed, bits=bits))
+        return [Instruction(seal, next(fresh)), attend]
 
     segments = [[new for instruction in segment for new in rewrite(instruction)] for segment in plan.segments]
     return replace(plan, segments=segments, layers=list(layers.values()))

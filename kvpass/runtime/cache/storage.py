@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from kvpass.kernels.backend import Backend
+from kvpass.kernels.ops.attention import read_kv
 from kvpass.kernels.plan import LayerKV, Slot
-from kvpass.kernels.reference import read_kv
 from kvpass.kernels.step import BLOCK_SIZE, blocks_for
 from kvpass.runtime.cache.layer_pool import LayerPool
 from kvpass.runtime.cache.stream_order import StreamOrder

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from kvpass.kernels.plan import PRODUCTS, Instruction, Slot
+from kvpass.kernels import ops
+from kvpass.kernels.plan import Instruction, Slot
 from kvpass.runtime.bound_plan import BoundPlan
 
 # A column of their result comes from one column of each input.
-_BY_COLUMN = ("activate", "arithmetic", "select_rows", "narrow", "gather")
+_BY_COLUMN = (ops.Activate, ops.Arithmetic, ops.SelectRows, ops.Narrow, ops.Gather)
 # Each run of a matrix's rows is a matrix to the kernels. Past this many, one that covers them is cheaper.
 _MOST_RUNS = 8
 _WITH_A_COLUMN_EACH = {"x", "y", "residual"}
@@ -46,22 +47,21 @@ class Demand:
 
     def is_divisible(self, instruction: Instruction) -> bool:
         """Whether some of its columns can be computed without the others."""
-        return bool(instruction.width) and instruction.op in (*_BY_COLUMN, *PRODUCTS, "norm")
+        return bool(instruction.width) and isinstance(instruction.op, (*_BY_COLUMN, ops.Linear, ops.Norm))
 
     def operands(self, instruction: Instruction) -> Mapping[str, np.ndarray]:
         """The columns that it reads of those arguments that it does not read whole. Not for `gather`."""
-        given, op = instruction.kwargs, instruction.op
-        if op in ("attend", "store_kv"):
+        given, op = vars(instruction.op), instruction.op
+        if isinstance(op, ops.Attend | ops.StoreKV):
             return {name: self.shares(self.widths[given[name]]) for name in ("q", "k", "v") if name in given}
         if not self.is_divisible(instruction):
             return {}
         if instruction.out in self.summed:
             return {"x": self.shares(self.widths[given["x"]])}
         computed = self.computed[instruction.out]
-        if op == "narrow":
-            after = self.widths[given["x"]] - given["start"] - instruction.width
-            return {"x": np.pad(computed, ((0, 0), (given["start"], after)))}
-        names = {"residual"} if op in PRODUCTS else _WITH_A_COLUMN_EACH
+        if isinstance(op, ops.Narrow):
+            return {"x": np.pad(computed, ((0, 0), (op.start, self.widths[op.x] - op.start - op.width)))}
+        names = {"residual"} if isinstance(op, ops.Linear) else _WITH_A_COLUMN_EACH
         return {
             name: computed
             for name, value in given.items()
@@ -77,60 +77,53 @@ class Demand:
         divided: set[Slot] = set()
         summed: set[Slot] = set()
         for instruction in self._bound:
-            given, op = instruction.kwargs, instruction.op
-            if op == "attend":
+            if isinstance(op := instruction.op, ops.Attend):
                 divided.add(instruction.out)
             elif not self.is_divisible(instruction):
                 continue
-            elif op in _BY_COLUMN:
+            elif isinstance(op, _BY_COLUMN):
                 if all(slot in divided for slot in instruction.inputs if slot in self.widths):
                     divided.add(instruction.out)
-            elif (
-                op == "linear" and given["x"] in divided and given.get("activation", "identity") == "identity"
-            ):
+            elif type(op) is ops.Linear and op.x in divided and op.activation == "identity":
                 summed.add(instruction.out)
-            elif op in PRODUCTS and instruction.width >= max(self._ranks, self.widths[given["x"]]):
-                divided |= {instruction.out} if given.get("residual") is None else set()
+            elif isinstance(op, ops.Linear) and instruction.width >= max(self._ranks, self.widths[op.x]):
+                divided |= {instruction.out} if op.residual is None else set()
         return summed
 
     def _computed_by(self, instruction: Instruction) -> np.ndarray:
-        given, mask = instruction.kwargs, self.needed[instruction.out].copy()
-        if instruction.op == "attend":
+        op, mask = instruction.op, self.needed[instruction.out].copy()
+        if isinstance(op, ops.Attend):
             return self.shares(instruction.width)
         if not self.is_divisible(instruction) or instruction.out in self.summed:
             return np.ones_like(mask)
         mask[:, 0] |= ~mask.any(1)  # no kernel takes an empty activation
-        if instruction.op == "norm":
-            return mask.reshape(self._ranks, -1, given["size"]).any(2).repeat(given["size"], 1)
-        if instruction.op in PRODUCTS:
-            rows = [len(self._bound.constants[weight]) for weight in given["weights"]]
-            is_gated = instruction.op == "gated_linear"  # its two matrices have to be one run each
-            for part in [mask] if is_gated else np.split(mask, np.cumsum(rows)[:-1], 1):
+        if isinstance(op, ops.Norm):
+            return mask.reshape(self._ranks, -1, op.size).any(2).repeat(op.size, 1)
+        if isinstance(op, ops.Linear):
+            rows = [len(self._bound.constants[weight]) for weight in op.weights]
+            # The two matrices of a gated one have to be one run each.
+            for part in [mask] if op.gated else np.split(mask, np.cumsum(rows)[:-1], 1):
                 for own in part:
-                    if len(runs := runs_in(own)) > (1 if is_gated else _MOST_RUNS):
+                    if len(runs := runs_in(own)) > (1 if op.gated else _MOST_RUNS):
                         own[runs[0].start : runs[-1].stop] = True
         return mask
 
     def _read_by(self, instruction: Instruction) -> Iterator[tuple[Slot, np.ndarray | bool]]:
-        if instruction.op == "gather" and instruction.width:
-            yield from (pair for pair in self.sources(instruction) if pair[0] in self.widths)
+        if isinstance(op := instruction.op, ops.Gather) and instruction.width:
+            yield from (pair for pair in self._sources(op, instruction.out) if pair[0] in self.widths)
             return
-        operands = self.operands(instruction)
-        yield from (
-            (slot, mask)
-            for name, mask in operands.items()
-            if (slot := instruction.kwargs[name]) in self.widths
-        )
-        others = {name: value for name, value in instruction.kwargs.items() if name not in operands}
-        rest = Instruction(instruction.op, instruction.out, instruction.args, others)
-        yield from ((slot, True) for slot in rest.inputs if slot in self.widths)
+        masks = self.operands(instruction)
+        for name, value in vars(op).items():
+            read: list[Slot] = []
+            ops.map_leaves(value, Slot, read.append)
+            yield from ((slot, masks.get(name, True)) for slot in read if slot in self.widths)
 
-    def sources(self, gather: Instruction) -> Iterator[tuple[Slot, np.ndarray]]:
-        """The columns that a `gather` reads of each."""
-        sources, columns = gather.kwargs["sources"], np.array(gather.kwargs["columns"])
+    def _sources(self, gather: ops.Gather, out: Slot) -> Iterator[tuple[Slot, np.ndarray]]:
+        """The columns that it reads of each."""
+        sources, columns = gather.sources, np.array(gather.columns)
         ends = np.cumsum([self.width_of(source) for source in sources])
         read = np.zeros((self._ranks, ends[-1]), bool)
-        for own, computed in zip(read, self.computed[gather.out], strict=True):
+        for own, computed in zip(read, self.computed[out], strict=True):
             own[columns[computed]] = True
         return zip(sources, np.split(read, ends[:-1], 1), strict=True)
 

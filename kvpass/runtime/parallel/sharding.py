@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvpass.errors import KVPassError
-from kvpass.kernels.plan import PRODUCTS, Instruction, Slot
-from kvpass.runtime.bound_plan import BoundPlan, computed_outside, with_arguments, with_slots
+from kvpass.kernels import ops
+from kvpass.kernels.plan import Instruction, Slot
+from kvpass.runtime.bound_plan import BoundPlan
 from kvpass.runtime.parallel.demand import Demand, runs_in
 from kvpass.runtime.parallel.ranks import Ranks
 from kvpass.weights.column_shares import Cut, column_shares, columns_for
@@ -20,10 +21,9 @@ from kvpass.weights.read_only import unpacked
 
 def shard(bound: BoundPlan, ranks: Ranks, will_stream: bool) -> None:
     """Leaves this rank's part of the plan. Its logits are whole, and the same on every rank."""
-    queries = (i.kwargs["q"] for i in bound if i.op == "attend")
     widths = {instruction.out: instruction.width for instruction in bound}
-    for layer, query in zip(bound.layers, queries, strict=True):
-        check_heads(widths[query] // layer.key_size, layer.kv_heads, ranks.count)
+    for layer, attend in zip(bound.layers, bound.plan.ops(ops.Attend), strict=True):
+        check_heads(widths[attend.q] // layer.key_size, layer.kv_heads, ranks.count)
     (sharder := _Sharder(bound, ranks)).rewrite()
     shares = column_shares(list(sharder.cuts.values()), in_file=will_stream)
     bound.constants.update(zip(sharder.cuts, shares, strict=True))
@@ -43,7 +43,7 @@ def check_heads(heads: int, kv_heads: int, ranks: int) -> None:
         )
 
 
-class _Held(NamedTuple):
+class _Shard(NamedTuple):
     """What this rank has of an activation."""
 
     slot: Slot
@@ -55,7 +55,7 @@ class _Sharder:
     def __init__(self, bound: BoundPlan, ranks: Ranks) -> None:
         self._bound, self._ranks = bound, ranks
         self._demand = Demand(bound, ranks.count)
-        self._held: dict[Slot, _Held] = {}
+        self._held: dict[Slot, _Shard] = {}
         self._written: list[Instruction] = []
         self.cuts: dict[Slot, Cut] = {}  # constants that are still to be made
 
@@ -70,29 +70,28 @@ class _Sharder:
         self._bound.embeddings = held.slot if held and held.columns.all() else None
 
     def _rewrite(self, instruction: Instruction) -> None:
-        demand, rank, out = self._demand, self._ranks.rank, instruction.out
+        demand, op, out, on_wanted = self._demand, instruction.op, instruction.out, instruction.on_wanted
         if not instruction.width:
-            self._written.append(self._reading_own_columns(instruction))
+            self._written.append(dataclasses.replace(instruction, op=self._reading_own_columns(instruction)))
             return
-        columns = demand.computed[out][rank]
-        if instruction.op == "narrow":
-            slot = self._take(instruction.kwargs["x"], demand.operands(instruction)["x"][rank])
-        elif instruction.op == "gather":
-            slot = self._write(self._gathering_own_columns(instruction, columns), int(columns.sum()))
-        elif out in demand.summed:
-            slot = self._write_sum(instruction)
+        columns = demand.computed[out][self._ranks.rank]
+        if isinstance(op, ops.Narrow):
+            slot = self._take(op.x, demand.operands(instruction)["x"][self._ranks.rank])
+        elif isinstance(op, ops.Gather):
+            slot = self._write(self._gathering_own_columns(op, columns), int(columns.sum()), on_wanted)
+        elif isinstance(op, ops.Linear) and out in demand.summed:
+            slot = self._write_sum(instruction, op)
         else:
-            own = self._reading_own_columns(instruction)
-            slot = self._write(
-                self._with_own_rows(own, columns) if own.op in PRODUCTS else own, int(columns.sum())
-            )
-        self._held[out] = _Held(slot, columns, instruction.on_wanted)
+            if isinstance(own := self._reading_own_columns(instruction), ops.Linear):
+                own = self._with_own_rows(own, columns)
+            slot = self._write(own, int(columns.sum()), on_wanted)
+        self._held[out] = _Shard(slot, columns, on_wanted)
         # A norm after attention, for one, reads the other ranks' heads too.
         if (demand.needed[out] & ~demand.computed[out]).any():
             self._gather_shares(out, into=self._bound.new_slot())
 
-    def _write(self, instruction: Instruction, width: int) -> Slot:
-        self._written.append(dataclasses.replace(instruction, out=self._bound.new_slot(), width=width))
+    def _write(self, op: ops.Op, width: int, on_wanted: bool) -> Slot:
+        self._written.append(Instruction(op, self._bound.new_slot(), width, on_wanted))
         return self._written[-1].out
 
     def _take(self, value: Slot, wanted: np.ndarray) -> Slot:
@@ -106,70 +105,67 @@ class _Sharder:
         slot, columns, on_wanted = self._held[value]
         if (among := wanted[columns]).all():
             return slot
+        width = int(among.sum())
         if len(runs := runs_in(among)) == 1:
-            op, given = "narrow", {"x": slot, "start": runs[0].start, "width": int(among.sum())}
-        else:
-            op, given = "gather", {"sources": [slot], "columns": np.flatnonzero(among).tolist()}
-        return self._write(Instruction(op, slot, [], given, 0, on_wanted), int(among.sum()))
+            return self._write(ops.Narrow(x=slot, start=runs[0].start, width=width), width, on_wanted)
+        gather = ops.Gather(sources=[slot], columns=np.flatnonzero(among).tolist())
+        return self._write(gather, width, on_wanted)
 
-    def _reading_own_columns(self, instruction: Instruction) -> Instruction:
-        parts = {
-            name: self._take(instruction.kwargs[name], mask[self._ranks.rank])
+    def _reading_own_columns(self, instruction: Instruction) -> Any:
+        parts: dict[str, Any] = {
+            name: self._take(getattr(instruction.op, name), mask[self._ranks.rank])
             for name, mask in self._demand.operands(instruction).items()
         }
-        whole = {slot: self._held[slot].slot for slot in instruction.inputs if slot in self._held}
-        return with_arguments(with_slots(instruction, whole), **parts)
+        whole: Any = instruction.op.map(Slot, lambda s: self._held[s].slot if s in self._held else s)
+        return ops.changed(whole, **parts)
 
-    def _gathering_own_columns(self, gather: Instruction, columns: np.ndarray) -> Instruction:
+    def _gathering_own_columns(self, gather: ops.Gather, columns: np.ndarray) -> ops.Gather:
         sources = [
-            self._held.get(source) or _Held(source, np.ones(self._demand.width_of(source), bool), False)
-            for source in gather.kwargs["sources"]
+            self._held.get(source) or _Shard(source, np.ones(self._demand.width_of(source), bool), False)
+            for source in gather.sources
         ]
         places = np.concatenate([source.columns for source in sources]).cumsum() - 1
-        own = places[np.array(gather.kwargs["columns"])[columns]]
-        return with_arguments(gather, sources=[source.slot for source in sources], columns=own.tolist())
+        own = places[np.array(gather.columns)[columns]]
+        return ops.Gather(sources=[source.slot for source in sources], columns=own.tolist())
 
-    def _with_own_rows(self, product: Instruction, columns: np.ndarray) -> Instruction:
+    def _with_own_rows(self, op: ops.Linear, columns: np.ndarray) -> ops.Linear:
         if columns.all():
-            return product
-        rows = np.tile(columns, 2) if product.op == "gated_linear" else columns
-        matrices = [self._bound.constants[slot] for slot in product.kwargs["weights"]]
+            return op
+        rows = np.tile(columns, 1 + op.gated)
+        matrices = [self._bound.constants[slot] for slot in op.weights]
         masks = np.split(rows, np.cumsum([len(matrix) for matrix in matrices])[:-1])
         parts = [matrix[run] for matrix, mask in zip(matrices, masks, strict=True) for run in runs_in(mask)]
-        bias = product.kwargs.get("bias")
-        return with_arguments(
-            product, weights=list(map(self._bound.constant, parts)), bias=bias and self._take(bias, rows)
-        )
+        weights = list(map(self._bound.constant, parts))
+        return ops.changed(op, weights=weights, bias=op.bias and self._take(op.bias, rows))
 
-    def _write_sum(self, product: Instruction) -> Slot:
+    def _write_sum(self, product: Instruction, op: ops.Linear) -> Slot:
         [own] = runs_in(self._demand.operands(product)["x"][self._ranks.rank])
-        matrices = [self._bound.constants[slot] for slot in product.kwargs["weights"]]
+        matrices = [self._bound.constants[slot] for slot in op.weights]
         kept = columns_for(matrices, own)
-        partial = self._reading_own_columns(product)
         self.cuts |= (cuts := {self._bound.new_slot(): (matrix, kept) for matrix in matrices})
-        given: dict[str, Any] = {"weights": list(cuts)}
-        if kept != own:
-            given["x"] = self._padded(partial, own, kept)
+        op = self._reading_own_columns(product)
+        x = op.x if kept == own else self._padded(op.x, own, kept, matrices[0].device, product.on_wanted)
+        op = ops.changed(op, x=x, weights=list(cuts))
         if self._ranks.rank:
-            given |= {"bias": None, "residual": None}
-        slot = self._write(with_arguments(partial, **given), product.width)
-        return self._write(computed_outside(product, self._ranks.summed, slot), product.width)
+            op = ops.changed(op, bias=None, residual=None)
+        partial = self._write(op, product.width, product.on_wanted)
+        all_reduce = ops.Callback(function=self._ranks.summed, inputs=[partial])
+        return self._write(all_reduce, product.width, product.on_wanted)
 
-    def _padded(self, product: Instruction, own: slice, kept: slice) -> Slot:
-        """Its input, with zeros for the other ranks' columns that the matrix could not be cut from."""
+    def _padded(self, x: Slot, own: slice, kept: slice, device: torch.device, on_wanted: bool) -> Slot:
+        """With zeros for the other ranks' columns that the matrix could not be cut from."""
         width = own.stop - own.start
-        device = self._bound.constants[product.kwargs["weights"][0]].device
         zero = self._bound.constant(torch.zeros(1, 1, dtype=torch.float32, device=device))
         columns = [*[width] * (own.start - kept.start), *range(width), *[width] * (kept.stop - own.stop)]
-        given = {"sources": [product.kwargs["x"], zero], "columns": columns}
-        return self._write(dataclasses.replace(product, op="gather", kwargs=given), len(columns))
+        return self._write(ops.Gather(sources=[x, zero], columns=columns), len(columns), on_wanted)
 
     def _gather_shares(self, value: Slot, into: Slot) -> None:
         shares = self._demand.shares(width := self._demand.widths[value])
         own, on_wanted = self._take(value, shares[self._ranks.rank]), self._held[value].on_wanted
         function = functools.partial(_side_by_side, self._ranks, shares.sum(1).tolist())
-        self._written.append(computed_outside(Instruction("", into, [], {}, width, on_wanted), function, own))
-        self._held[value] = _Held(into, np.ones(width, bool), on_wanted)
+        all_gather = ops.Callback(function=function, inputs=[own])
+        self._written.append(Instruction(all_gather, into, width, on_wanted))
+        self._held[value] = _Shard(into, np.ones(width, bool), on_wanted)
 
 
 def _side_by_side(ranks: Ranks, widths: list[int], own: Tensor) -> Tensor:

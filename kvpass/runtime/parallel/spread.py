@@ -1,4 +1,4 @@
-"""A plan whose layers lie on several devices: a backend for each stretch of layers, and copies between."""
+"""A plan whose layers lie on several devices: a backend for each pipeline stage, and copies between."""
 
 import dataclasses
 import functools
@@ -14,7 +14,7 @@ from kvpass.kernels.backend import WHOLE, Backend, Bounds
 from kvpass.kernels.plan import Instruction, Plan, Slot
 from kvpass.kernels.selection import make_backend
 from kvpass.kernels.step import Step
-from kvpass.runtime.bound_plan import BoundPlan, computed_outside, matrices_read_by
+from kvpass.runtime.bound_plan import BoundPlan, computed_by_callback, matrices_read_by
 from kvpass.system.debug import OpTimes
 from kvpass.weights.packed_tensor import moved
 from kvpass.weights.read_only import contents_of
@@ -36,9 +36,9 @@ class SpreadBackend(Backend):
     def __init__(self, name: str, bound: BoundPlan, devices: list[torch.device]) -> None:
         super().__init__(name, bound.plan, devices[0])
         self._in_transit: dict[Slot, Any] = {}
-        stretches = itertools.groupby(range(len(devices)), devices.__getitem__)
-        self._ranges = [(device, list(indices)) for device, indices in stretches]
-        self.parts = [make_backend(name, self._part(bound, *stretch), stretch[0]) for stretch in self._ranges]
+        stages = itertools.groupby(range(len(devices)), devices.__getitem__)
+        self._ranges = [(device, list(indices)) for device, indices in stages]
+        self.parts = [make_backend(name, self._part(bound, *stage), stage[0]) for stage in self._ranges]
         self._latest = self.parts[0]  # to have run
         self.variant = " and ".join(dict.fromkeys(part.variant for part in self.parts))
         self._slots = [{slot for i in part.plan.instructions() for slot in i.inputs} for part in self.parts]
@@ -78,7 +78,7 @@ class SpreadBackend(Backend):
         segments[0][:0] = [self._receiving(i, device) for i in earlier if i.out in read]
         later = {slot for segment in bound.segments[indices[-1] + 1 :] for i in segment for slot in i.inputs}
         segments[-1] += [
-            bound.outside(functools.partial(self._in_transit.__setitem__, i.out), [i.out], i.on_wanted)
+            bound.callback(functools.partial(self._in_transit.__setitem__, i.out), [i.out], i.on_wanted)
             for i in own
             if i.out in later
         ]
@@ -96,4 +96,4 @@ class SpreadBackend(Backend):
             value = self._in_transit[producer.out]
             return map_aggregate(value, lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf)
 
-        return computed_outside(producer, receive)
+        return computed_by_callback(producer, receive)

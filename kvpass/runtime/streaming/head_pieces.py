@@ -5,9 +5,10 @@ A head can be many layers large, and would set the size of every buffer in the r
 
 import dataclasses
 
+from kvpass.kernels.ops import Join, Linear, changed
 from kvpass.kernels.packed import PANEL
 from kvpass.kernels.plan import Instruction
-from kvpass.runtime.bound_plan import BoundPlan, with_arguments
+from kvpass.runtime.bound_plan import BoundPlan
 from kvpass.weights.packed_tensor import file_matrix_of
 
 
@@ -19,18 +20,15 @@ def split_head(bound: BoundPlan, most_bytes: int, least_rows: int) -> None:
         if len(pieces) < 2:
             segments[-1].append(instruction)
             continue
-        joined = dataclasses.replace(
-            instruction, op="join", kwargs={"sources": [piece.out for piece in pieces]}
-        )
+        joined = dataclasses.replace(instruction, op=Join(sources=[piece.out for piece in pieces]))
         segments += [[piece] for piece in pieces] + [[joined]]
     bound.segments += segments
 
 
 def _pieces(bound: BoundPlan, product: Instruction, most_bytes: int, least_rows: int) -> list[Instruction]:
-    given = product.kwargs
-    if product.op != "linear" or len(given["weights"]) > 1 or given.get("residual") is not None:
+    if not isinstance(op := product.op, Linear) or len(op.weights) > 1 or op.residual is not None:
         return []
-    head, bias = bound.constants[given["weights"][0]], given.get("bias")
+    head, bias = bound.constants[op.weights[0]], op.bias
     if (matrix := file_matrix_of(head)) is None or head.transposed or bias not in (None, *bound.constants):
         return []
     panels = -(-len(head) // PANEL)
@@ -40,8 +38,8 @@ def _pieces(bound: BoundPlan, product: Instruction, most_bytes: int, least_rows:
     starts = [len(head) // PANEL * index // count * PANEL for index in range(count)]
     pieces = []
     for start, end in zip(starts, [*starts[1:], len(head)], strict=True):
-        piece = with_arguments(product, weights=[bound.constant(head[start:end])])
+        piece = changed(op, weights=[bound.constant(head[start:end])])
         if bias is not None:
-            piece = with_arguments(piece, bias=bound.constant(bound.constants[bias][..., start:end]))
-        pieces.append(dataclasses.replace(piece, out=bound.new_slot(), width=end - start))
+            piece = changed(piece, bias=bound.constant(bound.constants[bias][..., start:end]))
+        pieces.append(dataclasses.replace(product, op=piece, out=bound.new_slot(), width=end - start))
     return pieces

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from kvpass.kernels.buffers import assign_buffers
+from kvpass.kernels.ops import Embedding
 from kvpass.kernels.packed import PackedMatrix
 from kvpass.kernels.plan import Instruction
 from kvpass.kernels.program import FEW_ROWS
 from kvpass.kernels.step import BLOCK_SIZE
-from kvpass.runtime.bound_plan import BoundPlan, computed_outside, matrices_read_by, with_slots
+from kvpass.runtime.bound_plan import BoundPlan, computed_by_callback, matrices_read_by, with_slots
 from kvpass.runtime.policy import STEP_TOKENS
 from kvpass.runtime.streaming.allotment import LEAST_BUFFERS, Allotment, allot, too_small
 from kvpass.runtime.streaming.device_ring import DeviceRing
@@ -83,9 +84,9 @@ def look_up_in_files(bound: BoundPlan, backend: str, device: torch.device) -> No
     plan = bound.plan
     for segment in bound.segments:
         for index, instruction in enumerate(segment):
-            if instruction.op == "embedding" and instruction.kwargs["indices"] == plan.token_ids:
+            if isinstance(instruction.op, Embedding) and instruction.op.indices == plan.token_ids:
                 for table in _filed(bound, instruction):
-                    segment[index] = computed_outside(
+                    segment[index] = computed_by_callback(
                         instruction, FileLookup(table, backend, device), plan.step
                     )
 
@@ -133,8 +134,8 @@ def _pass_through(bound: BoundPlan, index: int, ring: Ring, turn: int) -> None:
     readers = [at for at, instruction in enumerate(segment) if _filed(bound, instruction)]
     # A step that wants no logits then skips the head.
     on_wanted = all(segment[at].on_wanted for at in readers)
-    segment.insert(readers[-1] + 1, bound.outside(functools.partial(ring.release, turn), (), on_wanted))
-    segment.insert(readers[0], bound.outside(functools.partial(ring.acquire, turn), (), on_wanted))
+    segment.insert(readers[-1] + 1, bound.callback(functools.partial(ring.release, turn), (), on_wanted))
+    segment.insert(readers[0], bound.callback(functools.partial(ring.acquire, turn), (), on_wanted))
 
 
 def _fixed_bytes(bound: BoundPlan, device: torch.device) -> int:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kvpass.kernels import ops
 from kvpass.kernels.interpreter import interpret
-from kvpass.kernels.plan import PRODUCTS, Instruction, Plan, Slot
+from kvpass.kernels.plan import Instruction, Plan, Slot
 from kvpass.weights.matrices import Matrix
 
 
@@ -50,15 +51,13 @@ class _Tracer:
         interpret(plan.constants, self._values, next(iter(tensors.values())).device)
 
     def fold_after(self, producer: Instruction) -> Fold | None:
-        parts, channels = None, torch.arange(producer.width)
-        if producer.op == "norm" and producer.kwargs["size"] == producer.width:
-            parts = self._of_norm(producer)
-        elif producer.op == "gated_linear":
-            parts = self._of_product(producer, producer.width, producer.width)
-        elif producer.op == "linear" and producer.kwargs.get("activation") == "relu":
-            parts = self._of_product(producer, 0, producer.width)
-        elif producer.op == "attend":
-            parts, channels = self._of_values(producer)
+        op, parts, channels = producer.op, None, torch.arange(producer.width)
+        if isinstance(op, ops.Norm) and op.size == producer.width:
+            parts = op.weight and [self._vector(slot) for slot in (op.weight, op.bias) if slot]
+        elif isinstance(op, ops.Linear) and (op.gated or op.activation == "relu"):
+            parts = self._of_product(op, producer.width if op.gated else 0, producer.width)
+        elif isinstance(op, ops.Attend):
+            parts, channels = self._of_values(op, producer.width)
         consumers = list(self._consumers(producer.out))
         if not parts or not consumers or None in (*parts, *consumers):
             return None
@@ -72,22 +71,18 @@ class _Tracer:
     def _consumers(self, value: Slot) -> Iterator[Any]:
         """None for a use that is not a product with a matrix."""
         for user in self._read_by[value]:
-            if user.op == "select_rows":
+            if isinstance(user.op, ops.SelectRows):
                 yield from self._consumers(user.out)
-            elif user.op in PRODUCTS and user.kwargs.get("residual") != value:
-                yield from map(self._matrix, user.kwargs["weights"])
+            elif isinstance(user.op, ops.Linear) and user.op.residual != value:
+                yield from map(self._matrix, user.op.weights)
             else:
                 yield None
 
-    def _of_norm(self, norm: Instruction) -> list[Any] | None:
-        weight, bias = norm.kwargs.get("weight"), norm.kwargs.get("bias")
-        return weight and [self._vector(slot) for slot in (weight, bias) if slot]
-
-    def _of_product(self, product: Instruction, start: int, count: int) -> list[Any] | None:
+    def _of_product(self, product: ops.Linear, start: int, count: int) -> list[Any] | None:
         """What makes these columns of its weights' results, which lie side by side."""
-        if product.op not in PRODUCTS or product.kwargs.get("residual"):
+        if product.residual:
             return None
-        for slot in product.kwargs["weights"]:
+        for slot in product.weights:
             if start >= (size := len(self._values[slot])):
                 start -= size
             elif start + count <= size and (whole := self._matrix(slot)):
@@ -98,19 +93,20 @@ class _Tracer:
                 break
         return None
 
-    def _of_values(self, attend: Instruction) -> tuple[list[Any] | None, Tensor]:
+    def _of_values(self, attend: ops.Attend, outputs: int) -> tuple[list[Any] | None, Tensor]:
         """Attention mixes values across tokens, and never across channels. Grouped heads share theirs."""
-        (layer,) = (layer for layer in self._plan.layers if layer.values == attend.kwargs["values"])
+        (layer,) = (layer for layer in self._plan.layers if layer.values == attend.values)
         width = layer.kv_heads * layer.value_size
-        heads = torch.arange(width).view(layer.kv_heads, -1).repeat_interleave(attend.width // width, 0)
-        store, *others = (user for user in self._read_by[layer.values] if user is not attend)
-        value, start = store.kwargs["v"], 0
-        if others or len(self._read_by[value]) > 1:
+        heads = torch.arange(width).view(layer.kv_heads, -1).repeat_interleave(outputs // width, 0)
+        store, *others = (user.op for user in self._read_by[layer.values] if user.op is not attend)
+        if others or not isinstance(store, ops.StoreKV) or len(self._read_by[store.v]) > 1:
             return None, heads
-        while (producer := self._made_by[value]).op == "narrow":
-            value, start = producer.kwargs["x"], start + producer.kwargs["start"]
-        is_plain = producer.op == "linear" and producer.kwargs.get("activation", "identity") == "identity"
-        return self._of_product(producer, start, width) if is_plain else None, heads.flatten()
+        value, start = store.v, 0
+        while isinstance(producer := self._made_by[value].op, ops.Narrow):
+            value, start = producer.x, start + producer.start
+        if type(producer) is not ops.Linear or producer.activation != "identity":
+            return None, heads
+        return self._of_product(producer, start, width), heads.flatten()
 
     def _parameter_behind(self, slot: Slot) -> str | None:
         """Of a constant that is made from one parameter alone, and is used once."""

@@ -2,13 +2,12 @@
 
 import operator
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvpass.kernels import reference
 from kvpass.kernels.cpu.variants import native_backends
+from kvpass.kernels.ops import StoreKV
 from kvpass.kernels.plan import LayerKV
 from kvpass.kernels.sealed import SealedFormat
 from kvpass.kernels.single_ops import native_ops
@@ -53,13 +52,15 @@ class Channels:
             rotation: rotation.move(first, own)._asdict() for rotation in set(self.rotations) if rotation
         }
         step = Step([0] * tokens, list(range(tokens)), [tokens], [list(range(blocks))], [])
-        store_kv: Any = native_ops().store_kv if native_backends() else reference.store_kv
         packed = new_pages(blocks * self._storage.packed_bytes(sealed, BLOCK_SIZE)).view(blocks, -1)
         for layer, rotation, stored, k, v in self._by_layer(packed, sealed, vectors):
             pools = (
                 [vectors.new_empty(blocks, *part.shape) for part in layer.exact_parts] if sealed else stored
             )
-            store_kv(k, v, *pools, step, **moves[rotation] if rotation else {})
+            store = StoreKV(
+                k=k, v=v, keys=pools[0], values=pools[1], step=step, **moves[rotation] if rotation else {}
+            )
+            native_ops().run(store, None, step) if native_backends() else store.reference()
             if sealed:
                 stored[0].copy_(_format(layer).seal(pools[0].mT, pools[1]))
         return packed

@@ -1,0 +1,162 @@
+"""The ops on the paged KV cache, through which alone tokens meet."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvpass.kernels.ops.base import Op, Operand
+from kvpass.kernels.sealed import SealedFormat
+from kvpass.kernels.step import BLOCK_SIZE
+
+
+class PagedOp(Op):
+    keys: Operand  # [blocks, kv_heads, key_size, BLOCK_SIZE]
+    values: Operand  # [blocks, kv_heads, BLOCK_SIZE, value_size]
+    step: Operand = None
+    sealed: Operand = None  # [blocks, kv_heads, bytes of a record]
+    bits: int = 0  # of a sealed value
+    group: int = 0  # of layers that share block tables
+
+
+class RotaryOp(PagedOp):
+    cos: Operand | None = None  # [tokens, key_size], as is sin
+    sin: Operand | None = None
+    # Index lists cover rotation by halves, by neighbours, and of only part of a head.
+    first: Sequence[int] = ()
+    second: Sequence[int] = ()
+
+    def rotate(self, x: Tensor) -> Tensor:  # [tokens, heads, key_size]
+        if self.cos is None or self.sin is None:
+            return x
+        return x[..., list(self.first)] * self.cos[:, None] + x[..., list(self.second)] * self.sin[:, None]
+
+
+class StoreKV(RotaryOp):
+    """Rotates the keys, and writes keys and values to their slots."""
+
+    k: Operand  # [tokens, kv_heads * key_size]
+    v: Operand  # [tokens, kv_heads * value_size]
+
+    def reference(self) -> None:
+        k, v = (x.unflatten(1, (self.keys.shape[1], -1)) for x in (self.k, self.v))
+        places, sequences = self.step.slots, self.step.sequences(self.group)
+        blocks = [table[place // BLOCK_SIZE] for rows, table in sequences for place in places[rows]]
+        slots = [place % BLOCK_SIZE for place in places]
+        self.keys[blocks, :, :, slots] = self.rotate(k).to(self.keys.dtype)
+        self.values[blocks, :, slots] = v.to(self.values.dtype)
+
+
+class SealKV(PagedOp):
+    """Quantises each block whose last position is in the step, but for a sequence's first."""
+
+    def reference(self) -> None:
+        step, layout = self.step, SealedFormat(self.bits, self.keys.shape[2], self.values.shape[3])
+        for sequence, (rows, blocks) in enumerate(step.sequences(self.group)):
+            for index, slot in (divmod(position, BLOCK_SIZE) for position in step.positions[rows]):
+                if index and slot == BLOCK_SIZE - 1:
+                    record = layout.seal(self.keys[blocks[index]].mT, self.values[blocks[index]])
+                    self.sealed[step.sealed_table(sequence, self.group)[index]] = record
+
+
+class Attend(RotaryOp):
+    """Rotates the queries. Each then reads its sequence's stored positions up to its own.
+
+    If there are sealed blocks, it reads those between the sequence's first block and its own.
+    """
+
+    q: Operand  # [tokens, heads * key_size]
+    scale: float
+    window: int = 0  # how many positions a query reads, its own included; 0 for all
+    softcap: float = 0.0
+    bias: Operand | None = None  # [tokens, positions], added to the scores
+    round_inputs: bool = False  # the model computed both products in 16 bits, so a backend may too
+
+    def out_width(self) -> int:
+        return self.q.shape[-1] // self.keys.shape[2] * self.values.shape[3]
+
+    def reference(self) -> Tensor:
+        queries = self.rotate(self.q.unflatten(1, (-1, self.keys.shape[2])))
+        outputs, step, slots, window = [], self.step, self.step.slots, self.window
+
+        def view_of(row: int) -> tuple[int, int | None]:
+            """Rows read the same keys unless they are in different sealed blocks, or branch off a draft."""
+            position = step.positions[row]
+            return position // BLOCK_SIZE if self.bits else 0, None if slots[row] == position else row
+
+        for sequence, (span, blocks) in enumerate(step.sequences(self.group)):
+            for (own, branch), alike in itertools.groupby(range(span.start, span.stop), view_of):
+                rows = list(alike)
+                positions = [step.positions[row] for row in rows]
+                start, end = window and min(positions) - window + 1, max(slots[row] for row in rows) + 1
+                earlier = None
+                if self.sealed is not None:
+                    earlier = self.sealed[step.sealed_table(sequence, self.group)[1:own]]
+                k, v = read_kv(self.keys, self.values, blocks, end, earlier, self.bits, start)
+                if branch is not None:
+                    read = step.slots_read_by(branch)
+                    k, v = k[:, read], v[:, read]
+                bias = None if self.bias is None else self.bias[rows, : k.shape[1]]
+                at = torch.tensor(positions, device=k.device)
+                outputs.append(
+                    attend_densely(queries[rows], k, v, at, self.scale, window, self.softcap, bias)
+                )
+        return torch.cat(outputs)
+
+
+def read_kv(
+    keys: Tensor,
+    values: Tensor,
+    blocks: list[int],
+    length: int,
+    records: Tensor | None = None,
+    bits: int = 0,
+    start: int = 0,
+) -> tuple[Tensor, Tensor]:
+    """A sequence's first `length` keys and values, each as [kv_heads, length, size].
+
+    `records` stand for its blocks from the second on, as far as they go. The result is then fp32.
+    Blocks that lie wholly before the position `start` read as zeros, whatever stands in for them.
+    """
+    k, v = keys[blocks].mT, values[blocks]
+    if records is not None and len(records):
+        k, v, layout = k.float(), v.float(), SealedFormat(bits, k.shape[3], v.shape[3])
+        k[1 : 1 + len(records)], v[1 : 1 + len(records)] = layout.unseal(records)
+    behind = max(start, 0) // BLOCK_SIZE
+    k[:behind], v[:behind] = 0, 0
+    return k.transpose(0, 1).flatten(1, 2)[:, :length], v.transpose(0, 1).flatten(1, 2)[:, :length]
+
+
+def attend_densely(
+    q: Tensor,  # [tokens, heads, key_size]
+    k: Tensor,  # [kv_heads, length, key_size]
+    v: Tensor,  # [kv_heads, length, value_size]
+    positions: Tensor,  # [tokens]
+    scale: float,
+    window: int,
+    softcap: float,
+    bias: Tensor | None = None,
+) -> Tensor:  # [tokens, heads * value_size]
+    scores = torch.einsum("thgd,hsd->hgts", q.float().unflatten(1, (len(k), -1)), k.float()) * scale
+    if softcap:
+        scores = torch.tanh(scores / softcap) * softcap
+    if bias is not None:
+        scores = scores + bias
+    age = positions[:, None] - torch.arange(k.shape[1], device=k.device)
+    scores = scores.masked_fill((age < 0) | (age >= (window or k.shape[1])), -torch.inf)
+    weights = scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
+    return torch.einsum("hgts,hsd->thgd", weights, v.float()).flatten(1).to(q.dtype)
+
+
+def masked_attention(
+    q: Tensor,  # [batch, heads, tokens, key_size]
+    k: Tensor,  # [batch, kv_heads, length, key_size]
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float | None,
+) -> Tensor:
+    """Attention over keys that the caller keeps, for graphs that come from `torch.compile`."""
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=True)

@@ -1,0 +1,43 @@
+"""Ops that only a captured graph has. The passes leave none of them in a plan."""
+
+import torch
+from torch import Tensor
+
+from kvpass.kernels.ops import Op, Operand
+from kvpass.kernels.ops.attention import attend_densely
+
+
+class CausalAttention(Op):
+    """Stands for attention until paged attention takes its place."""
+
+    q: Operand  # [..., tokens, heads * key_size], one sequence
+    k: Operand  # [..., tokens, kv_heads * key_size]
+    v: Operand  # [..., tokens, kv_heads * value_size]
+    kv_heads: int
+    scale: float
+    window: int
+    softcap: float
+    kv_dtype: torch.dtype
+    cache_index: int | None
+
+    def out_width(self) -> int:
+        return self.q.shape[-1] * self.v.shape[-1] // self.k.shape[-1]
+
+    def reference(self) -> Tensor:
+        tokens = self.q.shape[-2]
+        k, v = (
+            x.reshape(tokens, self.kv_heads, -1).transpose(0, 1).to(self.kv_dtype) for x in (self.k, self.v)
+        )
+        q, positions = self.q.reshape(tokens, -1, k.shape[-1]), torch.arange(tokens, device=k.device)
+        return attend_densely(q, k, v, positions, self.scale, self.window, self.softcap).view(
+            *self.q.shape[:-1], -1
+        )
+
+
+class Embedded(Op):
+    """Marks the value that `inputs_embeds` would take the place of."""
+
+    x: Operand
+
+    def reference(self) -> Tensor:
+        return self.x.clone()
