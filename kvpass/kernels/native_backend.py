@@ -37,6 +37,7 @@ class NativeBackend(Backend):
         self._computed = {instruction.out for instruction in plan.instructions()}
         self._bound: dict[Slot, Tensor] = {}
         self._torch_values: dict[Slot, Any] = {}  # this step's values that have no buffer
+        self._logits: dict[int, Tensor] = {}  # the latest view of their buffer, by its rows
         self._partitions: dict[tuple[range, Bounds], list[_Partition]] = {}
 
     def bind(self, slot: Slot, tensor: Tensor) -> None:
@@ -45,15 +46,18 @@ class NativeBackend(Backend):
             self._program.bind(slot.index, tensor)
 
     def run(self, step: Step, segments: range, times: OpTimes | None = None, bounds: Bounds = WHOLE) -> None:
-        self._reserve_rows(len(step.token_ids), on_wanted=False)
-        self._reserve_rows(len(step.wanted), on_wanted=True)
-        if (segments, bounds) not in self._partitions:
-            self._partitions[segments, bounds] = self._compile(self.instructions_in(segments, bounds))
-        for instructions, first in self._partitions[segments, bounds]:
+        # Each step runs this with cold caches, so the usual one makes no call that it can do without.
+        if len(step.token_ids) > self._capacity[False]:
+            self._reserve_rows(len(step.token_ids), on_wanted=False)
+        if len(step.wanted) > self._capacity[True]:
+            self._reserve_rows(len(step.wanted), on_wanted=True)
+        if (partitions := self._partitions.get(key := (segments, bounds))) is None:
+            partitions = self._partitions[key] = self._compile(self.instructions_in(segments, bounds))
+        for instructions, first in partitions:
             if first is None:
                 seconds = [self._run_on_torch(instruction, step) for instruction in instructions]
             else:
-                seconds = self._program.run(first, first + len(instructions), step, timed=times is not None)
+                seconds = self._program.run(first, first + len(instructions), step, times is not None)
             if times is not None:
                 for instruction, taken in zip(instructions, seconds, strict=True):
                     times.add(instruction.label, taken)
@@ -63,7 +67,9 @@ class NativeBackend(Backend):
 
     def logits(self, step: Step) -> Tensor:
         self._torch_values.clear()
-        return self._rows(self.plan.logits, step)
+        if (rows := len(step.wanted)) not in self._logits:
+            self._logits = {rows: self._rows(self.plan.logits, step)}
+        return self._logits[rows]
 
     @property
     def ops_left_to_torch(self) -> list[str]:
@@ -117,9 +123,7 @@ class NativeBackend(Backend):
         return op.map(Slot, locate)
 
     def _reserve_rows(self, rows: int, on_wanted: bool) -> None:
-        if (rows := self._program.padded(rows)) <= self._capacity[on_wanted]:
-            return
-        capacity = 1 << (rows - 1).bit_length()
+        capacity, self._logits = 1 << (self._program.padded(rows) - 1).bit_length(), {}
         self._capacity[on_wanted] = 0  # if this is interrupted, the next step binds every buffer again
         for slot, buffer in self._layout.buffers.items():
             if buffer.on_wanted == on_wanted:

@@ -63,7 +63,10 @@ class Program(ABC):
     def clear(self) -> None: ...
 
     def padded(self, rows: int) -> int:
-        """How many rows an activation needs room for, in a step of this many."""
+        """How many rows an activation needs room for, in a step of this many.
+
+        The next power of two from the result on must need no padding.
+        """
         return rows
 
 

@@ -33,6 +33,15 @@ def test_a_wholly_native_step_is_one_call_into_the_executor(monkeypatch):
     assert calls == [sum(instruction.op.name != "narrow" for instruction in decoder.plan.instructions())]
 
 
+@torch.inference_mode()
+def test_the_logits_are_the_steps_own_as_the_buffers_grow():
+    decoder = compile_model(tiny.model(), "generic")
+    for token, tokens, wanted in [(5, 1, 1), (6, 1, 1), (7, 60, 60), (8, 60, 0), (9, 1, 1), (5, 2, 2)]:
+        step = Step([token] * tokens, [*range(tokens)], [tokens], [[0]], [*range(wanted)])
+        logits = decoder(step)
+        assert not wanted or torch.equal(logits, decoder.backend.read(decoder.plan.logits, step))
+
+
 def test_layers_share_their_buffers():
     def buffers(layers):
         plan = compile_model(tiny.model(num_hidden_layers=layers), "generic").plan

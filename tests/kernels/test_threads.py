@@ -28,7 +28,7 @@ V2 = "cgroup2 cgroup2 rw"
 def following_the_cores(monkeypatch):
     monkeypatch.setattr(threads, "usable_cpus", USABLE_CPUS)
     monkeypatch.setattr(contention, "_USUAL_WAITING", USUAL_WAITING)
-    monkeypatch.setattr(threads, "_team", threads._Team())
+    monkeypatch.setattr(threads, "team", threads._Team())
 
 
 @pytest.fixture
@@ -96,8 +96,7 @@ def test_a_step_follows_the_affinity_mask():
     def in_child():
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         torch.set_num_threads(32)
-        with threads.team_for(512) as size:
-            assert size == 1
+        assert threads.team.resize(512) == 1
 
     forking.succeeds(in_child)
 
@@ -121,8 +120,8 @@ def test_a_large_team_keeps_its_threads_through_short_waits():
 def test_short_steps_yield_cores_that_others_want_and_take_them_back(machine):
     def sizes(steps, rows=1):
         for _ in range(steps):
-            with threads.team_for(rows) as size:
-                yield size
+            yield threads.team.resize(rows)
+            threads.team.ran_at = threads.time.monotonic()
 
     torch.set_num_threads(32)
     assert set(sizes(20)) == {4}
@@ -159,6 +158,5 @@ def test_a_count_that_a_callback_sets_stays(machine):
     torch.set_num_threads(32)
     with threads.torch_on_the_same_threads():
         torch.set_num_threads(3)
-        with threads.team_for(1) as size:
-            assert size == 3
+        assert threads.team.resize(1) == 3
     assert torch.get_num_threads() == 3

@@ -1,6 +1,7 @@
 """Turns ops into the executor's instructions."""
 
 import math
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +10,8 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from kvpass.kernels import ops
+from kvpass.kernels.cpu import threads
 from kvpass.kernels.cpu.extension import native
-from kvpass.kernels.cpu.threads import team_for
 from kvpass.kernels.packed import Format, PackedMatrix
 from kvpass.kernels.plan import Kind
 from kvpass.kernels.program import Columns, Program, RoundWeights, as_matrix
@@ -42,12 +43,11 @@ class CpuProgram(Program):
         self.length += 1
 
     def run(self, first: int, last: int, step: Step, timed: bool = False) -> list[float]:
-        tokens = step.token_ids, step.positions, step.lengths
-        checked = native.Step(
-            *tokens, step.blocks, step.wanted, step.sealed_blocks, step.parents, step.table_rows
-        )
-        with team_for(len(step.token_ids)) as threads:
-            return self._executor.run(first, last, checked, threads, timed)
+        tokens = step.token_ids, step.positions, step.lengths, step.blocks, step.wanted
+        checked = native.Step(*tokens, step.sealed_blocks, step.parents, step.table_rows)
+        seconds = self._executor.run(first, last, checked, threads.team.resize(len(step.token_ids)), timed)
+        threads.team.ran_at = time.monotonic()
+        return seconds
 
     def clear(self) -> None:
         self._executor.clear()

@@ -41,10 +41,11 @@ class _Team(threading.local):
         self._window_start = self.ran_at = -math.inf
 
     def resize(self, rows: int) -> int:
+        """The number of threads for one run of the kernels. Its caller sets `ran_at` afterwards."""
         if (current := torch.get_num_threads()) != self.size or not self.leads_torch:
             self.asked = current
-        if self.asked > 1:
-            self._watch(time.monotonic())
+        if self.asked > 1 and (now := time.monotonic()) - self._window_start >= _WINDOW:
+            self._watch(now)
         limit = self._contention.limit if rows <= _MOST_ROWS_OF_A_SHORT_STEP else math.inf
         self.size = int(min(self.asked, self._usable, limit))
         if self.leads_torch and self.size != current:
@@ -52,10 +53,8 @@ class _Team(threading.local):
         return self.size
 
     def _watch(self, now: float) -> None:
-        idle, self.ran_at = now - self.ran_at, now
-        if (seconds := now - self._window_start) < _WINDOW:
-            return
-        self._window_start, self._usable = now, usable_cpus()
+        idle, seconds = now - self.ran_at, now - self._window_start
+        self._window_start, self.ran_at, self._usable = now, now, usable_cpus()
         waited = native.seconds_without_a_core(self.size)
         if idle > _FORGOTTEN_AFTER:
             self._contention = Contention()
@@ -63,28 +62,21 @@ class _Team(threading.local):
             self._contention.observe(now, self.size, waited / seconds, min(self.asked, self._usable))
 
 
-_team = _Team()
-
-
-@contextmanager
-def team_for(rows: int) -> Iterator[int]:
-    """The number of threads for one run of the kernels."""
-    yield _team.resize(rows)
-    _team.ran_at = time.monotonic()
+team = _Team()
 
 
 @contextmanager
 def torch_on_the_same_threads() -> Iterator[None]:
     """For the calling thread alone. A larger team in between would start threads, and wait for cores."""
-    if native is None or _team.leads_torch:
+    if native is None or team.leads_torch:
         yield
         return
-    _team.resize(rows=0)
+    team.resize(rows=0)
     try:
-        _team.leads_torch = True
-        native.set_openmp_threads(_team.size)
+        team.leads_torch = True
+        native.set_openmp_threads(team.size)
         yield
     finally:
-        _team.leads_torch = False
-        if torch.get_num_threads() == _team.size:  # or else a callback has set another count
-            native.set_openmp_threads(_team.asked)
+        team.leads_torch = False
+        if torch.get_num_threads() == team.size:  # or else a callback has set another count
+            native.set_openmp_threads(team.asked)
