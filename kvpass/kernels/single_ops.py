@@ -22,13 +22,13 @@ from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
 
 
 class Value(NamedTuple):
-    """One of a chain's inputs, or the result of one of its links."""
+    """One of a chain's inputs, or the result of one of its ops."""
 
     number: int
     is_result: bool
 
 
-class Link(NamedTuple):
+class ChainedOp(NamedTuple):
     op: ops.Linear | ops.Norm  # a Value stands for each tensor, and for the list of a linear's weights
     dtype: torch.dtype
     is_returned: bool
@@ -76,9 +76,9 @@ class SingleOps:
         self._backend, self._device = backend, torch.device(device)
         self._local = threading.local()
 
-    def chain(self, links: Sequence[Link], inputs: Sequence[Any]) -> list[Tensor | None]:
+    def chain(self, chained: Sequence[ChainedOp], inputs: Sequence[Any]) -> list[Tensor | None]:
         """Runs ops that all have the same rows in one call, and returns the results that are asked for."""
-        x = inputs[links[0].op.x.number]
+        x = inputs[chained[0].op.x.number]
         rows, results, places = x.shape[:-1], list[Tensor](), {}
         with self._call() as call:
 
@@ -90,16 +90,16 @@ class SingleOps:
                     )
                 return places[value]
 
-            for index, link in enumerate(links):
-                on_tensors = link.op.map(Value, lambda v: (results if v.is_result else inputs)[v.number])
+            for index, member in enumerate(chained):
+                on_tensors = member.op.map(Value, lambda v: (results if v.is_result else inputs)[v.number])
                 results.append(x.new_empty(rows.numel(), on_tensors.out_width(), dtype=torch.float32))
                 places[Value(index, is_result=True)] = out = call.matrix(results[-1])
-                call.program.add(link.op.map(Value, place_of), out)
+                call.program.add(member.op.map(Value, place_of), out)
             if rows.numel():
-                call.program.run(0, len(links), _step_of([0] * rows.numel()))
+                call.program.run(0, len(chained), _step_of([0] * rows.numel()))
         return [
-            out.view(*rows, out.shape[1]).to(link.dtype) if link.is_returned else None
-            for link, out in zip(links, results, strict=True)
+            out.view(*rows, out.shape[1]).to(member.dtype) if member.is_returned else None
+            for member, out in zip(chained, results, strict=True)
         ]
 
     def masked_attention(

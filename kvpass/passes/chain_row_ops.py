@@ -6,7 +6,7 @@ from torch.fx import Graph, Node
 
 from kvpass.kernels import ops
 from kvpass.kernels.program import WIDEST_NORM
-from kvpass.kernels.single_ops import Link, Value
+from kvpass.kernels.single_ops import ChainedOp, Value
 from kvpass.passes.graph import FLOAT_DTYPES, arguments, aten, calls, op_of, val
 from kvpass.upstream.torch_private import OpOverload, same_sizes
 
@@ -64,7 +64,7 @@ def _must_follow(node: Node, members: dict[Node, None]) -> bool:
 def _replace(
     members: list[Node], before: Node, run: Callable[..., Any], readable: Callable[..., Any]
 ) -> None:
-    graph, links = before.graph, []
+    graph, chained = before.graph, []
     inputs: list[Node] = []
     values = {member: Value(index, is_result=True) for index, member in enumerate(members)}
 
@@ -80,10 +80,10 @@ def _replace(
                 read = readable if all(map(_is_a_parameter, op.weights)) else _along_rows
                 op = ops.changed(op, weights=graph.call_function(read, (op.weights,)))  # type: ignore[arg-type]
             is_returned = any(user not in members for user in member.users)
-            links.append(Link(op.map(Node, value_of), val(member).dtype, is_returned))
-        results = graph.call_function(_bound(run, links), (inputs,))
+            chained.append(ChainedOp(op.map(Node, value_of), val(member).dtype, is_returned))
+        results = graph.call_function(_bound(run, chained), (inputs,))
         for index, member in enumerate(members):
-            if links[index].is_returned:
+            if chained[index].is_returned:
                 member.replace_all_uses_with(
                     result := graph.call_function(operator.getitem, (results, index))
                 )
@@ -96,7 +96,7 @@ def _along_rows(matrices: list[Any]) -> list[Any]:
     return [matrix.contiguous() for matrix in matrices]
 
 
-def _bound(run: Callable[..., Any], chain: list[Link]) -> Callable[..., Any]:
+def _bound(run: Callable[..., Any], chain: list[ChainedOp]) -> Callable[..., Any]:
     def run_chain(inputs: list[Any]) -> Any:
         return run(chain, inputs)
 

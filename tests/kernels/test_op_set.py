@@ -61,8 +61,8 @@ def test_a_new_kernel_is_used_and_the_self_check_finds_a_wrong_one(softplus, mon
     from kvpass.kernels.triton import rowwise
     from kvpass.kernels.triton.program import TritonProgram
 
-    def relu(site, op, out):
-        return rowwise.activate(site, ops.Activate(x=op.x, activation="relu"), out)
+    def relu(ctx, op, out):
+        return rowwise.activate(ctx, ops.Activate(x=op.x, activation="relu"), out)
 
     monkeypatch.setitem(TritonProgram.kernels, softplus, relu)
     with pytest.raises(kvpass.KVPassError, match="kernels' logits differ"):

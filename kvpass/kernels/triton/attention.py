@@ -16,7 +16,7 @@ from torch import Tensor
 from kvpass.kernels import ops
 from kvpass.kernels.triton import step_layout
 from kvpass.kernels.triton.activations import tanh
-from kvpass.kernels.triton.launch import Launch, Rows, Site, require, tiles_of
+from kvpass.kernels.triton.launch import Context, Launch, Rows, require, tiles_of
 from kvpass.kernels.triton.pools import (
     BLOCK,
     Pools,
@@ -265,18 +265,18 @@ def _merge_spans(
     store(results[:, None] + columns, _result(total), columns < H.value_size)
 
 
-def attend(site: Site, op: ops.Attend, out: Tensor) -> list[Launch]:
+def attend(ctx: Context, op: ops.Attend, out: Tensor) -> list[Launch]:
     """It multiplies in the KV's dtype, whatever `round_inputs` says."""
     q, keys, bias, window = op.q, op.keys, op.bias, op.window
     pools, heads = pools_of(op)
     per_kv_head = q.shape[1] // (heads.kv_heads * heads.key_size)
     require(per_kv_head > 0 and window >= 0, "attention has no queries, or a negative window")
-    count, shape, step = per_kv_head * heads.kv_heads, site.shape, site.step
-    results, queries = site.operand(out, count * heads.value_size), site.operand(q, count * heads.key_size)
+    count, shape, step = per_kv_head * heads.kv_heads, ctx.shape, ctx.step
+    results, queries = ctx.operand(out, count * heads.value_size), ctx.operand(q, count * heads.key_size)
     operands = (
         pools,
-        rotary_of(site, op, heads.key_size),
-        None if bias is None else site.operand(bias, bias.shape[1]),
+        rotary_of(ctx, op, heads.key_size),
+        None if bias is None else ctx.operand(bias, bias.shape[1]),
     )
 
     block_bytes = (heads.key_lanes + heads.value_lanes) * BLOCK.value * keys.element_size()
@@ -284,12 +284,12 @@ def attend(site: Site, op: ops.Attend, out: Tensor) -> list[Launch]:
     scoring = _Scoring(
         per_kv_head, 64 if is_small else 16, float(op.scale), min(window, 1 << 30), float(op.softcap)
     )
-    stages = 1 if op.sealed is not None else max(1, min(3, site.target.shared_bytes // block_bytes - 2))
+    stages = 1 if op.sealed is not None else max(1, min(3, ctx.target.shared_bytes // block_bytes - 2))
     warps = 8 if keys.dtype == torch.float32 else 4
 
     parts = tiles_of(shape.tile_rows * per_kv_head, scoring.queries)
-    size = site.rows * shape.spans * count * (heads.value_lanes + 4) if shape.spans > 1 else 4
-    partials = site.workspace.scratch("spans", [size], torch.float32)
+    size = ctx.rows * shape.spans * count * (heads.value_lanes + 4) if shape.spans > 1 else 4
+    partials = ctx.workspace.scratch("spans", [size], torch.float32)
     arguments = (
         results,
         queries,
@@ -305,5 +305,5 @@ def attend(site: Site, op: ops.Attend, out: Tensor) -> list[Launch]:
     launches = [Launch(_attend, grid, *arguments, heads, scoring, num_warps=warps, num_stages=stages)]
     if shape.spans > 1:
         merging = results, partials, step.positions, shape.spans, heads, scoring
-        launches.append(Launch(_merge_spans, (site.rows, count), *merging, num_warps=1, num_stages=1))
+        launches.append(Launch(_merge_spans, (ctx.rows, count), *merging, num_warps=1, num_stages=1))
     return launches

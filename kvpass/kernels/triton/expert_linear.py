@@ -14,7 +14,7 @@ from kvpass.kernels import ops
 from kvpass.kernels.packed import SLAB, round_up
 from kvpass.kernels.triton import rowwise
 from kvpass.kernels.triton.activations import activated
-from kvpass.kernels.triton.launch import Launch, Rows, Site, require, tiles_of
+from kvpass.kernels.triton.launch import Context, Launch, Rows, require, tiles_of
 from kvpass.kernels.triton.linear import DTYPES, Factor, load_inputs, load_weights, with_inputs
 from kvpass.kernels.triton.linear_tiles import Tiling
 from kvpass.kernels.triton.primitives import (
@@ -108,34 +108,34 @@ def _expert_linear(
         store(results[None, :] + outputs[:, None], y, exists)
 
 
-def expert_linear(site: Site, op: ops.ExpertLinear, out: Tensor) -> list[Launch]:
+def expert_linear(ctx: Context, op: ops.ExpertLinear, out: Tensor) -> list[Launch]:
     x, [stack], choices, experts, gated = op.x, op.weights, op.chosen.shape[1], op.experts, op.gated
     require(0 < choices <= experts <= _MOST_EXPERTS, "there are too many experts, or too many choices")
     require(len(stack) % (experts * (1 + gated)) == 0, "a weight's rows do not divide among its experts")
-    outputs, total = len(stack) // experts // (1 + gated), site.rows * choices
+    outputs, total = len(stack) // experts // (1 + gated), ctx.rows * choices
 
-    sharing, x_site, copying = choices, site, []
+    sharing, x_ctx, copying = choices, ctx, []
     if x.shape[1] != stack.shape[1]:
-        site.operand(x, choices * stack.shape[1])
+        ctx.operand(x, choices * stack.shape[1])
         if not x.is_contiguous():
-            whole = site.workspace.scratch("choices' inputs", (site.rows, x.shape[1]), x.dtype)
-            copying, x = rowwise.activate(site, ops.Activate(x=x, activation="identity"), whole), whole
-        sharing, x_site, x = 1, dataclasses.replace(site, rows=total), x.view(-1, stack.shape[1])
-    [(factor, packing)], turning = with_inputs(x_site, x, [stack])
+            whole = ctx.workspace.scratch("choices' inputs", (ctx.rows, x.shape[1]), x.dtype)
+            copying, x = rowwise.activate(ctx, ops.Activate(x=x, activation="identity"), whole), whole
+        sharing, x_ctx, x = 1, dataclasses.replace(ctx, rows=total), x.view(-1, stack.shape[1])
+    [(factor, packing)], turning = with_inputs(x_ctx, x, [stack])
 
-    lists = site.workspace.scratch("choices", (experts + 1, round_up(1 + total, 16)), torch.int32)
+    lists = ctx.workspace.scratch("choices", (experts + 1, round_up(1 + total, 16)), torch.int32)
     listed = Rows(lists, lists.stride(0))
     listing = Launch(
         _list_choices,
         (experts + 1,),
-        *(listed, site.operand(op.chosen, choices), total, experts, choices, _SORTED_AT_ONCE),
+        *(listed, ctx.operand(op.chosen, choices), total, experts, choices, _SORTED_AT_ONCE),
     )
     dtype = torch.bfloat16 if packing else factor.data.dtype if op.round_inputs else torch.float32
     tiling = _tiling(factor.inputs, DTYPES[dtype])
     product = Launch(
         _expert_linear,
         (tiles_of(outputs, tiling.outputs), experts + 1),
-        *(site.operand(out, choices * outputs), factor, site.optional(op.bias, len(stack), 1), listed),
+        *(ctx.operand(out, choices * outputs), factor, ctx.optional(op.bias, len(stack), 1), listed),
         *(experts, outputs, choices, sharing, gated, op.activation, tiling, packing),
         num_warps=tiling.warps,
         num_stages=tiling.stages,

@@ -53,7 +53,7 @@ class Workspace:
 
 
 @dataclass(frozen=True)
-class Site:
+class Context:
     """Where an op runs."""
 
     rows: int  # that it computes, padding included

@@ -17,7 +17,7 @@ from torch import Tensor
 from kvpass.kernels import ops
 from kvpass.kernels.packed import PackedMatrix
 from kvpass.kernels.triton.activations import activated
-from kvpass.kernels.triton.launch import Launch, Rows, Site, require, tiles_of
+from kvpass.kernels.triton.launch import Context, Launch, Rows, require, tiles_of
 from kvpass.kernels.triton.linear_tiles import choose_tiling, count_parts
 from kvpass.kernels.triton.packed_weights import Packing, turned_inputs, unpacked
 from kvpass.kernels.triton.primitives import (
@@ -204,13 +204,13 @@ class _Operands(NamedTuple):
         return data.dtype, row_stride, column_stride, x.dtype, x_stride, self.packing
 
 
-def linear(site: Site, op: ops.Linear, out: Tensor) -> list[Launch]:
+def linear(ctx: Context, op: ops.Linear, out: Tensor) -> list[Launch]:
     x, weights, gated = op.x, op.weights, op.gated
     outputs = sum(map(len, weights))
     require(not gated or (len(weights) == 2 and len(weights[0]) == len(weights[1])), "gate and up differ")
     width = op.out_width()
-    ends = site.operand(out, width), site.optional(op.bias, outputs, 1), site.optional(op.residual, width)
-    matrices, launches = with_inputs(site, x, weights)
+    ends = ctx.operand(out, width), ctx.optional(op.bias, outputs, 1), ctx.optional(op.residual, width)
+    matrices, launches = with_inputs(ctx, x, weights)
     parts = count_parts(outputs, x.shape[1])
 
     def launch(own: list[_Operands], up: _Operands | None) -> Launch:
@@ -220,7 +220,7 @@ def linear(site: Site, op: ops.Linear, out: Tensor) -> list[Launch]:
             torch.bfloat16 if is_packed else own[0].factor.data.dtype if op.round_inputs else torch.float32
         )
         tiling = choose_tiling(
-            site,
+            ctx,
             outputs=width,
             inputs={matrix.factor.inputs for matrix in both},
             parts=parts if dtype != torch.float32 else 1,
@@ -233,8 +233,8 @@ def linear(site: Site, op: ops.Linear, out: Tensor) -> list[Launch]:
         )
         starts = list(itertools.accumulate((tiles_of(m.factor.rows, tiling.outputs) for m in own), initial=0))
         factors = tuple(m.factor._replace(first_tile=start) for m, start in zip(own, starts, strict=False))
-        grid = tiles_of(site.rows, tiling.tokens), starts[-1]
-        operands = ends[0], factors, up and up.factor, *ends[1:], site.rows
+        grid = tiles_of(ctx.rows, tiling.tokens), starts[-1]
+        operands = ends[0], factors, up and up.factor, *ends[1:], ctx.rows
         constants = op.activation, tiling, own[0].packing, up and up.packing
         return Launch(_linear, grid, *operands, *constants, num_warps=tiling.warps, num_stages=tiling.stages)
 
@@ -244,14 +244,14 @@ def linear(site: Site, op: ops.Linear, out: Tensor) -> list[Launch]:
 
 
 def with_inputs(
-    site: Site, x: Tensor, weights: Sequence[Tensor | PackedMatrix]
+    ctx: Context, x: Tensor, weights: Sequence[Tensor | PackedMatrix]
 ) -> tuple[list[_Operands], list[Launch]]:
     matrices, launches, first_output = [], [], 0
     for index, matrix in enumerate(weights):
         require(len(matrix) > 0 and x.shape[1] > 0, "a matrix is empty")
-        site.operand(x, matrix.shape[1])
+        ctx.operand(x, matrix.shape[1])
         if isinstance(matrix, PackedMatrix):
-            turned, turning = turned_inputs(site, x, matrix, ("inputs", index))
+            turned, turning = turned_inputs(ctx, x, matrix, ("inputs", index))
             launches += turning
             stored, packing = (matrix.data, 0, 0), Packing.of(matrix)
         else:

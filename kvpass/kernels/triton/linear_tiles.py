@@ -6,7 +6,7 @@ import triton.language as tl
 
 from kvpass.kernels.packed import SLAB, round_up
 from kvpass.kernels.program import FEW_ROWS
-from kvpass.kernels.triton.launch import Site, tiles_of
+from kvpass.kernels.triton.launch import Context, tiles_of
 
 # L2 must still hold what was read ahead when it is needed.
 _AHEAD_BYTES = 12 << 20
@@ -33,7 +33,7 @@ def count_parts(rows: int, inputs: int) -> int:
 
 
 def choose_tiling(
-    site: Site,
+    ctx: Context,
     outputs: int,
     inputs: set[int],  # gate and up may be padded differently
     parts: int,
@@ -47,13 +47,13 @@ def choose_tiling(
     part = round_up(tiles_of(max(inputs), parts), SLAB // 2)
     together, warps = 1, 4
     if dtype == tl.float32:
-        rows, tokens, depth, stages = (16, 16, 64, 3) if site.rows <= 32 else (64, 64, 32, 2)
-    elif site.rows <= 32:
+        rows, tokens, depth, stages = (16, 16, 64, 3) if ctx.rows <= 32 else (64, 64, 32, 2)
+    elif ctx.rows <= 32:
         together = parts
-        rows, tokens, depth, stages = 64 // parts, 16 // parts if site.rows <= 4 else 16, 128, 4
+        rows, tokens, depth, stages = 64 // parts, 16 // parts if ctx.rows <= 4 else 16, 128, 4
         if gated or not weight_size:
             depth = 64
-    elif site.rows <= 128 or not weight_size or (gated and parts > 1):
+    elif ctx.rows <= 128 or not weight_size or (gated and parts > 1):
         rows, tokens, depth, stages = 64, 64, 64, 4
     else:
         rows, tokens, depth, stages, warps = (128, 128, 64, 4, 8) if parts == 1 else (64, 128, 64, 4, 4)
@@ -62,10 +62,10 @@ def choose_tiling(
     weights = together * rows * depth * matrices * (weight_size or 2)
     x = together * tokens * depth * (1 + turned) * input_size
     # One stage's room is kept for converting the operands.
-    stages = max(1, min(stages, site.target.shared_bytes // (weights + x) - 1))
+    stages = max(1, min(stages, ctx.target.shared_bytes // (weights + x) - 1))
 
     ahead = 0
-    if site.target.overlaps and site.rows <= 32 and weight_size and aligned:
+    if ctx.target.overlaps and ctx.rows <= 32 and weight_size and aligned:
         share = _AHEAD_BYTES // (outputs * matrices * together * weight_size)
         ahead = min(share, part, *inputs) // 64 * 64
     return Tiling(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kvpass.kernels import packed
 from kvpass.kernels.packed import PackedMatrix
-from kvpass.kernels.triton.launch import Launch, Rows, Site, require, tiles_of
+from kvpass.kernels.triton.launch import Context, Launch, Rows, require, tiles_of
 from kvpass.kernels.triton.primitives import await_inputs, inlined, let_next_start, pick_bytes, store, widened
 
 _PANEL, _SLAB, _CHUNK, _ROTATION = map(
@@ -188,9 +188,9 @@ def _look_up(
     store(out.data + row * out.stride + _inputs_of(data, columns, P), values, columns < P.columns)
 
 
-def look_up_packed(site: Site, out: Tensor, table: PackedMatrix, indices: Tensor) -> Launch:
-    packing, grid = Packing.of(table), (site.rows, tiles_of(table.shape[1], packed.SLAB))
-    operand = site.operand(out, packing.columns)
+def look_up_packed(ctx: Context, out: Tensor, table: PackedMatrix, indices: Tensor) -> Launch:
+    packing, grid = Packing.of(table), (ctx.rows, tiles_of(table.shape[1], packed.SLAB))
+    operand = ctx.operand(out, packing.columns)
     return Launch(_look_up, grid, operand, table.data, table.first_row, indices, packing, num_warps=1)
 
 
@@ -208,12 +208,12 @@ def _turn_inputs(out: Rows, x: Rows, data: tl.tensor, P: tl.constexpr, OVERLAP: 
     store(out.data + row * out.stride + columns, values, columns < P.padded)
 
 
-def turned_inputs(site: Site, x: Tensor, matrix: PackedMatrix, name: object) -> tuple[Tensor, list[Launch]]:
+def turned_inputs(ctx: Context, x: Tensor, matrix: PackedMatrix, name: object) -> tuple[Tensor, list[Launch]]:
     """An input for each stored column, and what computes them."""
     packing = Packing.of(matrix)
     if not (packing.rotated or packing.reordered):
         return x, []
-    out = site.workspace.scratch(name, (site.rows, packing.padded), torch.bfloat16)
-    operands = site.operand(out, packing.padded), site.operand(x, packing.columns), matrix.data
-    grid = site.rows, tiles_of(packing.padded, packed.SLAB)
+    out = ctx.workspace.scratch(name, (ctx.rows, packing.padded), torch.bfloat16)
+    operands = ctx.operand(out, packing.padded), ctx.operand(x, packing.columns), matrix.data
+    grid = ctx.rows, tiles_of(packing.padded, packed.SLAB)
     return out, [Launch(_turn_inputs, grid, *operands, packing, num_warps=1)]

@@ -13,7 +13,7 @@ from kvpass.errors import Unsupported
 from kvpass.kernels import ops, step
 from kvpass.kernels.program import WIDEST_HEAD
 from kvpass.kernels.sealed import BITS, SealedFormat
-from kvpass.kernels.triton.launch import Launch, Rows, Site, power_of_two, require, tiles_of
+from kvpass.kernels.triton.launch import Context, Launch, Rows, power_of_two, require, tiles_of
 from kvpass.kernels.triton.primitives import await_inputs, inlined, let_next_start, store, widened
 
 BLOCK = tl.constexpr(step.BLOCK_SIZE)
@@ -85,16 +85,14 @@ def pools_of(op: ops.PagedOp) -> tuple[Pools, Heads]:
     return Pools(*blocks), Heads(*sizes)  # type: ignore[arg-type]
 
 
-def rotary_of(site: Site, op: ops.RotaryOp, size: int) -> Rotary | None:
+def rotary_of(ctx: Context, op: ops.RotaryOp, size: int) -> Rotary | None:
     if op.cos is None or op.sin is None:
         return None
     for order in (orders := (op.first, op.second)):
         require(
             len(order) == size and 0 <= min(order) <= max(order) < size, "a rotation reads outside its head"
         )
-    return Rotary(
-        site.operand(op.cos, size), site.operand(op.sin, size), *map(site.workspace.indices, orders)
-    )
+    return Rotary(ctx.operand(op.cos, size), ctx.operand(op.sin, size), *map(ctx.workspace.indices, orders))
 
 
 @inlined
@@ -158,11 +156,11 @@ def _store_kv(
     store(values_of(pools, block, head, H) + slot * H.value_size + lanes, values, is_value)
 
 
-def store_kv(site: Site, op: ops.StoreKV, _: None) -> list[Launch]:
+def store_kv(ctx: Context, op: ops.StoreKV, _: None) -> list[Launch]:
     pools, heads = pools_of(op)
-    k = site.operand(op.k, heads.kv_heads * heads.key_size)
-    v = site.operand(op.v, heads.kv_heads * heads.value_size)
-    rotary, slots = rotary_of(site, op, heads.key_size), site.step.slots[op.group]
-    tokens = 16 if site.rows > 4 else 4
-    grid = tiles_of(site.rows, tokens), heads.kv_heads
-    return [Launch(_store_kv, grid, k, v, pools, rotary, slots, site.rows, tokens, heads)]
+    k = ctx.operand(op.k, heads.kv_heads * heads.key_size)
+    v = ctx.operand(op.v, heads.kv_heads * heads.value_size)
+    rotary, slots = rotary_of(ctx, op, heads.key_size), ctx.step.slots[op.group]
+    tokens = 16 if ctx.rows > 4 else 4
+    grid = tiles_of(ctx.rows, tokens), heads.kv_heads
+    return [Launch(_store_kv, grid, k, v, pools, rotary, slots, ctx.rows, tokens, heads)]

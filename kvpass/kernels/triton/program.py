@@ -13,7 +13,7 @@ from kvpass.kernels.packed import PackedMatrix
 from kvpass.kernels.program import Columns, Pool, Program, as_matrix
 from kvpass.kernels.step import Step
 from kvpass.kernels.triton import attention, expert_linear, linear, pools, routing, rowwise, sealing
-from kvpass.kernels.triton.launch import Launch, Site, Workspace, power_of_two, require
+from kvpass.kernels.triton.launch import Context, Launch, Workspace, power_of_two, require
 from kvpass.kernels.triton.limits import Limits
 from kvpass.kernels.triton.replay import Replay
 from kvpass.kernels.triton.step_layout import Sections, Shape, bucket, lay_out
@@ -150,9 +150,9 @@ class TritonProgram(Program):
 
     def _launches(self, known: _Range, shape: Shape) -> Replay:
         sections = Sections.of(self._numbers, shape)
-        sites = [Site(rows, shape, sections, self._target, self._workspace) for rows in shape[:2]]
+        contexts = [Context(rows, shape, sections, self._target, self._workspace) for rows in shape[:2]]
         launches = [
-            _KERNELS[type(op)](sites[on_wanted], op, out) if sites[on_wanted].rows else []
+            _KERNELS[type(op)](contexts[on_wanted], op, out) if contexts[on_wanted].rows else []
             for op, out, on_wanted in known.instructions
         ]
         return Replay(launches, self._target, self.device, self._repeats)

@@ -7,7 +7,7 @@ from torch import Tensor
 from kvpass.errors import Unsupported
 from kvpass.kernels import ops
 from kvpass.kernels.program import WIDEST_NORM
-from kvpass.kernels.triton.launch import Launch, Rows, Site, power_of_two, require, tiles_of
+from kvpass.kernels.triton.launch import Context, Launch, Rows, power_of_two, require, tiles_of
 from kvpass.kernels.triton.primitives import (
     await_inputs,
     let_next_start,
@@ -55,27 +55,27 @@ def _by_runs(
             is_left = is_left & (lanes != place)
 
 
-def _launch_by_runs(op: str, site: Site, out: Tensor, x: Tensor, size: int, results: int) -> list[Launch]:
+def _launch_by_runs(op: str, ctx: Context, out: Tensor, x: Tensor, size: int, results: int) -> list[Launch]:
     require(0 < results <= size and x.shape[1] % size == 0, "a run's size does not fit its input")
     if size > WIDEST_NORM:
         raise Unsupported(f"it has a {op} over {size} values, and the Triton kernel takes {WIDEST_NORM}")
     runs, padded = x.shape[1] // size, power_of_two(size)
     at_once = max(1, TILE // padded)
-    operands = site.operand(out, runs * results), site.operand(x, runs * size), site.rows
-    grid = (tiles_of(site.rows * runs, at_once),)
+    operands = ctx.operand(out, runs * results), ctx.operand(x, runs * size), ctx.rows
+    grid = (tiles_of(ctx.rows * runs, at_once),)
     return [Launch(_by_runs, grid, *operands, op, size, results, runs, at_once, padded)]
 
 
-def softmax(site: Site, op: ops.Softmax, out: Tensor) -> list[Launch]:
-    return _launch_by_runs("softmax", site, out, op.x, op.size, op.size)
+def softmax(ctx: Context, op: ops.Softmax, out: Tensor) -> list[Launch]:
+    return _launch_by_runs("softmax", ctx, out, op.x, op.size, op.size)
 
 
-def sum_runs(site: Site, op: ops.SumRuns, out: Tensor) -> list[Launch]:
-    return _launch_by_runs("sum", site, out, op.x, op.size, 1)
+def sum_runs(ctx: Context, op: ops.SumRuns, out: Tensor) -> list[Launch]:
+    return _launch_by_runs("sum", ctx, out, op.x, op.size, 1)
 
 
-def top_places(site: Site, op: ops.TopPlaces, out: Tensor) -> list[Launch]:
-    return _launch_by_runs("ranking", site, out, op.x, op.size, op.count)
+def top_places(ctx: Context, op: ops.TopPlaces, out: Tensor) -> list[Launch]:
+    return _launch_by_runs("ranking", ctx, out, op.x, op.size, op.count)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -99,11 +99,11 @@ def _take(
     store(out.data + rows * out.stride + columns, tl.where(is_valid, values, float("nan")), exists)
 
 
-def take(site: Site, op: ops.Take, out: Tensor) -> list[Launch]:
+def take(ctx: Context, op: ops.Take, out: Tensor) -> list[Launch]:
     runs, width = op.x.shape[1] // max(1, op.size), out.shape[1]
     require(runs > 0 and width % runs == 0, "the places do not divide among the runs")
-    operands = site.repeatable(op.x, runs * op.size), site.operand(op.places, width)
-    return by_tiles(_take, site, out, *operands, op.size, width // runs)
+    operands = ctx.repeatable(op.x, runs * op.size), ctx.operand(op.places, width)
+    return by_tiles(_take, ctx, out, *operands, op.size, width // runs)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -127,7 +127,7 @@ def _mix(
     store(out.data + rows * out.stride + columns, total, exists)
 
 
-def mix(site: Site, op: ops.Mix, out: Tensor) -> list[Launch]:
+def mix(ctx: Context, op: ops.Mix, out: Tensor) -> list[Launch]:
     count = op.shares.shape[1]
-    operands = site.operand(op.x, count * out.shape[1]), site.operand(op.shares, count)
-    return by_tiles(_mix, site, out, *operands, count)
+    operands = ctx.operand(op.x, count * out.shape[1]), ctx.operand(op.shares, count)
+    return by_tiles(_mix, ctx, out, *operands, count)

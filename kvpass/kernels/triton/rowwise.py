@@ -11,7 +11,7 @@ from kvpass.kernels import ops
 from kvpass.kernels.packed import PackedMatrix
 from kvpass.kernels.program import WIDEST_NORM
 from kvpass.kernels.triton.activations import activated
-from kvpass.kernels.triton.launch import Launch, Rows, Site, power_of_two, require, tiles_of
+from kvpass.kernels.triton.launch import Context, Launch, Rows, power_of_two, require, tiles_of
 from kvpass.kernels.triton.packed_weights import look_up_packed
 from kvpass.kernels.triton.primitives import (
     await_inputs,
@@ -37,11 +37,11 @@ def begin(
     return rows, columns, (rows < count) & (columns < width)
 
 
-def by_tiles(kernel: triton.JITFunction, site: Site, out: Tensor, *arguments: object) -> list[Launch]:
+def by_tiles(kernel: triton.JITFunction, ctx: Context, out: Tensor, *arguments: object) -> list[Launch]:
     width = out.shape[1]
     run = min(power_of_two(width), TILE)
-    grid = tiles_of(site.rows, TILE // run), tiles_of(width, run)
-    return [Launch(kernel, grid, site.operand(out, width), site.rows, width, *arguments, TILE // run, run)]
+    grid = tiles_of(ctx.rows, TILE // run), tiles_of(width, run)
+    return [Launch(kernel, grid, ctx.operand(out, width), ctx.rows, width, *arguments, TILE // run, run)]
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -60,16 +60,16 @@ def _take_rows(
     store(out.data + rows * out.stride + columns, values, exists)
 
 
-def embedding(site: Site, op: ops.Embedding, out: Tensor) -> list[Launch]:
-    table, indices = op.table, site.step.table_rows if op.indices == "table_rows" else site.step.token_ids
+def embedding(ctx: Context, op: ops.Embedding, out: Tensor) -> list[Launch]:
+    table, indices = op.table, ctx.step.table_rows if op.indices == "table_rows" else ctx.step.token_ids
     if isinstance(table, PackedMatrix):
-        return [look_up_packed(site, out, table, indices)]
-    return by_tiles(_take_rows, site, out, site.operand(table, out.shape[1], 1), indices)
+        return [look_up_packed(ctx, out, table, indices)]
+    return by_tiles(_take_rows, ctx, out, ctx.operand(table, out.shape[1], 1), indices)
 
 
-def select_rows(site: Site, op: ops.SelectRows, out: Tensor) -> list[Launch]:
-    x = site.operand(op.x, out.shape[1], site.shape.tokens)
-    return by_tiles(_take_rows, site, out, x, site.step.wanted)
+def select_rows(ctx: Context, op: ops.SelectRows, out: Tensor) -> list[Launch]:
+    x = ctx.operand(op.x, out.shape[1], ctx.shape.tokens)
+    return by_tiles(_take_rows, ctx, out, x, ctx.step.wanted)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -88,8 +88,8 @@ def _activate(
     store(out.data + rows * out.stride + columns, activated(values, ACTIVATION), exists)
 
 
-def activate(site: Site, op: ops.Activate, out: Tensor) -> list[Launch]:
-    return by_tiles(_activate, site, out, site.operand(op.x, out.shape[1]), op.activation)
+def activate(ctx: Context, op: ops.Activate, out: Tensor) -> list[Launch]:
+    return by_tiles(_activate, ctx, out, ctx.operand(op.x, out.shape[1]), op.activation)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -119,9 +119,9 @@ def _arithmetic(
     store(out.data + rows * out.stride + columns, result, exists)
 
 
-def arithmetic(site: Site, op: ops.Arithmetic, out: Tensor) -> list[Launch]:
-    x, y = (site.repeatable(side, out.shape[1]) for side in (op.x, op.y))
-    return by_tiles(_arithmetic, site, out, x, y, op.operation)
+def arithmetic(ctx: Context, op: ops.Arithmetic, out: Tensor) -> list[Launch]:
+    x, y = (ctx.repeatable(side, out.shape[1]) for side in (op.x, op.y))
+    return by_tiles(_arithmetic, ctx, out, x, y, op.operation)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -144,16 +144,16 @@ def _gather(
     store(out.data + rows * out.stride + columns, values, is_mine)
 
 
-def gather(site: Site, op: ops.Gather, out: Tensor) -> list[Launch]:
+def gather(ctx: Context, op: ops.Gather, out: Tensor) -> list[Launch]:
     columns, ends = op.columns, list(accumulate(source.shape[1] for source in op.sources))
     require(len(columns) == out.shape[1], "gather has not one column for each result")
     require(0 <= min(columns) <= max(columns) < ends[-1], "a column lies outside the sources")
-    wanted = site.workspace.indices(columns)
+    wanted = ctx.workspace.indices(columns)
     return [
         launch
         for x, end in zip(op.sources, ends, strict=True)
         for launch in by_tiles(
-            _gather, site, out, site.repeatable(x, x.shape[1]), wanted, end - x.shape[1], end
+            _gather, ctx, out, ctx.repeatable(x, x.shape[1]), wanted, end - x.shape[1], end
         )
     ]
 
@@ -191,17 +191,17 @@ def _norm(
     store(out.data + rows * out.stride + columns, y, exists)
 
 
-def norm(site: Site, op: ops.Norm, out: Tensor) -> list[Launch]:
+def norm(ctx: Context, op: ops.Norm, out: Tensor) -> list[Launch]:
     width, size, padded = out.shape[1], op.size, power_of_two(op.size)
     require(size > 0 and width % size == 0, "a norm's size does not divide its width")
     if size > WIDEST_NORM:
         raise Unsupported(f"it has a norm over {size} values, and the Triton kernel takes {WIDEST_NORM}")
     operands = (
-        site.operand(out, width),
-        site.operand(op.x, width),
-        *(site.optional(t, size, 1) for t in (op.weight, op.bias)),
+        ctx.operand(out, width),
+        ctx.operand(op.x, width),
+        *(ctx.optional(t, size, 1) for t in (op.weight, op.bias)),
     )
     runs, at_once = width // size, max(1, TILE // padded)
-    grid, sizes = (tiles_of(site.rows * runs, at_once),), (size, runs, at_once, padded)
+    grid, sizes = (tiles_of(ctx.rows * runs, at_once),), (size, runs, at_once, padded)
     warps = min(max(padded // 512, 4), 16)
-    return [Launch(_norm, grid, *operands, site.rows, float(op.eps), *sizes, op.centred, num_warps=warps)]
+    return [Launch(_norm, grid, *operands, ctx.rows, float(op.eps), *sizes, op.centred, num_warps=warps)]

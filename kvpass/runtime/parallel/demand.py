@@ -16,7 +16,7 @@ from kvpass.runtime.bound_plan import BoundPlan
 _BY_COLUMN = (ops.Activate, ops.Arithmetic, ops.SelectRows, ops.Narrow, ops.Gather)
 # Each run of a matrix's rows is a matrix to the kernels. Past this many, one that covers them is cheaper.
 _MOST_RUNS = 8
-_WITH_A_COLUMN_EACH = {"x", "y", "residual"}
+_ELEMENTWISE_OPERANDS = {"x", "y", "residual"}
 
 
 class Demand:
@@ -61,7 +61,7 @@ class Demand:
         computed = self.computed[instruction.out]
         if isinstance(op, ops.Narrow):
             return {"x": np.pad(computed, ((0, 0), (op.start, self.widths[op.x] - op.start - op.width)))}
-        names = {"residual"} if isinstance(op, ops.Linear) else _WITH_A_COLUMN_EACH
+        names = {"residual"} if isinstance(op, ops.Linear) else _ELEMENTWISE_OPERANDS
         return {
             name: computed
             for name, value in given.items()

@@ -18,10 +18,10 @@ from kvpass.kernels.program import FEW_ROWS
 from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.runtime.bound_plan import BoundPlan, computed_by_callback, matrices_read_by, with_slots
 from kvpass.runtime.policy import STEP_TOKENS
-from kvpass.runtime.streaming.allotment import LEAST_BUFFERS, Allotment, allot, too_small
 from kvpass.runtime.streaming.device_ring import DeviceRing
 from kvpass.runtime.streaming.head_pieces import split_head
 from kvpass.runtime.streaming.lookups import FileLookup
+from kvpass.runtime.streaming.memory_plan import LEAST_BUFFERS, MemoryPlan, plan_memory, too_small
 from kvpass.runtime.streaming.ring import Ring
 from kvpass.runtime.streaming.stage import Stage
 from kvpass.weights.file_matrix import FileMatrix
@@ -41,7 +41,7 @@ class Streamed(NamedTuple):
 
 def stream(bound: BoundPlan, budget: int | None, backend: str, device: torch.device) -> Streamed:
     """Afterwards no instruction reads a matrix in a file. With no budget, all of them are loaded."""
-    matrices = {matrix for instruction in bound for matrix in _filed(bound, instruction)}
+    matrices = {matrix for instruction in bound for matrix in _in_files(bound, instruction)}
     if not matrices:
         return Streamed()
     fixed = _fixed_bytes(bound, device)
@@ -61,22 +61,20 @@ def stream(bound: BoundPlan, budget: int | None, backend: str, device: torch.dev
         return Streamed()
     sizes = [stage.size for stage in stages.values()]
     if budget == ONLY_THE_RING:
-        allotment = Allotment(set(), LEAST_BUFFERS, STEP_TOKENS)
+        memory = MemoryPlan(set(), LEAST_BUFFERS, STEP_TOKENS)
     elif budget < (least := fixed + LEAST_BUFFERS * max(sizes)):
         raise too_small(budget, min(least, whole))
     else:
-        allotment = allot(budget, fixed, sizes, functools.partial(_activation_bytes, bound))
+        memory = plan_memory(budget, fixed, sizes, functools.partial(_activation_bytes, bound))
 
-    streamed = {
-        index: stage for n, (index, stage) in enumerate(stages.items()) if n not in allotment.resident
-    }
-    ring = _ring(list(streamed.values()), allotment.buffers, device)
+    streamed = {index: stage for n, (index, stage) in enumerate(stages.items()) if n not in memory.resident}
+    ring = _ring(list(streamed.values()), memory.buffers, device)
     for index in stages.keys() - streamed.keys():
         _rebind(bound, index, stages[index].matrices_in(ring.loaded(stages[index])))
     for turn, (index, stage) in enumerate(streamed.items()):
         _pass_through(bound, index, ring, turn)
         _rebind(bound, index, stage.matrices_in(ring.buffer_of(turn)))
-    return Streamed(sum(stage.nbytes for stage in streamed.values()), allotment.step_tokens)
+    return Streamed(sum(stage.nbytes for stage in streamed.values()), memory.step_tokens)
 
 
 def look_up_in_files(bound: BoundPlan, backend: str, device: torch.device) -> None:
@@ -85,7 +83,7 @@ def look_up_in_files(bound: BoundPlan, backend: str, device: torch.device) -> No
     for segment in bound.segments:
         for index, instruction in enumerate(segment):
             if isinstance(instruction.op, Embedding) and instruction.op.indices == plan.token_ids:
-                for table in _filed(bound, instruction):
+                for table in _in_files(bound, instruction):
                     segment[index] = computed_by_callback(
                         instruction, FileLookup(table, backend, device), plan.step
                     )
@@ -95,7 +93,7 @@ def _load_all(bound: BoundPlan, device: torch.device) -> None:
     ring = _ring([], 0, device)
     loaded: dict[FileMatrix, PackedMatrix | Tensor] = {}
     for index, segment in enumerate(bound.segments):
-        missing = (matrix for i in segment for matrix in _filed(bound, i) if matrix not in loaded)
+        missing = (matrix for i in segment for matrix in _in_files(bound, i) if matrix not in loaded)
         if (stage := Stage(missing, by_pages=device.type == "cpu")).size:
             loaded |= stage.matrices_in(ring.loaded(stage))
         _rebind(bound, index, loaded)
@@ -106,10 +104,10 @@ def _ring(stages: list[Stage], buffers: int, device: torch.device) -> Ring:
 
 
 def _stage(bound: BoundPlan, segment: list[Instruction], device: torch.device) -> Stage:
-    return Stage((matrix for i in segment for matrix in _filed(bound, i)), by_pages=device.type == "cpu")
+    return Stage((matrix for i in segment for matrix in _in_files(bound, i)), by_pages=device.type == "cpu")
 
 
-def _filed(bound: BoundPlan, instruction: Instruction) -> list[FileMatrix]:
+def _in_files(bound: BoundPlan, instruction: Instruction) -> list[FileMatrix]:
     """The matrices in files that an instruction reads along their rows. Binding copies any others."""
     tensors = (bound.constants.get(slot) for slot in matrices_read_by(instruction))
     return [matrix for t in tensors if (matrix := file_matrix_of(t)) is not None and not t.transposed]  # type: ignore[union-attr]
@@ -119,19 +117,19 @@ def _rebind(bound: BoundPlan, index: int, placed: Mapping[FileMatrix, PackedMatr
     """To new slots, as another segment may have the same matrix in another buffer."""
     segment = bound.segments[index]
     for at, instruction in enumerate(segment):
-        if filed := _filed(bound, instruction):
+        if in_files := _in_files(bound, instruction):
             old = {slot: bound.constants[slot] for slot in instruction.inputs if slot in bound.constants}
             new = {
                 slot: bound.constant(tensor.holding(placed[matrix]))
                 for slot, tensor in old.items()
-                if (matrix := file_matrix_of(tensor)) is not None and matrix in filed
+                if (matrix := file_matrix_of(tensor)) is not None and matrix in in_files
             }
             segment[at] = with_slots(instruction, new)
 
 
 def _pass_through(bound: BoundPlan, index: int, ring: Ring, turn: int) -> None:
     segment = bound.segments[index]
-    readers = [at for at, instruction in enumerate(segment) if _filed(bound, instruction)]
+    readers = [at for at, instruction in enumerate(segment) if _in_files(bound, instruction)]
     # A step that wants no logits then skips the head.
     on_wanted = all(segment[at].on_wanted for at in readers)
     segment.insert(readers[-1] + 1, bound.callback(functools.partial(ring.release, turn), (), on_wanted))
@@ -140,7 +138,7 @@ def _pass_through(bound: BoundPlan, index: int, ring: Ring, turn: int) -> None:
 
 def _fixed_bytes(bound: BoundPlan, device: torch.device) -> int:
     """Of the constants that stay in the device's memory, whatever the budget."""
-    streamable = {matrix for instruction in bound for matrix in _filed(bound, instruction)}
+    streamable = {matrix for instruction in bound for matrix in _in_files(bound, instruction)}
     return sum(
         contents_of(tensor).nbytes
         for tensor in bound.constants_in_use.values()

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from kvpass.kernels.cpu.waiting import sleep_until_done
 from kvpass.runtime.policy import STEP_TOKENS
 from kvpass.runtime.streaming import device_ring
-from kvpass.runtime.streaming.allotment import allot
+from kvpass.runtime.streaming.memory_plan import plan_memory
 from kvpass.runtime.streaming.ring import Ring
 from kvpass.runtime.streaming.stage import Stage
 from kvpass.weights.filing import in_files
@@ -64,12 +64,12 @@ def test_the_kernels_threads_sleep_until_a_future_is_done():
 @given(st.lists(st.integers(50, 100), min_size=3, max_size=40), st.floats(0, 1), st.integers(0, 50))
 def test_an_allotment_keeps_to_its_budget(stages, share, fixed):
     budget = fixed + 2 * max(stages) + int(share * sum(stages))
-    resident, buffers, tokens = allot(budget, fixed, stages, lambda tokens: tokens // 100)
+    resident, buffers, tokens = plan_memory(budget, fixed, stages, lambda tokens: tokens // 100)
     assert fixed + buffers * max(stages) + sum(stages[index] for index in resident) <= budget
     assert buffers >= 2 and tokens >= STEP_TOKENS
 
 
 def test_resident_stages_lie_evenly_and_steps_grow_with_the_budget():
-    small, large = (allot(budget, 0, [100] * 30, lambda tokens: tokens // 16) for budget in (300, 1500))
+    small, large = (plan_memory(budget, 0, [100] * 30, lambda tokens: tokens // 16) for budget in (300, 1500))
     assert (small.step_tokens, large.step_tokens) == (STEP_TOKENS, 2048)
     assert len(large.resident) == 10 and all(large.resident & set(range(at, at + 5)) for at in range(26))

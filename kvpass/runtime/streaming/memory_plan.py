@@ -15,13 +15,15 @@ _SHARE_FOR_LONG_STEPS = 1 / 8
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
-class Allotment(NamedTuple):
+class MemoryPlan(NamedTuple):
     resident: set[int]  # stages
     buffers: int
     step_tokens: int
 
 
-def allot(budget: int, fixed: int, stages: Sequence[int], activations: Callable[[int], int]) -> Allotment:
+def plan_memory(
+    budget: int, fixed: int, stages: Sequence[int], activations: Callable[[int], int]
+) -> MemoryPlan:
     """`fixed` bytes cannot be streamed. `activations` gives the bytes of a step of so many tokens."""
     buffer = max(stages)
     spare = budget - fixed - LEAST_BUFFERS * buffer
@@ -41,7 +43,7 @@ def allot(budget: int, fixed: int, stages: Sequence[int], activations: Callable[
         if stages[stage] <= spare:
             resident.add(stage)
             spare -= stages[stage]
-    return Allotment(resident, buffers, tokens)
+    return MemoryPlan(resident, buffers, tokens)
 
 
 def too_small(budget: int, least: int) -> KVPassError:
