@@ -82,7 +82,8 @@ def match(value: Any, kind: type[Kind]) -> Kind | None:
 
 def op_of(node: Node) -> Any:
     """Of any kind, and None if it is not in the op set."""
-    return node.target(**node.kwargs) if isinstance(node.target, type) else None
+    kind: Any = node.target
+    return kind(**node.kwargs) if isinstance(kind, type) and issubclass(kind, ops.Op) else None
 
 
 def val(node: Node) -> Tensor:
