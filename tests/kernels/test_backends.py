@@ -15,7 +15,7 @@ def test_running_a_plan_segment_by_segment_equals_running_it_whole(backend):
     decoder = compile_model(tiny.model(num_hidden_layers=3), backend)
     step = Step([5, 6, 7, 8], [0, 1, 2, 3], [4], [[0]], [1, 3])
     with torch.inference_mode():
-        whole = decoder(step)
+        whole = decoder(step).clone()
         decoder(Step([9], [0], [1], [[0]], [0]))  # leaves other values in the buffers and the pool
         for segment in range(len(decoder.plan.segments)):
             decoder.backend.run(step, range(segment, segment + 1))

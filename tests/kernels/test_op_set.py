@@ -19,7 +19,7 @@ from kvpass.passes.lower import lower
 
 import tiny
 
-GUIDE = Path(__file__).parents[2] / "docs/adding-an-op.md"
+GUIDE = Path(__file__).parents[2] / "docs/internals/adding-an-op.md"
 
 
 @pytest.fixture
