@@ -9,6 +9,7 @@ import torch
 import kvpass
 from kvpass.compiler.compile import compile_model
 from kvpass.kernels.step import Step
+from kvpass.runtime.cache.storage import BlockTable
 from kvpass.runtime.texts import score
 
 import tiny
@@ -77,28 +78,28 @@ def test_an_op_that_has_no_kernel_runs_on_torch_between_the_others():
 @torch.inference_mode()
 def test_steps_of_one_bucket_replay_the_same_launches_and_their_padding_touches_nothing():
     decoder = compile_model(tiny.model(num_hidden_layers=1, **SMALL), "triton")
-    decoder.kv.reserve({False: 3})
+    decoder.kv.reserve(0, False, 3, 1 << 20)
     tokens, program = tiny.text(14), decoder.backend._program
 
     def run(start, end, block):
         count = end - start
         return decoder(
             Step(tokens[start:end], [*range(start, end)], [count], [[block]], [*range(count)], [[0]])
-        )
+        ).clone()
 
     whole = run(0, 14, block=1)
     [known] = program._ranges.values()
     replays = dict(known.replays)
     for slot in decoder.backend._layout.buffers:
         program._bound[slot].fill_(torch.nan)
-    pool = decoder.kv._arenas[False].rows
+    pool = decoder.kv._pools[0].arenas[False].rows
     pool[2] = 255
     before = pool[:3].clone()
 
     assert torch.equal(torch.cat([run(0, 5, block=2), run(5, 12, block=2)]), whole[:12])
     assert known.replays == replays and program._ranges == {(0, program.length): known}
     assert torch.equal(pool[:2], before[:2])
-    assert decoder.kv.read(0, [2], [0], 64)[1][:, 12:].isnan().all()
+    assert decoder.kv.read(0, [BlockTable([2], [0])], 64)[1][:, 12:].isnan().all()
 
 
 def test_without_triton_the_backend_is_refused_with_the_remedy(monkeypatch):
