@@ -124,8 +124,8 @@ def read_kv(
     if records is not None and len(records):
         k, v, layout = k.float(), v.float(), SealedFormat(bits, k.shape[3], v.shape[3])
         k[1 : 1 + len(records)], v[1 : 1 + len(records)] = layout.unseal(records)
-    behind = max(start, 0) // BLOCK_SIZE
-    k[:behind], v[:behind] = 0, 0
+    if (behind := start // BLOCK_SIZE) > 0:
+        k[:behind], v[:behind] = 0, 0
     return k.transpose(0, 1).flatten(1, 2)[:, :length], v.transpose(0, 1).flatten(1, 2)[:, :length]
 
 

@@ -19,8 +19,11 @@ class Product(Op):
     def _product(self, x: Tensor, weights: list[Tensor], bias: Tensor | None) -> Tensor:
         dtype = weights[0].dtype if self.round_inputs else torch.float32
         y = torch.cat([F.linear(x.to(dtype), weight.to(dtype)) for weight in weights], -1).float()
-        first, *up = (y if bias is None else y + bias).chunk(1 + self.gated, -1)
-        return ACTIVATIONS[self.activation](first) * up[0] if up else ACTIVATIONS[self.activation](first)
+        y = y if bias is None else y + bias
+        if not self.gated:
+            return ACTIVATIONS[self.activation](y)
+        gate, up = y.chunk(2, -1)
+        return ACTIVATIONS[self.activation](gate) * up
 
 
 class Linear(Product):
