@@ -30,6 +30,7 @@ class Value(NamedTuple):
 
 class ChainedOp(NamedTuple):
     op: ops.Linear | ops.Norm  # a Value stands for each tensor, and for the list of a linear's weights
+    width: int | None  # of its result, unless that differs from call to call
     dtype: torch.dtype
     is_returned: bool
 
@@ -82,6 +83,9 @@ class SingleOps:
         rows, results, places = x.shape[:-1], list[Tensor](), {}
         with self._call() as call:
 
+            def tensor_of(value: Value) -> Any:
+                return (results if value.is_result else inputs)[value.number]
+
             def place_of(value: Value) -> Any:
                 if value not in places:
                     given = inputs[value.number]
@@ -91,8 +95,8 @@ class SingleOps:
                 return places[value]
 
             for index, member in enumerate(chained):
-                on_tensors = member.op.map(Value, lambda v: (results if v.is_result else inputs)[v.number])
-                results.append(x.new_empty(rows.numel(), on_tensors.out_width(), dtype=torch.float32))
+                width = member.width or member.op.map(Value, tensor_of).out_width()
+                results.append(x.new_empty(rows.numel(), width, dtype=torch.float32))
                 places[Value(index, is_result=True)] = out = call.matrix(results[-1])
                 call.program.add(member.op.map(Value, place_of), out)
             if rows.numel():

@@ -80,7 +80,8 @@ def _replace(
                 read = readable if all(map(_is_a_parameter, op.weights)) else _along_rows
                 op = ops.changed(op, weights=graph.call_function(read, (op.weights,)))  # type: ignore[arg-type]
             is_returned = any(user not in members for user in member.users)
-            chained.append(ChainedOp(op.map(Node, value_of), val(member).dtype, is_returned))
+            width = size if isinstance(size := val(member).shape[-1], int) else None
+            chained.append(ChainedOp(op.map(Node, value_of), width, val(member).dtype, is_returned))
         results = graph.call_function(_bound(run, chained), (inputs,))
         for index, member in enumerate(members):
             if chained[index].is_returned:

@@ -134,13 +134,15 @@ class FlattenTokens(Pass):
         axis, shape = self._shared_axis(node), val(node).shape
 
         def flat(value: Any) -> Any:
+            if isinstance(value, str):
+                return value
             if not isinstance(value, Node):
                 value = insert_literal(node, torch.tensor(value, dtype=torch.float32, device="cpu"))
             if is_constant(value):
                 return self._constant_row(value, shape, axis)
             return self._flat(self._layouts[value].broadcast(shape))
 
-        return self._emit(node, axis, op.map((Node, int, float), flat))
+        return self._emit(node, axis, type(op)(**{name: flat(value) for name, value in vars(op).items()}))
 
     def _constant_row(self, constant: Node, shape: torch.Size, axis: int) -> Node:
         """A constant operand of a pointwise op, as the one row that it is for every token."""

@@ -11,7 +11,7 @@ from torch import nn
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from kvpass.compiler.capture import dry_products
+from kvpass.compiler.capture import fake_matmuls
 from kvpass.compiler.capture.recorder import Recorder
 from kvpass.errors import Unsupported
 from kvpass.kernels.interpreter import name_of
@@ -49,7 +49,7 @@ class Case:
             return recorder.call_opaque(CausalAttention(q=q, k=k, v=v, kv_heads=2, **settings))
 
         # With real products, so that the run gives the expected values too.
-        with recorder.recording(), mock.patch.dict(dry_products.PRODUCTS, clear=True):
+        with recorder.recording(), mock.patch.dict(fake_matmuls.MATMULS, clear=True):
             self.expected = function(F.embedding(IDS, weights["table"]), POSITIONS, attention)
         self.module = GraphModule(nn.Module(), recorder.finish(self.expected).graph())
         index = ORDER.index(name)

@@ -10,6 +10,7 @@ from typing_extensions import Self, dataclass_transform
 # A tensor for the reference and the shape rule. Elsewhere it is what stands for one: a node in a graph,
 # a Slot in a plan, and Columns or a Pool in a program.
 Operand: TypeAlias = Any
+_SCALARS = {int, float, bool, str, type(None)}
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
@@ -49,12 +50,13 @@ class Op:
         return vars(self)["x"].shape[-1]
 
     def map(self, kind: Any, function: Callable[[Any], Any]) -> Self:
-        """The same op, with function(operand) for each operand of this type."""
+        """The same op, with function(operand) for each operand of this type, which is no scalar's."""
         mapped = object.__new__(type(self))
-        given = vars(mapped)
-        for name, value in vars(self).items():
-            is_nested = isinstance(value, (kind, list, tuple, dict))
-            given[name] = map_leaves(value, kind, function) if is_nested else value
+        given = mapped.__dict__
+        for name, value in self.__dict__.items():
+            if type(value) not in _SCALARS:
+                value = function(value) if isinstance(value, kind) else map_leaves(value, kind, function)
+            given[name] = value
         return mapped
 
     @classmethod
@@ -66,6 +68,8 @@ def map_leaves(value: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
     """Containers come back as the lists and dicts that a stored plan reads back as."""
     if isinstance(value, kind):
         return function(value)
+    if type(value) is list and _SCALARS.issuperset(map(type, value)):
+        return value
     if isinstance(value, dict):
         return {name: map_leaves(item, kind, function) for name, item in value.items()}
     return [map_leaves(item, kind, function) for item in value] if isinstance(value, (list, tuple)) else value
