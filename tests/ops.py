@@ -34,13 +34,13 @@ def run(variant, op, width, step, threads=1, on_wanted=False, **arguments):
             if isinstance(value, PackedMatrix)
             else value.to(device)
         )
-        program.bind(slot := len(bound), there)
+        program.bind(var := len(bound), there)
         bound.append((value, there))
-        return Pool(slot, value.shape[1:]) if len(value.shape) > 2 else Columns(slot, 0, value.shape[-1])
+        return Pool(var, value.shape[1:]) if len(value.shape) > 2 else Columns(var, 0, value.shape[-1])
 
     rows = len(step.wanted if on_wanted else step.token_ids)
     padded = torch.full((rows + 1, width + 20), math.nan)
-    out = Columns(operand(padded).slot, 3, width) if width else None
+    out = Columns(operand(padded).var, 3, width) if width else None
     program.add(Op.by_name[op](**arguments).map(torch.Tensor | PackedMatrix, operand), out, on_wanted)
     torch.set_num_threads(threads)
     program.run(0, 1, step)

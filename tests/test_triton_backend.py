@@ -90,8 +90,8 @@ def test_steps_of_one_bucket_replay_the_same_launches_and_their_padding_touches_
     whole = run(0, 14, block=1)
     [known] = program._ranges.values()
     replays = dict(known.replays)
-    for slot in decoder.backend._layout.buffers:
-        program._bound[slot].fill_(torch.nan)
+    for var in decoder.backend._layout.buffers:
+        program._bound[var].fill_(torch.nan)
     pool = decoder.kv._pools[0].arenas[False].rows
     pool[2] = 255
     before = pool[:3].clone()

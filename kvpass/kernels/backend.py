@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvpass.kernels.plan import Instruction, Plan, Slot
+from kvpass.kernels.plan import Instruction, Plan, Var
 from kvpass.kernels.step import Step
 from kvpass.system.debug import OpTimes
 
@@ -18,8 +18,8 @@ NUMERICS_VERSION = 2
 class Bounds(NamedTuple):
     """A range of segments may begin after one result of its first, and end with one of its last."""
 
-    after: Slot | None = None
-    up_to: Slot | None = None
+    after: Var | None = None
+    up_to: Var | None = None
 
 
 WHOLE = Bounds()
@@ -35,7 +35,7 @@ class Backend(ABC):
         self.device = device
 
     @abstractmethod
-    def bind(self, slot: Slot, tensor: Any) -> None:
+    def bind(self, var: Var, tensor: Any) -> None:
         """Supplies or replaces a constant, the position table, or a part of the pool.
 
         A native backend's matrices may be packed ones.
@@ -47,7 +47,7 @@ class Backend(ABC):
     ) -> None: ...
 
     @abstractmethod
-    def read(self, slot: Slot, step: Step) -> Tensor:
+    def read(self, var: Var, step: Step) -> Tensor:
         """Between two ranges: an activation that the second will read. It is no copy."""
 
     @abstractmethod
@@ -61,9 +61,9 @@ class Backend(ABC):
     def instructions_in(self, segments: range, bounds: Bounds) -> list[Instruction]:
         instructions = [instruction for index in segments for instruction in self.plan.segments[index]]
         results = [instruction.out for instruction in instructions]
-        start, stop = (None if slot is None else results.index(slot) + 1 for slot in bounds)
+        start, stop = (None if var is None else results.index(var) + 1 for var in bounds)
         return instructions[start:stop]
 
-    def step_inputs(self, step: Step) -> dict[Slot, Any]:
+    def step_inputs(self, step: Step) -> dict[Var, Any]:
         token_ids, positions = torch.tensor([step.token_ids, step.positions], device=self.device)[..., None]
         return {self.plan.token_ids: token_ids, self.plan.positions: positions, self.plan.step: step}

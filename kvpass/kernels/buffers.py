@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kvpass.kernels.ops import Join, Narrow, Product
-from kvpass.kernels.plan import Instruction, Slot
+from kvpass.kernels.plan import Instruction, Var
 from kvpass.kernels.program import Columns
 
 
@@ -18,64 +18,62 @@ class Buffer(NamedTuple):
 
 
 class Layout(NamedTuple):
-    places: dict[Slot, Columns]
+    places: dict[Var, Columns]
     buffers: dict[int, Buffer]
 
 
 def assign_buffers(
-    instructions: Sequence[Instruction], result: Slot, dtypes: Mapping[Slot, torch.dtype] | None = None
+    instructions: Sequence[Instruction], result: Var, dtypes: Mapping[Var, torch.dtype] | None = None
 ) -> Layout:
-    """Where each activation lies, and the buffers. A buffer takes its first owner's slot number.
+    """Where each activation lies, and the buffers. A buffer takes its first owner's var number.
 
     An activation is fp32 unless `dtypes` has it.
     """
     whole_of = {part: i for i in instructions if isinstance(i.op, Join) for part in i.op.sources}
-    owner: dict[Slot, Slot] = {}
-    last_read: dict[Slot, int] = {}
+    owner: dict[Var, Var] = {}
+    last_read: dict[Var, int] = {}
     for index, instruction in enumerate(instructions):
-        last_read |= {owner[slot]: index for slot in instruction.inputs if slot in owner}
+        last_read |= {owner[var]: index for var in instruction.inputs if var in owner}
         if instruction.width:
             op, whole = instruction.op, whole_of.get(instruction.out, instruction)
             owner[instruction.out] = owner[op.x] if isinstance(op, Narrow) else whole.out
     last_read[owner[result]] = len(instructions)
 
-    places: dict[Slot, Columns] = {}
+    places: dict[Var, Columns] = {}
     buffers: dict[int, Buffer] = {}
     free: defaultdict[Buffer, list[int]] = defaultdict(list)
-    filled: Counter[Slot] = Counter()  # columns, of what is joined from parts
+    filled: Counter[Var] = Counter()  # columns, of what is joined from parts
     for index, instruction in enumerate(instructions):
         if instruction.width and isinstance(op := instruction.op, Narrow):
-            places[instruction.out] = Columns(places[op.x].slot, places[op.x].offset + op.start, op.width)
+            places[instruction.out] = Columns(places[op.x].var, places[op.x].offset + op.start, op.width)
         elif instruction.width:
             whole = whole_of.get(instruction.out, instruction)
             if whole.out not in places:
                 buffer = Buffer(whole.width, whole.on_wanted, (dtypes or {}).get(whole.out, torch.float32))
-                slot = free[buffer].pop() if free[buffer] else whole.out.index
-                buffers[slot] = buffer
-                places[whole.out] = Columns(slot, 0, whole.width)
+                var = free[buffer].pop() if free[buffer] else whole.out.index
+                buffers[var] = buffer
+                places[whole.out] = Columns(var, 0, whole.width)
             if whole is not instruction:
-                places[instruction.out] = Columns(
-                    places[whole.out].slot, filled[whole.out], instruction.width
-                )
+                places[instruction.out] = Columns(places[whole.out].var, filled[whole.out], instruction.width)
                 filled[whole.out] += instruction.width
         # Only after the output is placed, so that no instruction writes what it reads.
-        for read in dict.fromkeys(owner[slot] for slot in instruction.inputs if slot in owner):
+        for read in dict.fromkeys(owner[var] for var in instruction.inputs if var in owner):
             if last_read[read] == index:
-                free[buffers[places[read].slot]].append(places[read].slot)
+                free[buffers[places[read].var]].append(places[read].var)
     return Layout(places, buffers)
 
 
 def narrow_activations(
-    instructions: Sequence[Instruction], weights: Mapping[Slot, Any]
-) -> dict[Slot, torch.dtype]:
+    instructions: Sequence[Instruction], weights: Mapping[Var, Any]
+) -> dict[Var, torch.dtype]:
     """Those that every reader rounds to one 16-bit type anyway. Stored so, they give the same bits."""
-    read_as: defaultdict[Slot, set[torch.dtype]] = defaultdict(set)
+    read_as: defaultdict[Var, set[torch.dtype]] = defaultdict(set)
     for instruction in instructions:
         op, inputs = instruction.op, instruction.inputs
-        for slot in inputs:
-            if isinstance(op, Product) and op.round_inputs and slot == op.x and inputs.count(slot) == 1:
+        for var in inputs:
+            if isinstance(op, Product) and op.round_inputs and var == op.x and inputs.count(var) == 1:
                 # A packed matrix has no dtype, and may turn its inputs before it rounds them.
-                read_as[slot] |= {getattr(weights[matrix], "dtype", torch.float32) for matrix in op.weights}
+                read_as[var] |= {getattr(weights[matrix], "dtype", torch.float32) for matrix in op.weights}
             else:
-                read_as[slot].add(torch.float32)
-    return {slot: dtypes.pop() for slot, dtypes in read_as.items() if len(dtypes) == 1}
+                read_as[var].add(torch.float32)
+    return {var: dtypes.pop() for var, dtypes in read_as.items() if len(dtypes) == 1}

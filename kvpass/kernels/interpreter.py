@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvpass.kernels import constants
 from kvpass.kernels.ops import Op, map_leaves
-from kvpass.kernels.plan import Instruction, Slot
+from kvpass.kernels.plan import Instruction, Var
 from kvpass.upstream.torch_private import OpOverload
 
 NARROW_DTYPES = (torch.bfloat16, torch.float16)
@@ -60,8 +60,8 @@ def call(target: Any, args: Any, kwargs: Any) -> Any:
     return result.reference() if isinstance(result, Op) else result
 
 
-def interpret(program: Iterable[Instruction], values: dict[Slot, Any], device: torch.device) -> None:
+def interpret(program: Iterable[Instruction], values: dict[Var, Any], device: torch.device) -> None:
     """Adds each instruction's result to `values`. New tensors are made on `device`."""
     for instruction in program:
-        op = instruction.op.map((Slot, torch.device), lambda x: values[x] if type(x) is Slot else device)
+        op = instruction.op.map((Var, torch.device), lambda x: values[x] if type(x) is Var else device)
         values[instruction.out] = op.reference()

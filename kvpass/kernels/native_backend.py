@@ -11,7 +11,7 @@ from kvpass.kernels import ops
 from kvpass.kernels.backend import WHOLE, Backend, Bounds
 from kvpass.kernels.buffers import Layout, assign_buffers, narrow_activations
 from kvpass.kernels.interpreter import interpret
-from kvpass.kernels.plan import Instruction, Plan, Slot
+from kvpass.kernels.plan import Instruction, Plan, Var
 from kvpass.kernels.program import Columns, Pool, Program
 from kvpass.kernels.step import Step
 from kvpass.system.debug import OpTimes
@@ -35,15 +35,15 @@ class NativeBackend(Backend):
         self._program = program
         self._capacity = {False: 0, True: 0}  # rows in the buffers, by `on_wanted`
         self._computed = {instruction.out for instruction in plan.instructions()}
-        self._bound: dict[Slot, Tensor] = {}
-        self._torch_values: dict[Slot, Any] = {}  # this step's values that have no buffer
+        self._bound: dict[Var, Tensor] = {}
+        self._torch_values: dict[Var, Any] = {}  # this step's values that have no buffer
         self._logits: dict[int, Tensor] = {}  # the latest view of their buffer, by its rows
         self._partitions: dict[tuple[range, Bounds], list[_Partition]] = {}
 
-    def bind(self, slot: Slot, tensor: Tensor) -> None:
-        self._bound[slot] = tensor
-        if slot in self._read_natively or slot in self._computed:
-            self._program.bind(slot.index, tensor)
+    def bind(self, var: Var, tensor: Tensor) -> None:
+        self._bound[var] = tensor
+        if var in self._read_natively or var in self._computed:
+            self._program.bind(var.index, tensor)
 
     def run(self, step: Step, segments: range, times: OpTimes | None = None, bounds: Bounds = WHOLE) -> None:
         # Each step runs this with cold caches, so the usual one makes no call that it can do without.
@@ -62,8 +62,8 @@ class NativeBackend(Backend):
                 for instruction, taken in zip(instructions, seconds, strict=True):
                     times.add(instruction.label, taken)
 
-    def read(self, slot: Slot, step: Step) -> Tensor:
-        return self._rows(slot, step)
+    def read(self, var: Var, step: Step) -> Tensor:
+        return self._rows(var, step)
 
     def logits(self, step: Step) -> Tensor:
         self._torch_values.clear()
@@ -87,8 +87,8 @@ class NativeBackend(Backend):
         return assign_buffers(instructions, self.plan.logits, narrow)
 
     @cached_property
-    def _read_natively(self) -> set[Slot]:
-        return {slot for i in self.plan.instructions() if self._is_native(i) for slot in i.inputs}
+    def _read_natively(self) -> set[Var]:
+        return {var for i in self.plan.instructions() if self._is_native(i) for var in i.inputs}
 
     @staticmethod
     def _has_work(instruction: Instruction) -> bool:
@@ -114,34 +114,34 @@ class NativeBackend(Backend):
         pools = (op.keys, op.values, op.sealed) if isinstance(op, ops.PagedOp) else ()
         of_step = {self.plan.token_ids: "token_ids", self.plan.positions: "table_rows", self.plan.step: None}
 
-        def locate(slot: Slot) -> Any:
-            if slot in of_step or slot in self._layout.places:
-                return of_step.get(slot) or self._layout.places.get(slot)
-            shape = self._bound[slot].shape
-            return Pool(slot.index, shape[1:]) if slot in pools else Columns(slot.index, 0, shape[-1])
+        def locate(var: Var) -> Any:
+            if var in of_step or var in self._layout.places:
+                return of_step.get(var) or self._layout.places.get(var)
+            shape = self._bound[var].shape
+            return Pool(var.index, shape[1:]) if var in pools else Columns(var.index, 0, shape[-1])
 
-        return op.map(Slot, locate)
+        return op.map(Var, locate)
 
     def _reserve_rows(self, rows: int, on_wanted: bool) -> None:
         capacity, self._logits = 1 << (self._program.padded(rows) - 1).bit_length(), {}
         self._capacity[on_wanted] = 0  # if this is interrupted, the next step binds every buffer again
-        for slot, buffer in self._layout.buffers.items():
+        for var, buffer in self._layout.buffers.items():
             if buffer.on_wanted == on_wanted:
                 tensor = torch.empty(capacity, buffer.width, dtype=buffer.dtype, device=self.device)
-                self.bind(Slot(slot), tensor)
+                self.bind(Var(var), tensor)
         self._capacity[on_wanted] = capacity
 
-    def _rows(self, value: Slot, step: Step) -> Tensor:
-        slot, offset, width = self._layout.places[value]
-        rows = step.wanted if self._layout.buffers[slot].on_wanted else step.token_ids
-        whole = self._bound[Slot(slot)][: len(rows)]
-        return whole if width == self._layout.buffers[slot].width else whole[:, offset : offset + width]
+    def _rows(self, value: Var, step: Step) -> Tensor:
+        var, offset, width = self._layout.places[value]
+        rows = step.wanted if self._layout.buffers[var].on_wanted else step.token_ids
+        whole = self._bound[Var(var)][: len(rows)]
+        return whole if width == self._layout.buffers[var].width else whole[:, offset : offset + width]
 
     def _run_on_torch(self, instruction: Instruction, step: Step) -> float:
         """Returns the seconds that it took."""
         start = time.perf_counter()
         if step.wanted or not instruction.on_wanted:
-            values = {slot: self._read(slot, step) for slot in instruction.inputs}
+            values = {var: self._read(var, step) for var in instruction.inputs}
             interpret([instruction], values, self.device)
             if instruction.width:
                 self._rows(instruction.out, step).copy_(values[instruction.out])
@@ -149,10 +149,10 @@ class NativeBackend(Backend):
                 self._torch_values[instruction.out] = values[instruction.out]
         return time.perf_counter() - start
 
-    def _read(self, slot: Slot, step: Step) -> Any:
-        if slot in self._layout.places:
+    def _read(self, var: Var, step: Step) -> Any:
+        if var in self._layout.places:
             # A view of the buffer itself could outlive the buffer's turn.
-            return self._rows(slot, step).clone()
-        if slot in self._computed:
-            return self._torch_values[slot]
-        return self._bound[slot] if slot in self._bound else self.step_inputs(step)[slot]
+            return self._rows(var, step).clone()
+        if var in self._computed:
+            return self._torch_values[var]
+        return self._bound[var] if var in self._bound else self.step_inputs(step)[var]

@@ -1,4 +1,4 @@
-"""A lowered model: plain data that every backend shares. Tensors appear only as numbered slots."""
+"""A lowered model: plain data that every backend shares. Tensors appear only as numbered variables."""
 
 import math
 from collections.abc import Iterator
@@ -16,25 +16,25 @@ Kind = TypeVar("Kind", bound=Op)
 
 
 @dataclass(frozen=True)
-class Slot:
+class Var:
     index: int
 
 
 @dataclass(frozen=True)
 class Instruction:
     op: Op
-    out: Slot
+    out: Var
     width: int = 0  # of the result, if that is fp32 and [tokens, width]
     on_wanted: bool = False  # it acts on the step's wanted rows, not on all its tokens
 
     @cached_property
-    def inputs(self) -> list[Slot]:
-        found: list[Slot] = []
-        self.op.map(Slot, found.append)
+    def inputs(self) -> list[Var]:
+        found: list[Var] = []
+        self.op.map(Var, found.append)
         return found
 
     @property
-    def factors(self) -> list[Slot]:
+    def factors(self) -> list[Var]:
         """The matrices, or the stack of experts, that it multiplies by."""
         return self.op.weights if isinstance(self.op, Product) else []
 
@@ -46,7 +46,7 @@ class Instruction:
 class BlockPart(NamedTuple):
     """What one tensor of the pool holds of each block."""
 
-    slot: Slot
+    var: Var
     shape: tuple[int, ...]
     dtype: torch.dtype
     runs_of_tokens: int  # it is this many runs, each of all the block's tokens in order; 0 if sealed
@@ -60,14 +60,14 @@ class BlockPart(NamedTuple):
 class LayerKV:
     """Where one attention layer's part of the pool is bound, and its shape."""
 
-    keys: Slot
-    values: Slot
+    keys: Var
+    values: Var
     kv_heads: int
     key_size: int
     value_size: int
     dtype: torch.dtype
     window: int
-    sealed: Slot | None = None
+    sealed: Var | None = None
     bits: int = 0  # of a sealed value
 
     @property
@@ -90,35 +90,35 @@ class LayerKV:
 class PositionTable:
     """All that depends on position alone. `program` turns positions into the table's `rows`."""
 
-    slot: Slot
+    var: Var
     program: list[Instruction]
-    rows: Slot
+    rows: Var
     width: int
 
 
 @dataclass(frozen=True)
 class Plan:
-    token_ids: Slot  # [tokens, 1], as are the positions
-    positions: Slot
-    step: Slot
-    weights: dict[str, Slot]  # by their names in the model
+    token_ids: Var  # [tokens, 1], as are the positions
+    positions: Var
+    step: Var
+    weights: dict[str, Var]  # by their names in the model
     constants: list[Instruction]  # from weights alone; run once
     position_table: PositionTable | None
     segments: list[list[Instruction]]  # the embedding, one for each layer, and the head
     layers: list[LayerKV]
-    logits: Slot
+    logits: Var
     stable_length: int | None  # past this many tokens, the model changes how it treats earlier ones
     # The constant that stands for the text's last position, if past `stable_length` only the position
     # table changes, and only once.
-    last_position: Slot | None = None
-    embeddings: Slot | None = None  # the tokens' embeddings, if nothing else is computed from their ids
+    last_position: Var | None = None
+    embeddings: Var | None = None  # the tokens' embeddings, if nothing else is computed from their ids
 
     def serves(self, length: int) -> bool:
         return self.last_position is not None or length <= (self.stable_length or length)
 
     def reads_position_table(self, op: Op) -> bool:
         """Such a lookup goes by the step's `table_rows`."""
-        return isinstance(op, Embedding) and op.table == (self.position_table and self.position_table.slot)
+        return isinstance(op, Embedding) and op.table == (self.position_table and self.position_table.var)
 
     def ops(self, kind: type[Kind]) -> list[Kind]:
         return [instruction.op for instruction in self.instructions() if isinstance(instruction.op, kind)]

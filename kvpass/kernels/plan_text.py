@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from kvpass.kernels.interpreter import TorchCall, op_named
-from kvpass.kernels.plan import Instruction, LayerKV, Plan, PositionTable, Slot
+from kvpass.kernels.plan import Instruction, LayerKV, Plan, PositionTable, Var
 
 _RECORDS = {kind.__name__: kind for kind in (Plan, Instruction, LayerKV, PositionTable)}
 _TORCH_ENUMS = (torch.dtype, torch.layout, torch.memory_format)
@@ -22,13 +22,15 @@ def from_text(text: bytes) -> Any:
 
 
 def _encode(value: Any) -> dict[str, Any]:
-    if isinstance(value, Slot):
+    if isinstance(value, Var):
         return {"$slot": value.index}
     if isinstance(value, _TORCH_ENUMS):
         return {"$torch": str(value).removeprefix("torch.")}
     if isinstance(value, torch.device):
         return {"$device": None}  # wherever the plan is bound
     fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, PositionTable):
+        fields = {"slot": fields.pop("var"), **fields}
     if isinstance(value, Instruction):
         op = fields.pop("op")
         args, kwargs = (op.args, op.kwargs) if isinstance(op, TorchCall) else ([], vars(op))
@@ -38,7 +40,7 @@ def _encode(value: Any) -> dict[str, Any]:
 
 def _decode(fields: dict[str, Any]) -> Any:
     if "$slot" in fields:
-        return Slot(fields["$slot"])
+        return Var(fields["$slot"])
     if "$torch" in fields:
         value = vars(torch)[fields["$torch"]]
         if not isinstance(value, _TORCH_ENUMS):
@@ -46,6 +48,8 @@ def _decode(fields: dict[str, Any]) -> Any:
         return value
     if "$device" in fields:
         return torch.device("cpu")
+    if fields.get("$record") == "PositionTable":
+        fields["var"] = fields.pop("slot")
     if fields.get("$record") == "Instruction":
         fields["op"] = op_named(fields["op"], fields.pop("args"), fields.pop("kwargs"))
     return _RECORDS[fields.pop("$record")](**fields) if "$record" in fields else fields

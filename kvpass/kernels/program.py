@@ -18,9 +18,9 @@ FEW_ROWS = 8192
 
 
 class Columns(NamedTuple):
-    """A run of columns of the matrix in one of a program's slots."""
+    """A run of columns of the matrix in one of a program's variables."""
 
-    slot: int
+    var: int
     offset: int
     width: int
 
@@ -28,7 +28,7 @@ class Columns(NamedTuple):
 class Pool(NamedTuple):
     """The keys, the values or the sealed blocks of one layer."""
 
-    slot: int
+    var: int
     block_shape: tuple[int, ...]
 
 
@@ -49,7 +49,7 @@ class Program(ABC):
     takes_narrow_activations = False
 
     @abstractmethod
-    def bind(self, slot: int, tensor: Tensor | PackedMatrix) -> None: ...
+    def bind(self, var: int, tensor: Tensor | PackedMatrix) -> None: ...
 
     @abstractmethod
     def add(self, op: Op, out: Columns | None, on_wanted: bool = False) -> None:

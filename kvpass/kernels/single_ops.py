@@ -36,16 +36,16 @@ class ChainedOp(NamedTuple):
 
 
 class _Call:
-    """Binds tensors to consecutive slots of a program."""
+    """Binds tensors to consecutive variables of a program."""
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self._slots = 0
+        self._variables = 0
 
     def matrix(self, tensor: Tensor | PackedMatrix) -> Columns:
-        self.program.bind(self._slots, tensor)
-        self._slots += 1
-        return Columns(self._slots - 1, 0, tensor.shape[-1])
+        self.program.bind(self._variables, tensor)
+        self._variables += 1
+        return Columns(self._variables - 1, 0, tensor.shape[-1])
 
     def dtype_for(self, tensor: Tensor) -> torch.dtype:
         return tensor.dtype if self.program.takes_narrow_activations else torch.float32
@@ -59,7 +59,7 @@ class _Call:
 
     def operand(self, tensor: Tensor | PackedMatrix) -> Columns | Pool:
         columns = self.matrix(tensor)
-        return Pool(columns.slot, tensor.shape[1:]) if len(tensor.shape) > 2 else columns
+        return Pool(columns.var, tensor.shape[1:]) if len(tensor.shape) > 2 else columns
 
     def run(self, op: ops.Op, out: Tensor | None, step: Step) -> None:
         self.program.add(op, None if out is None else self.rows(out))

@@ -9,7 +9,7 @@ from torch import Tensor
 from kvpass.kernels.backend import WHOLE, Backend, Bounds
 from kvpass.kernels.interpreter import interpret
 from kvpass.kernels.ops import Embedding
-from kvpass.kernels.plan import Plan, Slot
+from kvpass.kernels.plan import Plan, Var
 from kvpass.kernels.step import Step
 from kvpass.system.debug import OpTimes
 
@@ -17,17 +17,17 @@ from kvpass.system.debug import OpTimes
 class TorchBackend(Backend):
     def __init__(self, plan: Plan, device: torch.device) -> None:
         super().__init__("torch", plan, device)
-        self._values: dict[Slot, Any] = {}
+        self._values: dict[Var, Any] = {}
         computed = {instruction.out for instruction in plan.instructions()}
         self._last_reader = {
-            slot: instruction.out
+            var: instruction.out
             for instruction in plan.instructions()
-            for slot in instruction.inputs
-            if slot in computed
+            for var in instruction.inputs
+            if var in computed
         }
 
-    def bind(self, slot: Slot, tensor: Tensor) -> None:
-        self._values[slot] = tensor
+    def bind(self, var: Var, tensor: Tensor) -> None:
+        self._values[var] = tensor
 
     def run(self, step: Step, segments: range, times: OpTimes | None = None, bounds: Bounds = WHOLE) -> None:
         self._values |= self.step_inputs(step)
@@ -41,12 +41,12 @@ class TorchBackend(Backend):
                     interpret([instruction], self._values, self.device)
                 if times is not None:
                     times.add(instruction.label, time.perf_counter() - start)
-            for slot in instruction.inputs:
-                if self._last_reader.get(slot) == instruction.out:
-                    self._values.pop(slot, None)
+            for var in instruction.inputs:
+                if self._last_reader.get(var) == instruction.out:
+                    self._values.pop(var, None)
 
-    def read(self, slot: Slot, step: Step) -> Tensor:
-        return self._values[slot]
+    def read(self, var: Var, step: Step) -> Tensor:
+        return self._values[var]
 
     def logits(self, step: Step) -> Tensor:
         return self._values.pop(self.plan.logits)

@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 
 from kvpass.kernels import constants, ops
 from kvpass.kernels.interpreter import name_of, op_named
-from kvpass.kernels.plan import Instruction, LayerKV, Plan, PositionTable, Slot
+from kvpass.kernels.plan import Instruction, LayerKV, Plan, PositionTable, Var
 from kvpass.passes.graph import (
     Depends,
     ancestors,
@@ -23,7 +23,7 @@ from kvpass.passes.graph import (
 
 
 def lower(graph: Graph) -> Plan:
-    slots: dict[Node, Any] = {node: Slot(index) for index, node in enumerate(graph.nodes)}
+    variables: dict[Node, Any] = {node: Var(index) for index, node in enumerate(graph.nodes)}
     logits, table_rows = arguments(graph.output_node())[0]
     nodes = [node for node in graph.nodes if node.op == "call_function"]
     on_wanted: set[Node] = set()
@@ -32,10 +32,10 @@ def lower(graph: Graph) -> Plan:
             on_wanted.add(node)
 
     def instruction(node: Node) -> Instruction:
-        args, kwargs = ops.map_leaves((node.args, node.kwargs), Node, slots.__getitem__)
+        args, kwargs = ops.map_leaves((node.args, node.kwargs), Node, variables.__getitem__)
         width = 0 if is_constant(node) else _width(node)
         return Instruction(
-            op_named(name_of(node.target), args, kwargs), slots[node], width, node in on_wanted
+            op_named(name_of(node.target), args, kwargs), variables[node], width, node in on_wanted
         )
 
     def needed_for(results: list[Node]) -> list[Node]:
@@ -46,23 +46,23 @@ def lower(graph: Graph) -> Plan:
     if table_rows is not None:
         program = [instruction(node) for node in needed_for([table_rows])]
         table = PositionTable(
-            slots[find_input(graph, "position_table")], program, slots[table_rows], _width(table_rows)
+            variables[find_input(graph, "position_table")], program, variables[table_rows], _width(table_rows)
         )
     step = needed_for([logits, *(node for node in nodes if calls(node, ops.StoreKV))])
     weights = filter(is_constant, graph.find_nodes(op="placeholder"))
     return Plan(
-        token_ids=slots[find_input(graph, "token_ids")],
-        positions=slots[find_input(graph, "positions")],
-        step=slots[find_input(graph, "step")],
-        weights={node.meta["role"]: slots[node] for node in weights if node.users},
+        token_ids=variables[find_input(graph, "token_ids")],
+        positions=variables[find_input(graph, "positions")],
+        step=variables[find_input(graph, "step")],
+        weights={node.meta["role"]: variables[node] for node in weights if node.users},
         constants=[instruction(node) for node in nodes if is_constant(node)],
         position_table=table,
         segments=[[instruction(node) for node in step[start:end]] for start, end in pairwise(_cuts(step))],
-        layers=[_layer(op_of(node), slots) for node in step if calls(node, ops.Attend)],
-        logits=slots[logits],
+        layers=[_layer(op_of(node), variables) for node in step if calls(node, ops.Attend)],
+        logits=variables[logits],
         stable_length=graph.output_node().meta.get("stable_length"),
-        last_position=slots.get(_last_position(graph, step)),
-        embeddings=slots.get(_embeddings(step)),
+        last_position=variables.get(_last_position(graph, step)),
+        embeddings=variables.get(_embeddings(step)),
     )
 
 
@@ -87,10 +87,10 @@ def _width(node: Node) -> int:
     return result.shape[1] if result is not None and result.dtype == torch.float32 else 0
 
 
-def _layer(op: ops.Attend, slots: dict[Node, Slot]) -> LayerKV:
+def _layer(op: ops.Attend, variables: dict[Node, Var]) -> LayerKV:
     _, kv_heads, key_size, _ = val(op.keys).shape
     sizes = kv_heads, key_size, val(op.values).shape[3]
-    return LayerKV(slots[op.keys], slots[op.values], *sizes, val(op.keys).dtype, op.window)
+    return LayerKV(variables[op.keys], variables[op.values], *sizes, val(op.keys).dtype, op.window)
 
 
 def _cuts(step: list[Node]) -> list[int]:

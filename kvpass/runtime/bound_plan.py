@@ -6,19 +6,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from kvpass.kernels import ops
-from kvpass.kernels.plan import Instruction, Plan, Slot
+from kvpass.kernels.plan import Instruction, Plan, Var
 
 
 class BoundPlan:
-    def __init__(self, plan: Plan, constants: dict[Slot, Any]) -> None:
+    def __init__(self, plan: Plan, constants: dict[Var, Any]) -> None:
         self._original = plan
         self.constants = constants
         self.segments = [list(segment) for segment in plan.segments]
         self.layers = list(plan.layers)
         self.embeddings = plan.embeddings
         others = plan.position_table.program if plan.position_table else []
-        used = [*constants, *(slot for i in (*self, *others) for slot in (i.out, *i.inputs))]
-        self._indices = itertools.count(1 + max(slot.index for slot in (*used, plan.positions)))
+        used = [*constants, *(var for i in (*self, *others) for var in (i.out, *i.inputs))]
+        self._indices = itertools.count(1 + max(var.index for var in (*used, plan.positions)))
 
     def __iter__(self) -> Iterator[Instruction]:
         return itertools.chain.from_iterable(self.segments)
@@ -30,40 +30,36 @@ class BoundPlan:
         )
 
     @property
-    def constants_in_use(self) -> dict[Slot, Any]:
+    def constants_in_use(self) -> dict[Var, Any]:
         table = self._original.position_table
         read = (
-            slot for instruction in (*self, *(table.program if table else ())) for slot in instruction.inputs
+            var for instruction in (*self, *(table.program if table else ())) for var in instruction.inputs
         )
-        return {slot: self.constants[slot] for slot in read if slot in self.constants}
+        return {var: self.constants[var] for var in read if var in self.constants}
 
-    def new_slot(self) -> Slot:
-        return Slot(next(self._indices))
+    def new_var(self) -> Var:
+        return Var(next(self._indices))
 
-    def constant(self, value: Any) -> Slot:
-        self.constants[slot := self.new_slot()] = value
-        return slot
+    def constant(self, value: Any) -> Var:
+        self.constants[var := self.new_var()] = value
+        return var
 
     def callback(
-        self, function: Callable[..., Any], inputs: Sequence[Slot] = (), on_wanted: bool = False
+        self, function: Callable[..., Any], inputs: Sequence[Var] = (), on_wanted: bool = False
     ) -> Instruction:
         """A call that has no result."""
-        return Instruction(
-            ops.Callback(function=function, inputs=list(inputs)), self.new_slot(), 0, on_wanted
-        )
+        return Instruction(ops.Callback(function=function, inputs=list(inputs)), self.new_var(), 0, on_wanted)
 
 
-def matrices_read_by(instruction: Instruction) -> list[Slot]:
+def matrices_read_by(instruction: Instruction) -> list[Var]:
     return [instruction.op.table] if isinstance(instruction.op, ops.Embedding) else instruction.factors
 
 
-def computed_by_callback(
-    instruction: Instruction, function: Callable[..., Any], *inputs: Slot
-) -> Instruction:
+def computed_by_callback(instruction: Instruction, function: Callable[..., Any], *inputs: Var) -> Instruction:
     """A call that gives the instruction's result in its place."""
     return dataclasses.replace(instruction, op=ops.Callback(function=function, inputs=list(inputs)))
 
 
-def with_slots(instruction: Instruction, new: Mapping[Slot, Slot]) -> Instruction:
-    """It reads the new slots in the place of the old."""
-    return dataclasses.replace(instruction, op=instruction.op.map(Slot, lambda slot: new.get(slot, slot)))
+def with_vars(instruction: Instruction, new: Mapping[Var, Var]) -> Instruction:
+    """It reads the new variables in the place of the old."""
+    return dataclasses.replace(instruction, op=instruction.op.map(Var, lambda var: new.get(var, var)))

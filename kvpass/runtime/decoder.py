@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kvpass.kernels.backend import WHOLE, Backend, Bounds
 from kvpass.kernels.ops import Attend, Embedding, PagedOp, changed
-from kvpass.kernels.plan import Instruction, Plan, Slot
+from kvpass.kernels.plan import Instruction, Plan, Var
 from kvpass.kernels.selection import make_backend
 from kvpass.kernels.step import Step
 from kvpass.runtime.bound_plan import BoundPlan
@@ -55,8 +55,8 @@ class Decoder:
             self.backend = make_backend(backend, bound.plan, device)
             self.kv = KVStorage([self.backend], most_kv_bytes)
         weights = bind_weights(bound.plan, tensors, device, backend != "torch", bound.constants)
-        for slot, tensor in weights.for_steps.items():
-            self.backend.bind(slot, tensor)
+        for var, tensor in weights.for_steps.items():
+            self.backend.bind(var, tensor)
         self.weight_bytes = weights.nbytes
         # Whether the pool holds what the model's own transformers cache would. The self-check finds out.
         self.matches_own_cache = False
@@ -81,7 +81,7 @@ class Decoder:
 
         def note(op: Attend, size: int) -> None:
             q = self.backend.read(op.q, step)
-            cos, sin = (slot and self.backend.read(slot, step) for slot in (op.cos, op.sin))
+            cos, sin = (var and self.backend.read(var, step) for var in (op.cos, op.sin))
             rotated = changed(op, cos=cos, sin=sin).rotate(q.unflatten(1, (-1, size)))
             seen.append(Queries(rotated.to(torch.float32, copy=True), op.scale, op.window))
 
@@ -92,29 +92,29 @@ class Decoder:
         }
         return self._run(step, pauses).clone(), seen
 
-    def _run(self, step: Step, pauses: Mapping[Slot, Callable[[], None]]) -> Tensor:
-        """Each of the `pauses`, which are in the plan's order, is called once its slot is computed."""
+    def _run(self, step: Step, pauses: Mapping[Var, Callable[[], None]]) -> Tensor:
+        """Each of the `pauses`, which are in the plan's order, is called once its var is computed."""
         self.positions.reserve(max(step.table_rows or step.positions) + 1)
         plan, first, after = self.backend.plan, 0, None
         if step.embeddings and plan.embeddings:
             pauses = {plan.embeddings: functools.partial(self._overwrite, plan.embeddings, step), **pauses}
-        for slot, pause in pauses.items():
-            last = self._segment_of[slot]
-            self.backend.run(step, range(first, last + 1), self.times, Bounds(after, slot))
+        for var, pause in pauses.items():
+            last = self._segment_of[var]
+            self.backend.run(step, range(first, last + 1), self.times, Bounds(after, var))
             pause()
-            first, after = last, slot
+            first, after = last, var
         self.backend.run(
             step, range(first, len(plan.segments)), self.times, Bounds(after) if after else WHOLE
         )
         return self.backend.logits(step) if step.wanted else torch.empty(0, 0)
 
-    def _overwrite(self, embeddings: Slot, step: Step) -> None:
+    def _overwrite(self, embeddings: Var, step: Step) -> None:
         activation = self.backend.read(embeddings, step)
         for row, values in step.embeddings:
             activation[row : row + len(values)] = values
 
     @cached_property
-    def _segment_of(self) -> dict[Slot, int]:
+    def _segment_of(self) -> dict[Var, int]:
         return {i.out: index for index, segment in enumerate(self.backend.plan.segments) for i in segment}
 
     @cached_property

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvpass.kernels.backend import Backend
 from kvpass.kernels.interpreter import interpret
-from kvpass.kernels.plan import Plan, Slot
+from kvpass.kernels.plan import Plan, Var
 
 # Rows are computed in runs that start at multiples of this, so that no row's bits depend on earlier calls.
 _RUN = 256
@@ -25,7 +25,7 @@ def second_table_start(plan: Plan) -> int:
 
 class PositionRows:
     def __init__(
-        self, backend: Backend, constants: Mapping[Slot, Tensor], all_constants: Mapping[Slot, Any]
+        self, backend: Backend, constants: Mapping[Var, Tensor], all_constants: Mapping[Var, Any]
     ) -> None:
         """`constants` are those that the table's program reads, on the CPU."""
         self._backend = backend
@@ -34,7 +34,7 @@ class PositionRows:
         self._constants = self._later_constants = constants
         if self._second:
             changed = past_the_switch(backend.plan, all_constants, backend.device)
-            self._later_constants = {slot: changed.get(slot, t).cpu() for slot, t in constants.items()}
+            self._later_constants = {var: changed.get(var, t).cpu() for var, t in constants.items()}
         width = self._table.width if self._table else 0
         # Those computed so far. Any thread may read them.
         self.rows = torch.empty(0, width, dtype=torch.float32, device=backend.device)
@@ -54,14 +54,14 @@ class PositionRows:
         starts = range(known, min(max(count, 2 * known), end), _RUN)
         runs = [self._compute(start, min(start + _RUN, end)).to(self.rows.device) for start in starts]
         self.rows, self._bound_rows = torch.cat([self.rows, *runs]), 0  # in case this is interrupted
-        self._backend.bind(self._table.slot, self.rows)
+        self._backend.bind(self._table.var, self.rows)
         self._bound_rows = len(self.rows)
 
     def _compute(self, start: int, end: int) -> Tensor:
         # On the CPU, where a position past a learned table raises and does not poison the device.
         assert self._table is not None
         first = self._second * (start >= self._second)
-        values: dict[Slot, Any] = dict(self._later_constants if first else self._constants)
+        values: dict[Var, Any] = dict(self._later_constants if first else self._constants)
         values[self._backend.plan.positions] = torch.arange(start - first, end - first, device="cpu")[:, None]
         interpret(self._table.program, values, torch.device("cpu"))
         return values[self._table.rows]
@@ -74,10 +74,10 @@ class PositionRows:
         return True
 
 
-def past_the_switch(plan: Plan, constants: Mapping[Slot, Any], device: torch.device) -> dict[Slot, Any]:
+def past_the_switch(plan: Plan, constants: Mapping[Var, Any], device: torch.device) -> dict[Var, Any]:
     """The constants that follow from the text's length, for a text that is past the stable one."""
     assert plan.last_position
-    changed: dict[Slot, Any] = {plan.last_position: torch.tensor(plan.stable_length, device="cpu")}
+    changed: dict[Var, Any] = {plan.last_position: torch.tensor(plan.stable_length, device="cpu")}
     for instruction in plan.constants:
         if not changed.keys().isdisjoint(instruction.inputs):
             interpret([instruction], ChainMap(changed, constants), device)  # type: ignore[arg-type]

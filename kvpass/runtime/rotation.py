@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvpass.errors import Unsupported
 from kvpass.kernels import ops
-from kvpass.kernels.plan import Plan, Slot
+from kvpass.kernels.plan import Plan, Var
 
 _CAUSE = "the model's positions are not just a rotation of its keys and queries"
 
@@ -92,9 +92,9 @@ def rotations_of(plan: Plan) -> Sequence[Rotation | None]:
     return key_rotations(plan)
 
 
-def _table_columns(plan: Plan) -> dict[Slot, int]:
+def _table_columns(plan: Plan) -> dict[Var, int]:
     """The values that are columns of the position table's rows, and where those begin."""
-    starts: dict[Slot, int] = {}
+    starts: dict[Var, int] = {}
     for instruction in plan.instructions():
         if plan.reads_position_table(op := instruction.op):
             starts[instruction.out] = 0
@@ -103,7 +103,7 @@ def _table_columns(plan: Plan) -> dict[Slot, int]:
     return starts
 
 
-def _rotation_of(op: ops.StoreKV, starts: dict[Slot, int]) -> Rotation | None:
+def _rotation_of(op: ops.StoreKV, starts: dict[Var, int]) -> Rotation | None:
     first, second = tuple(op.first), tuple(op.second)
     if op.cos not in starts or op.sin not in starts or not _partners(first, second):
         return None

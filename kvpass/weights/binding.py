@@ -1,4 +1,4 @@
-"""Gives a plan's constant slots their tensors, in the form that a backend reads."""
+"""Gives a plan's constant variables their tensors, in the form that a backend reads."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvpass.kernels.interpreter import interpret, widen
 from kvpass.kernels.ops import Embedding, Product
-from kvpass.kernels.plan import Plan, Slot
+from kvpass.kernels.plan import Plan, Var
 from kvpass.system.sizes import free_memory
 from kvpass.weights.packed_tensor import PackedTensor, Stored
 from kvpass.weights.read_only import UnpackedView, contents_of, unpacked
@@ -19,15 +19,15 @@ _ROWS_AT_ONCE = 1024
 
 @dataclass(frozen=True)
 class BoundWeights:
-    for_steps: dict[Slot, Stored]
-    for_position_table: dict[Slot, Tensor]  # on the CPU
+    for_steps: dict[Var, Stored]
+    for_position_table: dict[Var, Tensor]  # on the CPU
     nbytes: int  # of the weights as a step reads them
 
 
-def constants_of(plan: Plan, tensors: Mapping[str, Tensor], device: torch.device) -> dict[Slot, Any]:
-    constants: dict[Slot, Any] = {slot: tensors[name].detach() for name, slot in plan.weights.items()}
+def constants_of(plan: Plan, tensors: Mapping[str, Tensor], device: torch.device) -> dict[Var, Any]:
+    constants: dict[Var, Any] = {var: tensors[name].detach() for name, var in plan.weights.items()}
     interpret(plan.constants, constants, device)
-    return {slot: unpacked(c) if isinstance(c, UnpackedView) else c for slot, c in constants.items()}
+    return {var: unpacked(c) if isinstance(c, UnpackedView) else c for var, c in constants.items()}
 
 
 def bind_weights(
@@ -35,7 +35,7 @@ def bind_weights(
     tensors: Mapping[str, Tensor],
     device: torch.device,
     native: bool,
-    constants: Mapping[Slot, Any] | None = None,  # if they are not those that the tensors give
+    constants: Mapping[Var, Any] | None = None,  # if they are not those that the tensors give
 ) -> BoundWeights:
     """Matrices stay where they are, unless the native kernels need or gain from a copy."""
     constants = constants or constants_of(plan, tensors, device)
@@ -43,21 +43,21 @@ def bind_weights(
     groups = [op.weights for op in plan.ops(Product)]
     tables = {op.table for op in plan.ops(Embedding)}
     matrices = tables.union(*groups)
-    read = {slot for instruction in plan.instructions() for slot in instruction.inputs if slot in constants}
+    read = {var for instruction in plan.instructions() for var in instruction.inputs if var in constants}
     bound = {
-        slot: constants[slot] if slot in matrices else unpacked(widen(constants[slot])).contiguous()
-        for slot in read
+        var: constants[var] if var in matrices else unpacked(widen(constants[var])).contiguous()
+        for var in read
     }
 
     saved = 0
     if native:
         saved = _halve_losslessly(bound, groups, device)
-        bound |= {slot: _by_rows(bound[slot]) for slot in matrices & read}
+        bound |= {var: _by_rows(bound[var]) for var in matrices & read}
     else:
-        bound |= {slot: _plain(bound[slot]) for slot in matrices & read}
+        bound |= {var: _plain(bound[var]) for var in matrices & read}
 
     program = plan.position_table.program if plan.position_table else []
-    for_table = {slot: constants[slot].cpu() for i in program for slot in i.inputs if slot in constants}
+    for_table = {var: constants[var].cpu() for i in program for var in i.inputs if var in constants}
     parameters = (tensors[name] for name in plan.weights)
     nbytes = sum(contents_of(t).nbytes for t in parameters if isinstance(t, torch.nn.Parameter)) - saved
     return BoundWeights(bound, for_table, nbytes)
@@ -79,22 +79,22 @@ def _by_rows(matrix: Tensor) -> Stored:
     return matrix if matrix.stride(1) == 1 and matrix.stride(0) >= matrix.shape[1] else matrix.contiguous()
 
 
-def _halve_losslessly(bound: dict[Slot, Tensor], groups: list[list[Slot]], device: torch.device) -> int:
+def _halve_losslessly(bound: dict[Var, Tensor], groups: list[list[Var]], device: torch.device) -> int:
     """Swaps fp32 matrices that hold only bf16 values for bf16 copies, and returns the bytes saved.
 
     Most fp32 models were saved as bf16. The kernels give the same bits from either form, and a step
     reads half as much. The copies are made only if they leave at least as much memory free again.
     """
-    wide = [group for group in groups if all(_is_plain_fp32(bound[slot]) for slot in group)]
-    if sum(bound[slot].nbytes for group in wide for slot in group) > free_memory(device):
+    wide = [group for group in groups if all(_is_plain_fp32(bound[var]) for var in group)]
+    if sum(bound[var].nbytes for group in wide for var in group) > free_memory(device):
         return 0
-    exact = {slot for group in wide for slot in group if _is_exactly_bf16(bound[slot])}
+    exact = {var for group in wide for var in group if _is_exactly_bf16(bound[var])}
     # The weights of one linear must share a dtype.
     while mixed := [group for group in wide if exact.intersection(group) and not exact.issuperset(group)]:
         exact.difference_update(*mixed)
-    for slot in exact:
-        bound[slot] = bound[slot].to(torch.bfloat16, memory_format=torch.contiguous_format)
-    return sum(bound[slot].nbytes for slot in exact)
+    for var in exact:
+        bound[var] = bound[var].to(torch.bfloat16, memory_format=torch.contiguous_format)
+    return sum(bound[var].nbytes for var in exact)
 
 
 def _is_plain_fp32(matrix: Tensor) -> bool:

@@ -11,8 +11,8 @@ from kvpass.compiler import compile as compiler
 from kvpass.compiler.self_check.check import SelfCheck
 from kvpass.kernels import ops
 from kvpass.kernels.interpreter import op_named
-from kvpass.kernels.plan import Instruction, Slot
-from kvpass.runtime.bound_plan import with_slots
+from kvpass.kernels.plan import Instruction, Var
+from kvpass.runtime.bound_plan import with_vars
 from kvpass.runtime.decoder import Decoder
 from kvpass.system import home
 
@@ -53,8 +53,8 @@ def without_a_layer(plan):
 def with_positions_clamped(most):
     def plant(plan):
         first, *rest = plan.position_table.program
-        clamp = Instruction(op_named("aten.clamp.default", [plan.positions, 0, most], {}), Slot(10_000))
-        program = [clamp, with_slots(first, {plan.positions: clamp.out}), *rest]
+        clamp = Instruction(op_named("aten.clamp.default", [plan.positions, 0, most], {}), Var(10_000))
+        program = [clamp, with_vars(first, {plan.positions: clamp.out}), *rest]
         return dataclasses.replace(
             plan, position_table=dataclasses.replace(plan.position_table, program=program)
         )

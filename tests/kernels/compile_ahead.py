@@ -99,9 +99,9 @@ def compiled_kernels(target, op, width, arguments, tokens):
     program, bound = TritonProgram(torch.device("cpu"), True, target), []
 
     def operand(value):
-        program.bind(slot := len(bound), value)
+        program.bind(var := len(bound), value)
         bound.append(value)
-        return Pool(slot, value.shape[1:]) if len(value.shape) > 2 else Columns(slot, 0, value.shape[-1])
+        return Pool(var, value.shape[1:]) if len(value.shape) > 2 else Columns(var, 0, value.shape[-1])
 
     out = operand(rows(width)) if width else None
     program.add(Op.by_name[op](**arguments).map(torch.Tensor | PackedMatrix, operand), out)

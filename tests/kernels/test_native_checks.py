@@ -22,8 +22,8 @@ STEP = {"token_ids": [0, 1], "positions": [0, 1], "lengths": [2], "blocks": [[0]
 def program():
     program = CpuProgram("generic")
     shapes = [(2, 8), (2, 8), (8, 8), (2, 1, 8, BLOCK_SIZE), (2, 1, BLOCK_SIZE, 8)]
-    for slot, shape in enumerate(shapes):
-        program.bind(slot, torch.ones(shape))
+    for var, shape in enumerate(shapes):
+        program.bind(var, torch.ones(shape))
     program.bind(5, torch.ones(2, 8, dtype=torch.bfloat16))
     program.bind(6, torch.zeros(2, 1, RECORD, dtype=torch.uint8))
     program.bind(7, torch.zeros(2, RECORD + 1, dtype=torch.uint8))
@@ -35,7 +35,7 @@ def assert_refused_and_still_usable(program, op, out, arguments, step, complaint
     with pytest.raises(ValueError, match=complaint):
         program.run(0, 1, Step(**STEP | step))
     result = torch.zeros(2, 8)
-    program.bind(OUT.slot, result)
+    program.bind(OUT.var, result)
     program.add(ops.Linear(x=X, weights=[WEIGHT]), OUT)
     program.run(1, 2, Step(**STEP))
     assert (result == 8).all()
@@ -45,9 +45,9 @@ def assert_refused_and_still_usable(program, op, out, arguments, step, complaint
     ("op", "out", "arguments", "complaint"),
     [
         ("linear", OUT, {"x": Columns(9, 0, 8), "weights": [WEIGHT]}, "not bound"),
-        ("linear", OUT, {"x": Columns(0, 1, 8), "weights": [WEIGHT]}, "outside its slot"),
-        ("linear", OUT, {"x": Columns(0, -1, 8), "weights": [WEIGHT]}, "outside its slot"),
-        ("linear", OUT, {"x": Columns(0, 2**62, 2**62), "weights": [WEIGHT]}, "outside its slot"),
+        ("linear", OUT, {"x": Columns(0, 1, 8), "weights": [WEIGHT]}, "outside its var"),
+        ("linear", OUT, {"x": Columns(0, -1, 8), "weights": [WEIGHT]}, "outside its var"),
+        ("linear", OUT, {"x": Columns(0, 2**62, 2**62), "weights": [WEIGHT]}, "outside its var"),
         ("linear", OUT, {"x": Columns(0, 0, 4), "weights": [WEIGHT]}, "does not match"),
         ("linear", OUT, {"x": X, "weights": [WEIGHT, WEIGHT]}, "wrong width"),
         ("linear", OUT, {"x": X, "weights": []}, "needs a weight"),
@@ -178,7 +178,7 @@ def packed(form, shape=(8, 8), first_row=0):
 )
 def test_a_packed_matrix_must_be_all_there_in_a_known_format(program, matrix, complaint):
     with pytest.raises(ValueError, match=complaint):
-        program.bind(WEIGHT.slot, matrix)
+        program.bind(WEIGHT.var, matrix)
 
 
 @pytest.mark.parametrize(
@@ -202,8 +202,8 @@ def test_a_packed_matrix_is_refused_where_it_does_not_fit(program, op, arguments
 def test_an_order_that_is_out_of_range_stays_inside_the_rows(program):
     matrix, padded = packed(Format(4, 32, reordered=True)), torch.full((2, 64), 7.0)
     matrix.order[:] = torch.tensor([8, -1, 2**31 - 1, 40]).repeat(8)
-    program.bind(WEIGHT.slot, matrix)
-    program.bind(OUT.slot, padded)
+    program.bind(WEIGHT.var, matrix)
+    program.bind(OUT.var, padded)
     program.add(ops.Linear(x=X, weights=[WEIGHT]), OUT)
     program.add(ops.Embedding(table=WEIGHT, indices="token_ids"), OUT)
     program.run(0, 2, Step(**STEP))

@@ -11,7 +11,7 @@ from torch.fx import Node
 import kvpass
 from kvpass.compiler import compile as compiler
 from kvpass.kernels import ops
-from kvpass.kernels.plan import Instruction, Slot
+from kvpass.kernels.plan import Instruction, Var
 from kvpass.kernels.plan_text import from_text, to_text
 from kvpass.passes import pipeline
 from kvpass.passes.graph import is_constant, op_of, val
@@ -81,8 +81,8 @@ def test_the_shape_rules_give_the_widths_that_the_model_computed(captures, monke
 
 def test_a_plans_text_has_the_given_arguments_in_their_order():
     """It is part of the KV's fingerprint, so users' cached blocks hang on this spelling."""
-    op = ops.Linear(x=Slot(0), weights=[Slot(1)], bias=None, round_inputs=True)
-    instruction = Instruction(ops.changed(op, activation="relu", x=Slot(3)), Slot(2), 8)
+    op = ops.Linear(x=Var(0), weights=[Var(1)], bias=None, round_inputs=True)
+    instruction = Instruction(ops.changed(op, activation="relu", x=Var(3)), Var(2), 8)
     assert to_text(instruction) == (
         b'{"$record":"Instruction","op":"linear","out":{"$slot":2},"args":[],"kwargs":{"x":{"$slot":3},'
         b'"weights":[{"$slot":1}],"bias":null,"round_inputs":true,"activation":"relu"},'

@@ -21,5 +21,5 @@ def test_each_layer_is_one_segment_and_little_crosses_between_them(kind):
     plan = compile_model(tiny.model(kind, num_hidden_layers=3), "torch").plan
     assert [ops(segment).count("attend") for segment in plan.segments] == [0, 1, 1, 1, 0]
     second, third = plan.segments[2:4]
-    crossing = {i.out for i in second} & {slot for i in third for slot in i.inputs}
+    crossing = {i.out for i in second} & {var for i in third for var in i.inputs}
     assert len(crossing) == 1

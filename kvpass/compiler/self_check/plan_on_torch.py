@@ -24,10 +24,10 @@ def run_plan(
     values[plan.token_ids], values[plan.positions] = torch.tensor(text, device=device)[..., None]
     values[plan.step] = Step(text.tokens, list(range(count)), [count], [blocks], list(wanted))
     for part in (part for layer in plan.layers for part in layer.exact_parts):
-        values[part.slot] = torch.zeros(len(blocks), *part.shape, dtype=part.dtype, device=device)
+        values[part.var] = torch.zeros(len(blocks), *part.shape, dtype=part.dtype, device=device)
     if table := plan.position_table:
         interpret(table.program, values, device)
-    last_reader = {slot: instruction for instruction in plan.instructions() for slot in instruction.inputs}
+    last_reader = {var: instruction for instruction in plan.instructions() for var in instruction.inputs}
     activations = {instruction.out for instruction in plan.instructions()}
     for instruction in plan.instructions():
         # A table that reached as far as these positions would be large.
@@ -35,8 +35,8 @@ def run_plan(
             values[instruction.out] = values[table.rows][:count]
         else:
             interpret([instruction], values, device)
-        for slot in activations.intersection(instruction.inputs):
-            if last_reader[slot] is instruction:
-                del values[slot]
+        for var in activations.intersection(instruction.inputs):
+            if last_reader[var] is instruction:
+                del values[var]
     kv = [read_kv(values[layer.keys], values[layer.values], blocks, count) for layer in plan.layers]
     return Outputs(values[plan.logits], kv)

@@ -29,14 +29,14 @@ class CpuProgram(Program):
         self._executor = native.Executor(variant)
         forks.repair_in_child(self, lambda program: program._executor.abandon_run())
 
-    def bind(self, slot: int, tensor: Tensor | PackedMatrix) -> None:
+    def bind(self, var: int, tensor: Tensor | PackedMatrix) -> None:
         if isinstance(tensor, PackedMatrix):
             packing = _packing(tensor.format, tensor.shape[1])
             # In short rows, as a row's length is limited.
-            self._executor.bind_packed(slot, tensor.data.view(-1, 32), packing, tensor.first_row, len(tensor))
+            self._executor.bind_packed(var, tensor.data.view(-1, 32), packing, tensor.first_row, len(tensor))
         else:
             # Given the tensor itself, the executor would ask for this the slow way.
-            self._executor.bind(slot, to_dlpack(as_matrix(tensor)))
+            self._executor.bind(var, to_dlpack(as_matrix(tensor)))
 
     def add(self, op: ops.Op, out: Columns | None, on_wanted: bool = False) -> None:
         self._executor.append(_KERNELS[type(op)](op, _operand(out)), on_wanted)
@@ -70,7 +70,7 @@ def _linear(op: ops.Product, out: Any) -> Any:
 
 def _layer(op: ops.PagedOp) -> Any:
     pools = op.keys, op.values, op.sealed
-    keys, values, sealed = (_operand(p and Columns(p.slot, 0, math.prod(p.block_shape))) for p in pools)
+    keys, values, sealed = (_operand(p and Columns(p.var, 0, math.prod(p.block_shape))) for p in pools)
     sizes = *op.keys.block_shape[:2], op.values.block_shape[2]
     return native.LayerKV(keys, values, *sizes, sealed, op.bits, op.group)
 

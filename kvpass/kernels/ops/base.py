@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 from typing_extensions import Self, dataclass_transform
 
 # A tensor for the reference and the shape rule. Elsewhere it is what stands for one: a node in a graph,
-# a Slot in a plan, and Columns or a Pool in a program.
+# a Var in a plan, and Columns or a Pool in a program.
 Operand: TypeAlias = Any
 _SCALARS = {int, float, bool, str, type(None)}
 

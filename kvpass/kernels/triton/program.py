@@ -50,7 +50,7 @@ class _Instruction(NamedTuple):
 
 
 class _Range(NamedTuple):
-    """Instructions with tensors for their slots. It holds until a slot is bound again."""
+    """Instructions with tensors for their variables. It holds until a var is bound again."""
 
     instructions: list[_Instruction]
     limits: Limits
@@ -73,12 +73,12 @@ class TritonProgram(Program):
         self._instructions: list[_Instruction] = []
         self._ranges: dict[tuple[int, int], _Range] = {}
 
-    def bind(self, slot: int, tensor: Tensor | PackedMatrix) -> None:
+    def bind(self, var: int, tensor: Tensor | PackedMatrix) -> None:
         require(tensor.data.device == self._numbers.device, f"a tensor is not on {self._numbers.device}")
-        if slot in self._bound:
+        if var in self._bound:
             self._finish()
         self._ranges.clear()
-        self._bound[slot] = tensor.detach() if isinstance(tensor, Tensor) else tensor
+        self._bound[var] = tensor.detach() if isinstance(tensor, Tensor) else tensor
 
     def add(self, op: ops.Op, out: Columns | None, on_wanted: bool = False) -> None:
         self._instructions.append(_Instruction(op, out, on_wanted))
@@ -140,7 +140,7 @@ class TritonProgram(Program):
         return known
 
     def _tensor(self, argument: Columns | Pool) -> Any:
-        bound = self._bound[argument.slot]
+        bound = self._bound[argument.var]
         if isinstance(argument, Pool):
             require(bound.shape[1:] == tuple(argument.block_shape), "a pool has blocks of another shape")
             return bound

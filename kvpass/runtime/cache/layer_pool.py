@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kvpass.kernels.backend import Backend
-from kvpass.kernels.plan import LayerKV, Slot
+from kvpass.kernels.plan import LayerKV, Var
 from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.runtime.cache.arena import Arena
 from kvpass.system.forks import cached_property
@@ -20,7 +20,7 @@ class LayerPool:
 
     def __init__(self, backend: Backend, group: int, layers: Sequence[LayerKV], most_bytes: int) -> None:
         self.device, self.group = backend.device, group
-        self.tensors: dict[Slot, Tensor] = {}
+        self.tensors: dict[Var, Tensor] = {}
         self._backend = backend
         self._parts = (
             [part for layer in layers for part in layer.exact_parts],
@@ -37,19 +37,19 @@ class LayerPool:
         if self._bound.get(sealed) is not arena.rows:
             parts = self._parts[sealed]
             for part, columns in zip(parts, arena.rows.split([p.nbytes for p in parts], 1), strict=True):
-                self.tensors[part.slot] = columns.view(part.dtype).unflatten(1, part.shape)
-                self._backend.bind(part.slot, self.tensors[part.slot])
+                self.tensors[part.var] = columns.view(part.dtype).unflatten(1, part.shape)
+                self._backend.bind(part.var, self.tensors[part.var])
             self._bound[sealed] = arena.rows  # last, so that an interrupted call binds every tensor again
 
     def row(self, sealed: bool, number: int) -> Tensor:
         return self.arenas[sealed].rows[number]
 
-    def filled(self, row: np.ndarray, sealed: bool, tokens: int) -> dict[Slot, np.ndarray]:
+    def filled(self, row: np.ndarray, sealed: bool, tokens: int) -> dict[Var, np.ndarray]:
         """For each part of a block, the view of the bytes that its first tokens fill."""
         parts, views = self._parts[sealed], {}
         for part, end in zip(parts, accumulate(part.nbytes for part in parts), strict=True):
             runs = row[end - part.nbytes : end].reshape(part.runs_of_tokens or 1, -1)
-            views[part.slot] = runs[:, : runs.shape[1] * tokens // BLOCK_SIZE]
+            views[part.var] = runs[:, : runs.shape[1] * tokens // BLOCK_SIZE]
         return views
 
     def move_slots(self, number: int, moves: dict[int, int]) -> None:

@@ -4,15 +4,15 @@ from dataclasses import replace
 from itertools import count
 
 from kvpass.kernels.ops import Attend, SealKV, changed
-from kvpass.kernels.plan import Instruction, Plan, Slot
+from kvpass.kernels.plan import Instruction, Plan, Var
 
 
 def with_sealed_blocks(plan: Plan, bits: int) -> Plan:
     """attend(q, pool)  ->  seal_kv(pool, sealed); attend(q, pool, sealed)"""
     table = plan.position_table.program if plan.position_table else []
     programs = (*plan.constants, *table, *plan.instructions())
-    taken = [*plan.weights.values(), *(slot for i in programs for slot in (i.out, *i.inputs))]
-    fresh = map(Slot, count(1 + max(slot.index for slot in taken)))
+    taken = [*plan.weights.values(), *(var for i in programs for var in (i.out, *i.inputs))]
+    fresh = map(Var, count(1 + max(var.index for var in taken)))
     layers = {layer.keys: replace(layer, sealed=next(fresh), bits=bits) for layer in plan.layers}
 
     def rewrite(instruction: Instruction) -> list[Instruction]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kvpass.kernels.backend import Backend
 from kvpass.kernels.ops.attention import read_kv
-from kvpass.kernels.plan import LayerKV, Slot
+from kvpass.kernels.plan import LayerKV, Var
 from kvpass.kernels.step import BLOCK_SIZE, blocks_for
 from kvpass.runtime.cache.layer_pool import LayerPool
 from kvpass.runtime.cache.stream_order import StreamOrder
@@ -142,11 +142,11 @@ class KVStorage:
             target.copy_(source, non_blocking=target.is_cuda and source.is_pinned())
 
     def _filled(self, rows: Sequence[np.ndarray], sealed: bool, tokens: int) -> list[np.ndarray]:
-        views: dict[Slot, np.ndarray] = {}
+        views: dict[Var, np.ndarray] = {}
         for pool, row in zip(self._pools, rows, strict=True):
             views |= pool.filled(row, sealed, tokens)
-        slots = ((kv.sealed,) if sealed else (kv.keys, kv.values) for kv, _ in self._layers)
-        return [views[slot] for own in slots for slot in own if slot]
+        variables = ((kv.sealed,) if sealed else (kv.keys, kv.values) for kv, _ in self._layers)
+        return [views[var] for own in variables for var in own if var]
 
 
 def _bytes_in(pools: Sequence[LayerPool], sealed: bool) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvpass.kernels.plan import Slot
+from kvpass.kernels.plan import Var
 from kvpass.kernels.step import Step
 from kvpass.runtime.bound_plan import BoundPlan
 from kvpass.runtime.cache.storage import BlockTable
@@ -32,7 +32,7 @@ class ShardedDecoder(Decoder):
         super()._rewrite(bound, backend, device, weight_memory)
         self.step_tokens = self.ranks.least("sizing its steps", self.step_tokens)
 
-    def _run(self, step: Step, pauses: Mapping[Slot, Callable[[], None]]) -> Tensor:
+    def _run(self, step: Step, pauses: Mapping[Var, Callable[[], None]]) -> Tensor:
         with self.ranks.computing((step.token_ids, step.positions, step.lengths, step.wanted, step.parents)):
             return super()._run(step, pauses)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from kvpass.kernels import ops
-from kvpass.kernels.plan import Instruction, Slot
+from kvpass.kernels.plan import Instruction, Var
 from kvpass.runtime.bound_plan import BoundPlan
 
 # A column of their result comes from one column of each input.
@@ -27,23 +27,23 @@ class Demand:
         self._bound = bound
         self.widths = {instruction.out: instruction.width for instruction in bound if instruction.width}
         self.summed = self._products_to_sum()
-        self.needed = {slot: np.zeros((ranks, width), bool) for slot, width in self.widths.items()}
-        self.computed: dict[Slot, np.ndarray] = {}  # at least what is needed, but for attention
+        self.needed = {var: np.zeros((ranks, width), bool) for var, width in self.widths.items()}
+        self.computed: dict[Var, np.ndarray] = {}  # at least what is needed, but for attention
         logits = bound.plan.logits
         self.needed[logits] = self.shares(self.widths[logits])
         for instruction in reversed(list(bound)):
             if instruction.width:
                 self.computed[instruction.out] = self._computed_by(instruction)
-            for slot, mask in self._read_by(instruction):
-                self.needed[slot] |= mask
+            for var, mask in self._read_by(instruction):
+                self.needed[var] |= mask
 
     def shares(self, width: int) -> np.ndarray:
         ends = np.arange(self._ranks + 1)[:, None] * width // self._ranks
         return (ends[:-1] <= np.arange(width)) & (np.arange(width) < ends[1:])
 
-    def width_of(self, slot: Slot) -> int:
+    def width_of(self, var: Var) -> int:
         """Of an activation, or of a constant that is one row for all tokens."""
-        return self.widths.get(slot) or self._bound.constants[slot].shape[-1]
+        return self.widths.get(var) or self._bound.constants[var].shape[-1]
 
     def is_divisible(self, instruction: Instruction) -> bool:
         """Whether some of its columns can be computed without the others."""
@@ -65,24 +65,24 @@ class Demand:
         return {
             name: computed
             for name, value in given.items()
-            if name in names and isinstance(value, Slot) and self._has_width(value, instruction.width)
+            if name in names and isinstance(value, Var) and self._has_width(value, instruction.width)
         }
 
-    def _has_width(self, slot: Slot, width: int) -> bool:
-        shape = (self.widths[slot],) if slot in self.widths else self._bound.constants[slot].shape
+    def _has_width(self, var: Var, width: int) -> bool:
+        shape = (self.widths[var],) if var in self.widths else self._bound.constants[var].shape
         return shape[-1:] == (width,)
 
-    def _products_to_sum(self) -> set[Slot]:
+    def _products_to_sum(self) -> set[Var]:
         """Those that close a half of a layer: they read attention's result, or the wide middle of an MLP."""
-        divided: set[Slot] = set()
-        summed: set[Slot] = set()
+        divided: set[Var] = set()
+        summed: set[Var] = set()
         for instruction in self._bound:
             if isinstance(op := instruction.op, ops.Attend):
                 divided.add(instruction.out)
             elif not self.is_divisible(instruction):
                 continue
             elif isinstance(op, _BY_COLUMN):
-                if all(slot in divided for slot in instruction.inputs if slot in self.widths):
+                if all(var in divided for var in instruction.inputs if var in self.widths):
                     divided.add(instruction.out)
             elif type(op) is ops.Linear and op.x in divided and op.activation == "identity":
                 summed.add(instruction.out)
@@ -108,17 +108,17 @@ class Demand:
                         own[runs[0].start : runs[-1].stop] = True
         return mask
 
-    def _read_by(self, instruction: Instruction) -> Iterator[tuple[Slot, np.ndarray | bool]]:
+    def _read_by(self, instruction: Instruction) -> Iterator[tuple[Var, np.ndarray | bool]]:
         if isinstance(op := instruction.op, ops.Gather) and instruction.width:
             yield from (pair for pair in self._sources(op, instruction.out) if pair[0] in self.widths)
             return
         masks = self.operands(instruction)
         for name, value in vars(op).items():
-            read: list[Slot] = []
-            ops.map_leaves(value, Slot, read.append)
-            yield from ((slot, masks.get(name, True)) for slot in read if slot in self.widths)
+            read: list[Var] = []
+            ops.map_leaves(value, Var, read.append)
+            yield from ((var, masks.get(name, True)) for var in read if var in self.widths)
 
-    def _sources(self, gather: ops.Gather, out: Slot) -> Iterator[tuple[Slot, np.ndarray]]:
+    def _sources(self, gather: ops.Gather, out: Var) -> Iterator[tuple[Var, np.ndarray]]:
         """The columns that it reads of each."""
         sources, columns = gather.sources, np.array(gather.columns)
         ends = np.cumsum([self.width_of(source) for source in sources])

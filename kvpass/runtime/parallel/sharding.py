@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kvpass.errors import KVPassError
 from kvpass.kernels import ops
-from kvpass.kernels.plan import Instruction, Slot
+from kvpass.kernels.plan import Instruction, Var
 from kvpass.runtime.bound_plan import BoundPlan
 from kvpass.runtime.parallel.demand import Demand, runs_in
 from kvpass.runtime.parallel.ranks import Ranks
@@ -46,7 +46,7 @@ def check_heads(heads: int, kv_heads: int, ranks: int) -> None:
 class _Shard(NamedTuple):
     """What this rank has of an activation."""
 
-    slot: Slot
+    var: Var
     columns: np.ndarray  # a mask
     on_wanted: bool
 
@@ -55,9 +55,9 @@ class _Sharder:
     def __init__(self, bound: BoundPlan, ranks: Ranks) -> None:
         self._bound, self._ranks = bound, ranks
         self._demand = Demand(bound, ranks.count)
-        self._held: dict[Slot, _Shard] = {}
+        self._held: dict[Var, _Shard] = {}
         self._written: list[Instruction] = []
-        self.cuts: dict[Slot, Cut] = {}  # constants that are still to be made
+        self.cuts: dict[Var, Cut] = {}  # constants that are still to be made
 
     def rewrite(self) -> None:
         logits = self._bound.plan.logits
@@ -67,7 +67,7 @@ class _Sharder:
                 self._rewrite(instruction)
         self._gather_shares(logits, into=logits)
         held = self._bound.embeddings and self._held[self._bound.embeddings]
-        self._bound.embeddings = held.slot if held and held.columns.all() else None
+        self._bound.embeddings = held.var if held and held.columns.all() else None
 
     def _rewrite(self, instruction: Instruction) -> None:
         demand, op, out, on_wanted = self._demand, instruction.op, instruction.out, instruction.on_wanted
@@ -76,39 +76,39 @@ class _Sharder:
             return
         columns = demand.computed[out][self._ranks.rank]
         if isinstance(op, ops.Narrow):
-            slot = self._take(op.x, demand.operands(instruction)["x"][self._ranks.rank])
+            var = self._take(op.x, demand.operands(instruction)["x"][self._ranks.rank])
         elif isinstance(op, ops.Gather):
-            slot = self._write(self._gathering_own_columns(op, columns), int(columns.sum()), on_wanted)
+            var = self._write(self._gathering_own_columns(op, columns), int(columns.sum()), on_wanted)
         elif isinstance(op, ops.Linear) and out in demand.summed:
-            slot = self._write_sum(instruction, op)
+            var = self._write_sum(instruction, op)
         else:
             if isinstance(own := self._reading_own_columns(instruction), ops.Linear):
                 own = self._with_own_rows(own, columns)
-            slot = self._write(own, int(columns.sum()), on_wanted)
-        self._held[out] = _Shard(slot, columns, on_wanted)
+            var = self._write(own, int(columns.sum()), on_wanted)
+        self._held[out] = _Shard(var, columns, on_wanted)
         # A norm after attention, for one, reads the other ranks' heads too.
         if (demand.needed[out] & ~demand.computed[out]).any():
-            self._gather_shares(out, into=self._bound.new_slot())
+            self._gather_shares(out, into=self._bound.new_var())
 
-    def _write(self, op: ops.Op, width: int, on_wanted: bool) -> Slot:
-        self._written.append(Instruction(op, self._bound.new_slot(), width, on_wanted))
+    def _write(self, op: ops.Op, width: int, on_wanted: bool) -> Var:
+        self._written.append(Instruction(op, self._bound.new_var(), width, on_wanted))
         return self._written[-1].out
 
-    def _take(self, value: Slot, wanted: np.ndarray) -> Slot:
-        """A slot with just these columns of an activation, or of a constant row."""
+    def _take(self, value: Var, wanted: np.ndarray) -> Var:
+        """A var with just these columns of an activation, or of a constant row."""
         if value not in self._held:
             if wanted.all():
                 return value
             return self._bound.constant(
                 unpacked(self._bound.constants[value])[..., np.flatnonzero(wanted).tolist()]
             )
-        slot, columns, on_wanted = self._held[value]
+        var, columns, on_wanted = self._held[value]
         if (among := wanted[columns]).all():
-            return slot
+            return var
         width = int(among.sum())
         if len(runs := runs_in(among)) == 1:
-            return self._write(ops.Narrow(x=slot, start=runs[0].start, width=width), width, on_wanted)
-        gather = ops.Gather(sources=[slot], columns=np.flatnonzero(among).tolist())
+            return self._write(ops.Narrow(x=var, start=runs[0].start, width=width), width, on_wanted)
+        gather = ops.Gather(sources=[var], columns=np.flatnonzero(among).tolist())
         return self._write(gather, width, on_wanted)
 
     def _reading_own_columns(self, instruction: Instruction) -> Any:
@@ -116,7 +116,7 @@ class _Sharder:
             name: self._take(getattr(instruction.op, name), mask[self._ranks.rank])
             for name, mask in self._demand.operands(instruction).items()
         }
-        whole: Any = instruction.op.map(Slot, lambda s: self._held[s].slot if s in self._held else s)
+        whole: Any = instruction.op.map(Var, lambda s: self._held[s].var if s in self._held else s)
         return ops.changed(whole, **parts)
 
     def _gathering_own_columns(self, gather: ops.Gather, columns: np.ndarray) -> ops.Gather:
@@ -126,23 +126,23 @@ class _Sharder:
         ]
         places = np.concatenate([source.columns for source in sources]).cumsum() - 1
         own = places[np.array(gather.columns)[columns]]
-        return ops.Gather(sources=[source.slot for source in sources], columns=own.tolist())
+        return ops.Gather(sources=[source.var for source in sources], columns=own.tolist())
 
     def _with_own_rows(self, op: ops.Linear, columns: np.ndarray) -> ops.Linear:
         if columns.all():
             return op
         rows = np.tile(columns, 1 + op.gated)
-        matrices = [self._bound.constants[slot] for slot in op.weights]
+        matrices = [self._bound.constants[var] for var in op.weights]
         masks = np.split(rows, np.cumsum([len(matrix) for matrix in matrices])[:-1])
         parts = [matrix[run] for matrix, mask in zip(matrices, masks, strict=True) for run in runs_in(mask)]
         weights = list(map(self._bound.constant, parts))
         return ops.changed(op, weights=weights, bias=op.bias and self._take(op.bias, rows))
 
-    def _write_sum(self, product: Instruction, op: ops.Linear) -> Slot:
+    def _write_sum(self, product: Instruction, op: ops.Linear) -> Var:
         [own] = runs_in(self._demand.operands(product)["x"][self._ranks.rank])
-        matrices = [self._bound.constants[slot] for slot in op.weights]
+        matrices = [self._bound.constants[var] for var in op.weights]
         kept = columns_for(matrices, own)
-        self.cuts |= (cuts := {self._bound.new_slot(): (matrix, kept) for matrix in matrices})
+        self.cuts |= (cuts := {self._bound.new_var(): (matrix, kept) for matrix in matrices})
         op = self._reading_own_columns(product)
         x = op.x if kept == own else self._padded(op.x, own, kept, matrices[0].device, product.on_wanted)
         op = ops.changed(op, x=x, weights=list(cuts))
@@ -152,14 +152,14 @@ class _Sharder:
         all_reduce = ops.Callback(function=self._ranks.summed, inputs=[partial])
         return self._write(all_reduce, product.width, product.on_wanted)
 
-    def _padded(self, x: Slot, own: slice, kept: slice, device: torch.device, on_wanted: bool) -> Slot:
+    def _padded(self, x: Var, own: slice, kept: slice, device: torch.device, on_wanted: bool) -> Var:
         """With zeros for the other ranks' columns that the matrix could not be cut from."""
         width = own.stop - own.start
         zero = self._bound.constant(torch.zeros(1, 1, dtype=torch.float32, device=device))
         columns = [*[width] * (own.start - kept.start), *range(width), *[width] * (kept.stop - own.stop)]
         return self._write(ops.Gather(sources=[x, zero], columns=columns), len(columns), on_wanted)
 
-    def _gather_shares(self, value: Slot, into: Slot) -> None:
+    def _gather_shares(self, value: Var, into: Var) -> None:
         shares = self._demand.shares(width := self._demand.widths[value])
         own, on_wanted = self._take(value, shares[self._ranks.rank]), self._held[value].on_wanted
         function = functools.partial(_side_by_side, self._ranks, shares.sum(1).tolist())

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from kvpass.kernels.backend import WHOLE, Backend, Bounds
-from kvpass.kernels.plan import Instruction, Plan, Slot
+from kvpass.kernels.plan import Instruction, Plan, Var
 from kvpass.kernels.selection import make_backend
 from kvpass.kernels.step import Step
 from kvpass.runtime.bound_plan import BoundPlan, computed_by_callback, matrices_read_by
@@ -25,8 +25,8 @@ def devices_of(bound: BoundPlan, main: torch.device) -> list[torch.device]:
     devices = [main]
     for segment in bound.segments:
         sizes: Counter[torch.device] = Counter()
-        for slot in (slot for i in segment for slot in matrices_read_by(i) if slot in bound.constants):
-            contents = contents_of(bound.constants[slot])
+        for var in (var for i in segment for var in matrices_read_by(i) if var in bound.constants):
+            contents = contents_of(bound.constants[var])
             sizes[main if contents.is_meta else contents.device] += contents.nbytes
         devices.append(max(sizes, key=sizes.__getitem__, default=devices[-1]))
     return devices[1:]
@@ -35,18 +35,18 @@ def devices_of(bound: BoundPlan, main: torch.device) -> list[torch.device]:
 class SpreadBackend(Backend):
     def __init__(self, name: str, bound: BoundPlan, devices: list[torch.device]) -> None:
         super().__init__(name, bound.plan, devices[0])
-        self._in_transit: dict[Slot, Any] = {}
+        self._in_transit: dict[Var, Any] = {}
         stages = itertools.groupby(range(len(devices)), devices.__getitem__)
         self._ranges = [(device, list(indices)) for device, indices in stages]
         self.parts = [make_backend(name, self._part(bound, *stage), stage[0]) for stage in self._ranges]
         self._latest = self.parts[0]  # to have run
         self.variant = " and ".join(dict.fromkeys(part.variant for part in self.parts))
-        self._slots = [{slot for i in part.plan.instructions() for slot in i.inputs} for part in self.parts]
+        self._variables = [{var for i in part.plan.instructions() for var in i.inputs} for part in self.parts]
 
-    def bind(self, slot: Slot, tensor: Any) -> None:
-        for part, slots in zip(self.parts, self._slots, strict=True):
-            if slot in slots:
-                part.bind(slot, moved(tensor, part.device))
+    def bind(self, var: Var, tensor: Any) -> None:
+        for part, variables in zip(self.parts, self._variables, strict=True):
+            if var in variables:
+                part.bind(var, moved(tensor, part.device))
 
     def run(self, step: Step, segments: range, times: OpTimes | None = None, bounds: Bounds = WHOLE) -> None:
         for part, (_, indices) in zip(self.parts, self._ranges, strict=True):
@@ -59,8 +59,8 @@ class SpreadBackend(Backend):
                 part.run(step, range(start - indices[0], stop - indices[0]), times, own)
                 self._latest = part
 
-    def read(self, slot: Slot, step: Step) -> Tensor:
-        return self._latest.read(slot, step)
+    def read(self, var: Var, step: Step) -> Tensor:
+        return self._latest.read(var, step)
 
     def logits(self, step: Step) -> Tensor:
         self._in_transit.clear()
@@ -73,10 +73,10 @@ class SpreadBackend(Backend):
     def _part(self, bound: BoundPlan, device: torch.device, indices: list[int]) -> Plan:
         segments = [list(bound.segments[index]) for index in indices]
         own = [instruction for segment in segments for instruction in segment]
-        read = {slot for instruction in own for slot in instruction.inputs}
+        read = {var for instruction in own for var in instruction.inputs}
         earlier = (i for segment in bound.segments[: indices[0]] for i in segment)
         segments[0][:0] = [self._receiving(i, device) for i in earlier if i.out in read]
-        later = {slot for segment in bound.segments[indices[-1] + 1 :] for i in segment for slot in i.inputs}
+        later = {var for segment in bound.segments[indices[-1] + 1 :] for i in segment for var in i.inputs}
         segments[-1] += [
             bound.callback(functools.partial(self._in_transit.__setitem__, i.out), [i.out], i.on_wanted)
             for i in own

@@ -41,5 +41,5 @@ def _pieces(bound: BoundPlan, product: Instruction, most_bytes: int, least_rows:
         piece = changed(op, weights=[bound.constant(head[start:end])])
         if bias is not None:
             piece = changed(piece, bias=bound.constant(bound.constants[bias][..., start:end]))
-        pieces.append(dataclasses.replace(product, op=piece, out=bound.new_slot(), width=end - start))
+        pieces.append(dataclasses.replace(product, op=piece, out=bound.new_var(), width=end - start))
     return pieces

@@ -16,7 +16,7 @@ from kvpass.kernels.packed import PackedMatrix
 from kvpass.kernels.plan import Instruction
 from kvpass.kernels.program import FEW_ROWS
 from kvpass.kernels.step import BLOCK_SIZE
-from kvpass.runtime.bound_plan import BoundPlan, computed_by_callback, matrices_read_by, with_slots
+from kvpass.runtime.bound_plan import BoundPlan, computed_by_callback, matrices_read_by, with_vars
 from kvpass.runtime.policy import STEP_TOKENS
 from kvpass.runtime.streaming.device_ring import DeviceRing
 from kvpass.runtime.streaming.head_pieces import split_head
@@ -109,22 +109,22 @@ def _stage(bound: BoundPlan, segment: list[Instruction], device: torch.device) -
 
 def _in_files(bound: BoundPlan, instruction: Instruction) -> list[FileMatrix]:
     """The matrices in files that an instruction reads along their rows. Binding copies any others."""
-    tensors = (bound.constants.get(slot) for slot in matrices_read_by(instruction))
+    tensors = (bound.constants.get(var) for var in matrices_read_by(instruction))
     return [matrix for t in tensors if (matrix := file_matrix_of(t)) is not None and not t.transposed]  # type: ignore[union-attr]
 
 
 def _rebind(bound: BoundPlan, index: int, placed: Mapping[FileMatrix, PackedMatrix | Tensor]) -> None:
-    """To new slots, as another segment may have the same matrix in another buffer."""
+    """To new variables, as another segment may have the same matrix in another buffer."""
     segment = bound.segments[index]
     for at, instruction in enumerate(segment):
         if in_files := _in_files(bound, instruction):
-            old = {slot: bound.constants[slot] for slot in instruction.inputs if slot in bound.constants}
+            old = {var: bound.constants[var] for var in instruction.inputs if var in bound.constants}
             new = {
-                slot: bound.constant(tensor.holding(placed[matrix]))
-                for slot, tensor in old.items()
+                var: bound.constant(tensor.holding(placed[matrix]))
+                for var, tensor in old.items()
                 if (matrix := file_matrix_of(tensor)) is not None and matrix in in_files
             }
-            segment[at] = with_slots(instruction, new)
+            segment[at] = with_vars(instruction, new)
 
 
 def _pass_through(bound: BoundPlan, index: int, ring: Ring, turn: int) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvpass.kernels import ops
 from kvpass.kernels.interpreter import interpret
-from kvpass.kernels.plan import Instruction, Plan, Slot
+from kvpass.kernels.plan import Instruction, Plan, Var
 from kvpass.weights.matrices import Matrix
 
 
@@ -41,19 +41,19 @@ def folds_of(plan: Plan, tensors: Mapping[str, Tensor], matrices: Mapping[str, M
 class _Tracer:
     def __init__(self, plan: Plan, tensors: Mapping[str, Tensor], matrices: Mapping[str, Matrix]) -> None:
         self._plan, self._tensors, self._matrices = plan, tensors, matrices
-        self._names = {slot: name for name, slot in plan.weights.items()}
+        self._names = {var: name for name, var in plan.weights.items()}
         self._made_by = {i.out: i for i in (*plan.constants, *plan.instructions())}
-        self._read_by: defaultdict[Slot, list[Instruction]] = defaultdict(list)
+        self._read_by: defaultdict[Var, list[Instruction]] = defaultdict(list)
         for instruction in plan.instructions():
-            for slot in set(instruction.inputs):
-                self._read_by[slot].append(instruction)
-        self._values: dict[Slot, Any] = {slot: tensors[name].detach() for slot, name in self._names.items()}
+            for var in set(instruction.inputs):
+                self._read_by[var].append(instruction)
+        self._values: dict[Var, Any] = {var: tensors[name].detach() for var, name in self._names.items()}
         interpret(plan.constants, self._values, next(iter(tensors.values())).device)
 
     def fold_after(self, producer: Instruction) -> Fold | None:
         op, parts, channels = producer.op, None, torch.arange(producer.width)
         if isinstance(op, ops.Norm) and op.size == producer.width:
-            parts = op.weight and [self._vector(slot) for slot in (op.weight, op.bias) if slot]
+            parts = op.weight and [self._vector(var) for var in (op.weight, op.bias) if var]
         elif isinstance(op, ops.Linear) and (op.gated or op.activation == "relu"):
             parts = self._of_product(op, producer.width if op.gated else 0, producer.width)
         elif isinstance(op, ops.Attend):
@@ -68,7 +68,7 @@ class _Tracer:
         is_whole = all(count == len(self._matrices[name].rows) for name, count in rows.items())
         return Fold(parts, list(rows), channels) if is_whole else None
 
-    def _consumers(self, value: Slot) -> Iterator[Any]:
+    def _consumers(self, value: Var) -> Iterator[Any]:
         """None for a use that is not a product with a matrix."""
         for user in self._read_by[value]:
             if isinstance(user.op, ops.SelectRows):
@@ -82,10 +82,10 @@ class _Tracer:
         """What makes these columns of its weights' results, which lie side by side."""
         if product.residual:
             return None
-        for slot in product.weights:
-            if start >= (size := len(self._values[slot])):
+        for var in product.weights:
+            if start >= (size := len(self._values[var])):
                 start -= size
-            elif start + count <= size and (whole := self._matrix(slot)):
+            elif start + count <= size and (whole := self._matrix(var)):
                 rows = slice(whole.rows.start + start, whole.rows.start + start + count)
                 bias = whole.name.removesuffix("weight") + "bias"
                 return [Part(name, rows) for name in (whole.name, bias) if name in self._tensors]
@@ -108,29 +108,29 @@ class _Tracer:
             return None, heads
         return self._of_product(producer, start, width), heads.flatten()
 
-    def _parameter_behind(self, slot: Slot) -> str | None:
+    def _parameter_behind(self, var: Var) -> str | None:
         """Of a constant that is made from one parameter alone, and is used once."""
-        if len(self._read_by[slot]) > 1:
+        if len(self._read_by[var]) > 1:
             return None
-        while slot not in self._names and len(inputs := self._made_by[slot].inputs) == 1:
-            (slot,) = inputs
-        return self._names.get(slot)
+        while var not in self._names and len(inputs := self._made_by[var].inputs) == 1:
+            (var,) = inputs
+        return self._names.get(var)
 
-    def _matrix(self, slot: Slot) -> Part | None:
-        if (name := self._parameter_behind(slot)) is None or name not in self._matrices:
+    def _matrix(self, var: Var) -> Part | None:
+        if (name := self._parameter_behind(var)) is None or name not in self._matrices:
             return None
-        whole, part = self._matrices[name].rows, self._values[slot]
+        whole, part = self._matrices[name].rows, self._values[var]
         is_view = part.untyped_storage().data_ptr() == whole.untyped_storage().data_ptr()
         if not is_view or part.stride() != whole.stride() or part.shape[1] != whole.shape[1]:
             return None
         start = (part.storage_offset() - whole.storage_offset()) // whole.stride(0)
         return Part(name, slice(start, start + len(part)))
 
-    def _vector(self, slot: Slot) -> Part | None:
-        if (name := self._parameter_behind(slot)) is None or self._tensors[name].shape != self._values[
-            slot
+    def _vector(self, var: Var) -> Part | None:
+        if (name := self._parameter_behind(var)) is None or self._tensors[name].shape != self._values[
+            var
         ].shape:
             return None
-        stored, used = self._tensors[name].float(), self._values[slot].float()
+        stored, used = self._tensors[name].float(), self._values[var].float()
         offsets = (offset for offset in (0.0, 1.0) if torch.equal(stored + offset, used))
         return next((Part(name, slice(0, len(stored)), offset) for offset in offsets), None)

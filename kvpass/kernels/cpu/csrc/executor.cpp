@@ -8,7 +8,7 @@
 namespace kvpass {
 namespace {
 
-constexpr Index kMaxSlots = 1 << 20;
+constexpr Index kMaxVars = 1 << 20;
 constexpr Index kPage = 4096;
 
 Index whole_pages(Index bytes) { return (bytes + kPage - 1) / kPage * kPage; }
@@ -19,15 +19,15 @@ void Executor::append(Instruction instruction, bool on_wanted) {
   program_.push_back({std::move(instruction), on_wanted});
 }
 
-void Executor::bind(Index slot, const Slot& matrix) {
-  require(slot >= 0 && slot < kMaxSlots, "a slot is out of range");
-  if (slot >= Index(slots_.size())) slots_.resize(slot + 1);
-  slots_[slot] = matrix;
+void Executor::bind(Index var, const Var& matrix) {
+  require(var >= 0 && var < kMaxVars, "a var is out of range");
+  if (var >= Index(variables_.size())) variables_.resize(var + 1);
+  variables_[var] = matrix;
 }
 
 void Executor::clear() {
   program_.clear();
-  slots_.clear();
+  variables_.clear();
 }
 
 char* Executor::reserve_scratch(Index bytes) {
@@ -54,7 +54,7 @@ std::vector<double> Executor::run(Index first, Index last, const Step& step, int
   for (Index i = first; i < last; ++i) {
     Entry& entry = program_[i];
     if (rows_of(entry) == 0) continue;
-    resolve(entry.instruction, slots_, step, rows_of(entry));
+    resolve(entry.instruction, variables_, step, rows_of(entry));
     const Scratch needed = variant_.scratch(entry.instruction, step, rows_of(entry), threads);
     most = {std::max(most.shared, whole_pages(needed.shared)), std::max(most.own, whole_pages(needed.own))};
   }

@@ -14,8 +14,8 @@ class Executor {
 
   // The instruction acts on the step's wanted rows if `on_wanted`, and otherwise on all its tokens.
   void append(Instruction instruction, bool on_wanted);
-  void bind(Index slot, const Slot& matrix);
-  // Forgets the instructions and slots, but keeps the scratch memory.
+  void bind(Index var, const Var& matrix);
+  // Forgets the instructions and variables, but keeps the scratch memory.
   void clear();
 
   // Runs instructions [first, last), and returns the seconds that each took if `timed`.
@@ -31,7 +31,7 @@ class Executor {
 
   const Variant& variant_;
   std::vector<Entry> program_;
-  std::vector<Slot> slots_;
+  std::vector<Var> variables_;
   std::unique_ptr<char[]> scratch_;
   Index scratch_bytes_ = 0;
 };

@@ -1,4 +1,4 @@
-// What the executor runs. An instruction names its operands by slot; resolve() checks them against
+// What the executor runs. An instruction names its operands by var; resolve() checks them against
 // the bound tensors before every run, and fills in the pointers that the kernels read.
 #pragma once
 
@@ -17,9 +17,9 @@ enum class DType { f32, bf16, f16, u8, packed };
 enum class Activation { identity, relu, relu_squared, silu, gelu, gelu_tanh, quick_gelu, sigmoid, tanh };
 enum class Operation { add, sub, mul, div };
 
-// Columns [offset, offset + width) of the matrix in a slot. A negative slot is an absent operand.
+// Columns [offset, offset + width) of the matrix in a var. A negative var is an absent operand.
 struct Operand {
-  Index slot = -1;
+  Index var = -1;
   Index offset = 0;
   Index width = 0;
 

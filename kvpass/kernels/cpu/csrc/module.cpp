@@ -36,7 +36,7 @@ DType dtype_of(const Tensor& tensor) {
   return DType::bf16;
 }
 
-Slot slot_of(const Tensor& tensor) {
+Var var_of(const Tensor& tensor) {
   const Index rows = tensor.shape(0), columns = tensor.shape(1);
   require(rows <= kMaxSize && columns <= kMaxSize, "a tensor is too large");
   require(columns <= 1 || tensor.stride(1) == 1, "a tensor's rows must be contiguous");
@@ -54,10 +54,10 @@ class GuardedExecutor {
     executor_.append(std::move(instruction), on_wanted);
   }
 
-  void bind(Index slot, const Tensor& tensor) { keep(slot, slot_of(tensor), tensor); }
+  void bind(Index var, const Tensor& tensor) { keep(var, var_of(tensor), tensor); }
 
-  void bind_packed(Index slot, const Tensor& bytes, const Packing& packing, Index first_row, Index rows) {
-    keep(slot, packed_slot(slot_of(bytes), packing, first_row, rows), bytes);
+  void bind_packed(Index var, const Tensor& bytes, const Packing& packing, Index first_row, Index rows) {
+    keep(var, packed_var(var_of(bytes), packing, first_row, rows), bytes);
   }
 
   void clear() {
@@ -84,10 +84,10 @@ class GuardedExecutor {
     std::atomic<bool>& busy;
   };
 
-  void keep(Index slot, const Slot& matrix, const Tensor& owner) {
+  void keep(Index var, const Var& matrix, const Tensor& owner) {
     Exclusive use(busy_);
-    executor_.bind(slot, matrix);
-    owners_[slot] = owner;
+    executor_.bind(var, matrix);
+    owners_[var] = owner;
   }
 
   Executor executor_;
@@ -130,7 +130,7 @@ class GeneratorState {
 // choose(scores, size, working memory) for each row. No token at all if a row has no distribution.
 template <class Choose>
 std::vector<Index> choose_tokens(const Tensor& scores, Choose choose) {
-  const Slot rows = slot_of(scores);
+  const Var rows = var_of(scores);
   require(rows.dtype == DType::f32 && rows.columns > 0, "scores must be fp32, and not empty");
   thread_local std::vector<std::int32_t> tokens;
   thread_local std::vector<float> floats;
@@ -203,7 +203,7 @@ void define_instructions(nb::module_& m) {
            "reordered"_a);
   nb::class_<O>(m, "Operand")
       .def(nb::init<>())
-      .def(nb::init<Index, Index, Index>(), "slot"_a, "offset"_a, "width"_a);
+      .def(nb::init<Index, Index, Index>(), "var"_a, "offset"_a, "width"_a);
   nb::class_<Rotary>(m, "Rotary")
       .def(nb::init<O, O, Indices, Indices>(), "cos"_a, "sin"_a, "first"_a, "second"_a);
   nb::class_<LayerKV>(m, "LayerKV")
@@ -286,8 +286,8 @@ NB_MODULE(_native, m) {
   nb::class_<GuardedExecutor>(m, "Executor")
       .def(nb::init<std::string>(), "variant"_a)
       .def("append", &GuardedExecutor::append, "instruction"_a, "on_wanted"_a = false)
-      .def("bind", &GuardedExecutor::bind, "slot"_a, "tensor"_a.noconvert())
-      .def("bind_packed", &GuardedExecutor::bind_packed, "slot"_a, "bytes"_a.noconvert(), "packing"_a,
+      .def("bind", &GuardedExecutor::bind, "var"_a, "tensor"_a.noconvert())
+      .def("bind_packed", &GuardedExecutor::bind_packed, "var"_a, "bytes"_a.noconvert(), "packing"_a,
            "first_row"_a, "rows"_a)
       .def("abandon_run", &GuardedExecutor::abandon_run)
       .def("clear", &GuardedExecutor::clear)

@@ -13,8 +13,8 @@ constexpr Index kMaxExperts = 1 << 16;
 
 class Resolver {
  public:
-  Resolver(const std::vector<Slot>& slots, const Step& step, Index rows)
-      : slots_(slots), step_(step), rows_(rows) {}
+  Resolver(const std::vector<Var>& variables, const Step& step, Index rows)
+      : variables_(variables), step_(step), rows_(rows) {}
 
   void operator()(Embedding& op) const {
     require_every_token();
@@ -163,7 +163,7 @@ class Resolver {
   }
 
  private:
-  static bool present(const Operand& operand) { return operand.slot >= 0; }
+  static bool present(const Operand& operand) { return operand.var >= 0; }
 
   static Index runs(const Operand& operand, Index size) {
     require(size > 0 && operand.width % size == 0, "a run's size does not divide its input");
@@ -185,36 +185,35 @@ class Resolver {
     require(rows_ == Index(step_.token_ids.size()), "this instruction acts on every token of a step");
   }
 
-  const Slot& slot_of(const Operand& operand) const {
-    require(present(operand) && operand.slot < Index(slots_.size()) && slots_[operand.slot].data,
-            "an operand's slot is not bound");
-    return slots_[operand.slot];
+  const Var& var_of(const Operand& operand) const {
+    require(present(operand) && operand.var < Index(variables_.size()) && variables_[operand.var].data,
+            "an operand's var is not bound");
+    return variables_[operand.var];
   }
 
   void weights(Operand& operand) const {
-    const Slot& slot = slot_of(operand);
+    const Var& var = var_of(operand);
     operand.packing = nullptr;
-    if (slot.dtype != DType::packed) return matrix(operand);
-    require(operand.offset == 0 && operand.width == slot.columns, "a packed matrix is read in whole rows");
-    operand.data = slot.data;
-    operand.dtype = slot.dtype;
-    operand.rows = slot.rows;
-    operand.packing = &slot.packing;
+    if (var.dtype != DType::packed) return matrix(operand);
+    require(operand.offset == 0 && operand.width == var.columns, "a packed matrix is read in whole rows");
+    operand.data = var.data;
+    operand.dtype = var.dtype;
+    operand.rows = var.rows;
+    operand.packing = &var.packing;
   }
 
   void matrix(Operand& operand, bool of_bytes = false) const {
-    const Slot& slot = slot_of(operand);
-    require(slot.dtype != DType::packed, "only weights and tables may be packed");
-    require(operand.offset >= 0 && operand.width > 0 && operand.width <= slot.columns &&
-                operand.offset <= slot.columns - operand.width,
-            "an operand's columns lie outside its slot");
-    require((slot.dtype == DType::u8) == of_bytes,
-            "codes and sealed blocks, and nothing else, must be bytes");
-    const Index element = of_bytes ? 1 : slot.dtype == DType::f32 ? 4 : 2;
-    operand.data = static_cast<char*>(slot.data) + operand.offset * element;
-    operand.dtype = slot.dtype;
-    operand.rows = slot.rows;
-    operand.stride = slot.stride;
+    const Var& var = var_of(operand);
+    require(var.dtype != DType::packed, "only weights and tables may be packed");
+    require(operand.offset >= 0 && operand.width > 0 && operand.width <= var.columns &&
+                operand.offset <= var.columns - operand.width,
+            "an operand's columns lie outside its var");
+    require((var.dtype == DType::u8) == of_bytes, "codes and sealed blocks, and nothing else, must be bytes");
+    const Index element = of_bytes ? 1 : var.dtype == DType::f32 ? 4 : 2;
+    operand.data = static_cast<char*>(var.data) + operand.offset * element;
+    operand.dtype = var.dtype;
+    operand.rows = var.rows;
+    operand.stride = var.stride;
   }
 
   void floats(Operand& operand, Index width) const {
@@ -280,14 +279,14 @@ class Resolver {
             "a sealed block lies outside the pool");
   }
 
-  const std::vector<Slot>& slots_;
+  const std::vector<Var>& variables_;
   const Step& step_;
   Index rows_;
 };
 
 }  // namespace
 
-Slot packed_slot(const Slot& bytes, Packing packing, Index first_row, Index rows) {
+Var packed_var(const Var& bytes, Packing packing, Index first_row, Index rows) {
   require(bytes.data && bytes.dtype == DType::u8 && (bytes.rows == 1 || bytes.stride == bytes.columns),
           "a packed matrix must be contiguous bytes");
   require(reinterpret_cast<std::uintptr_t>(bytes.data) % 4 == 0, "a packed matrix must be aligned");
@@ -300,8 +299,8 @@ Slot packed_slot(const Slot& bytes, Packing packing, Index first_row, Index rows
   return {bytes.data, DType::packed, rows, packing.columns, 0, packing};
 }
 
-void resolve(Instruction& instruction, const std::vector<Slot>& slots, const Step& step, Index rows) {
-  std::visit(Resolver(slots, step, rows), instruction);
+void resolve(Instruction& instruction, const std::vector<Var>& variables, const Step& step, Index rows) {
+  std::visit(Resolver(variables, step, rows), instruction);
 }
 
 }  // namespace kvpass

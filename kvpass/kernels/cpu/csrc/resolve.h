@@ -6,7 +6,7 @@
 namespace kvpass {
 
 // A matrix whose rows are contiguous, or a packed one.
-struct Slot {
+struct Var {
   void* data = nullptr;
   DType dtype = DType::f32;
   Index rows = 0, columns = 0, stride = 0;
@@ -14,10 +14,10 @@ struct Slot {
 };
 
 // `rows` rows from `first_row` on, of the packed matrix in `bytes`. Throws unless they are all there.
-Slot packed_slot(const Slot& bytes, Packing packing, Index first_row, Index rows);
+Var packed_var(const Var& bytes, Packing packing, Index first_row, Index rows);
 
-// Points the operands into their slots. Throws std::invalid_argument if running the instruction on
+// Points the operands into their variables. Throws std::invalid_argument if running the instruction on
 // `rows` tokens of this step would touch memory outside them.
-void resolve(Instruction& instruction, const std::vector<Slot>& slots, const Step& step, Index rows);
+void resolve(Instruction& instruction, const std::vector<Var>& variables, const Step& step, Index rows);
 
 }  // namespace kvpass
