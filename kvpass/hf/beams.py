@@ -74,7 +74,7 @@ class _Beams:
         if not self._engine.run(self._requests, takes_turns=False):
             self._overflow.run_all(self._requests)
         self._progress.add_tokens(self._prompts)
-        return torch.stack([request.logits for request in self.rows])  # type: ignore[misc]
+        return torch.cat([request.logits for request in self.rows])  # type: ignore[misc]
 
     def _append(self, tokens: list[int]) -> None:
         """A beam's first child is the same request, and any other a fork."""

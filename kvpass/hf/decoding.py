@@ -83,7 +83,7 @@ class Decoding:
         rows: list[Any] = [request.logits for request in requests]
         # Logits that a processor or the caller gets must be a copy.
         is_unseen = len(rows) == 1 and not (self.chooser.calls_processors or self._returns_details)
-        logits = rows[0].unsqueeze(0) if is_unseen else torch.stack(rows)
+        logits = rows[0] if is_unseen else torch.cat(rows)
         logits = logits if logits.device == self.device else logits.to(self.device)
         tokens = self.chooser.choose(scores := self.chooser.scores(ids, logits))
         if self.scores is not None:

@@ -70,7 +70,7 @@ class Turns:
             raise error
         new = torch.tensor([self._new[row] for row in rows], dtype=torch.long, device=self._ids.device)
         ids = PaddedIds(torch.cat([self._ids[rows], new], dim=1))
-        logits = torch.stack([request.logits for request in requests]).to(decoding.device)  # type: ignore[misc]
+        logits = torch.cat([request.logits for request in requests]).to(decoding.device)  # type: ignore[misc]
         decoding.overflow.narrow_to(rows)
         scores = decoding.chooser.scores(ids, logits)
         for returned, values in ((decoding.scores, scores), (decoding.logits, logits)):

@@ -8,7 +8,7 @@ from torch import Tensor
 BLOCK_SIZE = 64
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Step:
     """A flat list of tokens: some from each sequence, one sequence after another."""
 

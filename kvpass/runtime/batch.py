@@ -17,27 +17,27 @@ class Batch:
 
     def step(self, groups: Sequence[StateGroup]) -> Step:
         """Logits are wanted from `logits_from` on, after a request's last token, and after draft tokens."""
-        step = Step([], [], [], [], [])
+        step = Step([], [], [], [], [], [], [], [], [])
         for request, end in self.ends.items():
             start, first = request.computed, len(step.token_ids)
-            ids, positions, parents = request.tokens[start:end], list(range(start, end)), [-1] * (end - start)
+            positions = list(range(start, end))
+            step.token_ids += request.tokens[start:end]
+            step.parents += [-1] * (end - start)
             if request.embeddings is not None and start < len(request.embeddings):
                 step.embeddings.append((first, request.embeddings[start:end]))
             if draft := self.drafts.get(request):
-                ids += draft.tokens[1:]
+                step.token_ids += draft.tokens[1:]
+                step.parents += [first + parent for parent in draft.parents[1:]]
                 positions += [start + depth for depth in draft.depths[1:]]
-                parents += [first + parent for parent in draft.parents[1:]]
-            step.token_ids.extend(ids)
-            step.positions.extend(positions)
-            step.table_rows.extend(request.table_rows(positions))
-            step.parents.extend(parents)
-            step.lengths.append(len(ids))
-            step.wanted.extend(range(first + first_wanted(request, end) - start, first + len(ids)))
+            step.positions += positions
+            step.table_rows += request.table_rows(positions)
+            step.lengths.append(len(positions))
+            step.wanted += range(first + first_wanted(request, end) - start, first + len(positions))
         for group in groups:
             for request in self.ends:
                 exact, sealed = group.tables[request]
-                step.blocks.append(exact.copy())
-                step.sealed_blocks.append(sealed.copy())
+                step.blocks.append(exact)
+                step.sealed_blocks.append(sealed)
         return step
 
 

@@ -19,6 +19,7 @@ from kvpass.runtime.position_table import MOST_POSITIONS
 from kvpass.runtime.request import Request
 from kvpass.runtime.scheduler import Scheduler
 from kvpass.system import forks
+from kvpass.upstream.torch_private import InferenceMode
 
 _POLL_SECONDS = 0.01
 
@@ -56,7 +57,7 @@ class Engine:
         False if nothing can run until the caller goes on with those of them that are ready, or removes them.
         """
         # Not through `exclusive`, which would add a percent to a small model's step.
-        with self._lock, torch.inference_mode():
+        with self._lock, InferenceMode(True):
             try:
                 self._begin()
                 if (batch := self.scheduler.schedule(policy)).ends:
@@ -178,5 +179,5 @@ def _follow_drafts(requests: Sequence[Request]) -> bool:
         moves.append((request, verified, node))
     for request, verified, node in moves:
         verified.path.append(node)
-        request.logits = verified.logits[node]
+        request.logits = verified.logits[node : node + 1]
     return True

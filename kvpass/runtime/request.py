@@ -42,7 +42,7 @@ class Request:
     thread: int = field(default=0, init=False)  # that added it last
     computed: int = field(default=0, init=False)  # how many tokens have their KV
     is_ready: bool = field(default=False, init=False)  # it has its logits, or an error
-    logits: Tensor | None = field(default=None, init=False)  # [vocabulary], after its last token
+    logits: Tensor | None = field(default=None, init=False)  # [1, vocabulary], after its last token
     error: Exception | None = field(default=None, init=False)
     reuse: Reuse | None = field(default=None, init=False)
     steps: int = field(default=0, init=False)  # since its first logits

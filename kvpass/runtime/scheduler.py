@@ -52,14 +52,12 @@ class Scheduler:
     def commit(self, batch: Batch, logits: Tensor) -> None:
         """The logits may be overwritten afterwards."""
         # A draft token whose KV overflows can spoil its neighbours' sums, so the step is repeated without.
-        self._drafts_overflowed = len(logits) > len(batch.ends) and bool(
-            batch.drafts and logits[:, 0].isnan().any()
-        )
+        rows, row = logits.shape[0], 0
+        self._drafts_overflowed = bool(batch.drafts and rows > len(batch.ends) and logits[:, 0].isnan().any())
         if self._drafts_overflowed:
             return
-        row = 0
         for request, end in batch.ends.items():
-            start = first_wanted(request, end)
+            start, draft = first_wanted(request, end), batch.drafts.get(request)
             if request.on_logits and max(start, request.logits_from) < end:
                 request.on_logits(start, logits[row : row + end - start])
                 request.logits_from = end
@@ -67,12 +65,11 @@ class Scheduler:
             self._cache.advance(request, end)
             if end < len(request.tokens):
                 continue
+            nodes = len(draft.tokens) if draft else 1
+            own = (logits if nodes == rows else logits[row - 1 : row - 1 + nodes]).clone()
             request.steps += request.logits is not None
-            if draft := batch.drafts.get(request):
-                nodes = logits[row - 1 : (row := row + len(draft.tokens) - 1)].clone()
-                request.verified, request.logits = VerifiedDraft(draft, end - 1, nodes), nodes[0]
-            else:
-                request.logits = logits[row - 1].clone()
+            request.logits, row = own if nodes == 1 else own[:1], row + nodes - 1
+            request.verified = VerifiedDraft(draft, end - 1, own) if draft else None
             del self._running[request]
         for proposer, requests in batch.proposers.items():
             proposer.observe(requests, was_alone=len(requests) == len(batch.ends))

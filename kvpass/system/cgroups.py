@@ -1,9 +1,9 @@
 """The limits that Linux's control groups set for this process, as containers and Slurm do."""
 
 import contextlib
+import functools
 import math
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 _SELF = Path("/proc/self")
@@ -21,9 +21,18 @@ def memory_left(process: Path = _SELF) -> float:
     return min(map(_memory_left_in, _groups(process, "memory")), default=math.inf)
 
 
-def _groups(process: Path, wanted: str) -> Iterator[Path]:
+def _groups(process: Path, wanted: str) -> list[Path]:
+    with contextlib.suppress(OSError):
+        return _groups_of(process, wanted, tuple(_lines(process / "cgroup")))
+    return []
+
+
+@functools.lru_cache(maxsize=4)
+def _groups_of(process: Path, wanted: str, lines: tuple[str, ...]) -> list[Path]:
+    """Going through the mounts takes longer than a small model's step."""
+    groups: list[Path] = []
     with contextlib.suppress(OSError, ValueError):
-        memberships = [line.split(":", 2) for line in _lines(process / "cgroup")]
+        memberships = [line.split(":", 2) for line in lines]
         # Version 2 has one tree, which names no controller.
         own = {name: Path(path) for _, names, path in memberships for name in names.split(",")}
         for line in _lines(process / "mountinfo"):
@@ -35,7 +44,8 @@ def _groups(process: Path, wanted: str) -> Iterator[Path]:
                 # A container may see only its own part of the tree.
                 if own[controller].is_relative_to(root) and ".." not in own[controller].parts:
                     below = own[controller].relative_to(root)
-                    yield from (mount / group for group in (below, *below.parents))
+                    groups += [mount / group for group in (below, *below.parents)]
+    return groups
 
 
 def _quota_in(group: Path) -> float:

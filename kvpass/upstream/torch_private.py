@@ -15,6 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch
 
 __all__ = ["OpOverload", "TorchDispatchMode", "with_real_tensors"]
 
+# `torch.inference_mode()` as `InferenceMode(True)`, without its four calls in Python.
+InferenceMode = torch._C._InferenceMode
 # What `nn.RMSNorm` calls on a GPU.
 FUSED_RMS_NORM = torch.ops.aten._fused_rms_norm.default
 GROUPED_MM, TO_COPY = torch.ops.aten._grouped_mm.default, torch.ops.aten._to_copy.default

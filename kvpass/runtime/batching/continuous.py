@@ -127,7 +127,7 @@ class ContinuousBatcher(Batcher):
                 job.reuse = request.reuse
                 if is_prompt := len(request.tokens) == len(job.prompt):
                     self._publish(request)
-                if (token := job.choose(request.logits[: self.vocabulary])) is None:
+                if (token := job.choose(request.logits[0, : self.vocabulary])) is None:
                     if not is_prompt:
                         self._publish(request)
                     return self._end(job)

@@ -46,7 +46,7 @@ class DraftModel(Drafter):
         try:
             if twins:
                 self._engine.run(twins)
-                logits = torch.stack([twin.logits for twin in twins])  # type: ignore[misc]
+                logits = torch.cat([twin.logits for twin in twins])  # type: ignore[misc]
                 expected = dict(zip(asked, top_tokens(logits, _OFFERED), strict=True))
         except KVPassError:
             self._engine.remove(twins)

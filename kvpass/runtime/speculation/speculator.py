@@ -113,7 +113,7 @@ class Speculator:
         if request not in self._trees and request.logits is not None:
             # The logits that its last token was chosen from.
             root = Draft(request.tokens[-2:-1], [-1])
-            self._show_logits(request, VerifiedDraft(root, len(request.tokens) - 2, request.logits[None]))
+            self._show_logits(request, VerifiedDraft(root, len(request.tokens) - 2, request.logits))
         confidence = self._catch_up(request)
         deepest = min(request.draft_limit(), self._decoder.positions.end) - len(request.tokens)
         self._trees[request] = DraftTree(request, confidence, deepest, self._decoder.vocabulary)

@@ -1,10 +1,12 @@
 #include "cores.h"
 
 #include <sched.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <cstdio>
 #include <thread>
+#include <utility>
 
 #include "openmp.h"
 #include "team.h"
@@ -22,6 +24,16 @@ long long nanoseconds_in_run_queue() {
   return waited;
 }
 
+// Since the thread last asked. If not, it has not waited, and the far slower file can be spared.
+bool has_left_its_core() {
+#ifdef RUSAGE_THREAD
+  thread_local long before = -1;
+  if (rusage usage; getrusage(RUSAGE_THREAD, &usage) == 0)
+    return std::exchange(before, usage.ru_nvcsw + usage.ru_nivcsw) != usage.ru_nvcsw + usage.ru_nivcsw;
+#endif
+  return true;
+}
+
 }  // namespace
 
 int allowed_cpus() {
@@ -37,6 +49,7 @@ double seconds_without_a_core(int threads) {
   Team::check_size(threads);
   std::atomic<long long> total{0};
   Team::run(threads, [&](Team&, int) {
+    if (!has_left_its_core()) return;
     thread_local long long before = 0;
     const long long now = nanoseconds_in_run_queue();
     total += std::max(0LL, now - before);  // a fork's child counts from zero again
