@@ -84,6 +84,11 @@ def test_rows_that_first_fit_and_then_outgrow_the_cache_go_on(kv):
         )
 
 
+@pytest.mark.usefixtures("cheap_nodes")
+def test_rows_of_one_token_return_their_cache(models):
+    assert_same(models, tiny.prompts(*[1] * 6), max_new_tokens=1, **DETAILS)
+
+
 def test_the_work_and_the_steps_grow_with_the_rows(monkeypatch):
     model, _ = tiny.pair(options={"cache_memory": 8 * tiny.BLOCK_BYTES, "speculate": "off"})
     sizes, run = [], Decoder.__call__

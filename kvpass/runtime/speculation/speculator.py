@@ -110,7 +110,7 @@ class Speculator:
         self._fruitless_steps = 0
 
     def _new_tree(self, request: Request) -> DraftTree:
-        if request not in self._trees and request.logits is not None:
+        if request not in self._trees and request.logits is not None and len(request.tokens) > 1:
             # The logits that its last token was chosen from.
             root = Draft(request.tokens[-2:-1], [-1])
             self._show_logits(request, VerifiedDraft(root, len(request.tokens) - 2, request.logits))
