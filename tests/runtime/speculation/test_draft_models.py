@@ -71,6 +71,16 @@ def test_a_draft_model_whose_weights_change_is_followed():
     assert tokens_a_step(optimized, baseline) > 4
 
 
+def test_a_draft_model_goes_on_after_its_cache_is_rebuilt():
+    optimized, baseline = tiny.pair(options={"speculate": tiny.model(seed=1)})
+
+    def as_in_a_fork(ids, scores):
+        optimized.generate.speculation._draft.engine()._forget_other_threads()
+        return scores
+
+    tokens_a_step(optimized, baseline, logits_processor=[as_in_a_fork])
+
+
 def test_a_draft_model_that_runs_out_of_positions_is_left_behind():
     optimized, baseline = tiny.pair(options={"speculate": tiny.model("gpt2", max_position_embeddings=30)})
     tokens_a_step(optimized, baseline)
