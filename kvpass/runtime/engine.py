@@ -137,10 +137,7 @@ class Engine:
 
     def _unblock(self, own: Collection[Request]) -> bool | None:
         """When nothing could run. True if something now may, and None if an older call has the room."""
-        blocked = [request for request in own if not request.is_ready]
-        if lost := [request for request in blocked if request not in self.scheduler]:
-            self.scheduler.arrivals.extend(lost)
-        if lost or not blocked or any(request.error for request in own):
+        if self.scheduler.requeue(own) or all(r.is_ready for r in own) or any(r.error for r in own):
             return True
         if not (others := self._cache.paths.keys() - own):
             return False

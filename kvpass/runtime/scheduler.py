@@ -23,7 +23,7 @@ class Scheduler:
 
     def __init__(self, lookup: Lookup, step_tokens: int) -> None:
         self.arrivals: deque[Request] = deque()  # any thread may append
-        self.preemptions = 0
+        self.preemptions = self.resets = 0
         self._lookup, self._cache, self._step_tokens = lookup, lookup.cache, step_tokens
         self._waiting: OrderedDict[Request, None] = OrderedDict()  # with no KV
         self._running: dict[Request, None] = {}
@@ -105,9 +105,15 @@ class Scheduler:
         self._is_full = False
 
     def reset(self, keep: bool) -> None:
-        """Resets the cache too. Whoever still waits for logits has to add the request again."""
+        """Resets the cache too. Whoever still waits for logits has to `requeue`."""
         self._running, self._waiting, self._is_full = {}, OrderedDict(), False
+        self.resets += 1
         self._cache.reset(keep)
+
+    def requeue(self, requests: Iterable[Request]) -> bool:
+        """Those that a reset has dropped. Returns whether there were any."""
+        self.arrivals.extend(lost := [r for r in requests if not (r.is_ready or r in self)])
+        return bool(lost)
 
     def _take_arrivals(self) -> bool:
         """False if one is refused, so that its owner hears of that before any work is done."""

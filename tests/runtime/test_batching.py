@@ -148,6 +148,17 @@ def test_a_failure_ends_only_the_jobs_that_it_concerns(monkeypatch):
     assert (sound.endings, later.endings, batcher.budget.held_bytes) == ([None], [None], 0)
 
 
+def test_a_prompt_goes_on_beside_a_stream_after_the_cache_is_cleared():
+    model = kvpass.optimize(tiny.model(), speculate="off")
+    batcher = model.generate.batcher(2)
+    batcher.waiting.extend([stream := Greedy([5], 30), long := Greedy(tiny.text(300), 1)])
+    batcher.advance()
+    kvpass.cache(model).clear()
+    while not long.endings:
+        batcher.advance()
+    assert long.endings == [None] and not stream.endings
+
+
 def test_a_model_that_falls_back_serves_its_jobs_in_turn():
     baseline = tiny.model("mamba", initializer_range=0.1)
     truth = tiny.logits(baseline, tiny.batch([tiny.text(9)]), max_new_tokens=5)[0]

@@ -42,7 +42,7 @@ class ContinuousBatcher(Batcher):
         # Streamed weights take as long to read for few tokens as for many.
         self._policy = FairShare(decoder.kv.device.type == "cpu" and not decoder.streamed.bytes_a_step)
         self._requests: dict[Job, Request] = {}  # a paused job keeps its own, with no KV
-        self._queue_read_at = 0.0
+        self._queue_read_at, self._resets = 0.0, engine.scheduler.resets
 
     @property
     def load(self) -> Load:
@@ -69,11 +69,14 @@ class ContinuousBatcher(Batcher):
             self._hand_out(job)
 
     def _step(self) -> None:
-        requests, preemptions = (
-            [self._requests[job] for job in self.running],
-            self._engine.scheduler.preemptions,
-        )
+        requests, scheduler = [self._requests[job] for job in self.running], self._engine.scheduler
+        preemptions = scheduler.preemptions
         try:
+            # The engine misses requests only when nothing can run, which with steady arrivals is never.
+            if self._resets != scheduler.resets:
+                self._resets = scheduler.resets
+                with self._engine.exclusive():
+                    scheduler.requeue(requests)
             has_run = not all(r.is_ready for r in requests) and self._engine.step(requests, self._policy)
             if requests and not has_run and not any(job.is_ready() for job in self.running):
                 time.sleep(_UNREADY_SECONDS)
@@ -82,7 +85,7 @@ class ContinuousBatcher(Batcher):
         except Exception as error:
             for job in self.running.copy():
                 self._end(job, error)
-        self.pauses += self._engine.scheduler.preemptions - preemptions
+        self.pauses += scheduler.preemptions - preemptions
 
     def _share_between_clients(self) -> None:
         """A client with no running job displaces one of the client with the most, if that has several."""
