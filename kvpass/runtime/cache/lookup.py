@@ -36,6 +36,20 @@ class _Sibling(NamedTuple):
         return _Sibling(common, common == count_tokens(theirs), source)
 
 
+class _Memory(Tier):
+    """With a window, memory may have a block that can be reached only through a tier's."""
+
+    def __init__(self, cache: PrefixCache) -> None:
+        self._cache = cache
+
+    def fetch(self, key: BlockKey) -> Hit | None:
+        if (entry := self._cache.index.find(key.parent, key.tokens)) is None or not entry.is_whole:
+            return None
+        # Copies, as making room for them may evict the entry.
+        rows = [row.clone() for row in self._cache.storage.rows(entry.blocks, entry.sealed)]
+        return Hit(rows, is_lossy=entry.is_restored)
+
+
 class Lookup:
     def __init__(self, cache: PrefixCache) -> None:
         self.cache = cache
@@ -64,8 +78,9 @@ class Lookup:
     def _find(self, request: Request) -> Reuse:
         cache, usable = self.cache, _usable(request)
         cache.attach(request, self._served(request)[1])
-        from_disk = sum(self._load_full_blocks(request, tier) for tier in self.tiers)
-        start, path = request.computed, cache.paths[request]
+        from_disk, start, path = 0, -1, cache.paths[request]
+        while start < (start := request.computed) and self.tiers:
+            from_disk += sum(self._load_full_blocks(request, tier) for tier in (_Memory(cache), *self.tiers))
         if not request.shared_tokens or (parent := cache.parent_of(request, start // BLOCK_SIZE)) is None:
             return Reuse(start, from_disk, "off" if cache.fingerprint is None else "new", start)
 

@@ -70,6 +70,17 @@ def test_blocks_that_are_evicted_before_their_text_ends_reach_the_disk(kind, kv,
     assert reuse_of(warm).disk_tokens == 789
 
 
+def test_a_text_that_comes_partly_from_a_tier_and_partly_from_memory_is_cached_on(monkeypatch):
+    monkeypatch.setattr("kvpass.runtime.setup._has_own_memory", lambda device: True)
+    warm, cold = in_one_window(blocks=10)
+    # The first three blocks leave, and the fourth, which is used twice, stays.
+    for earlier in (LONG[:600], LONG[:330], text(200, seed=1)):
+        tiny.answer(warm, earlier)
+    for reused in (270, 369):
+        assert_cold_bits(warm, cold, LONG[:270] + text(100, seed=2))
+        assert reuse_of(warm).tokens == reused
+
+
 def test_a_pin_holds_one_window():
     warm, cold = in_one_window(blocks=7)
     kvpass.cache(warm).warm(LONG[:1000], pin=True)
