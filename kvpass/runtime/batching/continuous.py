@@ -32,7 +32,8 @@ class ContinuousBatcher(Batcher):
         max_running: int,
     ) -> None:
         decoder, end = engine.decoder, engine.decoder.positions.end
-        with engine.exclusive() as cache:
+        # Within `serving`, ranks agree on their limit and their caches.
+        with engine.serving([]), engine.exclusive() as cache:
             longest = longest_text(
                 cache, end if decoder.plan.serves(end) else decoder.plan.stable_length or end
             )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import islice
 
 import xxhash
@@ -24,6 +25,12 @@ class RankEngine(Engine):
         self._own_limit = lookup.cache.budget.read_limit
         lookup.tiers = [_AgreedTier(tier, decoder.ranks) for tier in lookup.tiers]
 
+    def add(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            if not isinstance(request.proposer, _LeadersDrafts):
+                request.proposer = _LeadersDrafts(None if self._ranks.rank else request.proposer, self._ranks)
+        super().add(requests)
+
     @contextmanager
     def serving(self, requests: Sequence[Request]) -> Iterator[None]:
         prompts = [(r.tokens, r.max_step_tokens, r.embeddings is not None and r.salt) for r in requests]
@@ -36,9 +43,6 @@ class RankEngine(Engine):
                 )
                 if not self._ranks.agree("comparing caches", (contents, cache.pins.nbytes)):
                     self.scheduler.reset(keep=False)
-            proposer = _LeadersDrafts(None if self._ranks.rank else requests[0].proposer, self._ranks)
-            for request in requests:
-                request.proposer = proposer
             yield
 
 
@@ -57,11 +61,12 @@ class _AgreedTier(Tier):
         return tokens if self._ranks.agree("finding a block", tokens) else None
 
 
+@dataclass(frozen=True)  # so that those of one call are equal
 class _LeadersDrafts:
     """How large a draft pays is a matter of timing, so the first rank drafts for all."""
 
-    def __init__(self, own: Proposer | None, ranks: Ranks) -> None:
-        self._own, self._ranks = own, ranks
+    _own: Proposer | None
+    _ranks: Ranks
 
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
         own = self._own.propose(requests) if self._own else []

@@ -72,6 +72,20 @@ def test_generate_batch_gives_all_ranks_the_same_replies_and_a_manager_is_refuse
         optimized.init_continuous_batching()
 
 
+def test_generate_batch_stays_in_step_whatever_each_ranks_clock_memory_and_cache_say(monkeypatch):
+    optimized, baseline = sharded()
+    noise, record = random.Random(RANK), StepCosts.record
+    monkeypatch.setattr(
+        StepCosts, "record", lambda costs, nodes, _: record(costs, nodes, noise.uniform(1, 1.2))
+    )
+    monkeypatch.setattr(budget, "free_memory", lambda _: (5 + 90 * RANK) * tiny.BLOCK_BYTES)
+    for _ in range(2):
+        outputs = optimized.generate_batch(batches.PROMPTS, max_new_tokens=30)
+        assert batches.tokens_of(outputs) == batches.alone(baseline, batches.PROMPTS, 30)
+        if RANK == 0:
+            kvpass.cache(optimized).clear()
+
+
 def test_a_norm_after_attention_gets_all_heads():
     tiny.assert_parity(*sharded("bitnet"), tiny.prompts(20))
 
