@@ -14,7 +14,7 @@ from kvpass.runtime.cache.lookup import Lookup
 from kvpass.runtime.cache.prefix_cache import PrefixCache
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.out_of_memory import explain_if_out_of_memory, reporting_memory
-from kvpass.runtime.policy import FIRST_COME, Policy
+from kvpass.runtime.policy import FIRST_COME, STEP_TOKENS, Policy
 from kvpass.runtime.position_table import MOST_POSITIONS
 from kvpass.runtime.request import Request
 from kvpass.runtime.scheduler import Scheduler
@@ -85,6 +85,8 @@ class Engine:
 
         Without `takes_turns` it returns False instead.
         """
+        if takes_turns and len(requests) > (most := STEP_TOKENS):  # each turn goes through all its requests
+            return all(self.run(requests[first : first + most]) for first in range(0, len(requests), most))
         self.add(requests)
         for request in requests:
             while not request.is_ready:

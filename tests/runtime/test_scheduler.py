@@ -52,6 +52,15 @@ def test_a_long_prompt_does_not_stall_a_decoding_request():
     assert decoding.is_ready and not long.is_ready
 
 
+def test_a_turn_takes_no_longer_for_more_requests(monkeypatch):
+    engine, requests = fake_model.engine(64 * BLOCK), [Request([n % 256, n // 256]) for n in range(1100)]
+    looked_at, step = [], engine.step
+    monkeypatch.setattr(engine, "step", lambda own: looked_at.append(len(own)) or step(own))
+    engine.run(requests)
+    assert all(fake_model.text_seen(engine, request) == request.tokens for request in requests)
+    assert max(looked_at) <= STEP_TOKENS
+
+
 def test_a_younger_call_waits_for_the_room_that_an_older_one_holds(monkeypatch):
     monkeypatch.setattr(Engine, "patience_seconds", 600)
     engine, older, younger = fake_model.engine(3 * BLOCK), Request([1] * 100), Request([2] * 100)
