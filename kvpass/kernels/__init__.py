@@ -1,4 +1,4 @@
 """The op set, the plan that strings ops together, and the backends that run a plan.
 
-Kernels know nothing of transformers, and import no other layer.
+Kernels know nothing of transformers, and import only `upstream`, `system` and `errors`.
 """

@@ -1,4 +1,4 @@
-"""Serves requests from a plan: the engine, its KV pool, and the adapter for `generate`.
+"""Serves requests from a plan: the engine, its KV cache, the sampler, and a folder for each feature.
 
 It may import `weights` and `kernels`.
 """

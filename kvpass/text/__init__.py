@@ -1,4 +1,4 @@
 """Texts and chats to tokens, and tokens to a stream of text.
 
-It imports no other layer.
+It imports no other layer but `errors`.
 """

@@ -1,1 +1,1 @@
-"""Where blocks go beside the cache's own memory. `tier` has the interface, and `cache/setup.py` the list."""
+"""Where blocks go beside the cache's own memory. `tier` has the interface, `runtime/setup.py` the list."""

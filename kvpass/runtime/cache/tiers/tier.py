@@ -23,7 +23,10 @@ class Tier:
         """The entry is about to be evicted. `KVStorage.pack` gives its bytes, until this returns."""
 
     def store(self, chain: Sequence[Entry]) -> None:
-        """A request has left this text. Its entries' blocks stay as they are until `wait_for` returns."""
+        """A request has left this text. Its entries' blocks stay as they are until `wait_for` returns.
+
+        An entry that is not `is_whole` has lost a block behind a window, and must not be kept.
+        """
 
     def fetch(self, key: BlockKey) -> Hit | None:
         """The block of these very tokens."""
