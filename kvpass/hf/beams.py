@@ -71,8 +71,7 @@ class _Beams:
             self._append(ids[:, -1].tolist())
             self._progress.rounds += 1
         self._has_begun = True
-        if not self._engine.run(self._requests, takes_turns=False):
-            self._overflow.run_all(self._requests)
+        self._engine.run(self._requests, lambda: self._overflow.check(self._requests))
         self._progress.add_tokens(self._prompts)
         return torch.cat([request.logits for request in self.rows])  # type: ignore[misc]
 

@@ -56,11 +56,11 @@ class Decoding:
         overflow.check(self.requests)
         times = {phase: debug.OpTimes() for phase in ("prefill", "decode") if debug.enabled("ops")}
         decoder.times, running = times.get("prefill"), self.requests
-        while running:
-            if not self.engine.run(running, takes_turns=False):
-                if overflow.rows_are_independent:
-                    break
-                overflow.run_all(running)
+
+        def stays_in_lockstep() -> bool:
+            return not overflow.rows_are_independent and overflow.check(running)
+
+        while running and self.engine.run(running, stays_in_lockstep):
             decoder.times = times.get("decode")
             running = self._take_a_token(running)
         self.progress.steps = max(request.steps for request in self.requests)

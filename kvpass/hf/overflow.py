@@ -52,17 +52,14 @@ class Overflow:
         for processor, padding in self._paddings:
             processor.prompt_ignore_length = padding[rows]
 
-    def check(self, requests: Sequence[Request]) -> None:
+    def check(self, requests: Sequence[Request]) -> bool:
+        """Raises if they would have to take turns, and may not."""
         if not self._has_callbacks or len(requests) == 1:
-            return
+            return True
         with self._engine.exclusive() as cache:
             fits = bytes_needed(cache, requests) <= cache.budget.limit()
             remedy = "pass fewer rows. They would take turns, but this call's own callbacks need all at once"
             error = None if fits else out_of_room(cache, requests, remedy)
         if error:
             raise error
-
-    def run_all(self, requests: Sequence[Request]) -> None:
-        """After they have run short of room."""
-        self.check(requests)
-        self._engine.run([request for request in requests if not request.is_ready])
+        return True

@@ -3,7 +3,7 @@
 import secrets
 import threading
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -14,7 +14,7 @@ from kvpass.runtime.cache.lookup import Lookup
 from kvpass.runtime.cache.prefix_cache import PrefixCache
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.out_of_memory import explain_if_out_of_memory, reporting_memory
-from kvpass.runtime.policy import FIRST_COME, STEP_TOKENS, Policy
+from kvpass.runtime.policy import FIRST_COME, Policy
 from kvpass.runtime.position_table import MOST_POSITIONS
 from kvpass.runtime.request import Request
 from kvpass.runtime.scheduler import Scheduler
@@ -80,21 +80,20 @@ class Engine:
             time.sleep(_POLL_SECONDS)
         return goes_on is not False
 
-    def run(self, requests: Sequence[Request], takes_turns: bool = True) -> bool:
+    def run(self, requests: Sequence[Request], may_take_turns: Callable[[], bool] = lambda: True) -> bool:
         """Gives the requests their logits. If they do not fit together, the ready ones give up their KV.
 
-        Without `takes_turns` it returns False instead.
+        Before that it asks `may_take_turns`, and if they may not, returns False.
         """
-        if takes_turns and len(requests) > (most := STEP_TOKENS):  # each turn goes through all its requests
-            return all(self.run(requests[first : first + most]) for first in range(0, len(requests), most))
         self.add(requests)
+        takes_turns = False
         for request in requests:
             while not request.is_ready:
-                if not self.step(requests):
-                    if not takes_turns:
-                        return False
-                    with self.exclusive() as cache:
-                        self.scheduler.make_room([other for other in cache.paths if other.is_ready])
+                # To a step for one request, the rest are other calls of its thread, and so give way.
+                if not (
+                    self.step([request] if takes_turns else requests) or (takes_turns := may_take_turns())
+                ):
+                    return False
             if request.error:
                 raise request.error
         return True
@@ -141,7 +140,7 @@ class Engine:
         """When nothing could run. True if something now may, and None if an older call has the room."""
         if self.scheduler.requeue(own) or all(r.is_ready for r in own) or any(r.error for r in own):
             return True
-        if not (others := self._cache.paths.keys() - own):
+        if not (others := self._cache.sequences.keys() - own):
             return False
         oldest, thread = min(request.arrival for request in own), threading.get_ident()
         is_overdue = time.monotonic() - self._stepped_at >= self.patience_seconds

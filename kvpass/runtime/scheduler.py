@@ -35,7 +35,7 @@ class Scheduler:
 
     @property
     def is_empty(self) -> bool:
-        return not (self._cache.paths or self._waiting)
+        return not (self._cache.sequences or self._waiting)
 
     def schedule(self, policy: Policy) -> Batch:
         batch = Batch({})
@@ -95,12 +95,13 @@ class Scheduler:
             self._waiting.move_to_end(request, last=False)
 
     def make_room(self, requests: Sequence[Request]) -> None:
-        """For others that wait: ends all drafts, or with none preempts the youngest eighth of these."""
-        has_drafts = any(request.verified for request in self._cache.paths)
+        """Ends all drafts. With none, it preempts an eighth of these: the ready and the youngest first."""
+        has_drafts = any(request.verified for request in self._cache.sequences)
         self._end_drafts()
-        for request in (
-            () if has_drafts else sorted(requests, key=lambda r: r.arrival)[len(requests) * 7 // 8 :]
-        ):
+        ranked = (
+            [] if has_drafts else sorted(requests, key=lambda request: (request.is_ready, request.arrival))
+        )
+        for request in ranked[len(ranked) * 7 // 8 :]:
             self._preempt(request)
         self._is_full = False
 
@@ -109,6 +110,8 @@ class Scheduler:
         self._running, self._waiting, self._is_full = {}, OrderedDict(), False
         self.resets += 1
         self._cache.reset(keep)
+        if not keep:
+            self._lookup.forget()
 
     def requeue(self, requests: Iterable[Request]) -> bool:
         """Those that a reset has dropped. Returns whether there were any."""
@@ -124,7 +127,7 @@ class Scheduler:
             request.before_scheduling(self._cache)
             if not request.pending:
                 request.is_ready = True
-            elif request in self._cache.paths:
+            elif request in self._cache.sequences:
                 self._running[request] = None
             elif fits_alone(self._cache, request, len(request.tokens)):
                 self._waiting[request] = None
@@ -137,7 +140,7 @@ class Scheduler:
         cache, room = self._cache, self._step_tokens - sum(request.pending for request in self._running)
         admitted: list[Request] = []
         for seen, request in enumerate(self._waiting):
-            if (self._is_full and cache.paths) or (room <= 0 and not policy.admits_eagerly):
+            if (self._is_full and cache.sequences) or (room <= 0 and not policy.admits_eagerly):
                 break
             if seen - len(admitted) >= self._step_tokens:  # so many had better wait
                 break
@@ -148,7 +151,7 @@ class Scheduler:
             except Shortage:
                 cache.release(request, keep=False)
                 self._is_full = True
-                if cache.paths:
+                if cache.sequences:
                     break
                 self._refuse(request)
             else:
@@ -182,7 +185,7 @@ class Scheduler:
 
     def _end_drafts(self) -> None:
         """Their room goes first. Their requests compute again what they lose."""
-        for request in self._cache.paths:
+        for request in self._cache.sequences:
             self._cache.keep_draft(request)
 
     def _add_tokens(self, batch: Batch, request: Request, count: int) -> None:
@@ -197,7 +200,7 @@ class Scheduler:
                     end = fewer
                     continue
                 self._is_full = True
-                others = (other for other in cache.paths if other is not request)
+                others = (other for other in cache.sequences if other is not request)
                 youngest = max(others, key=lambda other: other.arrival, default=None)
                 if youngest is None or not fits_alone(cache, request, len(request.tokens)):
                     return self._refuse(request)

@@ -58,7 +58,7 @@ def test_a_turn_takes_no_longer_for_more_requests(monkeypatch):
     monkeypatch.setattr(engine, "step", lambda own: looked_at.append(len(own)) or step(own))
     engine.run(requests)
     assert all(fake_model.text_seen(engine, request) == request.tokens for request in requests)
-    assert max(looked_at) <= STEP_TOKENS
+    assert sum(looked_at) <= 4 * len(requests)
 
 
 def test_a_younger_call_waits_for_the_room_that_an_older_one_holds(monkeypatch):

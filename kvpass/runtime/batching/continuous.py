@@ -47,7 +47,7 @@ class ContinuousBatcher(Batcher):
 
     @property
     def load(self) -> Load:
-        with_kv = sum(self._requests.get(job) in self._cache.paths for job in self.running.copy())
+        with_kv = sum(self._requests.get(job) in self._cache.sequences for job in self.running.copy())
         return Load(with_kv, len(self.running) + len(self.waiting) - with_kv)
 
     @torch_on_the_same_threads()
@@ -79,7 +79,7 @@ class ContinuousBatcher(Batcher):
                 with self._engine.exclusive():
                     scheduler.requeue(requests)
             has_run = not all(r.is_ready for r in requests) and self._engine.step(requests, self._policy)
-            if requests and not has_run and not any(job.is_ready() for job in self.running):
+            if requests and not has_run:
                 time.sleep(_UNREADY_SECONDS)
         except OutOfRoom:
             pass  # it is one request's error

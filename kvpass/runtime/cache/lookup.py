@@ -75,10 +75,13 @@ class Lookup:
                 approximate_tokens=reuse.approximate_tokens,
             )
 
+    def forget(self) -> None:
+        """The cache has been emptied. A subclass drops what it has kept of the texts."""
+
     def _find(self, request: Request) -> Reuse:
         cache, usable = self.cache, _usable(request)
         cache.attach(request, self._served(request)[1])
-        from_disk, start, path = 0, -1, cache.paths[request]
+        from_disk, start, state = 0, -1, cache.sequences[request]
         while start < (start := request.computed) and self.tiers:
             from_disk += sum(self._load_full_blocks(request, tier) for tier in (_Memory(cache), *self.tiers))
         if not request.shared_tokens or (parent := cache.parent_of(request, start // BLOCK_SIZE)) is None:
@@ -111,8 +114,8 @@ class Lookup:
             stop = "evicted"
         else:
             stop = "whole" if known > usable else "new" if best.ends_there else "parted"
-        exact_blocks = sum(1 for _ in takewhile(lambda entry: not entry.is_restored, path.entries))
-        restored = request.computed - exact_blocks * BLOCK_SIZE if path.is_restored else 0
+        exact_blocks = sum(1 for _ in takewhile(lambda entry: not entry.is_restored, state.entries))
+        restored = request.computed - exact_blocks * BLOCK_SIZE if state.is_restored else 0
         return Reuse(request.computed, from_disk, stop, known, restored, restored_tokens=restored)
 
     def _served(self, request: Request) -> tuple[Prefix, list[Entry]]:
@@ -145,7 +148,7 @@ class Lookup:
             if request.client
             else self._nearest_cached(parent, tokens, False)
         )
-        for other in islice(reversed(self.cache.paths), MOST_NEIGHBOURS):
+        for other in islice(reversed(self.cache.sequences), MOST_NEIGHBOURS):
             # Most fail on the one token that would beat the best so far.
             at = start + best.common
             if (
@@ -161,17 +164,19 @@ class Lookup:
 
     def _copy_part(self, request: Request, source: Entry | Request, end: int) -> bool:
         """Copy-on-write, up to the position `end`. False if the copy has no room beside its source."""
-        cache, index, path = self.cache, request.computed // BLOCK_SIZE, self.cache.paths[request]
+        cache, index, state = self.cache, request.computed // BLOCK_SIZE, self.cache.sequences[request]
         # A client has its block already. Holding the source would show in the order of evictions.
         held = [source] if isinstance(source, Entry) and not request.client else []
         for entry in held:
-            entry.count_use(path.entries[-1] if path.entries else None)
+            entry.count_use(state.entries[-1] if state.entries else None)
         with cache.holding(held), suppress(Shortage):
             cache.allocate(request, end)
             theirs = source.blocks if isinstance(source, Entry) else cache.blocks_of(source, index)
             for group, pair in enumerate(zip(theirs, cache.blocks_of(request, index), strict=True)):
                 cache.storage.copy(group, False, *pair)
-            path.is_restored |= (source if isinstance(source, Entry) else cache.paths[source]).is_restored
+            state.is_restored |= (
+                source if isinstance(source, Entry) else cache.sequences[source]
+            ).is_restored
             request.computed = end
         return request.computed == end
 
@@ -183,7 +188,7 @@ class Lookup:
             cache.allocate(request, end)
             sealed = cache.is_sealed(index)
             cache.storage.unpack(cache.blocks_of(request, index, sealed), sealed, BLOCK_SIZE, hit.payload)
-            cache.paths[request].is_restored |= hit.is_lossy
+            cache.sequences[request].is_restored |= hit.is_lossy
             cache.advance(request, end)
             from_disk += BLOCK_SIZE * hit.is_from_disk
         return from_disk
@@ -213,7 +218,7 @@ class Lookup:
         cache.allocate(request, request.computed + 1)
         blocks = cache.blocks_of(request, request.computed // BLOCK_SIZE)
         cache.storage.unpack(blocks, False, count_tokens(theirs), hit.payload)
-        cache.paths[request].is_restored |= hit.is_lossy
+        cache.sequences[request].is_restored |= hit.is_lossy
         # Never the whole block, which another process may just have written: only `advance` publishes one.
         request.computed = min(request.computed + min(more_than, BLOCK_SIZE - 1), _usable(request))
         return _Sibling.of(theirs, key.tokens), hit

@@ -31,7 +31,7 @@ class Approximate(NamedTuple):
 
 
 @dataclass
-class Path:
+class SequenceState:
     """A running request's way through the index."""
 
     root: Prefix
@@ -59,8 +59,8 @@ class PrefixCache:
             for n, window in enumerate(storage.windows)
         ]
         self.pins = Pins(self.index, self.groups, storage)
-        self.paths: dict[Request, Path] = {}  # of the requests that are attached
-        self.on_release: Callable[[Request, Path], None] | None = None  # for texts that stay cached
+        self.sequences: dict[Request, SequenceState] = {}  # of the requests that are attached
+        self.on_release: Callable[[Request, SequenceState], None] | None = None  # for texts that stay cached
         self.evicted_blocks = 0
 
     def is_sealed(self, index: int) -> bool:
@@ -75,20 +75,20 @@ class PrefixCache:
 
     def parent_of(self, request: Request, index: int) -> Prefix | None:
         """The prefix before one of a request's blocks, if that is the next that can be published."""
-        path = self.paths[request]
-        if self.fingerprint is None or index != len(path.entries):
+        state = self.sequences[request]
+        if self.fingerprint is None or index != len(state.entries):
             return None
-        parent = path.entries[-1].prefix if index else path.root
-        if path.approximate and index == path.approximate.first_block:
-            return parent.then(path.approximate.mark)
+        parent = state.entries[-1].prefix if index else state.root
+        if state.approximate and index == state.approximate.first_block:
+            return parent.then(state.approximate.mark)
         return parent
 
     def attach(self, request: Request, entries: Sequence[Entry] = ()) -> None:
         """Starts a request after full entries that all groups serve."""
-        self.paths[request] = path = Path(Prefix.empty(self.fingerprint or b"", request.salt))
+        self.sequences[request] = state = SequenceState(Prefix.empty(self.fingerprint or b"", request.salt))
         request.computed = len(entries) * BLOCK_SIZE
         for entry in entries:
-            self._extend(path, entry)
+            self._extend(state, entry)
         for group in self.groups:
             group.attach(request, entries)
 
@@ -135,9 +135,11 @@ class PrefixCache:
             self._make_room([group.own_bytes(parent) for group in self.groups])
         except Shortage:
             return False
-        path = self.paths[parent]
-        self.paths[child] = Path(path.root, path.entries.copy(), path.is_restored, path.approximate)
-        self.index.hold(path.entries)
+        state = self.sequences[parent]
+        self.sequences[child] = SequenceState(
+            state.root, state.entries.copy(), state.is_restored, state.approximate
+        )
+        self.index.hold(state.entries)
         child.computed = parent.computed
         for group in self.groups:
             group.fork(parent, child)
@@ -148,22 +150,22 @@ class PrefixCache:
 
         A client's text may have been stopped anywhere, so its last block stays only if the text `is_whole`.
         """
-        if (path := self.paths.get(request)) is None:
+        if (state := self.sequences.get(request)) is None:
             return []
         self.keep_draft(request)
         if keep and request.computed % BLOCK_SIZE and (is_whole or not request.client):
             self._publish(request, request.computed // BLOCK_SIZE, sealed=False)
-        if keep and path.entries:
+        if keep and state.entries:
             for tier in self.tiers:
-                tier.store(path.entries[: path.approximate.first_block if path.approximate else None])
+                tier.store(state.entries[: state.approximate.first_block if state.approximate else None])
             if self.on_release:
-                self.on_release(request, path)
-        self.index.let_go(path.entries)
+                self.on_release(request, state)
+        self.index.let_go(state.entries)
         for group in self.groups:
             group.release(request)
         request.computed = 0
-        del self.paths[request]
-        return path.entries
+        del self.sequences[request]
+        return state.entries
 
     @contextmanager
     def holding(self, entries: Sequence[Entry]) -> Iterator[None]:
@@ -177,9 +179,9 @@ class PrefixCache:
 
     def reset(self, keep: bool) -> None:
         """Detaches all requests. With `keep`, entries and pins stay, even after an interrupted call."""
-        for request in self.paths:
+        for request in self.sequences:
             request.computed, request.verified = 0, None
-        self.paths = {}
+        self.sequences = {}
         for tier in self.tiers:
             tier.reset()
         if not keep:
@@ -190,25 +192,25 @@ class PrefixCache:
             group.reset(self.index)
         self.pins.hold_again()
 
-    def _extend(self, path: Path, entry: Entry) -> None:
+    def _extend(self, state: SequenceState, entry: Entry) -> None:
         self.index.hold([entry])
-        entry.count_use(path.entries[-1] if path.entries else None)
-        path.entries.append(entry)
-        path.is_restored |= entry.is_restored
+        entry.count_use(state.entries[-1] if state.entries else None)
+        state.entries.append(entry)
+        state.is_restored |= entry.is_restored
 
     def _publish(self, request: Request, index: int, sealed: bool) -> None:
-        start, path = index * BLOCK_SIZE, self.paths[request]
+        start, state = index * BLOCK_SIZE, self.sequences[request]
         end = min(request.computed, start + BLOCK_SIZE)
         if end > request.shared_tokens or (parent := self.parent_of(request, index)) is None:
             return
         is_found = end - start == BLOCK_SIZE and not (
-            path.approximate and index >= path.approximate.first_block
+            state.approximate and index >= state.approximate.first_block
         )
         place = Place(start, request.table_rows([start])[0]) if is_found else None
         key = BlockKey(parent, block_tokens(request.tokens, index, end), sealed, place)
         if entry := self._entry_for(key, is_clients=request.client is not None):
-            entry.is_restored |= path.is_restored and not entry.is_whole
-            self._extend(path, entry)
+            entry.is_restored |= state.is_restored and not entry.is_whole
+            self._extend(state, entry)
             for group in self.groups:
                 group.publish(request, index, entry)
 

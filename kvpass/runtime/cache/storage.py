@@ -115,6 +115,8 @@ class KVStorage:
 
     def rows(self, blocks: Sequence[int], sealed: bool) -> list[Tensor]:
         """The bytes of a block of each group, in place."""
+        if not all(blocks):
+            raise ValueError("A group has evicted its block. Skip an entry that is not whole.")
         return [pool.row(sealed, blocks[pool.group]) for pool in self._pools]
 
     def packed_bytes(self, sealed: bool, tokens: int) -> int:

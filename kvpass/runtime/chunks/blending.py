@@ -13,7 +13,7 @@ import torch
 from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
 from kvpass.runtime.cache.budget import Shortage
 from kvpass.runtime.cache.lookup import MOST_NEIGHBOURS, Lookup
-from kvpass.runtime.cache.prefix_cache import Approximate, Path, PrefixCache
+from kvpass.runtime.cache.prefix_cache import Approximate, PrefixCache, SequenceState
 from kvpass.runtime.cache.reuse import Reuse
 from kvpass.runtime.cache.storage import BlockTable
 from kvpass.runtime.chunks import repair
@@ -39,18 +39,21 @@ class ChunkLookup(Lookup):
         self._marks = itertools.count()
         cache.on_release = self._lend
 
-    def _lend(self, request: Request, path: Path) -> None:
+    def forget(self) -> None:
+        self._sources = Sources(self.cache.index)
+
+    def _lend(self, request: Request, state: SequenceState) -> None:
         if not request.client and request.embeddings is None:
-            borrowed = path.approximate.runs if path.approximate else []
-            self._sources.add(request.salt, path.entries, request.tokens[: request.computed], borrowed)
+            borrowed = state.approximate.runs if state.approximate else []
+            self._sources.add(request.salt, state.entries, request.tokens[: request.computed], borrowed)
 
     def _find(self, request: Request) -> Reuse:
         if request.reuse or not request.allows_chunks:
             return super()._find(request)
         # No look-up finds approximate KV, so rows with one prompt take it from each other.
-        for other, path in islice(reversed(self.cache.paths.items()), MOST_NEIGHBOURS):
+        for other, state in islice(reversed(self.cache.sequences.items()), MOST_NEIGHBOURS):
             is_same = (other.tokens, other.salt, other.pending) == (request.tokens, request.salt, 1)
-            if path.approximate and other.reuse and is_same and self.cache.fork(other, request):
+            if state.approximate and other.reuse and is_same and self.cache.fork(other, request):
                 return dataclasses.replace(other.reuse, disk_tokens=0)
         reuse = super()._find(request)
         borrowed, recomputed = self._blend(request)
@@ -80,7 +83,9 @@ class ChunkLookup(Lookup):
             with suppress(Shortage):
                 cache.allocate(request, end + repair.REPLY_QUERIES)
                 # The mark has a length that no tokens have.
-                cache.paths[request].approximate = Approximate(runs, next(self._marks).to_bytes(9, "little"))
+                cache.sequences[request].approximate = Approximate(
+                    runs, next(self._marks).to_bytes(9, "little")
+                )
                 for match in matches:
                     self._copy(request, match)
                 counts = sum(map(len, runs)), self._repair(request, runs, end)

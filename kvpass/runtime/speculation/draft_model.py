@@ -76,8 +76,8 @@ class DraftModel(Drafter):
             has_slid = any(
                 g.first_block(twin, length) < g.first_block(twin, twin.computed) for g in cache.groups
             )
-            path = cache.paths.get(twin)  # none, if the cache has just been rebuilt
-            if has_slid or (path and length < len(path.entries) * BLOCK_SIZE):
+            state = cache.sequences.get(twin)  # none, if the cache has just been rebuilt
+            if has_slid or (state and length < len(state.entries) * BLOCK_SIZE):
                 cache.release(twin)
             twin.computed = min(twin.computed, length)
 

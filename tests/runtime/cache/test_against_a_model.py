@@ -146,7 +146,7 @@ class Cache(RuleBasedStateMachine):
         cached = Counter((g, e.sealed, n) for e in cache.index for g, n in enumerate(e.blocks) if n)
         in_tables = Counter(
             (g, bool(sealed), n)
-            for request in cache.paths
+            for request in cache.sequences
             for g, table in enumerate(cache.tables_of(request))
             for sealed, numbers in enumerate(table)
             for n in filter(None, numbers)

@@ -267,7 +267,7 @@ def test_the_next_call_works_after_an_interrupt_in_any_step(foretold, monkeypatc
             seeded(ours, ALONE)
         assert_same(ours, plain, ALONE, foretold, max_new_tokens=30)
     with ours.generate.current_engine().exclusive() as cache:
-        assert not cache.paths and cache.budget.held_bytes == 0
+        assert not cache.sequences and cache.budget.held_bytes == 0
 
 
 def test_clearing_the_cache_in_the_middle_of_a_draft_changes_nothing(foretold):

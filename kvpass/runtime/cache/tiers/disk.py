@@ -109,8 +109,10 @@ class DiskTier(Tier):
             self.store([entry])
 
     def store(self, chain: Sequence[Entry]) -> None:
-        """In the background."""
-        if not (chain := [entry for entry in chain if entry.place or not self._codec]):
+        """In the background. Without a codec its files are exact, so what a lossy tier gave stays out."""
+        if not (
+            chain := [entry for entry in chain if (entry.place if self._codec else not entry.is_restored)]
+        ):
             return
         try:
             job = _writer().submit(self._store, list(chain))
