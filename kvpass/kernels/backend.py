@@ -16,7 +16,7 @@ NUMERICS_VERSION = 2
 
 
 class Bounds(NamedTuple):
-    """A range of segments may begin after one result of its first, and end with one of its last."""
+    """A range of a plan: from after one result up to another. By default from its start, and to its end."""
 
     after: Var | None = None
     up_to: Var | None = None
@@ -26,13 +26,16 @@ WHOLE = Bounds()
 
 
 class Backend(ABC):
-    """Runs any range of a plan's segments. One step at a time, its ranges in order."""
+    """Runs any range of a plan. One step at a time, its ranges in order."""
 
     def __init__(self, name: str, plan: Plan, device: torch.device) -> None:
         self.name = name
         self.variant = f"{name} on {device.type}"  # backends of one variant compute the same bits
         self.plan = plan
         self.device = device
+        self._instructions = list(plan.instructions())
+        # Each result, and how many instructions have run by then.
+        self._computed = {i.out: end for end, i in enumerate(self._instructions, 1)}
 
     @abstractmethod
     def bind(self, var: Var, tensor: Any) -> None:
@@ -42,9 +45,7 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def run(
-        self, step: Step, segments: range, times: OpTimes | None = None, bounds: Bounds = WHOLE
-    ) -> None: ...
+    def run(self, step: Step, times: OpTimes | None = None, bounds: Bounds = WHOLE) -> None: ...
 
     @abstractmethod
     def read(self, var: Var, step: Step) -> Tensor:
@@ -52,17 +53,15 @@ class Backend(ABC):
 
     @abstractmethod
     def logits(self, step: Step) -> Tensor:
-        """After the last segment of a step that wants rows: their logits, until the next step."""
+        """After the last range of a step that wants rows: their logits, until the next step."""
 
     @property
     def ops_left_to_torch(self) -> list[str]:
         return []
 
-    def instructions_in(self, segments: range, bounds: Bounds) -> list[Instruction]:
-        instructions = [instruction for index in segments for instruction in self.plan.segments[index]]
-        results = [instruction.out for instruction in instructions]
-        start, stop = (None if var is None else results.index(var) + 1 for var in bounds)
-        return instructions[start:stop]
+    def instructions_in(self, bounds: Bounds) -> list[Instruction]:
+        start, stop = (None if var is None else self._computed[var] for var in bounds)
+        return self._instructions[start:stop]
 
     def step_inputs(self, step: Step) -> dict[Var, Any]:
         token_ids, positions = torch.tensor([step.token_ids, step.positions], device=self.device)[..., None]

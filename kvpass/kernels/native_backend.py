@@ -34,25 +34,24 @@ class NativeBackend(Backend):
         self.variant = program.variant
         self._program = program
         self._capacity = {False: 0, True: 0}  # rows in the buffers, by `on_wanted`
-        self._computed = {instruction.out for instruction in plan.instructions()}
         self._bound: dict[Var, Tensor] = {}
         self._torch_values: dict[Var, Any] = {}  # this step's values that have no buffer
         self._logits: dict[int, Tensor] = {}  # the latest view of their buffer, by its rows
-        self._partitions: dict[tuple[range, Bounds], list[_Partition]] = {}
+        self._partitions: dict[Bounds, list[_Partition]] = {}
 
     def bind(self, var: Var, tensor: Tensor) -> None:
         self._bound[var] = tensor
         if var in self._read_natively or var in self._computed:
             self._program.bind(var.index, tensor)
 
-    def run(self, step: Step, segments: range, times: OpTimes | None = None, bounds: Bounds = WHOLE) -> None:
+    def run(self, step: Step, times: OpTimes | None = None, bounds: Bounds = WHOLE) -> None:
         # Each step runs this with cold caches, so the usual one makes no call that it can do without.
         if len(step.token_ids) > self._capacity[False]:
             self._reserve_rows(len(step.token_ids), on_wanted=False)
         if len(step.wanted) > self._capacity[True]:
             self._reserve_rows(len(step.wanted), on_wanted=True)
-        if (partitions := self._partitions.get(key := (segments, bounds))) is None:
-            partitions = self._partitions[key] = self._compile(self.instructions_in(segments, bounds))
+        if (partitions := self._partitions.get(bounds)) is None:
+            partitions = self._partitions[bounds] = self._compile(self.instructions_in(bounds))
         for instructions, first in partitions:
             if first is None:
                 seconds = [self._run_on_torch(instruction, step) for instruction in instructions]
@@ -73,22 +72,20 @@ class NativeBackend(Backend):
 
     @property
     def ops_left_to_torch(self) -> list[str]:
-        names = {i.op.name for i in self.plan.instructions() if self._has_work(i) and not self._is_native(i)}
+        names = {i.op.name for i in self._instructions if self._has_work(i) and not self._is_native(i)}
         names.discard(ops.Callback.name)
         return sorted(names - _RESHAPES or names)
 
     @cached_property
     def _layout(self) -> Layout:
         """Made at the first step, when the weights are bound."""
-        instructions = list(self.plan.instructions())
-        narrow = (
-            narrow_activations(instructions, self._bound) if self._program.takes_narrow_activations else {}
-        )
-        return assign_buffers(instructions, self.plan.logits, narrow)
+        takes_narrow = self._program.takes_narrow_activations
+        narrow = narrow_activations(self._instructions, self._bound) if takes_narrow else {}
+        return assign_buffers(self._instructions, self.plan.logits, narrow)
 
     @cached_property
     def _read_natively(self) -> set[Var]:
-        return {var for i in self.plan.instructions() if self._is_native(i) for var in i.inputs}
+        return {var for i in self._instructions if self._is_native(i) for var in i.inputs}
 
     @staticmethod
     def _has_work(instruction: Instruction) -> bool:

@@ -18,20 +18,16 @@ class TorchBackend(Backend):
     def __init__(self, plan: Plan, device: torch.device) -> None:
         super().__init__("torch", plan, device)
         self._values: dict[Var, Any] = {}
-        computed = {instruction.out for instruction in plan.instructions()}
         self._last_reader = {
-            var: instruction.out
-            for instruction in plan.instructions()
-            for var in instruction.inputs
-            if var in computed
+            var: i.out for i in self._instructions for var in i.inputs if var in self._computed
         }
 
     def bind(self, var: Var, tensor: Tensor) -> None:
         self._values[var] = tensor
 
-    def run(self, step: Step, segments: range, times: OpTimes | None = None, bounds: Bounds = WHOLE) -> None:
+    def run(self, step: Step, times: OpTimes | None = None, bounds: Bounds = WHOLE) -> None:
         self._values |= self.step_inputs(step)
-        for instruction in self.instructions_in(segments, bounds):
+        for instruction in self.instructions_in(bounds):
             if step.wanted or not instruction.on_wanted:
                 start = time.perf_counter()
                 if isinstance(op := instruction.op, Embedding) and self.plan.reads_position_table(op):

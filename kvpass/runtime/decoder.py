@@ -95,27 +95,20 @@ class Decoder:
     def _run(self, step: Step, pauses: Mapping[Var, Callable[[], None]]) -> Tensor:
         """Each of the `pauses`, which are in the plan's order, is called once its var is computed."""
         self.positions.reserve(max(step.table_rows or step.positions) + 1)
-        plan, first, after = self.backend.plan, 0, None
+        plan, after = self.backend.plan, None
         if step.embeddings and plan.embeddings:
             pauses = {plan.embeddings: functools.partial(self._overwrite, plan.embeddings, step), **pauses}
         for var, pause in pauses.items():
-            last = self._segment_of[var]
-            self.backend.run(step, range(first, last + 1), self.times, Bounds(after, var))
+            self.backend.run(step, self.times, Bounds(after, var))
             pause()
-            first, after = last, var
-        self.backend.run(
-            step, range(first, len(plan.segments)), self.times, Bounds(after) if after else WHOLE
-        )
+            after = var
+        self.backend.run(step, self.times, Bounds(after) if after else WHOLE)
         return self.backend.logits(step) if step.wanted else torch.empty(0, 0)
 
     def _overwrite(self, embeddings: Var, step: Step) -> None:
         activation = self.backend.read(embeddings, step)
         for row, values in step.embeddings:
             activation[row : row + len(values)] = values
-
-    @cached_property
-    def _segment_of(self) -> dict[Var, int]:
-        return {i.out: index for index, segment in enumerate(self.backend.plan.segments) for i in segment}
 
     @cached_property
     def _before_attention(self) -> list[tuple[Instruction, Attend]]:

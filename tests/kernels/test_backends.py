@@ -1,9 +1,11 @@
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 import torch
 
 from kvpass.compiler.compile import compile_model
+from kvpass.kernels.backend import Bounds
 from kvpass.kernels.buffers import assign_buffers
 from kvpass.kernels.step import Step
 
@@ -17,8 +19,9 @@ def test_running_a_plan_segment_by_segment_equals_running_it_whole(backend):
     with torch.inference_mode():
         whole = decoder(step).clone()
         decoder(Step([9], [0], [1], [[0]], [0]))  # leaves other values in the buffers and the pool
-        for segment in range(len(decoder.plan.segments)):
-            decoder.backend.run(step, range(segment, segment + 1))
+        ends = [segment[-1].out for segment in decoder.backend.plan.segments]
+        for after, up_to in pairwise([None, *ends]):
+            decoder.backend.run(step, bounds=Bounds(after, up_to))
         assert torch.equal(decoder.backend.logits(step), whole)
 
 

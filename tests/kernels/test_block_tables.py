@@ -98,4 +98,4 @@ def test_tokens_read_the_position_table_at_their_table_rows(backend):
     expected = model(given[0], position_ids=given[1], attention_mask=given[2]).logits[0]
     torch.testing.assert_close(logits, expected, rtol=0, atol=1e-3)
     with pytest.raises((ValueError, IndexError)):
-        decoder.backend.run(Step(ids, [0, 1, 2], [3], [[0]], [], table_rows=[0, 0, 1 << 20]), range(1))
+        decoder.backend.run(Step(ids, [0, 1, 2], [3], [[0]], [], table_rows=[0, 0, 1 << 20]))

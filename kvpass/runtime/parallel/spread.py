@@ -36,9 +36,12 @@ class SpreadBackend(Backend):
     def __init__(self, name: str, bound: BoundPlan, devices: list[torch.device]) -> None:
         super().__init__(name, bound.plan, devices[0])
         self._in_transit: dict[Var, Any] = {}
-        stages = itertools.groupby(range(len(devices)), devices.__getitem__)
-        self._ranges = [(device, list(indices)) for device, indices in stages]
-        self.parts = [make_backend(name, self._part(bound, *stage), stage[0]) for stage in self._ranges]
+        runs = itertools.groupby(range(len(devices)), devices.__getitem__)
+        stages = [(device, list(indices)) for device, indices in runs]
+        self.parts = [make_backend(name, self._part(bound, *stage), stage[0]) for stage in stages]
+        self._stage_of: dict[Var | None, int] = {
+            i.out: stage for stage, (_, own) in enumerate(stages) for at in own for i in bound.segments[at]
+        }
         self._latest = self.parts[0]  # to have run
         self.variant = " and ".join(dict.fromkeys(part.variant for part in self.parts))
         self._variables = [{var for i in part.plan.instructions() for var in i.inputs} for part in self.parts]
@@ -48,16 +51,13 @@ class SpreadBackend(Backend):
             if var in variables:
                 part.bind(var, moved(tensor, part.device))
 
-    def run(self, step: Step, segments: range, times: OpTimes | None = None, bounds: Bounds = WHOLE) -> None:
-        for part, (_, indices) in zip(self.parts, self._ranges, strict=True):
-            start, stop = max(segments.start, indices[0]), min(segments.stop, indices[-1] + 1)
-            if start < stop:
-                own = Bounds(
-                    bounds.after if start == segments.start else None,
-                    bounds.up_to if stop == segments.stop else None,
-                )
-                part.run(step, range(start - indices[0], stop - indices[0]), times, own)
-                self._latest = part
+    def run(self, step: Step, times: OpTimes | None = None, bounds: Bounds = WHOLE) -> None:
+        after, up_to = bounds
+        first, last = self._stage_of.get(after, 0), self._stage_of.get(up_to, len(self.parts) - 1)
+        for stage in range(first, last + 1):
+            own = Bounds(after if stage == first else None, up_to if stage == last else None)
+            self._latest = self.parts[stage]
+            self._latest.run(step, times, own)
 
     def read(self, var: Var, step: Step) -> Tensor:
         return self._latest.read(var, step)
