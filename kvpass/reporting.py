@@ -1,7 +1,9 @@
 """What `report` returns."""
 
 import dataclasses
+import time
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +33,12 @@ class Call:
     tokens_per_step: float | None = None  # of the longest row; over 1 where drafts were right
     approximate_tokens: int = 0  # how many of the reused tokens have KV that a cold run would not give
 
+    @staticmethod
+    def on_original_code(prompt_tokens: int, new_tokens: int, started: float) -> "Call":
+        """One that ends now. `started` is by `time.perf_counter`."""
+        speed = new_tokens / (time.perf_counter() - started)
+        return Call(False, prompt_tokens, 0, new_tokens, None, None, speed)
+
     def __str__(self) -> str:
         text = f"{self.prompt_tokens} prompt tokens, {self.new_tokens} new"
         if not self.accelerated:
@@ -54,17 +62,20 @@ class Report:
 
     def __str__(self) -> str:
         streamed = f", of which each step streams {format_size(self.streamed_bytes)}"
+        reuse = Counter(map(str, self.last.reuse if self.last else []))
+        lines = [f"{count} rows, each {text}" if count > 1 else text for text, count in reuse.items()]
         rows = {
             "backend": self.backend,
             "weights": format_size(self.weight_bytes) + streamed * bool(self.streamed_bytes),
             "KV cache": f"{format_size(self.kv_bytes_per_token)} a token",
-            "fallbacks": _NEXT_LINE.join(self.fallbacks) or "none",
+            "fallbacks": "\n".join(self.fallbacks) or "none",
             "last call": self.last or "none yet",
+            "reused": "\n".join(lines[:_MOST_LINES] + ["..."] * (len(lines) > _MOST_LINES)),
         }
-        if reuse := self.last.reuse if self.last else []:
-            lines = [
-                f"{count} rows, each {text}" if count > 1 else text
-                for text, count in Counter(map(str, reuse)).items()
-            ]
-            rows["reused"] = _NEXT_LINE.join(lines[:_MOST_LINES] + ["..."] * (len(lines) > _MOST_LINES))
-        return "\n".join(["kvpass", *(f"  {name:<11}{value}" for name, value in rows.items())])
+        return format_table("kvpass", rows)
+
+
+def format_table(title: str, rows: Mapping[str, object]) -> str:
+    """A row whose value is empty is left out, and one of several lines is indented."""
+    shown = (f"  {name:<11}{value}".replace("\n", _NEXT_LINE) for name, value in rows.items() if value)
+    return "\n".join([title, *shown])

@@ -12,6 +12,7 @@ import torch
 from kvpass.errors import KVPassError
 from kvpass.hf.calls import check_salt
 from kvpass.hf.optimized import OptimizedGenerate
+from kvpass.reporting import format_table
 from kvpass.runtime.cache.prefix import count_tokens
 from kvpass.runtime.cache.tiers.disk import remove_files
 from kvpass.runtime.engine import Engine
@@ -56,12 +57,12 @@ class CacheStats:
         rows = {
             "memory": f"{memory}, {format_size(self.pinned_bytes)} pinned",
             "holds": f"{self.tokens} tokens in {self.blocks} blocks, after {self.evicted_blocks} evictions",
-            **({"compact": compact} if self.compact_blocks else {}),
-            **({"host": host} if self.host_limit else {}),
+            "compact": self.compact_blocks and compact,
+            "host": self.host_limit and host,
             "disk": disk if self.disk_limit else "not used",
             "reused": f"{reused}, {self.disk_tokens} from disk" + approximate * bool(self.approximate_tokens),
         }
-        return "\n".join(["kvpass cache", *(f"  {name:<11}{value}" for name, value in rows.items())])
+        return format_table("kvpass cache", rows)
 
 
 class CacheHandle:

@@ -16,7 +16,6 @@ from kvpass.errors import Unsupported
 from kvpass.hf import calls
 from kvpass.hf.generate import EngineLoop
 from kvpass.hf.original_batcher import OriginalBatcher
-from kvpass.hf.progress import Progress
 from kvpass.hf.rows import request_for_job
 from kvpass.hf.speculation import Speculation
 from kvpass.hf.tracked_engine import TrackedEngine
@@ -77,8 +76,8 @@ class OptimizedGenerate:
         else:
             original = self.replaced or functools.partial(type(self.model).generate, self.model)
             output = original(*args, **kwargs)
-        if loop is not None and loop.progress is not None:
-            self._last = _accelerated_call(loop.progress, started)
+        if loop is not None and (progress := loop.progress) is not None:
+            self._last = progress.call(started, progress.rounds / max(1, progress.steps))
         else:
             self._last = _original_call(arguments, output, started)
         return output
@@ -115,7 +114,7 @@ class OptimizedGenerate:
                 self._note_unapplied("the model fell back", "weight_memory")
             else:
                 consequence = "each forward pass reads its matrices from the disk"
-                self._fallbacks.add(self._fallbacks.of_calls, "the model fell back", consequence)
+                self.note_fallback("the model fell back", consequence)
 
     def current_engine(self) -> Engine | None:
         """The engine for the model as it is now, or None if the model has to run on its original code."""
@@ -135,8 +134,7 @@ class OptimizedGenerate:
         """For a model that will not change while it is served."""
         if (engine := self.current_engine()) is None:
             return OriginalBatcher(self.model, self)
-        note = functools.partial(self._fallbacks.add, self._fallbacks.of_calls)
-        speculator = self.speculation.for_call(engine, {}, note, in_lockstep=False)
+        speculator = self.speculation.for_call(engine, {}, self.note_fallback, in_lockstep=False)
         request_for = functools.partial(request_for_job, self.model, engine.decoder)
         return ContinuousBatcher(request_for, engine, speculator, max_running)
 
@@ -157,13 +155,8 @@ class OptimizedGenerate:
             engine = self.own_engine() if is_new_copy else self._tracked.latest
         fallbacks = [*self._fallbacks.of_model, *self._fallbacks.of_calls]
         if engine is None:
-            return Report(
-                "transformers",
-                fallbacks,
-                sum(contents_of(p).nbytes for p in self.model.parameters()),
-                0,
-                self._last,
-            )
+            weight_bytes = sum(contents_of(p).nbytes for p in self.model.parameters())
+            return Report("transformers", fallbacks, weight_bytes, 0, self._last)
         decoder = engine.decoder
         return Report(
             decoder.backend.name,
@@ -177,7 +170,7 @@ class OptimizedGenerate:
     def _note_unapplied(self, cause: str, *options: str) -> None:
         for name in options:
             if (value := getattr(self.options, name)) is not None:
-                self._fallbacks.add(self._fallbacks.of_calls, cause, f"{name}={value!r} was not applied")
+                self.note_fallback(cause, f"{name}={value!r} was not applied")
 
     def _compile(self) -> Engine | None:
         self._fallbacks.of_model.clear()
@@ -204,8 +197,7 @@ class OptimizedGenerate:
         engine = self.current_engine()
         if engine is None:
             return None
-        note = functools.partial(self._fallbacks.add, self._fallbacks.of_calls)
-        fall_back = functools.partial(note, consequence="the call runs on the original code")
+        fall_back = functools.partial(self.note_fallback, consequence="the call runs on the original code")
         try:
             config = calls.check_settings(self.model, arguments)
             if arguments.get("inputs_embeds") is not None:
@@ -216,29 +208,11 @@ class OptimizedGenerate:
             return None
         calls.check_token_ids(arguments)
         if config.guidance_scale not in (None, 1):
-            note("the call sets guidance_scale", "its unconditional pass runs on the original code")
-        speculator = self.speculation.for_call(engine, arguments, note)
+            self.note_fallback(
+                "the call sets guidance_scale", "its unconditional pass runs on the original code"
+            )
+        speculator = self.speculation.for_call(engine, arguments, self.note_fallback)
         return EngineLoop(engine, self._ranks, speculator, salt, calls.passed_cache(arguments), fall_back)
-
-
-def _accelerated_call(progress: Progress, started: float) -> Call:
-    reuses = [request.reuse for request in progress.prompts if request.reuse]
-    later_tokens = progress.new_tokens - progress.first_tokens
-    tokens, since = (
-        (later_tokens, progress.first_token_at) if later_tokens else (progress.new_tokens, started)
-    )
-    return Call(
-        accelerated=True,
-        prompt_tokens=progress.prompt_tokens,
-        reused_tokens=sum(reuse.tokens for reuse in reuses),
-        new_tokens=progress.new_tokens,
-        steps=progress.steps,
-        ttft_s=progress.first_token_at - started,
-        tokens_per_s=tokens / (time.perf_counter() - since),
-        reuse=reuses,
-        tokens_per_step=progress.rounds / progress.steps if progress.steps else None,
-        approximate_tokens=sum(reuse.approximate_tokens for reuse in reuses),
-    )
 
 
 def _original_call(arguments: dict[str, Any], output: Any, started: float) -> Call:
@@ -247,4 +221,4 @@ def _original_call(arguments: dict[str, Any], output: Any, started: float) -> Ca
     prompt_tokens = int(mask.count_nonzero()) if isinstance(mask, Tensor) else ids.numel()
     sequences = getattr(output, "sequences", output)
     new_tokens = sequences[..., ids.shape[-1] :].numel() if isinstance(sequences, Tensor) else 0
-    return Call(False, prompt_tokens, 0, new_tokens, None, None, new_tokens / (time.perf_counter() - started))
+    return Call.on_original_code(prompt_tokens, new_tokens, started)

@@ -130,5 +130,5 @@ def _on_original_code(model: PreTrainedModel, *args: Any, **kwargs: Any) -> dict
     if generate := optimized(model):
         prompt = sum(len(output.prompt_ids) for output in outputs.values())
         new = sum(len(output.generated_tokens) for output in outputs.values())
-        generate.record(Call(False, prompt, 0, new, None, None, new / (time.perf_counter() - started)))
+        generate.record(Call.on_original_code(prompt, new, started))
     return outputs

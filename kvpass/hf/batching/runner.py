@@ -11,6 +11,7 @@ from kvpass.errors import KVPassError, Unsupported
 from kvpass.hf.batching.completion import Completion
 from kvpass.hf.optimized import OptimizedGenerate
 from kvpass.hf.original_batcher import OriginalBatcher
+from kvpass.hf.progress import Progress
 from kvpass.reporting import Call
 from kvpass.runtime.batching.batcher import Batcher
 from kvpass.runtime.engine import Engine
@@ -129,27 +130,15 @@ class Runner:
         """Makes these the report's latest call."""
         if not self._generate:
             return
-        now, begun = time.perf_counter(), [job for job in jobs if job.tokens]
         prompt_tokens, new = sum(len(job.prompt_ids) for job in jobs), sum(len(job.tokens) for job in jobs)
         if not self._engine:
-            self._generate.record(Call(False, prompt_tokens, 0, new, None, None, new / (now - started)))
+            self._generate.record(Call.on_original_code(prompt_tokens, new, started))
             return
-        first_at = min((job.timestamps[0] for job in begun), default=now)
-        later, reuse = new - len(begun), [job.reuse for job in jobs if job.reuse]
+        firsts = [job.timestamps[0] for job in jobs if job.tokens]
+        progress = Progress(jobs, prompt_tokens, new, steps=steps, first_tokens=len(firsts))
+        progress.first_token_at = min(firsts, default=time.perf_counter())
         longest = max(jobs, key=lambda job: len(job.tokens))
-        call = Call(
-            accelerated=True,
-            prompt_tokens=prompt_tokens,
-            reused_tokens=sum(each.tokens for each in reuse),
-            new_tokens=new,
-            steps=steps,
-            ttft_s=first_at - started,
-            tokens_per_s=later / (now - first_at) if later else new / (now - started),
-            reuse=reuse,
-            tokens_per_step=(len(longest.tokens) - 1) / max(1, longest.steps - 1) if steps else None,
-            approximate_tokens=sum(each.approximate_tokens for each in reuse),
-        )
-        self._generate.record(call)
+        self._generate.record(progress.call(started, (len(longest.tokens) - 1) / max(1, longest.steps - 1)))
 
     def _enqueue(self, job: Completion, batcher: Batcher) -> None:
         if not job.is_finished:
