@@ -23,8 +23,9 @@ from kvpass.cli.bench import Results, Workload
 from kvpass.cli.flags import Loading
 from kvpass.cli.output import warnings_as_lines
 from kvpass.errors import KVPassError
+from kvpass.hf.settings import GREEDY
 from kvpass.options import Options
-from kvpass.quality.verification import GREEDY, lossy_parts
+from kvpass.quality.verification import lossy_parts
 from kvpass.runtime.texts import score
 from kvpass.text.prompts import encode
 

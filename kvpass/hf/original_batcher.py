@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
+from kvpass.hf.settings import GREEDY
 from kvpass.runtime.batching.batcher import Batcher, Job
 from kvpass.runtime.position_table import MOST_POSITIONS
 
-_ONE_GREEDY_ROW = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
 _KEPT = ("use_cache", "cache_implementation", "transformers_version")
 
 
@@ -64,6 +64,6 @@ class OriginalBatcher(Batcher):
         # The jobs apply penalties and know the end ids, so the model's own settings must stay out.
         own = self._model.generation_config.to_diff_dict()
         unset = dict.fromkeys(name for name in own if name not in _KEPT and name[0] != "_")
-        settings = unset | _ONE_GREEDY_ROW | {"max_new_tokens": max(job.max_tokens for job in jobs) + 1}
+        settings = unset | GREEDY | {"max_new_tokens": max(job.max_tokens for job in jobs) + 1}
         mask, processors = (ids >= 0).long(), [leave_only_the_choices]
         self._generate(ids.clamp(min=0), attention_mask=mask, logits_processor=processors, **settings)

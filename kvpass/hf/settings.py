@@ -5,6 +5,8 @@ from transformers.generation import GenerationMode
 
 from kvpass.errors import Unsupported
 
+# For a call of one greedy row, whatever the generation config says.
+GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
 BEAM_MODES = (GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
 # Assisted generation by prompt lookup only asks for speed, so the engine's own drafters stand in.
 _MODES = (

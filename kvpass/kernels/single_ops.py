@@ -166,9 +166,8 @@ class SingleOps:
         """The codes and scales of a rotated format that come nearest to these rows of whole rotations."""
         codes = weights.new_empty(weights.shape, dtype=torch.uint8)
         scales = weights.new_empty(len(weights), weights.shape[1] // form.group, dtype=torch.float32)
-        with self._call() as call:
-            op = RoundWeights(x=call.rows(weights), codes=call.matrix(codes), form=form)
-            call.run(op, scales, _step_of([0] * len(weights)))
+        op = RoundWeights(x=weights.float().contiguous(), codes=codes, form=form)
+        self.run(op, scales, _step_of([0] * len(weights)))
         return Rounded(codes, scales)
 
     @contextmanager

@@ -28,10 +28,8 @@ class FuseNorms(Pass):
     """
 
     def rewrite(self, node: Node) -> None:
-        if calls(node, operator.getitem) and calls(node.args[0], aten.native_layer_norm.default):
-            _fuse_layer_norm(node)
-        elif calls(node, operator.getitem) and calls(node.args[0], FUSED_RMS_NORM):
-            _fuse_rms_norm(node)
+        if calls(node, operator.getitem) and node.args[1] == 0:
+            _fuse_whole_norm(node, arguments(node)[0])
         elif _is_cast(node):
             _drop_casts(node)
         elif calls(node, aten.mul.Tensor):
@@ -44,19 +42,15 @@ class FuseNorms(Pass):
                     return
 
 
-def _fuse_layer_norm(node: Node) -> None:
-    call, output = arguments(node)
-    x, shape, weight, bias, eps = call.args
-    if output == 0 and len(shape) == 1 and all(p is None or is_constant(p) for p in (weight, bias)):
-        _replace_with_norm(node, x, eps, centred=True, weight=weight, bias=bias)
-
-
-def _fuse_rms_norm(node: Node) -> None:
-    call, output = arguments(node)
-    x, shape, weight, eps = call.args
-    if output == 0 and len(shape) == 1 and (weight is None or is_constant(weight)):
+def _fuse_whole_norm(node: Node, call: Node) -> None:
+    """One that is a single ATen op already."""
+    if not calls(call, aten.native_layer_norm.default, FUSED_RMS_NORM):
+        return
+    x, shape, *parameters, eps = arguments(call)
+    if len(shape) == 1 and all(p is None or is_constant(p) for p in parameters):
         eps = torch.finfo(torch.float32).eps if eps is None else eps
-        _replace_with_norm(node, x, eps, centred=False, weight=weight)
+        affine = dict(zip(("weight", "bias"), parameters, strict=False))
+        _replace_with_norm(node, x, eps, centred=call.target is not FUSED_RMS_NORM, **affine)
 
 
 def _is_cast(node: Any) -> bool:

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from kvpass.api import optimized_generate
 from kvpass.errors import KVPassError
 from kvpass.hf.causal_lm import causal_lm_in
+from kvpass.hf.settings import GREEDY
 from kvpass.kernels.interpreter import NARROW_DTYPES
 from kvpass.quality.baselines import before_rounding, fp32_logits, rounded_by_kvpass
 from kvpass.quality.metrics import Metrics, divergence
@@ -28,8 +29,6 @@ MAX_KV_DIVERGENCE = {"int8": 0.004, "int4": 0.02, "int3": 0.08, "int2": 0.25}
 # The same for weights that kvpass has rounded, and for a quantised checkpoint's 8-bit activations.
 MAX_WEIGHT_DIVERGENCE = {"int8": 0.01, "int4": 0.3}
 MAX_ACTIVATION_DIVERGENCE = 0.01
-# Whatever the generation config says.
-GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
 _PROMPTS = (
     "The three laws of motion can be stated simply. The first",
     "def merge_sorted(left, right):\n    result = []\n",

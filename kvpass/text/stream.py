@@ -50,14 +50,11 @@ class Detokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
 
-    def with_specials(self) -> "Detokenizer":
-        other = copy.copy(self)
-        other.skipped = {}
-        return other
-
     def offsets(self, tokens: Sequence[int]) -> list[int]:
         """Where each token begins in their text."""
-        stream, offsets = TextStream(self.with_specials()), []
+        with_specials = copy.copy(self)
+        with_specials.skipped = {}
+        stream, offsets = TextStream(with_specials), []
         for token in tokens:
             offsets.append(stream.length)
             stream.add(token)

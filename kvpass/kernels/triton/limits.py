@@ -2,41 +2,34 @@
 
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 
 from kvpass.kernels import ops
 from kvpass.kernels.step import BLOCK_SIZE, Step
 
 
-@dataclass
 class Limits:
     """One more than the largest of each."""
 
-    token_id: int = sys.maxsize
-    position: int = 1 << 30
-    table_row: int = 1 << 30
-    blocks: dict[int, int] = field(default_factory=dict)  # for each group whose pools are touched
-    sealed_blocks: dict[int, int] = field(default_factory=dict)
-
-    @staticmethod
-    def of(program: Iterable[ops.Op]) -> "Limits":
+    def __init__(self, program: Iterable[ops.Op]) -> None:
         """From ops whose operands are tensors."""
-        limits = Limits()
+        self.token_id = sys.maxsize
+        self.position = self.table_row = 1 << 30
+        self.blocks: dict[int, int] = {}  # for each group whose pools are touched
+        self.sealed_blocks: dict[int, int] = {}
         for op in program:
             if isinstance(op, ops.Embedding) and op.indices == "table_rows":
-                limits.table_row = min(limits.table_row, len(op.table))
+                self.table_row = min(self.table_row, len(op.table))
             elif isinstance(op, ops.Embedding):
-                limits.token_id = min(limits.token_id, len(op.table))
+                self.token_id = min(self.token_id, len(op.table))
             if isinstance(op, ops.Attend) and op.bias is not None:
-                limits.position = min(limits.position, op.bias.shape[1])
+                self.position = min(self.position, op.bias.shape[1])
             if isinstance(op, ops.PagedOp):
                 # A slot's number must fit in 32 bits.
-                most = limits.blocks.get(op.group, (1 << 31) // BLOCK_SIZE)
-                limits.blocks[op.group] = min(most, len(op.keys), len(op.values))
+                most = self.blocks.get(op.group, (1 << 31) // BLOCK_SIZE)
+                self.blocks[op.group] = min(most, len(op.keys), len(op.values))
                 if op.sealed is not None:
-                    most = limits.sealed_blocks.get(op.group, sys.maxsize)
-                    limits.sealed_blocks[op.group] = min(most, len(op.sealed))
-        return limits
+                    most = self.sealed_blocks.get(op.group, sys.maxsize)
+                    self.sealed_blocks[op.group] = min(most, len(op.sealed))
 
     def check(self, step: Step) -> None:
         count = len(step.token_ids)

@@ -136,7 +136,7 @@ class TritonProgram(Program):
             _Instruction(op.map((Columns, Pool), self._tensor), out and self._tensor(out), on_wanted)
             for op, out, on_wanted in self._instructions[first:last]
         ]
-        known = self._ranges[first, last] = _Range(instructions, Limits.of(i.op for i in instructions), {})
+        known = self._ranges[first, last] = _Range(instructions, Limits(i.op for i in instructions), {})
         return known
 
     def _tensor(self, argument: Columns | Pool) -> Any:

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 import torch
-import xxhash
 from torch import Tensor
 
 from kvpass.kernels.cpu.variants import native_backends
 from kvpass.kernels.single_ops import native_ops
 from kvpass.system.forks import cached_property
+from kvpass.weights.digest import digest_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,11 +27,7 @@ class Basis:
 
     @cached_property
     def digest(self) -> bytes:
-        state = xxhash.xxh3_128()
-        for tensor in self.tensors.values():
-            state.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-            state.update(tensor.flatten().view(torch.uint8).numpy().data)
-        return state.digest()
+        return digest_of(self.tensors.values())
 
     @cached_property
     def _places(self) -> Tensor:
