@@ -6,7 +6,6 @@ import numbers
 import os
 import re
 import sys
-from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
@@ -17,56 +16,40 @@ if TYPE_CHECKING:
     from torch import nn
 
 SPECULATION_MODES = ("auto", "off", "self")
-_BACKENDS = ("auto", "amx", "avx512", "avx2", "generic", "torch", "triton", "neon")
+_BACKENDS = ("amx", "avx512", "avx2", "generic", "torch", "triton", "neon")
 
 
-def _flag(takes: str | tuple[object, ...], does: str) -> dict[str, Any]:
-    """`takes` is all valid values, or a word for them. The command line shows both."""
-    return {"help": does, "choices" if isinstance(takes, tuple) else "kind": takes}
+def _option(default: object, takes: str | tuple[object, ...], does: str) -> Any:
+    """`takes` is the other valid values, or a word for all of them. The command line shows both."""
+    shown = {"choices": (default, *takes)} if isinstance(takes, tuple) else {"kind": takes}
+    return field(default=default, metadata={"help": does, **shown})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """How a model is run. docs/reference/options.md describes each option."""
 
-    weights: str | None = field(
-        default=None, metadata=_flag((None, "int8", "int4"), "Round the weights. Lossy.")
+    weights: str | None = _option(None, ("int8", "int4"), "Round the weights. Lossy.")
+    kv: str | None = _option(None, ("int8", "int4", "int3", "int2"), "Quantise the KV cache. Lossy.")
+    reuse: str = _option("prefix", ("off", "chunks"), "What KV is reused. Chunks are approximate.")
+    speculate: str | os.PathLike[str] | nn.Module = _option(
+        "auto", "auto|off|self|model", "What drafts tokens. Replies stay the same."
     )
-    kv: str | None = field(
-        default=None, metadata=_flag((None, "int8", "int4", "int3", "int2"), "Quantise the KV cache. Lossy.")
+    cache_memory: int | str | None = _option(
+        None, "size", "For KV, such as 2GiB. By default half of what is free."
     )
-    reuse: str = field(
-        default="prefix",
-        metadata=_flag(("prefix", "off", "chunks"), "What KV is reused. Chunks are approximate."),
+    cache_dir: str | os.PathLike[str] | None = _option(
+        None, "folder", "Keep KV, and so prompts, on disk there."
     )
-    speculate: str | os.PathLike[str] | nn.Module = field(
-        default="auto", metadata=_flag("auto|off|self|model", "What drafts tokens. Replies stay the same.")
+    cache_disk: int | str | None = _option(None, "size", "That folder's cap. By default 10GiB.")
+    backend: str = _option("auto", _BACKENDS, "The kernels to run.")
+    strict: bool = _option(False, (True,), "Fail instead of falling back to the original code.")
+    weight_memory: int | str | None = _option(None, "size", "Stream the weights that do not fit in this.")
+    parallel: str | None = _option(None, ("tensor",), "Run one model on all the ranks of a job.")
+    recompute: float | None = _option(
+        None, "share", "How much of reused chunks is repaired. By default 0.15."
     )
-    cache_memory: int | str | None = field(
-        default=None, metadata=_flag("size", "For KV, such as 2GiB. By default half of what is free.")
-    )
-    cache_dir: str | os.PathLike[str] | None = field(
-        default=None, metadata=_flag("folder", "Keep KV, and so prompts, on disk there.")
-    )
-    cache_disk: int | str | None = field(
-        default=None, metadata=_flag("size", "That folder's cap. By default 10GiB.")
-    )
-    backend: str = field(default="auto", metadata=_flag(_BACKENDS, "The kernels to run."))
-    strict: bool = field(
-        default=False, metadata=_flag((False, True), "Fail instead of falling back to the original code.")
-    )
-    weight_memory: int | str | None = field(
-        default=None, metadata=_flag("size", "Stream the weights that do not fit in this.")
-    )
-    parallel: str | None = field(
-        default=None, metadata=_flag((None, "tensor"), "Run one model on all the ranks of a job.")
-    )
-    recompute: float | None = field(
-        default=None, metadata=_flag("share", "How much of reused chunks is repaired. By default 0.15.")
-    )
-    cache_codec: str | None = field(
-        default=None, metadata=_flag((None, "compact"), "Compress idle KV about 12 times. Lossy.")
-    )
+    cache_codec: str | None = _option(None, ("compact",), "Compress idle KV about 12 times. Lossy.")
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -105,7 +88,9 @@ class Options:
 
     def __new__(cls, **options: Any) -> Options:
         # The generated __init__ would refuse an unknown name without listing the valid ones.
-        _check_names(options)
+        names = [option.name for option in fields(Options)]
+        if unknown := [name for name in options if name not in names]:
+            raise KVPassError(f"There is no option named {unknown[0]!r}. Valid options: {', '.join(names)}.")
         return super().__new__(cls)
 
 
@@ -143,10 +128,3 @@ def _absolute_folder(folder: Any) -> str:
     if os.path.isfile(path):  # noqa: PTH113
         raise KVPassError(f"cache_dir={name!r} is a file. Give a folder, which need not exist yet.")
     return path
-
-
-def _check_names(options: Mapping[str, Any]) -> None:
-    names = [option.name for option in fields(Options)]
-    for name in options:
-        if name not in names:
-            raise KVPassError(f"There is no option named {name!r}. Valid options: {', '.join(names)}.")
