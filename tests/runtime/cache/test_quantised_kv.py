@@ -6,15 +6,19 @@ import pytest
 import torch
 
 import kvpass
+from kvpass.runtime.texts import score
 
 import tiny
 
 
 def logits_along(model, ids):
     """After each of the last 100 tokens."""
-    start = len(ids) - 100
+    scored = score(model.generate.current_engine(), ids)[-101:-1]
+    # Decoding reads sealed blocks with other kernels. Only torch's bits depend on the size of a step.
     forced = {"prefix_allowed_tokens_fn": lambda _, so_far: [ids[len(so_far)]]}
-    return tiny.answer(model, ids[:start], new=100, **forced)[1]
+    decoded = tiny.answer(model, ids[:-3], new=3, **forced)[1]
+    assert kvpass.report(model).backend == "torch" or torch.equal(decoded, scored[-3:])
+    return torch.cat([scored[:-3], decoded])
 
 
 def divergence(model, baseline, ids):

@@ -18,13 +18,15 @@ def assert_all_pass(output, ranks):
     assert len(re.findall(r"\d+ passed", output)) == ranks, output
 
 
-def test_data_parallel(tmp_path):
-    assert_all_pass(launching.torchrun(2, *PYTEST, ON_RANKS / "data.py", SHARED_FOLDER=str(tmp_path)), 2)
+def test_data_and_tensor_parallel(tmp_path):
+    """accelerate makes this job's process group. In the jobs below, kvpass does."""
+    files = ON_RANKS / "data.py", ON_RANKS / "tensor.py"
+    assert_all_pass(launching.torchrun(2, *PYTEST, *files, "-m", "not slow", SHARED_FOLDER=str(tmp_path)), 2)
 
 
-@pytest.mark.parametrize("which", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
-def test_tensor_parallel(which):
-    assert_all_pass(launching.torchrun(2, *PYTEST, ON_RANKS / "tensor.py", "-m", which), 2)
+@pytest.mark.slow
+def test_tensor_parallel_at_length():
+    assert_all_pass(launching.torchrun(2, *PYTEST, ON_RANKS / "tensor.py", "-m", "slow"), 2)
 
 
 @pytest.mark.slow

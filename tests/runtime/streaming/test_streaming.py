@@ -45,7 +45,9 @@ def test_streamed_logits_have_the_resident_models_bits(backend, weights):
 @pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "phi3", "qwen2", "gemma2", "opt"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_any_model_streams(kind, dtype):
-    assert_same_bits(*streamed_and_resident(kind, dtype, times_least=1.8))
+    # GPT-2's table of positions is never streamed, and would outweigh these few layers.
+    sizes = {"num_hidden_layers": 5, "max_position_embeddings": 128}
+    assert_same_bits(*streamed_and_resident(kind, dtype, times_least=1.8, **sizes))
 
 
 def test_the_torch_backend_streams():

@@ -59,13 +59,14 @@ def start(script, cache_dir, **environment):
 
 @pytest.mark.parametrize("kv", KV_FORMATS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("shared", [20, 64, 150, 256, 290, 299])
-def test_a_hit_on_disk_gives_the_bits_of_a_cold_run(tmp_path, kv, dtype, shared):
+def test_a_hit_on_disk_gives_the_bits_of_a_cold_run(tmp_path, kv, dtype):
     filled(tmp_path, tiny.model(dtype=dtype, **tiny.ODD), kv=kv)
     later, cold = tiny.warm_and_cold("llama", dtype, {"kv": kv, "cache_dir": tmp_path}, **tiny.ODD)
-    prompt = [*PROMPT[:shared], 2, 2]
-    assert torch.equal(tiny.answer(later, prompt)[1], tiny.answer(cold, prompt)[1])
-    assert reuse_of(later).tokens == reuse_of(later).disk_tokens == (128 if kv and shared == 150 else shared)
+    for shared in (20, 64, 150, 256, 290, 299):
+        prompt, expected = [*PROMPT[:shared], 2, 2], 128 if kv and shared == 150 else shared
+        assert torch.equal(tiny.answer(later, prompt)[1], tiny.answer(cold, prompt)[1]), shared
+        assert reuse_of(later).tokens == reuse_of(later).disk_tokens == expected
+        kvpass.cache(later).clear(disk=False)
 
 
 def test_what_was_evicted_from_memory_comes_back_from_disk(tmp_path):
@@ -220,16 +221,25 @@ DAMAGE = {
 }
 
 
+@pytest.fixture(scope="module")
+def intact(tmp_path_factory):
+    """A filled folder, and the logits that it gives."""
+    return (cache_dir := tmp_path_factory.mktemp("intact")), filled(cache_dir)
+
+
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("block", [1, 4], ids=["full", "partial"])
-def test_a_damaged_file_is_one_warning_and_is_replaced(tmp_path, caplog, damage, block):
-    expected = filled(tmp_path)
+def test_a_damaged_file_is_one_warning_and_is_replaced(intact, tmp_path, caplog, damage, block):
+    source, expected = intact
+    shutil.copytree(source, tmp_path, dirs_exist_ok=True)
     path = block_files(tmp_path)[block]
     path.write_bytes(DAMAGE[damage](path.read_bytes()))
+    model = opened(tmp_path)
     for reused in (64 * block, 299):
-        model = opened(tmp_path)
         assert torch.equal(tiny.answer(model, PROMPT)[1], expected)
-        assert reuse_of(model).tokens == reused
+        assert reuse_of(model).tokens == reuse_of(model).disk_tokens == reused
+        kvpass.cache(model).flush()
+        kvpass.cache(model).clear(disk=False)
     [warning] = caplog.messages
     assert ("format version 2" if damage == "newer version" else "is damaged") in warning
 
