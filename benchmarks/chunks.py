@@ -14,7 +14,7 @@ import kvpass
 from benchmarks.arguments import Parser, count
 from benchmarks.questions import Case, Question, source_file, towns
 from benchmarks.tables import print_header
-from kvpass.weights.model_tensors import sharing_tensors
+from kvpass.weights.model_tensors import replicate
 
 _TASKS = {
     "reordered": "documents of an earlier prompt, in a new order",
@@ -41,7 +41,7 @@ def main() -> None:
     args = parser.start()
     cold, tokenizer = kvpass.load(args.model, weights=args.weights, strict=True)
     chunked = {
-        share: kvpass.optimize(sharing_tensors(cold), reuse="chunks", recompute=share, strict=True)
+        share: kvpass.optimize(replicate(cold), reuse="chunks", recompute=share, strict=True)
         for share in args.recompute
     }
 

@@ -22,7 +22,7 @@ from benchmarks.tiny_configs import VOCABULARY, missing_modules, tiny_configs
 
 NATIVE, PARTLY, FALLS_BACK = "Native", "Partly native", "Falls back"
 UNTRIED, WRONG, CRASHES = "Not tried", "Wrong", "Crashes"
-_MOST_PARAMETERS = 30e6
+_MAX_PARAMETERS = 30e6
 _TOLERANCE = 2e-3  # of the logits' spread
 _MEANING = {
     NATIVE: "Every op runs on the kernels.",
@@ -80,7 +80,7 @@ def _tiny_model(model_type: str) -> tuple[PreTrainedModel, list[torch.Tensor]]:
     for config in tiny_configs(model_type):
         try:
             with torch.device("meta"):
-                if AutoModelForCausalLM.from_config(config).num_parameters() > _MOST_PARAMETERS:
+                if AutoModelForCausalLM.from_config(config).num_parameters() > _MAX_PARAMETERS:
                     raise ValueError("too large")
             torch.manual_seed(0)
             model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()

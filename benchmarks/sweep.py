@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTr
 import kvpass
 from benchmarks.arguments import Parser
 from benchmarks.tables import median_ratio, print_header
-from kvpass.weights.model_tensors import sharing_tensors
+from kvpass.weights.model_tensors import replicate
 
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Llamas with random weights, named by their parameters: layers, width and vocabulary.
@@ -100,7 +100,7 @@ def main() -> None:
         text = _text_for(name)
         for dtype in args.dtypes:
             plain = _model(name, getattr(torch, dtype))
-            ours = kvpass.optimize(sharing_tensors(plain), backend=args.backend, strict=True)
+            ours = kvpass.optimize(replicate(plain), backend=args.backend, strict=True)
             for model in (plain, ours):
                 for warm_up in (Case(1, 4, 2), Case(1, 4, 0)):
                     _call(model, warm_up, text, is_ours=model is ours)()

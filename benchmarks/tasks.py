@@ -40,7 +40,7 @@ _TEXT_EDITS = (
     "Quote this text word for word.",
     "Rewrite this text with British spelling.",
 )
-_RUN, _MOST_REPEATED = 8, 0.25
+_RUN, _MAX_REPEATED = 8, 0.25
 
 
 def code_edits() -> list[str]:
@@ -59,7 +59,7 @@ def text_edits() -> list[str]:
 def loops(reply: list[int]) -> bool:
     """Whether too many of its runs of tokens have come up in it before. Speculation races through those."""
     runs = [tuple(reply[start : start + _RUN]) for start in range(len(reply) - _RUN)]
-    return len(runs) - len(set(runs)) > _MOST_REPEATED * len(runs)
+    return len(runs) - len(set(runs)) > _MAX_REPEATED * len(runs)
 
 
 def _functions_of(module: str) -> Iterator[str]:

@@ -16,7 +16,7 @@ from kvpass.options import Options
 from kvpass.reporting import Report
 from kvpass.runtime.parallel.setup import ranks_for, share_cores
 from kvpass.upstream.transformers_private import drop_decoding_loops, support_decoding_loops
-from kvpass.weights.conversion import support_packed, tell_ddp, unpack_weights
+from kvpass.weights.conversion import set_ddp_ignored, support_packed, unpack_weights
 from kvpass.weights.origin import Origin
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -32,16 +32,16 @@ def optimize(model: Model, **options: Any) -> Model:
     share_cores()
     with ranks_for(chosen).together("optimizing a model"):
         switch_on(causal_lm_in(model), chosen, Origin())
-    _tell_ddp_through_peft(model, ignore_packed=True)
+    _set_ddp_ignored_through_peft(model, ignore_packed=True)
     if not hasattr(model, "generate"):  # as with what `accelerator.prepare` returns
         model.generate = functools.partial(_generate_within, model)  # type: ignore[assignment]
     return model
 
 
-def _tell_ddp_through_peft(model: nn.Module, ignore_packed: bool) -> None:
+def _set_ddp_ignored_through_peft(model: nn.Module, ignore_packed: bool) -> None:
     """The parameters have other names there."""
     if hasattr(type(model), "get_base_model"):
-        tell_ddp(model, ignore_packed)
+        set_ddp_ignored(model, ignore_packed)
 
 
 def _generate_within(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
@@ -60,7 +60,7 @@ def switch_on(model: PreTrainedModel, options: Options, origin: Origin) -> None:
     batch_methods.put_on(model)
     model.generate = generate
     if isinstance(current, OptimizedGenerate):
-        current.let_go()
+        current.close()
 
 
 def restore(model: Model) -> Model:
@@ -69,13 +69,13 @@ def restore(model: Model) -> Model:
     Quantised weights become ordinary parameters that keep their rounded values.
     """
     target = causal_lm_in(model)
-    _tell_ddp_through_peft(model, ignore_packed=False)
+    _set_ddp_ignored_through_peft(model, ignore_packed=False)
     unpack_weights(target)
     support_packed(target)
     generate = vars(target).get("generate")
     if isinstance(generate, OptimizedGenerate):
         del target.generate
-        generate.let_go()
+        generate.close()
         drop_decoding_loops(target)
         Scoring.take_off(target)
         batch_methods.take_off(target)

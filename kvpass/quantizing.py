@@ -25,7 +25,7 @@ from kvpass.weights.awq.scaling import Scaling
 from kvpass.weights.awq.search import best_clipped, best_scales, moments_of
 from kvpass.weights.checkpoints import awq_layout
 from kvpass.weights.matrices import Matrix, matrices_of
-from kvpass.weights.model_tensors import named_tensors, sharing_tensors
+from kvpass.weights.model_tensors import named_tensors, replicate
 from kvpass.weights.packed_tensor import PackedTensor
 
 GROUP_SIZES = (128, 64, 32)
@@ -71,7 +71,7 @@ def _quantised_state(
     model: PreTrainedModel, matrices: dict[str, Matrix], windows: list[Tensor], group: int
 ) -> dict[str, Tensor]:
     try:
-        plan = compile_model(sharing_tensors(model).eval(), "torch").plan
+        plan = compile_model(replicate(model).eval(), "torch").plan
     except Unsupported as cause:
         raise KVPassError(
             f"kvpass cannot quantise this model: {cause}. Use llm-compressor for it."

@@ -11,7 +11,7 @@ from kvpass.runtime.cache.reuse import Reuse
 from kvpass.system.sizes import format_size
 
 _NEXT_LINE = "\n" + " " * 13
-_MOST_LINES = 8
+_MAX_LINES = 8
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Report:
             "KV cache": f"{format_size(self.kv_bytes_per_token)} a token",
             "fallbacks": "\n".join(self.fallbacks) or "none",
             "last call": self.last or "none yet",
-            "reused": "\n".join(lines[:_MOST_LINES] + ["..."] * (len(lines) > _MOST_LINES)),
+            "reused": "\n".join(lines[:_MAX_LINES] + ["..."] * (len(lines) > _MAX_LINES)),
         }
         return format_table("kvpass", rows)
 

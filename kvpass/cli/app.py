@@ -9,7 +9,7 @@ import typer
 
 import kvpass
 from kvpass.cli import bench, cache, chat, doctor, generate, quantize, serve, verify
-from kvpass.cli.output import tell, warnings_as_lines
+from kvpass.cli.output import log, warnings_as_lines
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # as a shell reports those signals
 
@@ -63,5 +63,5 @@ def main(arguments: Sequence[str] | None = None, name: str = "kvpass") -> NoRetu
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:
-    tell(f"error: {message}")
+    log(f"error: {message}")
     sys.exit(status)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from kvpass.cli.flags import Loading, Model, with_groups
-from kvpass.cli.output import AsJson, show, tell
+from kvpass.cli.output import AsJson, log, show
 from kvpass.cli.prompt_files import read_corpus
 from kvpass.errors import KVPassError
 from kvpass.options import Options
@@ -76,7 +76,7 @@ def bench(
     ours = _measure("kvpass", job | {"options": dataclasses.asdict(options)})
     theirs = _measure("transformers", job | {"options": None, "wants_perplexity": "perplexity" in ours})
     if options.reuse == "chunks" or options.cache_codec:
-        tell("warning: perplexity does not show what --reuse chunks or --cache-codec costs.")
+        log("warning: perplexity does not show what --reuse chunks or --cache-codec costs.")
     result = {"model": model, **vars(workload), "kvpass": ours, "transformers": theirs}
     show(result, _table(model, ours, theirs), as_json)
     if plot:
@@ -90,7 +90,7 @@ def _text_in(path: Path) -> str:
 
 def _measure(engine: str, job: dict[str, Any]) -> Results:
     if sys.stderr.isatty():
-        tell(f"measuring {engine}")
+        log(f"measuring {engine}")
     command = [sys.executable, "-c", _WORKER]
     done = subprocess.run(command, input=json.dumps(job), stdout=subprocess.PIPE, text=True, check=False)
     if done.returncode:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from kvpass.cli.decoding import Decoding
 from kvpass.cli.flags import Loading, Model, with_groups
-from kvpass.cli.output import AsJson, show, tell, write
+from kvpass.cli.output import AsJson, log, show, write
 from kvpass.cli.prompting import System, check_arguments
 from kvpass.errors import KVPassError
 from kvpass.options import Options
@@ -50,7 +50,7 @@ def chat(
             if not is_person:
                 raise
             write("\n")
-            tell(f"{error} That turn is dropped. /reset starts over.")
+            log(f"{error} That turn is dropped. /reset starts over.")
         else:
             show(reply, "", as_json)
             history = [*asked, {"role": "assistant", "content": reply["text"]}]

@@ -25,7 +25,7 @@ from kvpass.kernels.cpu.variants import native_backends, variant_statuses
 from kvpass.kernels.selection import choose_backend, why_no_kernels
 from kvpass.options import Options
 from kvpass.runtime.cache.capacity import longest_text
-from kvpass.runtime.position_table import MOST_POSITIONS
+from kvpass.runtime.position_table import MAX_POSITIONS
 from kvpass.system import home
 from kvpass.system.sizes import format_size, free_memory, parse_size, total_memory
 from kvpass.weights.checkpoints.checkpoint import Checkpoint, Quantised
@@ -187,7 +187,7 @@ def _running(source: str, options: Options, loading: Loading) -> Iterator[Findin
         yield _found("compiles", f"{type(model).__name__} runs wholly on {report.backend}")
     if engine := optimized_generate(model).current_engine():
         with engine.exclusive() as cache:
-            tokens = longest_text(cache, MOST_POSITIONS)
+            tokens = longest_text(cache, MAX_POSITIONS)
         detail = f"{format_size(report.kv_bytes_per_token)} a token, with room for {tokens} tokens"
         is_short = tokens < min(_SHORT_CONTEXT, engine.decoder.positions.end)
         yield _found("KV cache", detail, "Raise --cache-memory, or pass --kv int8.", unless=not is_short)

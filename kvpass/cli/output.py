@@ -29,7 +29,7 @@ def show(result: Any, text: object, as_json: bool) -> None:
     write(f"{json.dumps(_finite(result)) if as_json else text}\n")
 
 
-def tell(message: str) -> None:
+def log(message: str) -> None:
     """On one line."""
     print(f"kvpass: {_escaped(' '.join(message.split()))}", file=sys.stderr, flush=True)
 
@@ -37,7 +37,7 @@ def tell(message: str) -> None:
 @contextmanager
 def warnings_as_lines() -> Iterator[None]:
     with warnings.catch_warnings():
-        warnings.showwarning = lambda text, *_, **__: tell(f"warning: {str(text).removeprefix('kvpass: ')}")
+        warnings.showwarning = lambda text, *_, **__: log(f"warning: {str(text).removeprefix('kvpass: ')}")
         yield
 
 

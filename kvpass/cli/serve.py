@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from kvpass.cli.flags import Loading, Model, with_groups
-from kvpass.cli.output import AsJson, show, tell
+from kvpass.cli.output import AsJson, log, show
 from kvpass.errors import KVPassError
 from kvpass.options import Options
 from kvpass.serve.access import Access
@@ -70,9 +70,9 @@ def serve(
         is_loopback = ipaddress.ip_address(address).is_loopback
         access = Access.of(key, allow_origin or (), allow_host or (), host, is_loopback)
         if options.reuse == "chunks":
-            tell("note: only requests that name a cache_salt borrow chunks.")
+            log("note: only requests that name a cache_salt borrow chunks.")
         if key is None and not is_loopback:
-            tell(f"warning: anyone who can reach {address} may use this server. Pass --api-key.")
+            log(f"warning: anyone who can reach {address} may use this server. Pass --api-key.")
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         loaded, tokenizer = loading.optimized(model, options)
         from kvpass.serve import listening

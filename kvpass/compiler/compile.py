@@ -13,7 +13,7 @@ from transformers.utils.logging import tqdm
 
 from kvpass.compiler import plan_cache
 from kvpass.compiler.capture.call_trace import collecting_calls, traced
-from kvpass.compiler.capture.obstacles import obstacle_in
+from kvpass.compiler.capture.obstacles import unsupported_reason
 from kvpass.compiler.capture.recording import plain_forward, record, signature_of
 from kvpass.compiler.capture.tape import Tape
 from kvpass.compiler.self_check.check import SelfCheck
@@ -33,7 +33,7 @@ from kvpass.runtime.streaming.rewrite import ONLY_THE_RING
 from kvpass.system import debug
 from kvpass.system.sizes import parse_size, total_memory
 from kvpass.weights.dispatched import is_dispatched, is_offloaded
-from kvpass.weights.model_tensors import named_tensors, sharing_tensors
+from kvpass.weights.model_tensors import named_tensors, replicate
 from kvpass.weights.packed_tensor import file_matrix_of
 from kvpass.weights.pages import trim_heap
 
@@ -70,10 +70,10 @@ def runs_as_compiled(model: PreTrainedModel, decoder: Decoder) -> bool:
 @contextmanager
 def _recorded(model: PreTrainedModel) -> Iterator[tuple[PreTrainedModel, Tape]]:
     """The model with all its tensors on one device, and its ops."""
-    if obstacle := obstacle_in(model):
+    if obstacle := unsupported_reason(model):
         raise Unsupported(obstacle)
     with _any_failure_falls_back():
-        model = sharing_tensors(model) if is_dispatched(model) else model
+        model = replicate(model) if is_dispatched(model) else model
     with torch.autocast(model.device.type, enabled=False), collecting_calls() as calls:
         try:
             with _any_failure_falls_back(lambda: " (in capture)"):
@@ -116,7 +116,7 @@ def _checked_decoder(
 ) -> Decoder:
     sealed = plan if options.kv is None else with_sealed_blocks(plan, BITS[options.kv])
     total = total_memory(model.device)
-    most_kv_bytes = min(total, parse_size(options.cache_memory) or int(SHARE_OF_FREE_MEMORY * total))
+    max_kv_bytes = min(total, parse_size(options.cache_memory) or int(SHARE_OF_FREE_MEMORY * total))
     ranks = ranks_for(options)
     subject = ranks.count > 1 and (
         list(plan.weights),
@@ -127,7 +127,7 @@ def _checked_decoder(
     with ranks.together("sharding a model", subject):
         with torch.inference_mode():
             make = functools.partial(ShardedDecoder, ranks) if ranks.count > 1 else Decoder
-            decoder = make(sealed, named_tensors(model), backend, model.device, most_kv_bytes, budget)
+            decoder = make(sealed, named_tensors(model), backend, model.device, max_kv_bytes, budget)
         (check := SelfCheck(model, decoder)).run(plan, tape, signature, ranks)
     decoder.recorded = signature, check.original_ops
     _free_temporaries(model, has_cycles=False)

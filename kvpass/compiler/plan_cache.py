@@ -50,7 +50,7 @@ def store(signature: str, plan: Plan, evaluated: Mapping[str, Tensor]) -> None:
         if len(body) > MAX_FILE_BYTES:
             return
         header = json.dumps(_header(signature, body, evaluated)).encode()
-        home.store(folder() / f"{signature}.plan", [header, b"\n", body], most_files=MAX_PLANS)
+        home.store(folder() / f"{signature}.plan", [header, b"\n", body], max_files=MAX_PLANS)
     except (OSError, TypeError) as error:
         _log.warning("kvpass could not store its plan, so the next process will compile again: %s", error)
 

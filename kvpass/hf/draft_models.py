@@ -24,12 +24,12 @@ from kvpass.weights.checkpoints.source import locate
 from kvpass.weights.conversion import formats_for, pack_weights
 from kvpass.weights.dispatched import device_of
 from kvpass.weights.matrices import matrices_of
-from kvpass.weights.model_tensors import sharing_tensors
+from kvpass.weights.model_tensors import replicate
 from kvpass.weights.origin import Origin
 from kvpass.weights.read_only import contents_of
 
 # Models of one family pad their tables differently, and may give a few spare ids to special tokens.
-_MOST_PADDING, _LEAST_AGREEMENT = 128, 0.99
+_MAX_PADDING, _MIN_AGREEMENT = 128, 0.99
 _LARGEST_COPY = 0.85  # of the model's size
 
 
@@ -72,7 +72,7 @@ class CompiledDraft:
         if sum(smaller.values()) > _LARGEST_COPY * sum(sizes.values()):
             self.obstacle = "an int4 copy to draft with would be hardly smaller than the model"
             return None
-        twin = sharing_tensors(target)
+        twin = replicate(target)
         pack_weights(twin, "int4", origin)
         return self._compile(twin)
 
@@ -104,9 +104,9 @@ def _vocabulary_mismatch(draft: PreTrainedModel, target: PreTrainedModel) -> str
     """By their tokenizers where both are on this machine, and else by their sizes alone."""
     ours, theirs = (model.config.get_text_config().vocab_size for model in (draft, target))
     tokens, wanted = _tokens_of(draft.name_or_path), _tokens_of(target.name_or_path)
-    if abs(ours - theirs) > (_MOST_PADDING if tokens and wanted else 0):
+    if abs(ours - theirs) > (_MAX_PADDING if tokens and wanted else 0):
         return f"the draft model has another vocabulary ({ours} tokens, against the model's {theirs})"
-    if tokens and wanted and len(tokens.items() & wanted.items()) < _LEAST_AGREEMENT * len(wanted):
+    if tokens and wanted and len(tokens.items() & wanted.items()) < _MIN_AGREEMENT * len(wanted):
         return "the draft model has another vocabulary (its tokenizer gives tokens other ids)"
     return None
 

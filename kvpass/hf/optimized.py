@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin, PreTrainedModel
 
-from kvpass.compiler.capture.obstacles import obstacle_in
+from kvpass.compiler.capture.obstacles import unsupported_reason
 from kvpass.compiler.compile import compile_model
 from kvpass.compiler.fallbacks import Fallbacks
 from kvpass.compiler.self_check.embeddings import check_takes_embeddings
@@ -28,10 +28,10 @@ from kvpass.runtime.engine import Engine
 from kvpass.runtime.parallel.setup import check_shardable, keeps_weights_in_files, ranks_for
 from kvpass.runtime.setup import disk_of, make_engine
 from kvpass.system.sizes import parse_size
-from kvpass.weights.conversion import let_go_of_checkpoint, pack_weights
+from kvpass.weights.conversion import pack_weights, release_checkpoint
 from kvpass.weights.dispatched import device_of, is_offloaded
-from kvpass.weights.filing import file_weights, load_filed_weights
 from kvpass.weights.matrices import swap_parameters
+from kvpass.weights.on_disk import load_weights_from_disk, move_weights_to_disk
 from kvpass.weights.origin import Origin
 from kvpass.weights.read_only import contents_of
 
@@ -83,7 +83,7 @@ class OptimizedGenerate:
         return output
 
     def prepare(self, origin: Origin) -> None:
-        """Packs and files the weights as asked, and compiles. If it raises, they are as they were."""
+        """Packs the weights or moves them to disk, and compiles. If it raises, they are as they were."""
         weights, in_files = self.options.weights, keeps_weights_in_files(self.options)
         check_shardable(self.model, self._ranks)
         if self.options.parallel is not None and self._ranks.count == 1:
@@ -93,12 +93,12 @@ class OptimizedGenerate:
             weights, in_files = None, False
         originals: dict[str, Any] = {}
         try:
-            if (weights is not None or in_files) and not obstacle_in(self.model):
+            if (weights is not None or in_files) and not unsupported_reason(self.model):
                 if weights is not None:
                     originals = pack_weights(self.model, weights, origin, in_files)
                 if in_files:
-                    originals = file_weights(self.model, origin) | originals
-                let_go_of_checkpoint(self.model)
+                    originals = move_weights_to_disk(self.model, origin) | originals
+                release_checkpoint(self.model)
                 origin.release()
             self.speculation.prepare()
             if is_served := self.current_engine() is not None:
@@ -110,7 +110,7 @@ class OptimizedGenerate:
             # On the original code, packed weights would be slower as well as less exact.
             swap_parameters(self.model, originals)
             self._note_unapplied("the model fell back", "weights", "parallel")
-            if load_filed_weights(self.model, parse_size(self.options.weight_memory)):
+            if load_weights_from_disk(self.model, parse_size(self.options.weight_memory)):
                 self._note_unapplied("the model fell back", "weight_memory")
             else:
                 consequence = "each forward pass reads its matrices from the disk"
@@ -128,7 +128,9 @@ class OptimizedGenerate:
         """A hook is no reason to warn here, and a rank may score alone."""
         if self._ranks.count > 1:
             return None
-        return self._tracked.unchanged() or (None if obstacle_in(self.model) else self.current_engine())
+        return self._tracked.unchanged() or (
+            None if unsupported_reason(self.model) else self.current_engine()
+        )
 
     def batcher(self, max_running: int) -> Batcher:
         """For a model that will not change while it is served."""
@@ -144,7 +146,7 @@ class OptimizedGenerate:
     def record(self, call: Call) -> None:
         self._last = call
 
-    def let_go(self) -> None:
+    def close(self) -> None:
         """Frees the engine, which this object's own cycles would keep until a garbage collection."""
         self._tracked.drop()
 

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from kvpass.hf.settings import GREEDY
 from kvpass.runtime.batching.batcher import Batcher, Job
-from kvpass.runtime.position_table import MOST_POSITIONS
+from kvpass.runtime.position_table import MAX_POSITIONS
 
 _KEPT = ("use_cache", "cache_implementation", "transformers_version")
 
@@ -22,7 +22,7 @@ class _Complete(Exception):
 
 class OriginalBatcher(Batcher):
     def __init__(self, model: PreTrainedModel, generate: Callable[..., Any], max_running: int = 1) -> None:
-        super().__init__(max_running, MOST_POSITIONS, len(model.get_input_embeddings().weight))
+        super().__init__(max_running, MAX_POSITIONS, len(model.get_input_embeddings().weight))
         self._model, self._generate = model, generate
 
     def advance(self) -> None:

@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 
 from kvpass.compiler.capture.call_trace import Calls, collecting_calls
 from kvpass.compiler.capture.guards import Guards
-from kvpass.compiler.capture.obstacles import obstacle_in
+from kvpass.compiler.capture.obstacles import unsupported_reason
 from kvpass.compiler.compile import runs_as_compiled
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.parallel.ranks import ALONE, Ranks
@@ -15,8 +15,8 @@ from kvpass.runtime.setup import disk_of
 from kvpass.system import forks
 from kvpass.system.garbage import collection_paused
 from kvpass.weights.dispatched import offloaded_files, offloaded_values
-from kvpass.weights.filing import file_rounded_weights
 from kvpass.weights.model_tensors import named_tensors
+from kvpass.weights.on_disk import rewrite_cast_weights
 from kvpass.weights.watch import Watch
 
 
@@ -60,8 +60,8 @@ class TrackedEngine:
     @collection_paused()
     def _start_afresh(self) -> None:
         self.drop()  # first, as it may be all that keeps the old weights in memory
-        file_rounded_weights(self.model)
-        if obstacle := obstacle_in(self.model):
+        rewrite_cast_weights(self.model)
+        if obstacle := unsupported_reason(self.model):
             # No guards, which would go through all that a hook collects.
             self.latest = self._make()
             self._obstacle = obstacle
@@ -76,7 +76,7 @@ class TrackedEngine:
 
     def _is_current(self) -> bool:
         if self._obstacle:
-            return obstacle_in(self.model) == self._obstacle
+            return unsupported_reason(self.model) == self._obstacle
         if self._guards is None or self._watch is None:
             return False
         if self.latest is None:

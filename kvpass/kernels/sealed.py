@@ -13,7 +13,7 @@ from kvpass.kernels.step import BLOCK_SIZE
 
 BITS = {"int8": 8, "int4": 4, "int3": 3, "int2": 2}
 # A step is a float with three bits of fraction. Its rank is those bits and the exponent's, as an integer.
-RANK_SHIFT, LEAST_RANK, GREATEST_RANK = 20, 8, 2039
+RANK_SHIFT, MIN_RANK, GREATEST_RANK = 20, 8, 2039
 # A channel's number is stored in a byte.
 _REFINABLE = 256
 
@@ -100,7 +100,7 @@ class SealedFormat:
         centres = (low / 2 + high / 2).bfloat16()
         deviation = x - centres.float()
         covering = deviation.abs().amax(-2, keepdim=True) / self._middle
-        ranks = (((covering.view(torch.int32) - 1) >> RANK_SHIFT) + 1).clamp(LEAST_RANK, GREATEST_RANK)
+        ranks = (((covering.view(torch.int32) - 1) >> RANK_SHIFT) + 1).clamp(MIN_RANK, GREATEST_RANK)
         base = ((ranks.amax(-1, keepdim=True) - 248) // 8).clamp(min=1)
         steps = (ranks - 8 * base).clamp(min=0)
 

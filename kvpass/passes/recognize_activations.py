@@ -8,7 +8,7 @@ from kvpass.kernels.ops.rowwise import ACTIVATIONS, Activate
 from kvpass.passes.graph import FLOAT_DTYPES, Pass, evaluate, is_constant, replace, same_shape_and_dtype, val
 from kvpass.upstream.torch_private import OpOverload, with_real_tensors
 
-_MOST_OPS = 16
+_MAX_OPS = 16
 
 
 class RecognizeActivations(Pass):
@@ -47,7 +47,7 @@ class RecognizeActivations(Pass):
 def _sole_inputs(node: Node) -> Iterator[Node]:
     """Each earlier value of which `node` is a pointwise function, nearest first."""
     frontier = {node}
-    for _ in range(_MOST_OPS):
+    for _ in range(_MAX_OPS):
         latest = max(frontier)
         if not _is_pointwise(latest):
             return

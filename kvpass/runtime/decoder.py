@@ -32,7 +32,7 @@ class Decoder:
         tensors: Mapping[str, Tensor],
         backend: str,
         device: torch.device,
-        most_kv_bytes: int,
+        max_kv_bytes: int,
         weight_memory: int | None = None,
     ) -> None:
         self.plan = plan  # as it is stored; the backend has it rewritten
@@ -50,10 +50,10 @@ class Decoder:
         self.backend: Backend
         if set(devices := devices_of(bound, device)) != {device}:
             self.backend = spread = SpreadBackend(backend, bound, devices)
-            self.kv = KVStorage(spread.parts, most_kv_bytes)
+            self.kv = KVStorage(spread.parts, max_kv_bytes)
         else:
             self.backend = make_backend(backend, bound.plan, device)
-            self.kv = KVStorage([self.backend], most_kv_bytes)
+            self.kv = KVStorage([self.backend], max_kv_bytes)
         weights = bind_weights(bound.plan, tensors, device, backend != "torch", bound.constants)
         for var, tensor in weights.for_steps.items():
             self.backend.bind(var, tensor)

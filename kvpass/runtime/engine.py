@@ -15,7 +15,7 @@ from kvpass.runtime.cache.prefix_cache import PrefixCache
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.out_of_memory import explain_if_out_of_memory, reporting_memory
 from kvpass.runtime.policy import FIRST_COME, Policy
-from kvpass.runtime.position_table import MOST_POSITIONS
+from kvpass.runtime.position_table import MAX_POSITIONS
 from kvpass.runtime.request import Request
 from kvpass.runtime.scheduler import Scheduler
 from kvpass.system import forks
@@ -162,7 +162,7 @@ class Engine:
                     f"{vocabulary - 1}). Use the model's own tokenizer, or call resize_token_embeddings."
                 )
         if len(request.tokens) > end:
-            owner = "kvpass serves" if end == MOST_POSITIONS else "the model's position table holds"
+            owner = "kvpass serves" if end == MAX_POSITIONS else "the model's position table holds"
             raise KVPassError(
                 f"The text has reached {len(request.tokens)} tokens, but {owner} only {end} positions. "
                 "Shorten the prompt, or lower max_new_tokens."

@@ -15,7 +15,7 @@ from kvpass.kernels.plan import Plan, Var
 # Rows are computed in runs that start at multiples of this, so that no row's bits depend on earlier calls.
 _RUN = 256
 # Past this, fp32 cannot tell neighbouring positions apart.
-MOST_POSITIONS = 1 << 24
+MAX_POSITIONS = 1 << 24
 
 
 def second_table_start(plan: Plan) -> int:
@@ -38,11 +38,11 @@ class PositionRows:
         width = self._table.width if self._table else 0
         # Those computed so far. Any thread may read them.
         self.rows = torch.empty(0, width, dtype=torch.float32, device=backend.device)
-        self._bound_rows = 0 if self._table else 2 * MOST_POSITIONS
-        self.end = MOST_POSITIONS  # the first position that the model has no row for
-        if self._table and not self._exists(MOST_POSITIONS - 1):
+        self._bound_rows = 0 if self._table else 2 * MAX_POSITIONS
+        self.end = MAX_POSITIONS  # the first position that the model has no row for
+        if self._table and not self._exists(MAX_POSITIONS - 1):
             self.end = bisect_left(
-                range(MOST_POSITIONS), True, key=lambda position: not self._exists(position)
+                range(MAX_POSITIONS), True, key=lambda position: not self._exists(position)
             )
 
     def reserve(self, count: int) -> None:

@@ -18,7 +18,7 @@ from kvpass.serve.refusal import Refusal
 from kvpass.serve.sampling import sampling_params
 from kvpass.text.prompts import end_tokens
 from kvpass.text.stream import Detokenizer
-from kvpass.upstream.transformers_private import keep_no_words
+from kvpass.upstream.transformers_private import disable_word_cache
 
 _COMPLETION_TOKENS = 16  # OpenAI's default on that route
 
@@ -42,7 +42,7 @@ class Service:
         ]
         # The first call resets the tokenizer's padding and truncation. Later ones need no lock.
         tokenizer.encode("")
-        keep_no_words(tokenizer)
+        disable_word_cache(tokenizer)
         self._context = Context(tokenizer, self.context)
         self._chat = ChatFormat(tokenizer, self._end_tokens, self._context)
         self.grammars = Grammars(tokenizer, batcher.vocabulary, self._end_tokens, self._chat.syntax)

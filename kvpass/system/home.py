@@ -31,8 +31,8 @@ def mark_used(path: Path) -> None:
 def store(
     path: Path,
     parts: Iterable[bytes | memoryview],
-    most_files: float = math.inf,
-    most_bytes: float = math.inf,
+    max_files: float = math.inf,
+    max_bytes: float = math.inf,
 ) -> None:
     """Writes a file whole or not at all, and deletes the least recently used of its kind past the limits."""
     handle, temporary = tempfile.mkstemp(dir=made(path.parent), prefix=f"{path.name}.", suffix=".tmp")
@@ -46,7 +46,7 @@ def store(
     total = 0
     for count, other in enumerate(sorted(files, key=lambda other: -files[other].st_mtime), 1):
         total += files[other].st_size
-        if count > most_files or total > most_bytes:
+        if count > max_files or total > max_bytes:
             other.unlink(missing_ok=True)
 
 

@@ -238,7 +238,7 @@ def drop_decoding_loops(model: PreTrainedModel) -> None:
     vars(model).pop(_MODE_ARGUMENTS, None)
 
 
-def keep_no_words(tokenizer: Any) -> None:
+def disable_word_cache(tokenizer: Any) -> None:
     """Turns off a tokenizer's cache of words, whose speed would show which words other clients use."""
     if tokenizer.is_fast and hasattr(model := tokenizer.backend_tokenizer.model, "_resize_cache"):
         model._resize_cache(0)

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from kvpass.upstream.transformers_private import expert_stacks
 from kvpass.weights.matrices import Matrix, swap_parameters
-from kvpass.weights.model_tensors import sharing_tensors
+from kvpass.weights.model_tensors import replicate
 from kvpass.weights.packed_tensor import PackedTensor
 
 # Two texts, as a first token makes far larger values than any other, and not the same ones if it is BOS.
@@ -44,7 +44,7 @@ def with_input_hooks(
     model: PreTrainedModel, matrices: Mapping[str, Matrix], note: Callable[[str, Tensor], None]
 ) -> Callable[[Tensor], None]:
     """A function that runs token ids through a copy of the model, noting each matrix's [tokens, inputs]."""
-    replica = sharing_tensors(model).eval()
+    replica = replicate(model).eval()
     # Held so, 16-bit matrices are multiplied in fp32, which on most CPUs is many times faster.
     dense = {name: m for name, m in matrices.items() if not isinstance(m.weight, PackedTensor)}
     swap_parameters(replica, {name: matrix.holding(matrix.rows) for name, matrix in dense.items()})

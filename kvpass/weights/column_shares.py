@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kvpass.kernels.packed import PANEL, SLAB, Format, PackedMatrix, round_up
 from kvpass.weights.file_matrix import FileMatrix
-from kvpass.weights.filing import InMemory, Layout, in_memory, in_scratch_file
+from kvpass.weights.on_disk import InMemory, Layout, in_memory, in_scratch_file
 from kvpass.weights.packed_tensor import PackedTensor, file_matrix_of, format_of, moved
 
 Cut = tuple[Tensor, slice]  # a matrix, and a run that `columns_for` gave
@@ -31,10 +31,10 @@ def column_shares(cuts: Sequence[Cut], in_file: bool) -> list[Tensor]:
         if in_file and _is_by_rows(matrix) and (whole := file_matrix_of(matrix))
     }
     written = in_scratch_file(list(layouts.values()), (_cut(*cuts[index]) for index in layouts))
-    filed = dict(zip(layouts, written, strict=True))
+    on_disk = dict(zip(layouts, written, strict=True))
     shares = []
     for index, (matrix, columns) in enumerate(cuts):
-        share = filed.get(index) or moved(_cut(matrix, columns), matrix.device)
+        share = on_disk.get(index) or moved(_cut(matrix, columns), matrix.device)
         shares.append(matrix.holding(share) if _is_by_rows(matrix) else cast(Tensor, share))
     return shares
 

@@ -62,7 +62,7 @@ def _format_for(matrix: Matrix, weights: str, width: int) -> Format | None:
     return form if rows >= PANEL and form.nbytes(rows, columns) < contents_of(matrix.weight).nbytes else None
 
 
-def let_go_of_checkpoint(model: nn.Module) -> None:
+def release_checkpoint(model: nn.Module) -> None:
     """Copies the small parameters, any one of which would keep a whole mapped checkpoint in memory."""
     for parameter in model.parameters():
         if parameter.numel() <= _SMALL and not isinstance(parameter, PackedTensor):
@@ -75,7 +75,7 @@ def unpack_weights(model: PreTrainedModel) -> None:
     packed = {name: p for name, p in model.named_parameters() if isinstance(p, PackedTensor)}
     trains = all(p.requires_grad for p in model.parameters() if not isinstance(p, PackedTensor))
     dense = _unpacked(packed, model.device)
-    tell_ddp(model, ignore_packed=False)
+    set_ddp_ignored(model, ignore_packed=False)
     swap_parameters(model, {name: nn.Parameter(tensor, trains) for name, tensor in dense.items()})
 
 
@@ -113,14 +113,14 @@ class SaveUnpacked:
 
 def support_packed(model: PreTrainedModel) -> None:
     """For saving, and for DDP. Call this whenever the model may have gained or lost packed parameters."""
-    tell_ddp(model, ignore_packed=True)
+    set_ddp_ignored(model, ignore_packed=True)
     if any(isinstance(parameter, PackedTensor) for parameter in model.parameters()):
         model.save_pretrained = SaveUnpacked(model)
     elif isinstance(model.save_pretrained, SaveUnpacked):
         del model.save_pretrained
 
 
-def tell_ddp(model: nn.Module, ignore_packed: bool) -> None:
+def set_ddp_ignored(model: nn.Module, ignore_packed: bool) -> None:
     """DDP writes the first rank's parameters over the others', and packed ones cannot be written to."""
     named = model.named_parameters(remove_duplicate=False)
     if packed := {name for name, parameter in named if isinstance(parameter, PackedTensor)}:

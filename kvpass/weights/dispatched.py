@@ -14,8 +14,8 @@ from kvpass.upstream.accelerate_private import main_device, offloaded_tensors
 from kvpass.weights.checkpoints.mapped_file import MappedFile
 from kvpass.weights.checkpoints.safetensors_files import tensors_in
 from kvpass.weights.file_matrix import FileMatrix
-from kvpass.weights.filing import Layout, in_scratch_file
 from kvpass.weights.matrices import Matrix, matrices_of
+from kvpass.weights.on_disk import Layout, in_scratch_file
 from kvpass.weights.packed_tensor import PackedTensor
 
 _Place = tuple[Mapping[str, Any], str]  # a store of accelerate's, and a name in it
@@ -54,7 +54,7 @@ def on_main_device(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> dic
         return {}
     places = {name: (store, key) for name, store, key in offloaded_tensors(model)}
     matrices = matrices_of(model)
-    filed = _in_files({name: (matrix, places[name]) for name, matrix in matrices.items() if name in places})
+    on_disk = _in_files({name: (matrix, places[name]) for name, matrix in matrices.items() if name in places})
     stand_ins = {}
     for name, tensor in tensors.items():
         if name in places and name not in matrices:
@@ -64,7 +64,7 @@ def on_main_device(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> dic
             continue
         elif name in matrices:
             own = tensor.stored if isinstance(tensor, PackedTensor) else matrices[name].rows
-            value = matrices[name].stand_in(filed.get(name) or own, device)
+            value = matrices[name].stand_in(on_disk.get(name) or own, device)
         else:
             value = tensor.detach().to(device)
         stand_ins[id(tensor)] = nn.Parameter(value, False) if isinstance(tensor, nn.Parameter) else value
@@ -89,7 +89,7 @@ def _in_files(matrices: Mapping[str, tuple[Matrix, _Place]]) -> dict[str, FileMa
         is_exact = {dtype, on_the_way} <= {rows.dtype, torch.float32} and rows.itemsize <= dtype.itemsize
         return file.find(matrix.rows_of(rows)) if is_exact and rows.is_floating_point() else None
 
-    found = {name: filed for name, pair in matrices.items() if (filed := in_place(*pair))}
+    found = {name: on_disk for name, pair in matrices.items() if (on_disk := in_place(*pair))}
     rest = {name: pair for name, pair in matrices.items() if name not in found}
     layouts = [Layout(m.weight.dtype, m.shape) for m, _ in rest.values()]
     values = (m.rows_of(store[key]) for m, (store, key) in rest.values())

@@ -36,7 +36,7 @@ def configs_of(model: nn.Module) -> list[PreTrainedConfig]:
     return list({id(value): value for value in values if isinstance(value, PreTrainedConfig)}.values())
 
 
-def sharing_tensors(model: PreTrainedModel) -> PreTrainedModel:
+def replicate(model: PreTrainedModel) -> PreTrainedModel:
     """An unoptimized, unwrapped copy of the modules and configs, with the very same tensors.
 
     If the model is dispatched, the copy has stand-ins for those that are not on its main device.

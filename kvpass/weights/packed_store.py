@@ -147,7 +147,7 @@ def _store(path: Path, parts: Iterable[memoryview], size: int) -> None:
     try:
         if size > min(MAX_BYTES, shutil.disk_usage(home.made(path.parent)).free // 2):
             raise OSError(f"they would take {format_size(size)}, which is too much of the disk")
-        home.store(path, with_trailer(), most_bytes=MAX_BYTES)
+        home.store(path, with_trailer(), max_bytes=MAX_BYTES)
     except OSError as error:
         _log.warning(
             "kvpass could not store the packed weights, so the next process will pack again: %s", error

@@ -193,7 +193,7 @@ def test_threads_that_generate_at_once_each_get_their_own_answer(backend):
 
 @pytest.mark.slow
 def test_a_thousand_calls_neither_recompile_nor_grow(captures, monkeypatch):
-    monkeypatch.setattr("kvpass.runtime.cache.index.MOST_GHOSTS", 16)
+    monkeypatch.setattr("kvpass.runtime.cache.index.MAX_GHOSTS", 16)
     optimized, _ = tiny.pair(options={"cache_memory": 16 * tiny.BLOCK_BYTES})
     engine = optimized.generate.current_engine()
     lengths = torch.randint(1, 200, (1000, 2)).tolist()

@@ -20,7 +20,7 @@ _PLAIN_ATTENTION = ("eager", "sdpa", "flash_attention", "flex_attention")
 _PLAIN_EXPERTS = (None, "eager", "auto", "batched_mm", "grouped_mm", "deepgemm", "sonicmoe")
 
 
-def obstacle_in(model: PreTrainedModel) -> str | None:
+def unsupported_reason(model: PreTrainedModel) -> str | None:
     if type(model).generate is not GenerationMixin.generate or not has_original_loop(model):
         return "its class has its own generate"
     implementation = attention_implementation(model.config) or "eager"

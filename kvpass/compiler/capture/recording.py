@@ -22,7 +22,7 @@ from kvpass.upstream.transformers_private import (
     set_attention_implementation,
     set_experts_implementation,
 )
-from kvpass.weights.model_tensors import configs_of, named_tensors, sharing_tensors
+from kvpass.weights.model_tensors import configs_of, named_tensors, replicate
 
 _TOKENS = 7
 
@@ -32,7 +32,7 @@ def record(model: PreTrainedModel, tokens: int = _TOKENS) -> Tape:
     if "position_ids" not in inspect.signature(model.forward).parameters:
         raise Unsupported("its forward takes no position_ids")
     # Models built from one config object share it, so the attention is switched on a copy.
-    replica = sharing_tensors(model)
+    replica = replicate(model)
     for config in configs_of(replica):
         set_attention_implementation(config, IMPLEMENTATION)
         set_experts_implementation(config, IMPLEMENTATION)

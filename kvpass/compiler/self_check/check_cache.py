@@ -29,7 +29,7 @@ def cached_check(check: Callable[[], bool], subject: list[bytes], ranks: Ranks) 
         return bool(result)
     result = check()
     try:
-        home.store(path, [text for text, r in texts.items() if r == result], most_files=MAX_FILES)
+        home.store(path, [text for text, r in texts.items() if r == result], max_files=MAX_FILES)
     except OSError as error:
         _log.debug("The check was not stored in %s: %s", path, error)
     return result

@@ -5,12 +5,12 @@ from transformers import PreTrainedModel
 
 from kvpass.errors import Unsupported
 from kvpass.runtime.decoder import Decoder
-from kvpass.weights.model_tensors import sharing_tensors
+from kvpass.weights.model_tensors import replicate
 
 
 def check_takes_embeddings(model: PreTrainedModel, decoder: Decoder) -> None:
     if _takes_embeddings not in decoder.probes:
-        decoder.probes[_takes_embeddings] = _takes_embeddings(sharing_tensors(model), decoder.vocabulary)
+        decoder.probes[_takes_embeddings] = _takes_embeddings(replicate(model), decoder.vocabulary)
     if not decoder.probes[_takes_embeddings]:
         raise Unsupported("the call passes inputs_embeds, which the model treats otherwise than its own")
 

@@ -23,7 +23,7 @@ from kvpass.upstream.transformers_private import (
     set_attention_implementation,
 )
 from kvpass.weights.digest import digest_of
-from kvpass.weights.model_tensors import configs_of, named_tensors, sharing_tensors, wrappers_of
+from kvpass.weights.model_tensors import configs_of, named_tensors, replicate, wrappers_of
 
 
 class Text(NamedTuple):
@@ -43,7 +43,7 @@ class Original:
     """A replica by default, as a forward pass may leave state behind."""
 
     def __init__(self, model: PreTrainedModel, copies: bool = True) -> None:
-        self._model = sharing_tensors(model) if copies else model
+        self._model = replicate(model) if copies else model
         self.prepares_own_inputs = prepares_own_inputs(self._model)
         for config in _of_fused_attention(self._model):
             set_attention_implementation(config, "eager")

@@ -17,7 +17,7 @@ from kvpass.system.cgroups import cpu_quota
 _WINDOW = 0.05  # seconds: many of the scheduler's turns
 _FORGOTTEN_AFTER = 2.0  # seconds without a step
 # With more rows, ops are long beside a wait, and a step may outlast whatever wanted the cores.
-_MOST_ROWS_OF_A_SHORT_STEP = 64
+_MAX_ROWS_OF_A_SHORT_STEP = 64
 
 
 def usable_cpus() -> int:
@@ -46,7 +46,7 @@ class _Team(threading.local):
             self.asked = current
         if self.asked > 1 and (now := time.monotonic()) - self._window_start >= _WINDOW:
             self._watch(now)
-        limit = self._contention.limit if rows <= _MOST_ROWS_OF_A_SHORT_STEP else math.inf
+        limit = self._contention.limit if rows <= _MAX_ROWS_OF_A_SHORT_STEP else math.inf
         self.size = int(min(self.asked, self._usable, limit))
         if self.leads_torch and self.size != current:
             native.set_openmp_threads(self.size)

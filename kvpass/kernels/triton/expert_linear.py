@@ -29,7 +29,7 @@ from kvpass.kernels.triton.primitives import (
 )
 
 _SORTED_AT_ONCE = 64
-_MOST_EXPERTS = (1 << 16) - 2  # a grid's second dimension
+_MAX_EXPERTS = (1 << 16) - 2  # a grid's second dimension
 
 
 @triton.jit(do_not_specialize=["total"])
@@ -110,7 +110,7 @@ def _expert_linear(
 
 def expert_linear(ctx: Context, op: ops.ExpertLinear, out: Tensor) -> list[Launch]:
     x, [stack], choices, experts, gated = op.x, op.weights, op.chosen.shape[1], op.experts, op.gated
-    require(0 < choices <= experts <= _MOST_EXPERTS, "there are too many experts, or too many choices")
+    require(0 < choices <= experts <= _MAX_EXPERTS, "there are too many experts, or too many choices")
     require(len(stack) % (experts * (1 + gated)) == 0, "a weight's rows do not divide among its experts")
     outputs, total = len(stack) // experts // (1 + gated), ctx.rows * choices
 

@@ -39,7 +39,7 @@ _KERNELS: dict[type[ops.Op], Callable[..., list[Launch]]] = {
     ops.SealKV: sealing.seal_kv,
     ops.Attend: attention.attend,
 }
-_MOST_SHAPES = 128  # of one range, whose graphs are kept
+_MAX_SHAPES = 128  # of one range, whose graphs are kept
 _FIRST_NUMBERS = 1 << 14
 
 
@@ -107,7 +107,7 @@ class TritonProgram(Program):
 
         replay = known.replays.pop(shape) if shape in known.replays else self._launches(known, shape)
         known.replays[shape] = replay
-        if len(known.replays) > _MOST_SHAPES:
+        if len(known.replays) > _MAX_SHAPES:
             self._finish()
             del known.replays[next(iter(known.replays))]
         return replay

@@ -19,7 +19,7 @@ from kvpass.kernels.triton.primitives import (
     widened,
 )
 
-_SHIFT, _LEAST, _GREATEST = map(tl.constexpr, (form.RANK_SHIFT, form.LEAST_RANK, form.GREATEST_RANK))
+_SHIFT, _LEAST, _GREATEST = map(tl.constexpr, (form.RANK_SHIFT, form.MIN_RANK, form.GREATEST_RANK))
 
 
 @inlined

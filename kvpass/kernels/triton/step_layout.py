@@ -16,7 +16,7 @@ from kvpass.kernels.step import BLOCK_SIZE, Step
 SPAN_BLOCKS = 4
 TILE_FIELDS = 8
 # A program for each span pays only for few queries, and needs room for each span's sums.
-_MOST_SPLIT_ROWS, _MOST_PARTIAL_SUMS = 128, 4096
+_MAX_SPLIT_ROWS, _MAX_PARTIAL_SUMS = 128, 4096
 
 
 class Shape(NamedTuple):
@@ -82,9 +82,9 @@ def lay_out(
     tables: list[int] = []
     if groups:
         spans = 1 << (max(step.positions) // (SPAN_BLOCKS * BLOCK_SIZE)).bit_length()
-        if shape.tokens > _MOST_SPLIT_ROWS or shape.tokens * spans > _MOST_PARTIAL_SUMS:
+        if shape.tokens > _MAX_SPLIT_ROWS or shape.tokens * spans > _MAX_PARTIAL_SUMS:
             spans = 1
-        most_seals = 0
+        max_seals = 0
         for group in range(shape.groups):
             slots, tiles, seals = (
                 _of_group(step, group, group in sealed_groups, spans > 1, tables)
@@ -92,10 +92,10 @@ def lay_out(
                 else ([], [], [])
             )
             sections += (slots, -1), ([field for tile in tiles for field in tile], 0), (seals, -1)
-            most_seals = max(most_seals, len(seals) // 2)
+            max_seals = max(max_seals, len(seals) // 2)
         # Every group has the same tiles, but for their tables.
         longest = max(tile.rows for tile in tiles)
-        shape = Shape(*shape[:2], size(len(tiles)), size(longest), spans, size(most_seals), shape.groups)
+        shape = Shape(*shape[:2], size(len(tiles)), size(longest), spans, size(max_seals), shape.groups)
 
     numbers: list[int] = []
     for (section, filler), length in zip(sections, shape.section_sizes, strict=True):

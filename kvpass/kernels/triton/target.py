@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 # bf16 on tensor cores begins with Ampere.
-_LEAST_CAPABILITY = (8, 0)
+_MIN_CAPABILITY = (8, 0)
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def obstacle(device: torch.device) -> str | None:
         return None
     if device.type == "cpu":
         return "Triton needs a CUDA device, or TRITON_INTERPRET=1 for its interpreter"
-    if torch.cuda.get_device_capability(device) < _LEAST_CAPABILITY:
+    if torch.cuda.get_device_capability(device) < _MIN_CAPABILITY:
         return f"the kernels need compute capability 8.0, which {torch.cuda.get_device_name(device)} lacks"
     return None
 

@@ -10,7 +10,7 @@ from kvpass.runtime.request import Request
 # Of prompts, in a CPU's step, which streams and newcomers wait for. With fewer, memory would bound prefill.
 PROMPT_TOKENS_AMONG_STREAMS = 128
 # Attention makes a token this much further into its text cost about one first token more.
-_DEPTH_PER_COST, _MOST_COST = 2048, 4
+_DEPTH_PER_COST, _MAX_COST = 2048, 4
 
 
 class FairShare(Policy):
@@ -29,7 +29,7 @@ class FairShare(Policy):
         room -= len(decoding)
         if self._has_short_steps:  # that take about as long at any depth
             depth = max(request.computed for request in prompts)
-            room = min(room, PROMPT_TOKENS_AMONG_STREAMS // min(1 + depth // _DEPTH_PER_COST, _MOST_COST))
+            room = min(room, PROMPT_TOKENS_AMONG_STREAMS // min(1 + depth // _DEPTH_PER_COST, _MAX_COST))
         if (lightest := _lightest(prompts)) is not prompts[0]:
             prompts.remove(lightest)
             if count := min(lightest.pending, room - min(prompts[0].pending, room // 2)):

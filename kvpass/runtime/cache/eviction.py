@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 Item = TypeVar("Item", bound=Hashable)
 # A block used n times outlasts n² fillings of the cache with blocks used once, up to this n.
-MOST_USES = 4
+MAX_USES = 4
 
 
 class EvictionOrder(Generic[Item]):
@@ -22,7 +22,7 @@ class EvictionOrder(Generic[Item]):
         self._queues: dict[int, OrderedDict[Item, None]] = {}
 
     def add(self, item: Item, uses: int) -> None:
-        rank = self._ranks[item] = self._clock + min(uses, MOST_USES) ** 2
+        rank = self._ranks[item] = self._clock + min(uses, MAX_USES) ** 2
         self._queues.setdefault(rank, OrderedDict())[item] = None
 
     def remove(self, item: Item) -> None:

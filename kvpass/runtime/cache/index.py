@@ -11,7 +11,7 @@ from kvpass.runtime.cache.eviction import EvictionOrder
 from kvpass.runtime.cache.prefix import Prefix, Tokens, common_tokens
 
 # How many evicted blocks' tokens are remembered, so that a report can say why reuse stopped.
-MOST_GHOSTS = 4096
+MAX_GHOSTS = 4096
 _EXACT, _SEALED, _GHOST = b"e", b"s", b"g"
 
 
@@ -125,7 +125,7 @@ class PrefixIndex:
         if is_evicted and (ghost := entry.parent.address + _GHOST + entry.tokens) not in self._siblings:
             self._siblings[ghost] = None
             self._ghosts.append(ghost)
-        if len(self._ghosts) > MOST_GHOSTS:
+        if len(self._ghosts) > MAX_GHOSTS:
             del self._siblings[self._ghosts.popleft()]
 
     def next_to_evict(self) -> tuple[Entry, int | None]:

@@ -18,7 +18,7 @@ from kvpass.system.forks import cached_property
 class LayerPool:
     """Pairs are of exact and of sealed blocks."""
 
-    def __init__(self, backend: Backend, group: int, layers: Sequence[LayerKV], most_bytes: int) -> None:
+    def __init__(self, backend: Backend, group: int, layers: Sequence[LayerKV], max_bytes: int) -> None:
         self.device, self.group = backend.device, group
         self.tensors: dict[Var, Tensor] = {}
         self._backend = backend
@@ -27,7 +27,7 @@ class LayerPool:
             [layer.sealed_part for layer in layers if layer.sealed_part],
         )
         self.block_bytes = [sum(part.nbytes for part in parts) for parts in self._parts]
-        self.arenas = [Arena(size, 1 + most_bytes // size, self.device) for size in self.block_bytes if size]
+        self.arenas = [Arena(size, 1 + max_bytes // size, self.device) for size in self.block_bytes if size]
         self._bound: dict[int, Tensor] = {}
         for sealed in range(len(self.arenas)):
             self.reserve(sealed, 1)  # the null block

@@ -20,7 +20,7 @@ from kvpass.runtime.cache.tiers.tier import Hit, Tier
 from kvpass.runtime.request import Request
 
 # Of the running requests, only so many of the latest are searched, which keeps a large batch's cost linear.
-MOST_NEIGHBOURS = 64
+MAX_NEIGHBOURS = 64
 
 
 class _Sibling(NamedTuple):
@@ -148,7 +148,7 @@ class Lookup:
             if request.client
             else self._nearest_cached(parent, tokens, False)
         )
-        for other in islice(reversed(self.cache.sequences), MOST_NEIGHBOURS):
+        for other in islice(reversed(self.cache.sequences), MAX_NEIGHBOURS):
             # Most fail on the one token that would beat the best so far.
             at = start + best.common
             if (

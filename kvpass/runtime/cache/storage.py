@@ -33,7 +33,7 @@ def windows_of(layers: Sequence[LayerKV]) -> list[int]:
 
 
 class KVStorage:
-    def __init__(self, backends: Sequence[Backend], most_bytes: int) -> None:
+    def __init__(self, backends: Sequence[Backend], max_bytes: int) -> None:
         self.device = backends[0].device
         self.order = StreamOrder(*dict.fromkeys(backend.device for backend in backends))
         self.windows = windows_of([layer for backend in backends for layer in backend.plan.layers])
@@ -43,7 +43,7 @@ class KVStorage:
             layers, pools = backend.plan.layers, {}
             for window in windows_of(layers):
                 group, own = self.windows.index(window), [kv for kv in layers if kv.window == window]
-                pools[window] = LayerPool(backend, group, own, most_bytes)
+                pools[window] = LayerPool(backend, group, own, max_bytes)
                 self._groups[group].append(pools[window])
             self._layers += [(layer, pools[layer.window]) for layer in layers]
         self._pools = [pool for pools in self._groups for pool in pools]

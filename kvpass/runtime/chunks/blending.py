@@ -12,7 +12,7 @@ import torch
 
 from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
 from kvpass.runtime.cache.budget import Shortage
-from kvpass.runtime.cache.lookup import MOST_NEIGHBOURS, Lookup
+from kvpass.runtime.cache.lookup import MAX_NEIGHBOURS, Lookup
 from kvpass.runtime.cache.prefix_cache import Approximate, PrefixCache, SequenceState
 from kvpass.runtime.cache.reuse import Reuse
 from kvpass.runtime.cache.storage import BlockTable
@@ -23,9 +23,9 @@ from kvpass.runtime.request import Request
 from kvpass.runtime.rotation import rotations_of
 
 # Finding what to repair costs about as much as computing this many tokens exactly.
-LEAST_BORROWED = 128
+MIN_BORROWED = 128
 # So many of the prompt's own last tokens, at least, are computed again once the rest is repaired.
-_LEAST_REDONE = 64
+_MIN_REDONE = 64
 
 
 class ChunkLookup(Lookup):
@@ -51,7 +51,7 @@ class ChunkLookup(Lookup):
         if request.reuse or not request.allows_chunks:
             return super()._find(request)
         # No look-up finds approximate KV, so rows with one prompt take it from each other.
-        for other, state in islice(reversed(self.cache.sequences.items()), MOST_NEIGHBOURS):
+        for other, state in islice(reversed(self.cache.sequences.items()), MAX_NEIGHBOURS):
             is_same = (other.tokens, other.salt, other.pending) == (request.tokens, request.salt, 1)
             if state.approximate and other.reuse and is_same and self.cache.fork(other, request):
                 return dataclasses.replace(other.reuse, disk_tokens=0)
@@ -72,7 +72,7 @@ class ChunkLookup(Lookup):
         cache, end, counts = self.cache, len(request.tokens) - 1, (0, 0)
         matches = self._sources.matches(request.salt, request.tokens[:end], request.computed)
         runs = [match.positions for match in matches]
-        if sum(map(len, runs)) < LEAST_BORROWED:
+        if sum(map(len, runs)) < MIN_BORROWED:
             return counts
         with ExitStack() as held:
             for match in matches:
@@ -131,7 +131,7 @@ class ChunkLookup(Lookup):
         interest = functools.cache(functools.partial(self._interest, request, own))
         chosen = repair.choose(runs, self._share, interest)
         if interest.cache_info().currsize:
-            own = own[own > runs[0].start][-max(_LEAST_REDONE, len(chosen)) :]
+            own = own[own > runs[0].start][-max(_MIN_REDONE, len(chosen)) :]
         computed = self._compute(request, np.union1d(chosen, own), end)
         return int(is_borrowed[computed].sum())
 

@@ -11,14 +11,14 @@ from kvpass.runtime.cache.index import Entry, PrefixIndex
 from kvpass.runtime.cache.prefix import Salt, count_tokens
 
 # A shorter match saves little once its seam is repaired.
-LEAST_MATCH = 32
+MIN_MATCH = 32
 # A text's first tokens become its attention sink. They are thrown away, so that no chunk brings one along.
 SINK_TOKENS = 4
 # A place is an anchor by the hash of the tokens that follow it, so the same text has them at any offset.
 _HASHED_TOKENS, _ONE_ANCHOR_IN = 8, 4
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
-_MOST_SOURCES = 4  # of one anchor
-_LEAST_PRUNED = 1 << 16  # tokens
+_MAX_SOURCES = 4  # of one anchor
+_MIN_PRUNED = 1 << 16  # tokens
 _NOT_LENT = -1
 
 
@@ -52,7 +52,7 @@ class Sources:
     def __init__(self, index: PrefixIndex) -> None:
         self._index = index
         self._anchors: dict[tuple[Salt, int], list[_Place]] = {}
-        self._added_tokens, self._prune_at = 0, _LEAST_PRUNED
+        self._added_tokens, self._prune_at = 0, _MIN_PRUNED
 
     def add(
         self, salt: Salt, entries: Sequence[Entry], text: Sequence[int], borrowed: Sequence[range]
@@ -68,7 +68,7 @@ class Sources:
             ]
             # Pinned ones stay longest.
             older.sort(key=lambda place: not place.entry.holders)
-            self._anchors[salt, key] = [new, *older[: _MOST_SOURCES - 1]]
+            self._anchors[salt, key] = [new, *older[: _MAX_SOURCES - 1]]
         self._added_tokens += len(tokens)
         if self._added_tokens > self._prune_at:
             self._prune()
@@ -87,7 +87,7 @@ class Sources:
             # A short match on text that several documents share gives way to the document's own.
             earlier = [match for match in found if match.positions.start < best.positions.start]
             first = max([best.positions.start, *(match.positions.stop for match in earlier[-1:])])
-            if best.positions.stop - first >= LEAST_MATCH:
+            if best.positions.stop - first >= MIN_MATCH:
                 found = [*earlier, best._replace(positions=range(first, best.positions.stop))]
         return found
 
@@ -112,7 +112,7 @@ class Sources:
 
     def _prune(self) -> None:
         self._anchors = {key: live for key, places in self._anchors.items() if (live := self._live(places))}
-        self._added_tokens, self._prune_at = 0, max(_LEAST_PRUNED, _ONE_ANCHOR_IN * len(self._anchors))
+        self._added_tokens, self._prune_at = 0, max(_MIN_PRUNED, _ONE_ANCHOR_IN * len(self._anchors))
 
 
 def _anchors_of(tokens: np.ndarray) -> list[tuple[int, int]]:
@@ -130,7 +130,7 @@ def _common(first: np.ndarray, second: np.ndarray) -> int:
     """How many tokens the two begin with alike, in time proportional to that."""
     start, length = 0, min(len(first), len(second))
     while start < length:
-        end = min(length, 2 * start + LEAST_MATCH)
+        end = min(length, 2 * start + MIN_MATCH)
         if len(differing := np.flatnonzero(first[start:end] != second[start:end])):
             return start + int(differing[0])
         start = end

@@ -17,7 +17,7 @@ def partition(texts: Sequence[str], ranks: int) -> list[list[int]]:
     """Each rank's indices, in an order in which texts that begin alike follow one another."""
     order = sorted(range(len(texts)), key=texts.__getitem__)
     tree = _PrefixTree([texts[index] for index in order])
-    groups = tree.groups(most_cost=tree.cost([range(len(texts))]) / ranks) if texts else []
+    groups = tree.groups(max_cost=tree.cost([range(len(texts))]) / ranks) if texts else []
     shares = tree.assign(groups, ranks)
     for _ in range(ranks):
         slowest = max(shares, key=tree.cost)
@@ -49,12 +49,12 @@ class _PrefixTree:
         total = sum(self._sums[g.stop] - self._sums[g.start] + self._common[g.start] for g in groups if g)
         return int(total - sum(self._shared(range(a.stop - 1, b.start + 1)) for a, b in pairwise(groups)))
 
-    def groups(self, most_cost: float) -> list[range]:
+    def groups(self, max_cost: float) -> list[range]:
         found, waiting = [], [range(len(self._common))]
         while waiting:
             group = waiting.pop()
             is_close = len(group) > 1 and self._shared(group) >= self._of_all + _WORTH_SHARING
-            if len(group) == 1 or (is_close and self.cost([group]) <= most_cost):
+            if len(group) == 1 or (is_close and self.cost([group]) <= max_cost):
                 found.append(group)
             else:
                 waiting += self.halves(group)

@@ -15,7 +15,7 @@ from kvpass.runtime.bound_plan import BoundPlan
 # A column of their result comes from one column of each input.
 _BY_COLUMN = (ops.Activate, ops.Arithmetic, ops.SelectRows, ops.Narrow, ops.Gather)
 # Each run of a matrix's rows is a matrix to the kernels. Past this many, one that covers them is cheaper.
-_MOST_RUNS = 8
+_MAX_RUNS = 8
 _ELEMENTWISE_OPERANDS = {"x", "y", "residual"}
 
 
@@ -104,7 +104,7 @@ class Demand:
             # The two matrices of a gated one have to be one run each.
             for part in [mask] if op.gated else np.split(mask, np.cumsum(rows)[:-1], 1):
                 for own in part:
-                    if len(runs := runs_in(own)) > (1 if op.gated else _MOST_RUNS):
+                    if len(runs := runs_in(own)) > (1 if op.gated else _MAX_RUNS):
                         own[runs[0].start : runs[-1].stop] = True
         return mask
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from kvpass.runtime.cache.prefix import Salt
-from kvpass.runtime.speculation.drafter import MOST_SCOPES, Candidate, Source
+from kvpass.runtime.speculation.drafter import MAX_SCOPES, Candidate, Source
 
 _RATE_OF_SOURCES, _RATE_OF_CONFIDENCE = 0.08, 0.15
 _LEAST, _MOST = 0.01, 100.0
@@ -36,7 +36,7 @@ class Acceptance:
     ) -> float:
         """Returns the request's new confidence."""
         weights = self._by_scope[scope] = self._by_scope.pop(scope, {})
-        if len(self._by_scope) > MOST_SCOPES:
+        if len(self._by_scope) > MAX_SCOPES:
             del self._by_scope[next(iter(self._by_scope))]
         odds = [weights.get(source, source.first_weight) * strength for _, source, strength in candidates]
         total = 1 / confidence + sum(odds)

@@ -9,7 +9,7 @@ from kvpass.runtime.request import Request
 from kvpass.runtime.speculation.top_tokens import TopTokens
 
 Path = tuple[int, ...]  # draft tokens that would follow a request's own
-MOST_SCOPES = 64  # of which a table by scope keeps the latest
+MAX_SCOPES = 64  # of which a table by scope keeps the latest
 
 
 class Source(NamedTuple):

@@ -13,7 +13,7 @@ _RUNNER_UP = Source("a runner-up for the last token", 0.2)
 _AFTER_A_GUESS = Source("the successor of a wrong guess", 0.3)
 _AFTER_A_RUNNER_UP = Source("the successor of a wrong guess that was a runner-up", 0.5)
 _UNSAID = Source("a runner-up of late", 0.1)
-_FADING, _MOST_UNSAID, _OFFERED = 0.9, 32, 4
+_FADING, _MAX_UNSAID, _OFFERED = 0.9, 32, 4
 
 
 @dataclass
@@ -42,7 +42,7 @@ class NearMisses(Drafter):
             path = step.verified.path
             fading = _FADING ** len(path)
             step.unsaid = Counter(
-                {t: probability * fading for t, probability in step.unsaid.most_common(_MOST_UNSAID)}
+                {t: probability * fading for t, probability in step.unsaid.most_common(_MAX_UNSAID)}
             )
             for node in path:
                 step.unsaid.update(dict(list(step.expected[node].items())[1:]))

@@ -21,9 +21,9 @@ from kvpass.runtime.speculation.suffix_index import SuffixIndex
 from kvpass.runtime.speculation.top_tokens import top_tokens
 from kvpass.system import forks
 
-MOST_NODES = BLOCK_SIZE  # a tree branches only within a block
+MAX_NODES = BLOCK_SIZE  # a tree branches only within a block
 # More rows hardly ever all guess right, and their step is bound by arithmetic anyway.
-MOST_ROWS = 8
+MAX_ROWS = 8
 # Planning costs time too. After _PATIENCE steps that saved none, only one in _REST is planned.
 _PATIENCE, _REST = 12, 6
 _TOP_TOKENS = 10  # of the likeliest tokens after each node
@@ -67,12 +67,12 @@ class Speculator:
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
         before, self._free_tokens = self._free_tokens, sum(len(r.tokens) - r.steps for r in requests)
         self._drafts, self._fruitless_steps = [], 1 + self._fruitless_steps * (before == self._free_tokens)
-        if len(requests) > MOST_ROWS or (self._fruitless_steps > _PATIENCE and self._fruitless_steps % _REST):
+        if len(requests) > MAX_ROWS or (self._fruitless_steps > _PATIENCE and self._fruitless_steps % _REST):
             return []
         self._started, history = time.perf_counter(), self._history
         with history.lock:
             if (rows := len(requests)) not in history.costs:
-                history.costs[rows] = StepCosts(MOST_NODES // rows)
+                history.costs[rows] = StepCosts(MAX_NODES // rows)
             trees, self._nodes = [self._new_tree(request) for request in requests], 1
             if history.costs[rows].steps >= PLAIN_STEPS:
                 self._nodes = self._controller.plan(trees, history.costs[rows])

@@ -4,12 +4,12 @@ import math
 
 PLAIN_STEPS = 2
 # What a node is taken to cost, of a plain step, until more is known. Low, so that it gets tried.
-_LEAST_SLOPE = 0.03
+_MIN_SLOPE = 0.03
 # If so many nodes have cost less than that, the step waits for something else, and more are likely free too.
-_NODES_OF_LEAST_SLOPE = 4
+_NODES_OF_MIN_SLOPE = 4
 # A size's own timings fade by this with each step, so that one that was unlucky is tried again.
 _FADING = 0.997
-_WEIGHT_OF_GUESS, _MOST_WEIGHT = 0.3, 12.0
+_WEIGHT_OF_GUESS, _MAX_WEIGHT = 0.3, 12.0
 
 
 class StepCosts:
@@ -18,11 +18,11 @@ class StepCosts:
     The base swings with other load and the context's length, so it follows quickly and the factors slowly.
     """
 
-    def __init__(self, most_nodes: int) -> None:
+    def __init__(self, max_nodes: int) -> None:
         self.base_seconds = 0.0  # for a factor of 1
         self.steps = 0
-        self._factors = [1.0] * (most_nodes + 1)
-        self._weights = [0.0] * (most_nodes + 1)  # how many timings stand behind each factor
+        self._factors = [1.0] * (max_nodes + 1)
+        self._weights = [0.0] * (max_nodes + 1)  # how many timings stand behind each factor
         self._largest = 0
 
     def factors(self) -> list[float]:
@@ -30,7 +30,7 @@ class StepCosts:
         factors = [0.0, self._factors[1]]
         for nodes in range(2, min(2 * self._largest + 2, len(self._factors))):
             slope = (factors[-1] - factors[1]) / (nodes - 1)
-            least = _LEAST_SLOPE * min(1, _NODES_OF_LEAST_SLOPE / nodes)
+            least = _MIN_SLOPE * min(1, _NODES_OF_MIN_SLOPE / nodes)
             guess, weight = factors[-1] + max(least, slope), self._weights[nodes]
             factors.append(
                 (weight * self._factors[nodes] + _WEIGHT_OF_GUESS * guess) / (weight + _WEIGHT_OF_GUESS)
@@ -54,5 +54,5 @@ class StepCosts:
             error = max(-2 * limit, min(math.log(seconds / (self.base_seconds * factor)), limit))
             self._factors[nodes] = factor * math.exp(error / (weight + 1))
             self.base_seconds *= math.exp(0.3 * error * weight / (weight + 1))
-        self._weights[nodes] = min(weight + 1, _MOST_WEIGHT)
+        self._weights[nodes] = min(weight + 1, _MAX_WEIGHT)
         self._largest = max(self._largest, nodes)

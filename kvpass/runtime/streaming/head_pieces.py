@@ -12,11 +12,11 @@ from kvpass.runtime.bound_plan import BoundPlan
 from kvpass.weights.packed_tensor import file_matrix_of
 
 
-def split_head(bound: BoundPlan, most_bytes: int, least_rows: int) -> None:
-    """Each piece gets a segment of its own. `least_rows` goes before `most_bytes`."""
+def split_head(bound: BoundPlan, max_bytes: int, min_rows: int) -> None:
+    """Each piece gets a segment of its own. `min_rows` goes before `max_bytes`."""
     segments: list[list[Instruction]] = [[]]
     for instruction in bound.segments.pop():
-        pieces = _pieces(bound, instruction, most_bytes, least_rows)
+        pieces = _pieces(bound, instruction, max_bytes, min_rows)
         if len(pieces) < 2:
             segments[-1].append(instruction)
             continue
@@ -25,7 +25,7 @@ def split_head(bound: BoundPlan, most_bytes: int, least_rows: int) -> None:
     bound.segments += segments
 
 
-def _pieces(bound: BoundPlan, product: Instruction, most_bytes: int, least_rows: int) -> list[Instruction]:
+def _pieces(bound: BoundPlan, product: Instruction, max_bytes: int, min_rows: int) -> list[Instruction]:
     if not isinstance(op := product.op, Linear) or len(op.weights) > 1 or op.residual is not None:
         return []
     head, bias = bound.constants[op.weights[0]], op.bias
@@ -33,8 +33,8 @@ def _pieces(bound: BoundPlan, product: Instruction, most_bytes: int, least_rows:
         return []
     panels = -(-len(head) // PANEL)
     prefix = 2 * matrix.narrowed(0, PANEL).nbytes - matrix.narrowed(0, 2 * PANEL).nbytes
-    each = max(1, (most_bytes - prefix) // (matrix.narrowed(0, PANEL).nbytes - prefix))
-    count = max(1, min(-(-panels // each), len(head) // PANEL // -(-least_rows // PANEL)))
+    each = max(1, (max_bytes - prefix) // (matrix.narrowed(0, PANEL).nbytes - prefix))
+    count = max(1, min(-(-panels // each), len(head) // PANEL // -(-min_rows // PANEL)))
     starts = [len(head) // PANEL * index // count * PANEL for index in range(count)]
     pieces = []
     for start, end in zip(starts, [*starts[1:], len(head)], strict=True):

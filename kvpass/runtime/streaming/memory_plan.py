@@ -8,8 +8,8 @@ from kvpass.errors import KVPassError
 from kvpass.runtime.policy import STEP_TOKENS
 from kvpass.system.sizes import format_size
 
-LEAST_BUFFERS = 2
-_MOST_STEP_TOKENS = 8192
+MIN_BUFFERS = 2
+_MAX_STEP_TOKENS = 8192
 # Longer steps take memory from resident weights, which every decoding step then has to read.
 _SHARE_FOR_LONG_STEPS = 1 / 8
 _GOLDEN = (math.sqrt(5) - 1) / 2
@@ -26,17 +26,15 @@ def plan_memory(
 ) -> MemoryPlan:
     """`fixed` bytes cannot be streamed. `activations` gives the bytes of a step of so many tokens."""
     buffer = max(stages)
-    spare = budget - fixed - LEAST_BUFFERS * buffer
+    spare = budget - fixed - MIN_BUFFERS * buffer
     tokens = STEP_TOKENS
-    while tokens < _MOST_STEP_TOKENS and activations(2 * tokens) <= min(
-        spare, _SHARE_FOR_LONG_STEPS * budget
-    ):
+    while tokens < _MAX_STEP_TOKENS and activations(2 * tokens) <= min(spare, _SHARE_FOR_LONG_STEPS * budget):
         tokens *= 2
     # In a small model they outweigh the weights, and must not push all of those out.
     spare -= min(activations(tokens), budget // 4)
     # A third buffer keeps the disk busy while resident stages compute, and so pays only if there are some.
-    buffers = LEAST_BUFFERS + (spare >= 3 * buffer)
-    spare -= (buffers - LEAST_BUFFERS) * buffer
+    buffers = MIN_BUFFERS + (spare >= 3 * buffer)
+    spare -= (buffers - MIN_BUFFERS) * buffer
     resident = set()
     # In this order, any number of them lie evenly among the streamed ones.
     for stage in sorted(range(len(stages)), key=lambda stage: (stage + 1) * _GOLDEN % 1):

@@ -21,7 +21,7 @@ from kvpass.runtime.policy import STEP_TOKENS
 from kvpass.runtime.streaming.device_ring import DeviceRing
 from kvpass.runtime.streaming.head_pieces import split_head
 from kvpass.runtime.streaming.lookups import FileLookup
-from kvpass.runtime.streaming.memory_plan import LEAST_BUFFERS, MemoryPlan, plan_memory, too_small
+from kvpass.runtime.streaming.memory_plan import MIN_BUFFERS, MemoryPlan, plan_memory, too_small
 from kvpass.runtime.streaming.ring import Ring
 from kvpass.runtime.streaming.stage import Stage
 from kvpass.weights.file_matrix import FileMatrix
@@ -54,15 +54,15 @@ def stream(bound: BoundPlan, budget: int | None, backend: str, device: torch.dev
     if largest := max((_stage(bound, segment, device).nbytes for segment in bound.segments[:-1]), default=0):
         # Triton sums a matrix of few rows in another order.
         is_long = backend == "triton" and max(i.width for i in bound.segments[-1]) > FEW_ROWS
-        split_head(bound, largest, least_rows=FEW_ROWS + 1 if is_long else 1)
+        split_head(bound, largest, min_rows=FEW_ROWS + 1 if is_long else 1)
     stages = {index: _stage(bound, segment, device) for index, segment in enumerate(bound.segments)}
     stages = {index: stage for index, stage in stages.items() if stage.size}
     if not stages:
         return Streamed()
     sizes = [stage.size for stage in stages.values()]
     if budget == ONLY_THE_RING:
-        memory = MemoryPlan(set(), LEAST_BUFFERS, STEP_TOKENS)
-    elif budget < (least := fixed + LEAST_BUFFERS * max(sizes)):
+        memory = MemoryPlan(set(), MIN_BUFFERS, STEP_TOKENS)
+    elif budget < (least := fixed + MIN_BUFFERS * max(sizes)):
         raise too_small(budget, min(least, whole))
     else:
         memory = plan_memory(budget, fixed, sizes, functools.partial(_activation_bytes, bound))

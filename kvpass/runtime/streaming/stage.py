@@ -10,7 +10,7 @@ from kvpass.weights.file_matrix import FileMatrix
 from kvpass.weights.weight_file import PAGE, WeightFile
 
 # Below this, rounding a read to whole pages would waste too much of the buffer.
-_LEAST_BY_PAGES = 256 << 10
+_MIN_BY_PAGES = 256 << 10
 _LONGEST_READ = 4 << 20
 _ALIGNMENT = 256
 
@@ -31,7 +31,7 @@ class Stage:
         for matrix in dict.fromkeys(matrices):
             start, size = matrix.extents[-1]
             # Older files do not align their tensors, and the kernels need that.
-            if by_pages and size >= _LEAST_BY_PAGES and not start % 4:
+            if by_pages and size >= _MIN_BY_PAGES and not start % 4:
                 self._add_by_pages(matrix)
             else:
                 self.places[matrix] = self.size = round_up(self.size, _ALIGNMENT)

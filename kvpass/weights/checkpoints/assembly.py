@@ -14,8 +14,8 @@ from kvpass.weights.checkpoints.checkpoint import Checkpoint, Quantised, wrap_er
 from kvpass.weights.checkpoints.mapped_file import DOWNLOAD_AGAIN
 from kvpass.weights.file_matrix import FileMatrix
 from kvpass.weights.file_stamp import hides_writes
-from kvpass.weights.filing import in_files
 from kvpass.weights.matrices import matrices_of
+from kvpass.weights.on_disk import in_files
 from kvpass.weights.origin import Origin
 from kvpass.weights.packed_store import packed_matrices
 from kvpass.weights.packed_tensor import PackedTensor

@@ -202,7 +202,7 @@ def test_entropy_coding_loses_nothing_and_keeps_to_its_bound(rows, largest, seed
     codes = (chance.standard_t(3, (rows, 64)) * spreads).round().clip(-(2**24), 2**24).astype(np.float32)
     payload = entropy.encode(codes)
     assert np.array_equal(entropy.decode(payload, rows, 64), codes)
-    assert len(payload) <= entropy.most_bytes(codes.size)
+    assert len(payload) <= entropy.max_bytes(codes.size)
 
 
 def test_entropy_coding_comes_close_to_the_entropy():

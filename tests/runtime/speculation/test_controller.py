@@ -13,7 +13,7 @@ from kvpass.runtime.speculation.acceptance import Acceptance
 from kvpass.runtime.speculation.controller import Controller
 from kvpass.runtime.speculation.draft_tree import DraftTree
 from kvpass.runtime.speculation.drafter import Candidate, Drafter, Source
-from kvpass.runtime.speculation.speculator import MOST_NODES
+from kvpass.runtime.speculation.speculator import MAX_NODES
 from kvpass.runtime.speculation.step_costs import PLAIN_STEPS, StepCosts
 
 import tiny
@@ -29,7 +29,7 @@ class Steady(Drafter):
 
 def settled_size(probability, cost, rows=1, deepest=99):
     """The usual size of a tree, once its steps have been timed on a machine whose base_seconds swings."""
-    costs, noise, sizes = StepCosts(MOST_NODES), random.Random(0), []
+    costs, noise, sizes = StepCosts(MAX_NODES), random.Random(0), []
     controller = Controller([Steady(probability)], Acceptance())
     for step in range(200):
         trees = [DraftTree(Request([0]), 1, deepest, vocabulary=2) for _ in range(rows)]

@@ -18,7 +18,7 @@ from kvpass.runtime.streaming import device_ring
 from kvpass.runtime.streaming.memory_plan import plan_memory
 from kvpass.runtime.streaming.ring import Ring
 from kvpass.runtime.streaming.stage import Stage
-from kvpass.weights.filing import in_files
+from kvpass.weights.on_disk import in_files
 from kvpass.weights.origin import Origin
 
 CPU = torch.device("cpu")

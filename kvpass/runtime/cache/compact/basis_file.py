@@ -10,7 +10,7 @@ from kvpass.system import home
 
 # Of the file, of the payloads that are coded with it, and of the way that it is fitted.
 FORMAT_VERSION = 1
-MOST_BYTES = 8 << 30
+MAX_BYTES = 8 << 30
 
 _log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def load(fingerprint: bytes, channels: int) -> Basis | None:
 def store(fingerprint: bytes, basis: Basis) -> None:
     try:
         contents = safetensors.torch.save(basis.tensors, _metadata(fingerprint, basis))
-        home.store(_path(fingerprint), [contents], most_bytes=max(MOST_BYTES, len(contents)))
+        home.store(_path(fingerprint), [contents], max_bytes=max(MAX_BYTES, len(contents)))
     except OSError as error:
         _log.warning("kvpass could not store its basis, so the next process will fit one again: %s", error)
 

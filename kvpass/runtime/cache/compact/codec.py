@@ -26,7 +26,7 @@ class Codec:
         self._storage = storage
         self._channels = channels
         self._sink_bytes = SINK_TOKENS * channels.count * torch.bfloat16.itemsize
-        self.most_bytes = self._sink_bytes + entropy.most_bytes(len(basis.order) * BLOCK_SIZE)
+        self.max_bytes = self._sink_bytes + entropy.max_bytes(len(basis.order) * BLOCK_SIZE)
 
     @torch.inference_mode()
     def encode(self, entry: Entry) -> bytes | None:

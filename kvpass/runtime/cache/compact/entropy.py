@@ -19,7 +19,7 @@ class Damaged(Exception):
     pass
 
 
-def most_bytes(codes: int) -> int:
+def max_bytes(codes: int) -> int:
     """Of any payload."""
     return 1024 + 6 * codes
 
@@ -46,7 +46,7 @@ def decode(payload: bytes, rows: int, columns: int) -> np.ndarray:
     """As fp32."""
     try:
         counts = _HEADER.unpack_from(payload)
-        data = zlib.decompressobj(wbits=-15).decompress(payload[_HEADER.size :], most_bytes(rows * columns))
+        data = zlib.decompressobj(wbits=-15).decompress(payload[_HEADER.size :], max_bytes(rows * columns))
     except (struct.error, zlib.error) as error:
         raise Damaged from error
     sizes = [count * columns * bits // 8 for (bits, _), count in zip(_BANDS, counts, strict=True)]

@@ -16,8 +16,8 @@ RATIO = 13.0  # against 16 bits, on texts of the sample that the components were
 LARGEST_GROUP = 2048
 _HELD_OUT_TEXTS = 2
 # A component that varies less than this, in steps, would nearly always round to 0, and is left out.
-_LEAST_SPREAD = 0.3
-_LEAST_HARM = 1e-12  # of the greatest
+_MIN_SPREAD = 0.3
+_MIN_HARM = 1e-12  # of the greatest
 _BISECTIONS = 10
 
 
@@ -33,7 +33,7 @@ class Fit:
     def __init__(
         self, sample: Sample, transform: Callable[[Tensor], tuple[Tensor, Tensor]] = principal_components
     ) -> None:
-        self._scales = sample.harm.clamp(min=_LEAST_HARM * (float(sample.harm.max()) or 1)).sqrt()
+        self._scales = sample.harm.clamp(min=_MIN_HARM * (float(sample.harm.max()) or 1)).sqrt()
         count = len(self._scales)
         size = min(max(LARGEST_GROUP, sample.layer_channels), 2 * LARGEST_GROUP)
         means, spreads, held_out, self._components = [], [], [], []
@@ -51,7 +51,7 @@ class Fit:
 
     def basis(self, ratio: float = RATIO) -> Basis:
         step = self._step_for(ratio)
-        kept = self._spreads > _LEAST_SPREAD * step
+        kept = self._spreads > _MIN_SPREAD * step
         groups = kept.split([len(components) for components in self._components])
         components = [every[:, own].contiguous() for every, own in zip(self._components, groups, strict=True)]
         order = self._spreads[kept].argsort(descending=True, stable=True)
@@ -62,7 +62,7 @@ class Fit:
         fine, allowed = coarse / 1e6, 2 * self._held_out.numel() / ratio
         for _ in range(_BISECTIONS):
             step = math.sqrt(fine * coarse)
-            codes = (self._held_out[: int((self._spreads > _LEAST_SPREAD * step).sum())] / step).round_()
+            codes = (self._held_out[: int((self._spreads > _MIN_SPREAD * step).sum())] / step).round_()
             fits = len(entropy.encode(codes.numpy())) <= allowed
             fine, coarse = (fine, step) if fits else (step, coarse)
         return coarse

@@ -16,11 +16,11 @@ class SlidingWindow(FullAttention):
     def first_block(self, request: Request, position: int) -> int:
         return 0 if request.keeps_all_kv else max(0, position // BLOCK_SIZE - self._behind)
 
-    def _most_held(self, request: Request, length: int) -> int:
+    def _max_held(self, request: Request, length: int) -> int:
         return length if request.keeps_all_kv else min(length, (self._behind + 1) * BLOCK_SIZE)
 
     def _missing(self, request: Request, end: int, reserved: int) -> list[tuple[bool, int]]:
-        return super()._missing(request, end, self._most_held(request, reserved))
+        return super()._missing(request, end, self._max_held(request, reserved))
 
     def _set_idle(self, entry: Entry, is_idle: bool) -> None:
         """Its block may be evicted alone, even while a longer text holds the entry."""
@@ -31,4 +31,4 @@ class SlidingWindow(FullAttention):
             self._index.idle.remove((entry, self._number))
 
     def footprint(self, request: Request, length: int) -> int:
-        return super().footprint(request, self._most_held(request, length))
+        return super().footprint(request, self._max_held(request, length))

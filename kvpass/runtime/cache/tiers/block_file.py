@@ -45,9 +45,9 @@ def read(path: Path, parent: Prefix, tokens: Tokens, payload_bytes: int) -> np.n
     return payload
 
 
-def peek_size(path: Path, tokens: Tokens, most_bytes: int) -> int:
+def peek_size(path: Path, tokens: Tokens, max_bytes: int) -> int:
     """Of the payload, by the file's own size. Only `read` checks that."""
-    return min(max(0, path.stat().st_size - size_of(tokens, 0)), most_bytes)
+    return min(max(0, path.stat().st_size - size_of(tokens, 0)), max_bytes)
 
 
 def peek_tokens(path: Path) -> Tokens:

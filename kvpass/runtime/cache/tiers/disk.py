@@ -81,7 +81,7 @@ class DiskTier(Tier):
         path = self._path(key.parent, key.tokens, sealed=False)
         with self._forgiving(path):
             if self._is_ours and self._codec:
-                size = block_file.peek_size(path, key.tokens, self._codec.most_bytes)
+                size = block_file.peek_size(path, key.tokens, self._codec.max_bytes)
                 return block_file.read(path, key.parent, key.tokens, size).tobytes()
         return None
 

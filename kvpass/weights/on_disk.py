@@ -33,28 +33,28 @@ class Layout(NamedTuple):
         return self.form.nbytes(self.first_row + rows, columns)
 
 
-def file_weights(model: PreTrainedModel, origin: Origin) -> dict[str, nn.Parameter]:
+def move_weights_to_disk(model: PreTrainedModel, origin: Origin) -> dict[str, nn.Parameter]:
     """Returns the parameters that those in files replace."""
     matrices = {name: m for name, m in matrices_of(model).items() if file_matrix_of(m.weight) is None}
-    filed = in_files({name: in_memory(matrix.rows) for name, matrix in matrices.items()}, origin)
-    return swap_parameters(model, {name: matrices[name].holding(matrix) for name, matrix in filed.items()})
+    on_disk = in_files({name: in_memory(matrix.rows) for name, matrix in matrices.items()}, origin)
+    return swap_parameters(model, {name: matrices[name].holding(matrix) for name, matrix in on_disk.items()})
 
 
-def file_rounded_weights(model: nn.Module) -> None:
+def rewrite_cast_weights(model: nn.Module) -> None:
     """Gives the matrices that `model.to` has rounded a file with those values, as kernels read its bytes."""
     cast = [(p, m) for p in model.parameters() if (m := file_matrix_of(p)) is not None and m.casts]
     layouts = [Layout(matrix.casts[-1], matrix.shape) for _, matrix in cast]
-    filed = in_scratch_file(layouts, (matrix.load() for _, matrix in cast))
-    for (parameter, _), matrix in zip(cast, filed, strict=True):
+    on_disk = in_scratch_file(layouts, (matrix.load() for _, matrix in cast))
+    for (parameter, _), matrix in zip(cast, on_disk, strict=True):
         parameter.stored = matrix  # type: ignore[attr-defined]
 
 
-def load_filed_weights(model: PreTrainedModel, budget: int | None) -> bool:
-    """Undoes `file_weights`, unless they would pass the budget. Returns whether none is left in a file."""
-    filed = {name: m for name, m in matrices_of(model).items() if file_matrix_of(m.weight) is not None}
-    if budget is not None and sum(contents_of(m.weight).nbytes for m in filed.values()) > budget:
+def load_weights_from_disk(model: PreTrainedModel, budget: int | None) -> bool:
+    """Undoes `move_weights_to_disk`, unless they would pass the budget. Returns whether it did."""
+    on_disk = {name: m for name, m in matrices_of(model).items() if file_matrix_of(m.weight) is not None}
+    if budget is not None and sum(contents_of(m.weight).nbytes for m in on_disk.values()) > budget:
         return False
-    for name, matrix in filed.items():
+    for name, matrix in on_disk.items():
         is_packed = format_of(matrix.weight) is not None
         loaded = (
             matrix.holding(in_memory(matrix.rows)) if is_packed else nn.Parameter(unpacked(matrix.weight))
@@ -88,8 +88,8 @@ def in_files(
         if isinstance(matrix, Tensor) and dtype in (None, matrix.dtype) and (place := origin.find(matrix))
     }
     rest = {name: matrix for name, matrix in matrices.items() if name not in found}
-    filed = in_scratch_file(list(map(layout_of, rest.values())), rest.values(), origin.release)
-    return found | dict(zip(rest, filed, strict=True))
+    on_disk = in_scratch_file(list(map(layout_of, rest.values())), rest.values(), origin.release)
+    return found | dict(zip(rest, on_disk, strict=True))
 
 
 def in_scratch_file(
