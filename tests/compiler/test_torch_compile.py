@@ -248,7 +248,7 @@ def test_the_triton_kernels_serve_a_compiled_forward(monkeypatch, cache):
 
     ops, add = Counter(), TritonProgram.add
     monkeypatch.setattr(
-        TritonProgram, "add", lambda self, op, *rest: ops.update([op]) or add(self, op, *rest)
+        TritonProgram, "add", lambda self, op, *rest: ops.update([op.name]) or add(self, op, *rest)
     )
     baseline = tiny.model(num_hidden_layers=1, device=tiny.TRITON_DEVICE)
     model, inputs = copy.deepcopy(baseline), tiny.prompts(9, 4)

@@ -10,6 +10,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 import kvpass
+from kvpass.kernels import ops
 from kvpass.kernels.cpu import program
 
 import tiny
@@ -245,8 +246,8 @@ def test_the_users_own_attention_function_is_not_replaced():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_self_check_catches_a_miscompiled_model(monkeypatch, dtype):
-    attend = program._BUILDERS["attend"]
-    monkeypatch.setitem(program._BUILDERS, "attend", lambda **arguments: attend(**arguments | {"cos": None}))
+    attend = program._KERNELS[ops.Attend]
+    monkeypatch.setitem(program._KERNELS, ops.Attend, lambda op, out: attend(ops.changed(op, cos=None), out))
     baseline = tiny.model(dtype=dtype)
     model = copy.deepcopy(baseline)
     with warns_once(model, "self-check"):
