@@ -117,7 +117,16 @@ def test_the_report_prints_and_is_json_ready():
     data = json.loads(json.dumps(report.to_dict()))
     assert data["last"].pop("ttft_s") > 0 and data["last"].pop("tokens_per_s") > 0
     assert data["last"].pop("tokens_per_step") == 1
-    assert data["last"].pop("reuse") == [{"tokens": 0, "disk_tokens": 0, "stop": "new", "stop_token": 0}]
+    counts = (
+        "tokens",
+        "disk_tokens",
+        "stop_token",
+        "approximate_tokens",
+        "recomputed_tokens",
+        "restored_tokens",
+    )
+    assert data["last"].pop("reuse") == [dict.fromkeys(counts, 0) | {"stop": "new"}]
+    assert data["last"].pop("approximate_tokens") == data.pop("streamed_bytes") == 0
     assert data == {
         "backend": tiny.BACKENDS[0],
         "fallbacks": [],

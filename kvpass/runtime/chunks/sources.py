@@ -23,7 +23,7 @@ _NOT_LENT = -1
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class CachedText:
     """A text whose request has ended. Its blocks may be evicted, from the last one back."""
 
     entries: list[Entry]
@@ -32,7 +32,7 @@ class Source:
 
 
 class _Place(NamedTuple):
-    source: Source
+    source: CachedText
     position: int
 
     @property
@@ -43,7 +43,7 @@ class _Place(NamedTuple):
 class Match(NamedTuple):
     """A prompt has at these positions what the source has `shift` positions later."""
 
-    source: Source
+    source: CachedText
     positions: range
     shift: int
 
@@ -60,7 +60,7 @@ class Sources:
         tokens = np.array(text, np.int64)
         for run in (range(SINK_TOKENS), *borrowed):
             tokens[run.start : run.stop] = _NOT_LENT
-        source = Source(list(entries), tokens)
+        source = CachedText(list(entries), tokens)
         for position, key in _anchors_of(tokens[: self._cached(source)]):
             new = _Place(source, position)
             older = [
@@ -102,7 +102,7 @@ class Sources:
     def _live(self, places: Iterable[_Place]) -> list[_Place]:
         return [place for place in places if place.position < self._cached(place.source)]
 
-    def _cached(self, source: Source) -> int:
+    def _cached(self, source: CachedText) -> int:
         """How many of its tokens still have their KV."""
         entries = source.entries
         while entries and entries[-1] not in self._index:

@@ -27,7 +27,7 @@ class CommonTokens(Drafter):
         if len(self._by_scope) > MAX_SCOPES:
             del self._by_scope[next(iter(self._by_scope))]
 
-    def propose(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Candidate]]:
+    def candidates(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Candidate]]:
         return [
             # A word seldom follows itself.
             [

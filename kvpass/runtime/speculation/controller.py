@@ -97,7 +97,7 @@ class Controller:
             tree.offer(children)
 
     def _ask(self, drafter: Drafter, trees: list[DraftTree]) -> None:
-        answers = drafter.propose([tree.request for tree in trees], [tree.paths[-1] for tree in trees])
+        answers = drafter.candidates([tree.request for tree in trees], [tree.paths[-1] for tree in trees])
         for tree, candidates in zip(trees, answers, strict=True):
             tree.candidates[tree.paths[-1]] += candidates
 

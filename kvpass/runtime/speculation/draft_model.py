@@ -39,7 +39,7 @@ class DraftModel(Drafter):
                 self._agreed.pop(request, None)
                 self._given_up.discard(request)
 
-    def propose(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Candidate]]:
+    def candidates(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Candidate]]:
         asked = {r: path for r, path in zip(requests, paths, strict=True) if r not in self._given_up}
         twins = [self._follow(request, path) for request, path in asked.items()]
         expected = {}

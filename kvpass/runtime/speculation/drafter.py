@@ -32,7 +32,7 @@ class Drafter(ABC):
     is_expensive = False
 
     @abstractmethod
-    def propose(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Candidate]]:
+    def candidates(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Candidate]]:
         """For each request, what may come after its tokens and its path."""
 
     def read(self, request: Request, start: int) -> None:  # noqa: B027

@@ -50,7 +50,7 @@ class NearMisses(Drafter):
                 Candidate(t, _UNSAID, probability) for t, probability in step.unsaid.most_common(_OFFERED)
             ]
 
-    def propose(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Candidate]]:
+    def candidates(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Candidate]]:
         return [self._candidates(request, path) for request, path in zip(requests, paths, strict=True)]
 
     def _candidates(self, request: Request, path: Path) -> list[Candidate]:

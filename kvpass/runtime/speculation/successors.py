@@ -34,7 +34,7 @@ class Successors(Drafter):
             for context in {(tokens[node],), (*before, tokens[node])}:
                 self._add(hash((request.scope, context)), after)
 
-    def propose(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Candidate]]:
+    def candidates(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Candidate]]:
         return [
             [
                 Candidate(token, source, probability)

@@ -41,7 +41,7 @@ class SuffixIndex(Drafter):
                         request.scope, tuple(tokens[max(0, position - _LONGEST) : position]), tokens[position]
                     )
 
-    def propose(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Candidate]]:
+    def candidates(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Candidate]]:
         return [
             self._candidates(r.scope, context_of(r, path, _LONGEST))
             for r, path in zip(requests, paths, strict=True)

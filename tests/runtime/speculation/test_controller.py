@@ -23,7 +23,7 @@ class Steady(Drafter):
     def __init__(self, probability):
         self.source = Source("steady", probability / (1 - probability))
 
-    def propose(self, requests, paths):
+    def candidates(self, requests, paths):
         return [[Candidate(1, self.source)] for _ in requests]
 
 

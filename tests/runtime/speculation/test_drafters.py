@@ -20,7 +20,7 @@ import tiny
 
 def guesses(drafter, request, path=()):
     """The likeliest first."""
-    probabilities = Acceptance().probabilities(drafter.propose([request], [path])[0], confidence=1)
+    probabilities = Acceptance().probabilities(drafter.candidates([request], [path])[0], confidence=1)
     return sorted(probabilities, key=probabilities.get, reverse=True)
 
 

@@ -27,7 +27,7 @@ class Oracle(Drafter):
     def __init__(self, texts):
         self.texts, self.random = texts, random.Random(0)
 
-    def propose(self, requests, paths):
+    def candidates(self, requests, paths):
         return [
             self._candidates([*request.tokens, *path]) for request, path in zip(requests, paths, strict=True)
         ]
@@ -240,7 +240,7 @@ def test_a_pad_outside_the_vocabulary_is_never_drafted(pad):
 
 def test_a_draft_token_that_overflows_spoils_nothing(monkeypatch):
     class Poison(Drafter):
-        def propose(self, requests, paths):
+        def candidates(self, requests, paths):
             return [[Candidate(2, Source("poison", 50.0))] for _ in requests]
 
     monkeypatch.setattr(speculation_setup, "default_drafters", lambda: [Poison()])
