@@ -208,3 +208,19 @@ def test_the_debug_switch_prints_each_passs_graph_and_each_ops_time(monkeypatch,
     assert all(f"after {kind.__name__}" in printed for kind in DECODER_PASSES)
     rows = [line.split() for line in printed.split("decode ops")[1].splitlines()]
     assert ["gated_linear", "->", "96", "4"] in [row[:4] for row in rows]
+
+
+@pytest.mark.parametrize("options", [{}, {"reuse": "chunks"}, {"speculate": "self"}], ids=str)
+def test_results_and_a_restored_models_cache_are_freed_without_a_garbage_collection(options):
+    optimized, _ = tiny.pair(options=options)
+    gc.disable()
+    try:
+        with torch.no_grad():
+            kept = [weakref.ref(optimized(INPUTS["input_ids"]).logits)]
+        kept.append(weakref.ref(tiny.detailed(optimized, INPUTS).logits[0]))
+        optimized.generate_batch([[3, 4]], max_new_tokens=2)
+        kept.append(weakref.ref(optimized.generate.current_engine().decoder.kv))
+        kvpass.restore(optimized)
+        assert [reference() for reference in kept] == [None] * 3
+    finally:
+        gc.enable()

@@ -67,16 +67,16 @@ def _scored(model: PreTrainedModel, given: dict[str, Any]) -> Any:
     ):
         return None
 
-    scored = AllLogits(engine, ids.tolist(), min(length, given.get("logits_to_keep") or length), output.dtype)
+    scored = AllLogits(ids.tolist(), min(length, given.get("logits_to_keep") or length), output.dtype)
     cache = DynamicCache(config=model.config.get_text_config(decoder=True)) if use_cache else None
     keeps_all_kv = cache is not None and keeps_whole_text(cache, engine.decoder.plan)
-    for request in scored.requests:
+    for request in (requests := scored.requests(engine.decoder.plan)):
         request.keeps_all_kv = keeps_all_kv
-    with engine.serving(scored.requests):
-        engine.run(scored.requests)
+    with engine.serving(requests):
+        engine.run(requests)
         logits = scored.tensor
         if cache is not None:
-            fill_cache(cache, engine, scored.requests, None, length)
+            fill_cache(cache, engine, requests, None, length)
         loss = None if labels is None else _loss(model, logits, labels)
     result = output.kind(loss=loss, logits=logits, **{CACHE_ARGUMENT: cache} if use_cache else {})
     return result if given.get("return_dict", model.config.return_dict) else result.to_tuple()

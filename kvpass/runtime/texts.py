@@ -3,10 +3,12 @@
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from kvpass.kernels.plan import Plan
 from kvpass.runtime.cache.prefix_cache import PrefixCache
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.longrope import request_for
@@ -14,20 +16,18 @@ from kvpass.runtime.request import Request
 
 
 class AllLogits:
-    """[texts, count, vocabulary], after the last tokens of texts of one length, once `requests` have run."""
+    """[texts, count, vocabulary], after the last tokens of texts of one length, once they have run."""
 
-    def __init__(self, engine: Engine, texts: Sequence[list[int]], count: int, dtype: torch.dtype) -> None:
-        self._shape, self._dtype, self._first = (len(texts), count), dtype, len(texts[0]) - count
+    def __init__(self, texts: Sequence[list[int]], count: int, dtype: torch.dtype) -> None:
+        self._texts, self._dtype = texts, dtype
+        self._shape, self._first = (len(texts), count), len(texts[0]) - count
         self.tensor: Tensor = torch.empty(0)
-        self.requests = [
-            request_for(
-                engine.decoder.plan,
-                text,
-                shared_tokens=0,
-                logits_from=self._first,
-                on_logits=functools.partial(self._write, row),
-            )
-            for row, text in enumerate(texts)
+
+    def requests(self, plan: Plan) -> list[Request]:
+        fields: dict[str, Any] = {"shared_tokens": 0, "logits_from": self._first}
+        return [
+            request_for(plan, text, on_logits=functools.partial(self._write, row), **fields)
+            for row, text in enumerate(self._texts)
         ]
 
     def _write(self, row: int, position: int, logits: Tensor) -> None:
@@ -39,9 +39,9 @@ class AllLogits:
 
 def score(engine: Engine, tokens: list[int]) -> Tensor:
     """The logits after every token, with the bits that decoding would give one by one. Nothing is cached."""
-    logits = AllLogits(engine, [tokens], len(tokens), torch.float32)
-    with engine.serving(logits.requests):
-        engine.run(logits.requests)
+    logits = AllLogits([tokens], len(tokens), torch.float32)
+    with engine.serving(requests := logits.requests(engine.decoder.plan)):
+        engine.run(requests)
     return logits.tensor[0]
 
 

@@ -81,7 +81,9 @@ def test_random_edits_between_processes_that_share_plans_and_kv(tmp_path):
     script = f"""from test_never_stale import answer_with_random_edits as answer
 answer({str(tmp_path)!r}, range(6, 12))
 assert min(answer({str(tmp_path)!r}, range(6))) >= 64"""
-    environment = os.environ | {"PYTHONPATH": str(Path(tiny.__file__).parent)}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(str(Path(f).parent) for f in (__file__, tiny.__file__))
+    }
     subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=300)
 
 

@@ -1,7 +1,7 @@
 """Hands out blocks, and counts their bytes against `cache_memory`."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 from kvpass.runtime.cache.index import Entry
@@ -23,7 +23,7 @@ class Budget:
     def __init__(self, storage: KVStorage, limit: int | None, tiers: Sequence[Tier] = ()) -> None:
         self.storage = storage
         self.fixed_limit = limit  # None follows the free memory
-        self.read_limit: Callable[[], int] = (lambda: limit) if limit else self._share_of_free_memory
+        self.agreed_limit: int | None = None  # with other budgets, that have to evict the same blocks
         self.limit_bytes = limit or 0
         self.is_current = False  # cleared before each step, whose rows then share one reading
         self._tiers = tiers
@@ -42,11 +42,13 @@ class Budget:
 
     def limit(self) -> int:
         if not self.is_current:
-            self.limit_bytes, self.is_current = self.read_limit(), True
+            self.limit_bytes, self.is_current = self.agreed_limit or self.own_limit(), True
         return self.limit_bytes
 
-    def _share_of_free_memory(self) -> int:
-        """Read when it matters: what was free at `optimize` says little about now."""
+    def own_limit(self) -> int:
+        if self.fixed_limit:
+            return self.fixed_limit
+        # Read when it matters: what was free at `optimize` says little about now.
         available = min(
             (free_memory(device) + (taken or share * self.used_bytes)) / share
             for device, (share, taken) in self.storage.shares.items()

@@ -37,15 +37,10 @@ class ChunkLookup(Lookup):
         self._rotations = rotations_of(decoder.plan)
         self._sources = Sources(cache.index)
         self._marks = itertools.count()
-        cache.on_release = self._lend
+        cache.on_release = functools.partial(_lend, self._sources)
 
     def forget(self) -> None:
-        self._sources = Sources(self.cache.index)
-
-    def _lend(self, request: Request, state: SequenceState) -> None:
-        if not request.client and request.embeddings is None:
-            borrowed = state.approximate.runs if state.approximate else []
-            self._sources.add(request.salt, state.entries, request.tokens[: request.computed], borrowed)
+        self._sources.clear()
 
     def _find(self, request: Request) -> Reuse:
         if request.reuse or not request.allows_chunks:
@@ -176,3 +171,9 @@ class ChunkLookup(Lookup):
         return Step(
             ids, positions, [len(ids)], exact, wanted, sealed, table_rows=request.table_rows(positions)
         )
+
+
+def _lend(sources: Sources, request: Request, state: SequenceState) -> None:
+    if not request.client and request.embeddings is None:
+        borrowed = state.approximate.runs if state.approximate else []
+        sources.add(request.salt, state.entries, request.tokens[: request.computed], borrowed)

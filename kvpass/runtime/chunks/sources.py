@@ -51,6 +51,9 @@ class Match(NamedTuple):
 class Sources:
     def __init__(self, index: PrefixIndex) -> None:
         self._index = index
+        self.clear()
+
+    def clear(self) -> None:
         self._anchors: dict[tuple[Salt, int], list[_Place]] = {}
         self._added_tokens, self._prune_at = 0, _MIN_PRUNED
 

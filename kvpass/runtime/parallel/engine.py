@@ -22,7 +22,6 @@ class RankEngine(Engine):
     def __init__(self, decoder: ShardedDecoder, lookup: Lookup) -> None:
         super().__init__(decoder, lookup)
         self._ranks = decoder.ranks
-        self._own_limit = lookup.cache.budget.read_limit
         lookup.tiers = [_AgreedTier(tier, decoder.ranks) for tier in lookup.tiers]
 
     def add(self, requests: Sequence[Request]) -> None:
@@ -36,8 +35,8 @@ class RankEngine(Engine):
         prompts = [(r.tokens, r.max_step_tokens, r.embeddings is not None and r.salt) for r in requests]
         with self._ranks.together("serving prompts", prompts), super().serving(requests):
             with self.exclusive() as cache:
-                limit = self._ranks.least("setting its cache's limit", self._own_limit())
-                cache.budget.read_limit = lambda: limit
+                limit = self._ranks.least("setting its cache's limit", cache.budget.own_limit())
+                cache.budget.agreed_limit = max(1, limit)
                 contents = sum(
                     xxhash.xxh3_64_intdigest(e.tokens + bytes(map(bool, e.blocks))) for e in cache.index
                 )
