@@ -40,16 +40,17 @@ def fill_cache(
         is_token[:, : mask.shape[1]] = mask.to(device) > 0
 
     layers: list[list[Tensor]] = []  # keys and values, as [batch, kv_heads, columns, size]
-    for row, (request, kept) in enumerate(zip(requests, is_token[:, start:], strict=True)):
-        count = int(kept.sum())
-        columns = slice(len(kept) - count, None) if kept[len(kept) - count :].all() else kept
+    new = is_token[:, start:]
+    counts, has_holes = new.sum(1).tolist(), bool((new[:, :-1] & ~new[:, 1:]).any())
+    for row, (request, count) in enumerate(zip(requests, counts, strict=True)):
+        columns = new[row] if has_holes else slice(length - start - count, None)
         with with_kv(engine, request) as own:
             for layer in range(len(engine.decoder.plan.layers)):
                 pair = engine.decoder.read_kv(layer, own.tables_of(request), request.computed)
                 if not row:
                     with torch.inference_mode(False):  # as the caller may write to them
                         layers.append(
-                            [x.new_zeros(len(requests), len(x), len(kept), x.shape[2]) for x in pair]
+                            [x.new_zeros(len(requests), len(x), length - start, x.shape[2]) for x in pair]
                         )
                 for dense, values in zip(layers[layer], pair, strict=True):
                     dense[row][:, columns] = values[:, request.computed - count :]

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import re
+import time
 from pathlib import Path
 
 _SELF = Path("/proc/self")
@@ -18,7 +19,13 @@ def cpu_quota(process: Path = _SELF) -> float:
 
 def memory_left(process: Path = _SELF) -> float:
     """In bytes, likewise."""
-    return min(map(_memory_left_in, _groups(process, "memory")), default=math.inf)
+    return min(map(_memory_left_in, _with_memory_limit(process, int(time.monotonic()))), default=math.inf)
+
+
+@functools.lru_cache(maxsize=1)
+def _with_memory_limit(process: Path, second: int) -> list[Path]:
+    """Every call of a model asks, and most groups have no limit. Version 1 then gives nearly 2^63."""
+    return [group for group in _groups(process, "memory") if _memory_left_in(group) < 1 << 62]
 
 
 def _groups(process: Path, wanted: str) -> list[Path]:
