@@ -42,7 +42,8 @@ def beam_search(
             most = bytes_needed(cache, [longest.twin() for _ in range(width)], at_longest=True)
             together = max(1, cache.budget.limit() // most)
     for first in range(0, len(prompts), together):
-        engine.remove(requests if first else [])
+        if first:
+            engine.remove(requests)
         requests[:] = prompts[first : first + together]
         beams = _Beams(engine, overflow, requests, width, progress)
         overflow.narrow_to(rows := slice(first * width, (first + together) * width))

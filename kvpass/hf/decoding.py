@@ -31,13 +31,8 @@ class Decoding:
         computes_pads: bool,
     ) -> None:
         config, self.overflow = call["generation_config"], Overflow(engine, call)
-        self.engine, self.ranks, self.requests, self.progress, self._call = (
-            engine,
-            ranks,
-            requests,
-            progress,
-            call,
-        )
+        self.engine, self.ranks, self.requests = engine, ranks, requests
+        self.progress, self._call = progress, call
         self._returns_details, self.samples = config.return_dict_in_generate, config.do_sample
         # For each token, [batch, vocabulary].
         self.scores: list[Tensor] | None = [] if self._returns_details and config.output_scores else None

@@ -52,8 +52,7 @@ class Turns:
                 joining.append(active[-1])
             for row in joining:
                 requests[row].tokens += self._new[row][len(requests[row].tokens) - self._lengths[row] :]
-            if joining:
-                self._engine.add([requests[row] for row in joining])
+            self._engine.add([requests[row] for row in joining])
             if not all(requests[row].is_ready for row in active):
                 self._decoding.progress.steps += self._engine.step([requests[row] for row in active])
         self._decoding.progress.rounds += self._longest - 1

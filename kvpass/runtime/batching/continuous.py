@@ -73,7 +73,7 @@ class ContinuousBatcher(Batcher):
         requests, scheduler = [self._requests[job] for job in self.running], self._engine.scheduler
         preemptions = scheduler.preemptions
         try:
-            # The engine misses requests only when nothing can run, which with steady arrivals is never.
+            # After a reset the engine requeues only when nothing can run, which arrivals may prevent.
             if self._resets != scheduler.resets:
                 self._resets = scheduler.resets
                 with self._engine.exclusive():

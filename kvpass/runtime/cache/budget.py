@@ -62,12 +62,12 @@ class Budget:
         if self.storage.gives_back or len(needs) == 1 or not self.idle_bytes:
             return True
         # A GPU's storage never shrinks, so what one group has freed is no room for another.
-        taken, wanted = (
-            [sum(count(pool) * size for pool, size in zip(*pair, strict=True)) for pair in self._by_group()]
-            for count in (lambda pool: pool.extent - 1, lambda pool: pool.used)
-        )
-        grown = sum(max(had, used + need) for had, used, need in zip(taken, wanted, needs, strict=True))
-        return grown <= max(self.limit(), sum(taken))
+        taken = grown = 0
+        for (exact, sealed), sizes, need in zip(self._pools, self.storage.block_bytes, needs, strict=True):
+            had = (exact.extent - 1) * sizes[False] + (sealed.extent - 1) * sizes[True]
+            taken += had
+            grown += max(had, exact.used * sizes[False] + sealed.used * sizes[True] + need)
+        return grown <= max(self.limit(), taken)
 
     def allocate(self, group: int, sealed: bool) -> int:
         self._block_bytes += self.storage.block_bytes[group][sealed]
@@ -90,6 +90,3 @@ class Budget:
                 self._block_bytes += pool.used * sizes[sealed]
                 for last, next_ in pairwise([-1, *sorted(kept[sealed]), sys.maxsize]):
                     self.storage.discard(group, sealed, last + 1, next_ - last - 1)
-
-    def _by_group(self) -> Iterable[tuple[tuple[BlockPool, BlockPool], tuple[int, int]]]:
-        return zip(self._pools, self.storage.block_bytes, strict=True)

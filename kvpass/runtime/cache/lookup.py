@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.runtime.cache.budget import Shortage
-from kvpass.runtime.cache.index import BlockKey, Entry, Place
+from kvpass.runtime.cache.index import BlockKey, Entry
 from kvpass.runtime.cache.prefix import TOKEN_BYTES, Prefix, Tokens, block_tokens, common_tokens, count_tokens
-from kvpass.runtime.cache.prefix_cache import PrefixCache
+from kvpass.runtime.cache.prefix_cache import PrefixCache, place_of
 from kvpass.runtime.cache.reuse import Reuse
 from kvpass.runtime.cache.tiers.tier import Hit, Tier
 from kvpass.runtime.request import Request
@@ -81,9 +81,8 @@ class Lookup:
     def _find(self, request: Request) -> Reuse:
         cache, usable = self.cache, _usable(request)
         cache.attach(request, self._served(request)[1])
-        from_disk, start, state = 0, -1, cache.sequences[request]
-        while start < (start := request.computed) and self.tiers:
-            from_disk += sum(self._load_full_blocks(request, tier) for tier in (_Memory(cache), *self.tiers))
+        from_disk = self._load_from_tiers(request) if self.tiers else 0
+        start, state = request.computed, cache.sequences[request]
         if not request.shared_tokens or (parent := cache.parent_of(request, start // BLOCK_SIZE)) is None:
             return Reuse(start, from_disk, "off" if cache.fingerprint is None else "new", start)
 
@@ -180,8 +179,16 @@ class Lookup:
             request.computed = end
         return request.computed == end
 
+    def _load_from_tiers(self, request: Request) -> int:
+        """Full blocks, until no tier has the next. Returns how many tokens came from the disk."""
+        tiers, from_disk = (_Memory(self.cache), *self.tiers), 0
+        while True:
+            before = request.computed
+            from_disk += sum(self._load_full_blocks(request, tier) for tier in tiers)
+            if request.computed == before:
+                return from_disk
+
     def _load_full_blocks(self, request: Request, tier: Tier) -> int:
-        """Returns how many tokens came from the disk."""
         cache, from_disk = self.cache, 0
         for hit in tier.fetch_run(self._next_keys(request)):
             index, end = request.computed // BLOCK_SIZE, request.computed + BLOCK_SIZE
@@ -197,10 +204,8 @@ class Lookup:
         parent = self.cache.parent_of(request, first := request.computed // BLOCK_SIZE)
         for index in range(first, _usable(request) // BLOCK_SIZE) if parent else ():
             assert parent is not None
-            tokens, start = block_tokens(request.tokens, index), index * BLOCK_SIZE
-            yield BlockKey(
-                parent, tokens, self.cache.is_sealed(index), Place(start, *request.table_rows([start]))
-            )
+            tokens = block_tokens(request.tokens, index)
+            yield BlockKey(parent, tokens, self.cache.is_sealed(index), place_of(request, index))
             parent = parent.then(tokens)
 
     def _load_part(self, request: Request, key: BlockKey, more_than: int) -> tuple[_Sibling, Hit] | None:

@@ -40,13 +40,18 @@ class SequenceState:
     approximate: Approximate | None = None
 
 
+def place_of(request: Request, index: int) -> Place:
+    """Of its block of this index."""
+    return Place(index * BLOCK_SIZE, *request.table_rows([index * BLOCK_SIZE]))
+
+
 class PrefixCache:
     def __init__(
         self,
         storage: KVStorage,
         limit: int | None = None,  # in bytes; None follows the free memory
-        fingerprint: bytes
-        | None = None,  # of all that KV depends on, beside the tokens; None turns reuse off
+        # Of all that KV depends on, beside the tokens. None turns reuse off.
+        fingerprint: bytes | None = None,
         tiers: Sequence[Tier] = (),
         slides: bool = True,  # whether layers with a window release what lies behind it
     ) -> None:
@@ -206,7 +211,7 @@ class PrefixCache:
         is_found = end - start == BLOCK_SIZE and not (
             state.approximate and index >= state.approximate.first_block
         )
-        place = Place(start, request.table_rows([start])[0]) if is_found else None
+        place = place_of(request, index) if is_found else None
         key = BlockKey(parent, block_tokens(request.tokens, index, end), sealed, place)
         if entry := self._entry_for(key, is_clients=request.client is not None):
             entry.is_restored |= state.is_restored and not entry.is_whole
