@@ -42,9 +42,12 @@ check_cxx_symbol_exists(__x86_64__ "" TARGETS_X86)
 check_cxx_symbol_exists(__AARCH64EL__ "" TARGETS_ARM)
 
 set(SOURCES ${CMAKE_CURRENT_SOURCE_DIR}/kvpass/kernels/cpu/csrc)
+set(FAMILIES products attention rowwise)
+list(TRANSFORM FAMILIES REPLACE .+ ${SOURCES}/ops/\\0.cpp OUTPUT_VARIABLE CHECKS)
+list(TRANSFORM FAMILIES REPLACE .+ ${SOURCES}/kernels/\\0.cpp OUTPUT_VARIABLE KERNELS)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN kvpass
-  ${SOURCES}/cores.cpp
-  ${SOURCES}/module.cpp ${SOURCES}/executor.cpp ${SOURCES}/openmp.cpp ${SOURCES}/packing.cpp ${SOURCES}/resolve.cpp
+  ${CHECKS} ${SOURCES}/cores.cpp
+  ${SOURCES}/module.cpp ${SOURCES}/executor.cpp ${SOURCES}/openmp.cpp ${SOURCES}/packing.cpp ${SOURCES}/var.cpp
   ${SOURCES}/sealed_format.cpp ${SOURCES}/step.cpp ${SOURCES}/team.cpp ${SOURCES}/dispatch.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
@@ -56,7 +59,7 @@ function(add_variant name)
     add_library(${name} OBJECT ${SOURCES}/extension.cpp)
     target_compile_definitions(${name} PRIVATE KVPASS_BASE=${its_EXTENDS} KVPASS_EXTENSION="extensions/${its_WITH}.h")
   else()
-    add_library(${name} OBJECT ${SOURCES}/variant.cpp ${SOURCES}/sampling.cpp)
+    add_library(${name} OBJECT ${KERNELS} ${SOURCES}/variant.cpp ${SOURCES}/sampling.cpp)
   endif()
   target_compile_definitions(${name} PRIVATE KVPASS_VARIANT=${name} KVPASS_SIMD="simd/${name}.h")
   # With contraction off, only the kernels' own madd() fuses, so every code path rounds alike.
@@ -67,6 +70,7 @@ function(add_variant name)
   elseif(KVPASS_QUICK_BUILD)
     target_compile_options(${name} PRIVATE -Og)
   endif()
+  target_include_directories(${name} PRIVATE ${SOURCES})
   target_sources(_native PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch.fx import GraphModule
 
+from kvpass.passes import attention
 from kvpass.passes.flatten_tokens import FlattenTokens
 from kvpass.passes.fold_positions import FoldPositions
 from kvpass.passes.freeze_length import FreezeLength
@@ -11,9 +12,7 @@ from kvpass.passes.fuse_epilogues import FuseEpilogues
 from kvpass.passes.fuse_expert_gates import FuseExpertGates
 from kvpass.passes.fuse_gated_mlp import FuseGatedMLP
 from kvpass.passes.fuse_norms import FuseNorms
-from kvpass.passes.fuse_rotary import FuseRotary
 from kvpass.passes.graph import Pass
-from kvpass.passes.inject_paged_attention import InjectPagedAttention
 from kvpass.passes.keep_layouts import KeepLayouts
 from kvpass.passes.merge_linears import MergeLinears
 from kvpass.passes.recognize_activations import RecognizeActivations
@@ -32,6 +31,7 @@ _FUSIONS = (FuseNorms, RecognizeActivations, SplitLinears, FuseGatedMLP, FuseEpi
 
 # From a captured model to the flat step.
 DECODER_PASSES: list[type[Pass]] = [
+    *attention.CAPTURED,
     RemoveNoops,
     RecognizeLinears,
     WidenActivations,
@@ -41,8 +41,7 @@ DECODER_PASSES: list[type[Pass]] = [
     RecognizeRouting,
     FuseExpertGates,
     FlattenTokens,
-    InjectPagedAttention,
-    FuseRotary,
+    *attention.FLAT,
     ShareDuplicates,
     SelectWantedRows,
     FoldPositions,

@@ -246,8 +246,8 @@ def test_the_users_own_attention_function_is_not_replaced():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_self_check_catches_a_miscompiled_model(monkeypatch, dtype):
-    attend = program._KERNELS[ops.Attend]
-    monkeypatch.setitem(program._KERNELS, ops.Attend, lambda op, out: attend(ops.changed(op, cos=None), out))
+    attend = program.KERNELS[ops.Attend]
+    monkeypatch.setitem(program.KERNELS, ops.Attend, lambda op, out: attend(ops.changed(op, cos=None), out))
     baseline = tiny.model(dtype=dtype)
     model = copy.deepcopy(baseline)
     with warns_once(model, "self-check"):

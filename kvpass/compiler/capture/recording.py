@@ -29,8 +29,6 @@ _TOKENS = 7
 
 def record(model: PreTrainedModel, tokens: int = _TOKENS) -> Tape:
     """Leaves the model, its config and the random generator as they were."""
-    if "position_ids" not in inspect.signature(model.forward).parameters:
-        raise Unsupported("its forward takes no position_ids")
     # Models built from one config object share it, so the attention is switched on a copy.
     replica = replicate(model)
     for config in configs_of(replica):
@@ -97,5 +95,7 @@ def _check_layers(model: PreTrainedModel, layers: list[CausalAttention]) -> None
 def plain_forward(model: PreTrainedModel, token_ids: Tensor, positions: Tensor, **settings: Any) -> Any:
     # With no mask, transformers would search the positions for packed sequences.
     mask = torch.ones(token_ids.shape, dtype=torch.long, device=token_ids.device)
-    inputs = {"input_ids": token_ids, "position_ids": positions, "attention_mask": mask}
+    inputs = {"input_ids": token_ids, "attention_mask": mask}
+    if "position_ids" in inspect.signature(model.forward).parameters:
+        inputs["position_ids"] = positions
     return model(**inputs | settings, return_dict=True)

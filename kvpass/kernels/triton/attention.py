@@ -16,7 +16,7 @@ from torch import Tensor
 from kvpass.kernels import ops
 from kvpass.kernels.triton import step_layout
 from kvpass.kernels.triton.activations import tanh
-from kvpass.kernels.triton.launch import Context, Launch, Rows, require, tiles_of
+from kvpass.kernels.triton.launch import Context, Kernels, Launch, Rows, require, tiles_of
 from kvpass.kernels.triton.pools import (
     BLOCK,
     Pools,
@@ -307,3 +307,6 @@ def attend(ctx: Context, op: ops.Attend, out: Tensor) -> list[Launch]:
         merging = results, partials, step.positions, shape.spans, heads, scoring
         launches.append(Launch(_merge_spans, (ctx.rows, count), *merging, num_warps=1, num_stages=1))
     return launches
+
+
+KERNELS: Kernels = {ops.Attend: attend}

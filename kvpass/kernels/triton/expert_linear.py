@@ -14,7 +14,7 @@ from kvpass.kernels import ops
 from kvpass.kernels.packed import SLAB, round_up
 from kvpass.kernels.triton import rowwise
 from kvpass.kernels.triton.activations import activated
-from kvpass.kernels.triton.launch import Context, Launch, Rows, require, tiles_of
+from kvpass.kernels.triton.launch import Context, Kernels, Launch, Rows, require, tiles_of
 from kvpass.kernels.triton.linear import DTYPES, Factor, load_inputs, load_weights, with_inputs
 from kvpass.kernels.triton.linear_tiles import Tiling
 from kvpass.kernels.triton.primitives import (
@@ -149,3 +149,6 @@ def _tiling(inputs: int, dtype: tl.dtype) -> Tiling:
     return Tiling(
         1, part, part != inputs, dtype, turned=False, together=1, **shape, warps=4, stages=3, ahead=0
     )
+
+
+KERNELS: Kernels = {ops.ExpertLinear: expert_linear}

@@ -1,13 +1,14 @@
 """What an op's function is given, and what it returns."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from kvpass.kernels.ops import Op
 from kvpass.kernels.triton.step_layout import Sections, Shape
 from kvpass.kernels.triton.target import Target
 
@@ -89,3 +90,7 @@ def power_of_two(least: int) -> int:
 
 def tiles_of(size: int, tile: int) -> int:
     return -(-size // tile)
+
+
+# Each is given the launch's context, the op with tensors for its operands, and the tensor for its result.
+Kernels = dict[type[Op], Callable[..., list[Launch]]]

@@ -17,7 +17,7 @@ from torch import Tensor
 from kvpass.kernels import ops
 from kvpass.kernels.packed import PackedMatrix
 from kvpass.kernels.triton.activations import activated
-from kvpass.kernels.triton.launch import Context, Launch, Rows, require, tiles_of
+from kvpass.kernels.triton.launch import Context, Kernels, Launch, Rows, require, tiles_of
 from kvpass.kernels.triton.linear_tiles import choose_tiling, count_parts
 from kvpass.kernels.triton.packed_weights import Packing, turned_inputs, unpacked
 from kvpass.kernels.triton.primitives import (
@@ -266,3 +266,6 @@ def with_inputs(
 def _is_aligned(matrix: _Operands) -> bool:
     data, row_stride, column_stride = matrix.factor[:3]
     return column_stride == 1 and not (data.data_ptr() % 16 or row_stride % 8 or matrix.factor.inputs % 8)
+
+
+KERNELS: Kernels = {ops.Linear: linear, ops.GatedLinear: linear}

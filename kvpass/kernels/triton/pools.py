@@ -13,7 +13,7 @@ from kvpass.errors import Unsupported
 from kvpass.kernels import ops, step
 from kvpass.kernels.program import WIDEST_HEAD
 from kvpass.kernels.sealed import BITS, SealedFormat
-from kvpass.kernels.triton.launch import Context, Launch, Rows, power_of_two, require, tiles_of
+from kvpass.kernels.triton.launch import Context, Kernels, Launch, Rows, power_of_two, require, tiles_of
 from kvpass.kernels.triton.primitives import await_inputs, inlined, let_next_start, store, widened
 
 BLOCK = tl.constexpr(step.BLOCK_SIZE)
@@ -164,3 +164,6 @@ def store_kv(ctx: Context, op: ops.StoreKV, _: None) -> list[Launch]:
     tokens = 16 if ctx.rows > 4 else 4
     grid = tiles_of(ctx.rows, tokens), heads.kv_heads
     return [Launch(_store_kv, grid, k, v, pools, rotary, slots, ctx.rows, tokens, heads)]
+
+
+KERNELS: Kernels = {ops.StoreKV: store_kv}

@@ -1,6 +1,5 @@
 """Turns ops into kernel launches, and runs them with no wait for the device."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,32 +12,14 @@ from kvpass.kernels.packed import PackedMatrix
 from kvpass.kernels.program import Columns, Pool, Program, as_matrix
 from kvpass.kernels.step import Step
 from kvpass.kernels.triton import attention, expert_linear, linear, pools, routing, rowwise, sealing
-from kvpass.kernels.triton.launch import Context, Launch, Workspace, power_of_two, require
+from kvpass.kernels.triton.launch import Context, Workspace, power_of_two, require
 from kvpass.kernels.triton.limits import Limits
 from kvpass.kernels.triton.replay import Replay
 from kvpass.kernels.triton.step_layout import Sections, Shape, bucket, lay_out
 from kvpass.kernels.triton.target import Target, target_of
 
-# Each is given the launch's context, the op with tensors for its operands, and the tensor for its result.
-_KERNELS: dict[type[ops.Op], Callable[..., list[Launch]]] = {
-    ops.Embedding: rowwise.embedding,
-    ops.Linear: linear.linear,
-    ops.GatedLinear: linear.linear,
-    ops.ExpertLinear: expert_linear.expert_linear,
-    ops.Mix: routing.mix,
-    ops.Softmax: routing.softmax,
-    ops.SumRuns: routing.sum_runs,
-    ops.TopPlaces: routing.top_places,
-    ops.Take: routing.take,
-    ops.Norm: rowwise.norm,
-    ops.Activate: rowwise.activate,
-    ops.Arithmetic: rowwise.arithmetic,
-    ops.Gather: rowwise.gather,
-    ops.SelectRows: rowwise.select_rows,
-    ops.StoreKV: pools.store_kv,
-    ops.SealKV: sealing.seal_kv,
-    ops.Attend: attention.attend,
-}
+_FILES = attention, expert_linear, linear, pools, routing, rowwise, sealing
+_KERNELS = {kind: launches for file in _FILES for kind, launches in file.KERNELS.items()}
 _MAX_SHAPES = 128  # of one range, whose graphs are kept
 _FIRST_NUMBERS = 1 << 14
 
@@ -151,7 +132,7 @@ class TritonProgram(Program):
     def _launches(self, known: _Range, shape: Shape) -> Replay:
         sections = Sections.of(self._numbers, shape)
         contexts = [Context(rows, shape, sections, self._target, self._workspace) for rows in shape[:2]]
-        launches = [
+        launches: list[list[Launch]] = [
             _KERNELS[type(op)](contexts[on_wanted], op, out) if contexts[on_wanted].rows else []
             for op, out, on_wanted in known.instructions
         ]

@@ -7,7 +7,7 @@ from torch import Tensor
 from kvpass.errors import Unsupported
 from kvpass.kernels import ops
 from kvpass.kernels.program import WIDEST_NORM
-from kvpass.kernels.triton.launch import Context, Launch, Rows, power_of_two, require, tiles_of
+from kvpass.kernels.triton.launch import Context, Kernels, Launch, Rows, power_of_two, require, tiles_of
 from kvpass.kernels.triton.primitives import (
     await_inputs,
     let_next_start,
@@ -131,3 +131,12 @@ def mix(ctx: Context, op: ops.Mix, out: Tensor) -> list[Launch]:
     count = op.shares.shape[1]
     operands = ctx.operand(op.x, count * out.shape[1]), ctx.operand(op.shares, count)
     return by_tiles(_mix, ctx, out, *operands, count)
+
+
+KERNELS: Kernels = {
+    ops.Mix: mix,
+    ops.Softmax: softmax,
+    ops.SumRuns: sum_runs,
+    ops.TopPlaces: top_places,
+    ops.Take: take,
+}

@@ -11,7 +11,7 @@ from kvpass.kernels import ops
 from kvpass.kernels.packed import PackedMatrix
 from kvpass.kernels.program import WIDEST_NORM
 from kvpass.kernels.triton.activations import activated
-from kvpass.kernels.triton.launch import Context, Launch, Rows, power_of_two, require, tiles_of
+from kvpass.kernels.triton.launch import Context, Kernels, Launch, Rows, power_of_two, require, tiles_of
 from kvpass.kernels.triton.packed_weights import look_up_packed
 from kvpass.kernels.triton.primitives import (
     await_inputs,
@@ -205,3 +205,13 @@ def norm(ctx: Context, op: ops.Norm, out: Tensor) -> list[Launch]:
     grid, sizes = (tiles_of(ctx.rows * runs, at_once),), (size, runs, at_once, padded)
     warps = min(max(padded // 512, 4), 16)
     return [Launch(_norm, grid, *operands, ctx.rows, float(op.eps), *sizes, op.centred, num_warps=warps)]
+
+
+KERNELS: Kernels = {
+    ops.Embedding: embedding,
+    ops.Norm: norm,
+    ops.Activate: activate,
+    ops.Arithmetic: arithmetic,
+    ops.Gather: gather,
+    ops.SelectRows: select_rows,
+}

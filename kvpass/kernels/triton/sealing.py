@@ -5,7 +5,7 @@ import triton.language as tl
 
 from kvpass.kernels import ops
 from kvpass.kernels import sealed as form
-from kvpass.kernels.triton.launch import Context, Launch
+from kvpass.kernels.triton.launch import Context, Kernels, Launch
 from kvpass.kernels.triton.pools import BLOCK, Pools, keys_of, pools_of, values_of
 from kvpass.kernels.triton.primitives import (
     await_inputs,
@@ -209,3 +209,6 @@ def seal_kv(ctx: Context, op: ops.SealKV, _: None) -> list[Launch]:
     pools, heads = pools_of(op)
     grid, seals = (ctx.shape.seals, heads.kv_heads), ctx.step.seals[op.group]
     return [Launch(_seal, grid, pools, seals, heads, num_warps=8, num_stages=1)] if grid[0] else []
+
+
+KERNELS: Kernels = {ops.SealKV: seal_kv}

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <chrono>
 
-#include "require.h"
+#include "ops/resolver.h"
 
 namespace kvpass {
 namespace {
@@ -46,15 +46,15 @@ std::vector<double> Executor::run(Index first, Index last, const Step& step, int
     return entry.on_wanted ? step.wanted.size() : step.token_ids.size();
   };
 
-  const auto is_linear = [&](const Entry& entry) {
-    return rows_of(entry) && std::holds_alternative<Linear>(entry.instruction);
+  const auto linear_of = [&](const Entry& entry) {
+    return rows_of(entry) ? std::get_if<Linear>(std::get_if<ProductsOp>(&entry.instruction)) : nullptr;
   };
 
   Scratch most;
   for (Index i = first; i < last; ++i) {
     Entry& entry = program_[i];
     if (rows_of(entry) == 0) continue;
-    resolve(entry.instruction, variables_, step, rows_of(entry));
+    std::visit([&](auto& op) { resolve(op, Resolver(variables_, step, rows_of(entry))); }, entry.instruction);
     const Scratch needed = variant_.scratch(entry.instruction, step, rows_of(entry), threads);
     most = {std::max(most.shared, whole_pages(needed.shared)), std::max(most.own, whole_pages(needed.own))};
   }
@@ -72,10 +72,9 @@ std::vector<double> Executor::run(Index first, Index last, const Step& step, int
       const auto start = keeps_time ? Clock::now() : Clock::time_point();
       variant_.run(entry.instruction, step, rows_of(entry), worker);
       if (next <= i) {
-        for (next = i + 1; next < last && !is_linear(program_[next]);) ++next;
+        for (next = i + 1; next < last && !linear_of(program_[next]);) ++next;
         worker.ahead = {};
-        if (next < last)
-          variant_.aim(std::get<Linear>(program_[next].instruction), rows_of(program_[next]), worker);
+        if (next < last) variant_.aim(*linear_of(program_[next]), rows_of(program_[next]), worker);
       }
       team.barrier(worker.ahead);
       if (keeps_time) seconds[i - first] = std::chrono::duration<double>(Clock::now() - start).count();

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "resolve.h"
+#include "var.h"
 #include "variant.h"
 
 namespace kvpass {

@@ -23,9 +23,11 @@ const Variant& base = KVPASS_BASE::variant;
 template <class Body>
 bool if_own(const Instruction& instruction, Index rows, Body body) {
   const auto on = [&](const auto* op) { return [&, op](auto type) { return body(type, *op), true; }; };
-  if (const auto* op = std::get_if<Linear>(&instruction)) return with_products(*op, rows, on(op));
-  if (const auto* op = std::get_if<Attend>(&instruction)) return with_attention(*op, on(op));
-  const auto* op = std::get_if<ExpertLinear>(&instruction);
+  const auto* product = std::get_if<ProductsOp>(&instruction);
+  if (const auto* op = std::get_if<Linear>(product)) return with_products(*op, rows, on(op));
+  if (const auto* op = std::get_if<Attend>(std::get_if<AttentionOp>(&instruction)))
+    return with_attention(*op, on(op));
+  const auto* op = std::get_if<ExpertLinear>(product);
   return op && with_products(op->linear, ceil_div(rows * op->chosen.width, op->experts), on(op));
 }
 

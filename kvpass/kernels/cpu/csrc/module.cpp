@@ -12,12 +12,10 @@
 
 #include "cores.h"
 #include "executor.h"
+#include "ops/bindings.h"
 #include "require.h"
 #include "sampling.h"
 #include "team.h"
-
-namespace nb = nanobind;
-using namespace nb::literals;
 
 namespace kvpass {
 namespace {
@@ -172,10 +170,6 @@ void skip_draws(const std::string& variant, Index rows, Index vocabulary, const 
 }
 
 void define_instructions(nb::module_& m) {
-  using Indices = std::vector<Index>;
-  using Operands = std::vector<Operand>;
-  using O = Operand;
-
   nb::enum_<Activation>(m, "Activation")
       .value("identity", Activation::identity)
       .value("relu", Activation::relu)
@@ -186,55 +180,12 @@ void define_instructions(nb::module_& m) {
       .value("quick_gelu", Activation::quick_gelu)
       .value("sigmoid", Activation::sigmoid)
       .value("tanh", Activation::tanh);
-  nb::enum_<Operation>(m, "Operation")
-      .value("add", Operation::add)
-      .value("sub", Operation::sub)
-      .value("mul", Operation::mul)
-      .value("div", Operation::div);
-
-  nb::enum_<Offsets>(m, "Offsets")
-      .value("none", Offsets::none)
-      .value("minimum", Offsets::minimum)
-      .value("zero_point", Offsets::zero_point);
-
-  nb::class_<Packing>(m, "Packing")
-      .def(nb::init<Index, Index, Index, Index, Indices, Index, Offsets, bool, bool, bool>(), "columns"_a,
-           "bits"_a, "group"_a, "zero"_a, "levels"_a, "step_bits"_a, "offsets"_a, "wide"_a, "rotated"_a,
-           "reordered"_a);
   nb::class_<O>(m, "Operand")
       .def(nb::init<>())
       .def(nb::init<Index, Index, Index>(), "var"_a, "offset"_a, "width"_a);
-  nb::class_<Rotary>(m, "Rotary")
-      .def(nb::init<O, O, Indices, Indices>(), "cos"_a, "sin"_a, "first"_a, "second"_a);
-  nb::class_<LayerKV>(m, "LayerKV")
-      .def(nb::init<O, O, Index, Index, Index, O, Index, Index>(), "keys"_a, "values"_a, "kv_heads"_a,
-           "key_size"_a, "value_size"_a, "sealed"_a, "bits"_a, "group"_a);
-
-  nb::class_<Embedding>(m, "Embedding").def(nb::init<O, O, bool>(), "out"_a, "table"_a, "by_position"_a);
-  nb::class_<Linear>(m, "Linear")
-      .def(nb::init<O, O, Operands, O, O, Activation, bool, bool>(), "out"_a, "x"_a, "weights"_a, "bias"_a,
-           "residual"_a, "activation"_a, "gated"_a, "round_inputs"_a);
-  nb::class_<ExpertLinear>(m, "ExpertLinear")
-      .def(nb::init<Linear, O, Index>(), "linear"_a, "chosen"_a, "experts"_a);
-  nb::class_<Mix>(m, "Mix").def(nb::init<O, O, O>(), "out"_a, "x"_a, "shares"_a);
-  nb::class_<Softmax>(m, "Softmax").def(nb::init<O, O, Index>(), "out"_a, "x"_a, "size"_a);
-  nb::class_<SumRuns>(m, "SumRuns").def(nb::init<O, O, Index>(), "out"_a, "x"_a, "size"_a);
-  nb::class_<TopPlaces>(m, "TopPlaces").def(nb::init<O, O, Index>(), "out"_a, "x"_a, "size"_a);
-  nb::class_<Take>(m, "Take").def(nb::init<O, O, O, Index>(), "out"_a, "x"_a, "places"_a, "size"_a);
-  nb::class_<RoundWeights>(m, "RoundWeights")
-      .def(nb::init<O, O, O, Packing>(), "out"_a, "codes"_a, "x"_a, "packing"_a);
-  nb::class_<Norm>(m, "Norm").def(nb::init<O, O, O, O, Index, float, bool>(), "out"_a, "x"_a, "weight"_a,
-                                  "bias"_a, "size"_a, "eps"_a, "centred"_a);
-  nb::class_<Activate>(m, "Activate").def(nb::init<O, O, Activation>(), "out"_a, "x"_a, "activation"_a);
-  nb::class_<Arithmetic>(m, "Arithmetic")
-      .def(nb::init<O, O, O, Operation>(), "out"_a, "x"_a, "y"_a, "operation"_a);
-  nb::class_<Gather>(m, "Gather").def(nb::init<O, Operands, Indices>(), "out"_a, "sources"_a, "columns"_a);
-  nb::class_<SelectRows>(m, "SelectRows").def(nb::init<O, O>(), "out"_a, "x"_a);
-  nb::class_<StoreKV>(m, "StoreKV").def(nb::init<O, O, Rotary, LayerKV>(), "k"_a, "v"_a, "rotary"_a, "kv"_a);
-  nb::class_<SealKV>(m, "SealKV").def(nb::init<LayerKV>(), "kv"_a);
-  nb::class_<Attend>(m, "Attend")
-      .def(nb::init<O, O, Rotary, LayerKV, O, Index, Index, float, float, bool>(), "out"_a, "q"_a, "rotary"_a,
-           "kv"_a, "bias"_a, "heads"_a, "window"_a, "scale"_a, "softcap"_a, "round_inputs"_a = false);
+  define_products(m);
+  define_rowwise(m);
+  define_attention(m);
 }
 
 // By address alone, so that it reads none of the objects.
@@ -251,7 +202,6 @@ bool same_objects(const nb::list& first, const nb::list& second) {
 
 NB_MODULE(_native, m) {
   using namespace kvpass;
-  using Indices = std::vector<Index>;
   using Tables = std::vector<Indices>;
 
   // A model that is still alive when the interpreter exits is no leak.

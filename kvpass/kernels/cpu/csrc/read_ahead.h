@@ -2,7 +2,7 @@
 // memory keeps streaming through the small ops between two linears.
 #pragma once
 
-#include "instructions.h"
+#include "operand.h"
 
 namespace kvpass {
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string>
 
-#include "instructions.h"
+#include "operand.h"
 
 namespace kvpass {
 

@@ -1,7 +1,7 @@
 // Where the fields of a sealed record lie. kernels/sealed.py is the reference for what they mean.
 #pragma once
 
-#include "instructions.h"
+#include "operand.h"
 
 namespace kvpass {
 

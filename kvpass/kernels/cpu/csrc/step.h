@@ -1,7 +1,7 @@
 // The tokens of one step, and where their sequences keep their KV.
 #pragma once
 
-#include "instructions.h"
+#include "operand.h"
 
 namespace kvpass {
 
@@ -41,10 +41,12 @@ struct Step {
   std::vector<GroupExtent> groups;
   Index sequences, last_token_id = -1, last_position = -1, last_table_row = -1;
 
-  const Index* block_table(const LayerKV& kv, const QueryTile& tile) const {
+  template <class Layer>
+  const Index* block_table(const Layer& kv, const QueryTile& tile) const {
     return blocks[kv.group * sequences + tile.sequence].data();
   }
-  const Index* sealed_table(const LayerKV& kv, const QueryTile& tile) const {
+  template <class Layer>
+  const Index* sealed_table(const Layer& kv, const QueryTile& tile) const {
     return kv.bits ? sealed_blocks[kv.group * sequences + tile.sequence].data() : nullptr;
   }
   bool is_displaced(Index row) const { return slots[row] != positions[row]; }

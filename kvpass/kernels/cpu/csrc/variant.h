@@ -3,23 +3,10 @@
 
 #include <string>
 
-#include "step.h"
-#include "team.h"
+#include "instructions.h"
+#include "worker.h"
 
 namespace kvpass {
-
-// Bytes of working memory that an instruction needs: for the whole team, and for each thread.
-struct Scratch {
-  Index shared = 0, own = 0;
-};
-
-struct Worker {
-  Team& team;
-  int thread;
-  char* shared;
-  char* own;
-  ReadAhead ahead{};
-};
 
 // `rows` is the number of tokens that the instruction acts on.
 struct Variant {

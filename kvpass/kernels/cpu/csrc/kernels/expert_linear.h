@@ -3,7 +3,6 @@
 #pragma once
 
 #include "linear.h"
-#include "routing.h"
 
 namespace kvpass::KVPASS_VARIANT {
 

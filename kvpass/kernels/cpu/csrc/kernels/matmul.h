@@ -5,6 +5,7 @@
 // first to last. The two routes below differ only in how they feed the same register tile.
 #pragma once
 
+#include "../ops/products.h"
 #include "tasks.h"
 
 namespace kvpass::KVPASS_VARIANT {

@@ -1,6 +1,7 @@
 // Reads a packed matrix: the levels of its codes, and its groups' scales and offsets. A row is a lane.
 #pragma once
 
+#include "../ops/products.h"
 #include "tasks.h"
 
 namespace kvpass::KVPASS_VARIANT {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "rounded_inputs.h"
-#include "rowwise.h"
 
 namespace kvpass::KVPASS_VARIANT {
 

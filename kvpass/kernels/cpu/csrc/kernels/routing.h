@@ -1,14 +1,10 @@
 // The kernels that choose a token's experts, and mix what they yield. A place in a run is held as a float.
 #pragma once
 
+#include "../ops/rowwise.h"
 #include "activations.h"
 
 namespace kvpass::KVPASS_VARIANT {
-
-// `end` for any value that is not a place below it.
-KVPASS_INLINE Index place_within(float place, Index end) {
-  return place >= 0 && double(place) < double(end) ? Index(place) : end;
-}
 
 // Calls body(token, x, out, count) for each run of x, and its `count` results.
 template <class Op, class Body>

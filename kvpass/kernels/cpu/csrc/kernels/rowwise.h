@@ -1,19 +1,10 @@
 // The kernels that turn one row into one row: norms, pointwise maths and copies.
 #pragma once
 
+#include "../ops/rowwise.h"
 #include "activations.h"
 
 namespace kvpass::KVPASS_VARIANT {
-
-template <class Op>
-Scratch scratch(const Op&, const Step&, Index, int) {
-  return {};
-}
-
-template <class From, class To>
-KVPASS_INLINE void convert_row(const From* from, To* to, Index width) {
-  for (Index j = 0; j < width; j += kLanes) store(to + j, load(from + j, width - j), width - j);
-}
 
 inline void run(const SelectRows& op, const Step& step, Index rows, Worker& worker) {
   for_each_row(worker, rows,

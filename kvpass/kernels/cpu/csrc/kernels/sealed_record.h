@@ -1,6 +1,7 @@
 // One KV head of one sealed block. A value is centre + (code - middle) * step, by its channel.
 #pragma once
 
+#include "../ops/attention.h"
 #include "../sealed_format.h"
 #include "tasks.h"
 

@@ -1,7 +1,8 @@
 // Rotates a step's keys, and writes its keys and values into their blocks.
 #pragma once
 
-#include "rowwise.h"
+#include "../ops/attention.h"
+#include "activations.h"
 
 namespace kvpass::KVPASS_VARIANT {
 

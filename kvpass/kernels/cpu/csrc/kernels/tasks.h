@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "../variant.h"
+#include "../worker.h"
 
 namespace kvpass::KVPASS_VARIANT {
 
@@ -72,6 +72,22 @@ KVPASS_INLINE void for_each_row(Worker& worker, Index rows, Body body) {
     const Index end = lesser(rows, (task + 1) * rows_per_task);
     for (Index i = task * rows_per_task; i < end; ++i) body(i);
   });
+}
+
+// `end` for any value that is not a place below it.
+KVPASS_INLINE Index place_within(float place, Index end) {
+  return place >= 0 && double(place) < double(end) ? Index(place) : end;
+}
+
+// Most kernels need none.
+template <class Op>
+Scratch scratch(const Op&, const Step&, Index, int) {
+  return {};
+}
+
+template <class From, class To>
+KVPASS_INLINE void convert_row(const From* from, To* to, Index width) {
+  for (Index j = 0; j < width; j += kLanes) store(to + j, load(from + j, width - j), width - j);
 }
 
 // Hands out aligned arrays from scratch memory. With no memory it only adds up their sizes.

@@ -5,7 +5,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "../instructions.h"
+#include "../operand.h"
 
 namespace kvpass::KVPASS_VARIANT {
 

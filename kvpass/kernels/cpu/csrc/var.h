@@ -1,7 +1,6 @@
-// The one place where shapes and indices are checked: kernels trust only what has passed here.
 #pragma once
 
-#include "step.h"
+#include "operand.h"
 
 namespace kvpass {
 
@@ -15,9 +14,5 @@ struct Var {
 
 // `rows` rows from `first_row` on, of the packed matrix in `bytes`. Throws unless they are all there.
 Var packed_var(const Var& bytes, Packing packing, Index first_row, Index rows);
-
-// Points the operands into their variables. Throws std::invalid_argument if running the instruction on
-// `rows` tokens of this step would touch memory outside them.
-void resolve(Instruction& instruction, const std::vector<Var>& variables, const Step& step, Index rows);
 
 }  // namespace kvpass

@@ -1,0 +1,89 @@
+#include "products.h"
+
+#include "bindings.h"
+#include "resolver.h"
+
+namespace kvpass {
+namespace {
+
+constexpr Index kMaxExperts = 1 << 16;
+
+struct Checks : Resolver {
+  void operator()(Embedding& op) const {
+    require_every_token();
+    weights(op.table);
+    activations(op.out, op.table.width);
+    if (op.by_position) {
+      require(step_.last_table_row < op.table.rows, "a position is past the position table");
+    } else {
+      require(step_.last_token_id < op.table.rows, "a token id is outside the vocabulary");
+    }
+  }
+
+  void operator()(Linear& op) const {
+    require(!op.weights.empty(), "a linear needs a weight");
+    activations(op.x, op.x.width);
+    Index outputs = 0;
+    for (Operand& weight : op.weights) {
+      weights(weight);
+      require(weight.width == op.x.width, "a weight does not match its input");
+      require(weight.dtype == op.weights[0].dtype, "the weights of one linear differ in dtype");
+      outputs += weight.rows;
+    }
+    require(!op.gated || (op.weights.size() == 2 && op.weights[0].rows == op.weights[1].rows),
+            "a gated linear needs two weights of one shape");
+    activations(op.out, op.gated ? outputs / 2 : outputs);
+    if (present(op.bias)) repeatable(op.bias, outputs);
+    if (present(op.residual)) activations(op.residual, op.out.width);
+  }
+
+  void operator()(ExpertLinear& op) const {
+    Linear& linear = op.linear;
+    require(linear.weights.size() == 1 && !present(linear.residual),
+            "experts have one weight and no residual");
+    Operand& stack = linear.weights[0];
+    weights(stack);
+    activations(op.chosen, op.chosen.width);
+    require(op.experts > 0 && op.experts <= kMaxExperts && op.chosen.width <= op.experts,
+            "there must be 1 to 65,536 experts, and no more choices than experts");
+    const Index choices = op.chosen.width, matrices = op.experts * (linear.gated ? 2 : 1);
+    require(stack.rows % matrices == 0, "a weight's rows do not divide among its experts");
+    activations(linear.x, linear.x.width == stack.width ? stack.width : choices * stack.width);
+    activations(linear.out, choices * (stack.rows / matrices));
+    if (present(linear.bias)) repeatable(linear.bias, stack.rows);
+  }
+
+  void operator()(RoundWeights& op) const {
+    const Packing& packing = op.packing;
+    require(packing.rotated && packing.group <= kRotation, "only small rotated groups can be rounded");
+    activations(op.x, packing.padded_columns);
+    activations(op.out, packing.padded_columns / packing.group);
+    matrix(op.codes, true);
+    require(op.codes.width == op.x.width && op.codes.rows >= rows_, "the codes do not match the weights");
+  }
+};
+
+}  // namespace
+
+void resolve(ProductsOp& op, const Resolver& resolver) { std::visit(Checks{resolver}, op); }
+
+void define_products(nb::module_& m) {
+  nb::enum_<Offsets>(m, "Offsets")
+      .value("none", Offsets::none)
+      .value("minimum", Offsets::minimum)
+      .value("zero_point", Offsets::zero_point);
+  nb::class_<Packing>(m, "Packing")
+      .def(nb::init<Index, Index, Index, Index, Indices, Index, Offsets, bool, bool, bool>(), "columns"_a,
+           "bits"_a, "group"_a, "zero"_a, "levels"_a, "step_bits"_a, "offsets"_a, "wide"_a, "rotated"_a,
+           "reordered"_a);
+  nb::class_<Embedding>(m, "Embedding").def(nb::init<O, O, bool>(), "out"_a, "table"_a, "by_position"_a);
+  nb::class_<Linear>(m, "Linear")
+      .def(nb::init<O, O, Operands, O, O, Activation, bool, bool>(), "out"_a, "x"_a, "weights"_a, "bias"_a,
+           "residual"_a, "activation"_a, "gated"_a, "round_inputs"_a);
+  nb::class_<ExpertLinear>(m, "ExpertLinear")
+      .def(nb::init<Linear, O, Index>(), "linear"_a, "chosen"_a, "experts"_a);
+  nb::class_<RoundWeights>(m, "RoundWeights")
+      .def(nb::init<O, O, O, Packing>(), "out"_a, "codes"_a, "x"_a, "packing"_a);
+}
+
+}  // namespace kvpass

@@ -1,0 +1,29 @@
+import math
+from typing import Any
+
+from kvpass.kernels import ops
+from kvpass.kernels.cpu.extension import native
+from kvpass.kernels.cpu.instructions.table import kernel, operand
+from kvpass.kernels.program import Columns
+
+
+def _layer(op: ops.PagedOp) -> Any:
+    pools = op.keys, op.values, op.sealed
+    keys, values, sealed = (operand(p and Columns(p.var, 0, math.prod(p.block_shape))) for p in pools)
+    sizes = *op.keys.block_shape[:2], op.values.block_shape[2]
+    return native.LayerKV(keys, values, *sizes, sealed, op.bits, op.group)
+
+
+def _rotary(op: ops.RotaryOp) -> Any:
+    return native.Rotary(operand(op.cos), operand(op.sin), list(op.first), list(op.second))
+
+
+def _attend(op: ops.Attend, out: Any) -> Any:
+    operands = operand(op.q), _rotary(op), _layer(op), operand(op.bias)
+    heads = op.q.width // op.keys.block_shape[1]
+    return native.Attend(out, *operands, heads, op.window, op.scale, op.softcap, op.round_inputs)
+
+
+kernel(ops.StoreKV, lambda op, _: native.StoreKV(operand(op.k), operand(op.v), _rotary(op), _layer(op)))
+kernel(ops.SealKV, lambda op, _: native.SealKV(_layer(op)))
+kernel(ops.Attend, _attend)

@@ -1,0 +1,28 @@
+from typing import Any
+
+from kvpass.kernels import ops
+from kvpass.kernels.cpu.extension import native
+from kvpass.kernels.cpu.instructions.table import kernel, operand
+from kvpass.kernels.packed import Format
+from kvpass.kernels.program import RoundWeights
+
+
+def packing(form: Format, columns: int) -> Any:
+    return native.Packing(columns, **vars(form) | {"offsets": native.Offsets[form.offsets]})
+
+
+def _linear(op: ops.Product, out: Any) -> Any:
+    residual = op.residual if isinstance(op, ops.Linear) else None
+    operands = operand(op.x), list(map(operand, op.weights)), operand(op.bias), operand(residual)
+    return native.Linear(out, *operands, native.Activation[op.activation], op.gated, op.round_inputs)
+
+
+def _round_weights(op: RoundWeights, out: Any) -> Any:
+    return native.RoundWeights(out, operand(op.codes), operand(op.x), packing(op.form, op.x.width))
+
+
+kernel(ops.Embedding, lambda op, y: native.Embedding(y, operand(op.table), op.indices == "table_rows"))
+kernel(ops.Linear, _linear)
+kernel(ops.GatedLinear, _linear)
+kernel(ops.ExpertLinear, lambda op, y: native.ExpertLinear(_linear(op, y), operand(op.chosen), op.experts))
+kernel(RoundWeights, _round_weights)

@@ -1,0 +1,9 @@
+"""The cases of compile_ahead.py, by family: each op, the width of its result, and its arguments."""
+
+import torch
+
+WIDTH, ROWS = 2048, 512
+
+
+def rows(width, dtype=torch.float32):
+    return torch.empty(ROWS, width, dtype=dtype)

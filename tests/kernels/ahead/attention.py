@@ -1,0 +1,28 @@
+import torch
+
+from ahead import rows
+from kvpass.kernels.sealed import SealedFormat
+from kvpass.kernels.step import BLOCK_SIZE
+
+
+def attention(size, dtype, bits=0, **scoring):
+    pools = {
+        "keys": torch.empty(32, 2, size, BLOCK_SIZE, dtype=dtype),
+        "values": torch.empty(32, 2, BLOCK_SIZE, size, dtype=dtype),
+    }
+    rotation = {"cos": rows(size), "sin": rows(size), "first": [*range(size)], "second": [*range(size)]}
+    yield "store_kv", 0, {"k": rows(2 * size), "v": rows(2 * size), **pools, **rotation}
+    if bits:
+        record = SealedFormat(bits, size, size).record_bytes
+        pools |= {"sealed": torch.empty(32, 2, record, dtype=torch.uint8), "bits": bits}
+        yield "seal_kv", 0, pools
+    yield "attend", 8 * size, {"q": rows(8 * size), "scale": 0.1, **pools, **rotation, **scoring}
+
+
+def cases():
+    bf16 = torch.bfloat16
+    yield from attention(128, bf16, window=1000, softcap=30.0)
+    yield from attention(64, bf16, bits=4)
+    yield from attention(16, bf16, bits=3)
+    yield from attention(32, torch.float32, bias=rows(2048))
+    yield from attention(256, torch.float16)
