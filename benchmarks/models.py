@@ -23,6 +23,7 @@ from benchmarks.tiny_configs import VOCABULARY, missing_modules, tiny_configs
 NATIVE, PARTLY, FALLS_BACK = "Native", "Partly native", "Falls back"
 UNTRIED, WRONG, CRASHES = "Not tried", "Wrong", "Crashes"
 _MAX_PARAMETERS = 30e6
+_LENGTH = 83  # past a window, a chunk and a block
 _TOLERANCE = 2e-3  # of the logits' spread
 _MEANING = {
     NATIVE: "Every op runs on the kernels.",
@@ -99,8 +100,8 @@ def _tiny_model(model_type: str) -> tuple[PreTrainedModel, list[torch.Tensor]]:
 
 def _logits(model: PreTrainedModel) -> list[torch.Tensor]:
     """For a left-padded batch, and then for its longer prompt alone, which the cache has."""
-    ids = torch.randint(5, VOCABULARY, (2, 21), generator=torch.Generator().manual_seed(0))
-    mask = (torch.arange(21) >= torch.tensor([[0], [9]])).long()
+    ids = torch.randint(5, VOCABULARY, (2, _LENGTH), generator=torch.Generator().manual_seed(0))
+    mask = (torch.arange(_LENGTH) >= torch.tensor([[0], [9]])).long()
     settings = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": None, "forced_eos_token_id": None}
     logits: list[torch.Tensor] = []
 

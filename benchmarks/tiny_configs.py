@@ -17,15 +17,21 @@ _SIZES = {
         ffn_hidden_size intermediate_size_mlp dense_intermediate_size""",
     32: """moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size
         expert_ffn_hidden_size moe_shared_expert_intermediate_size kv_lora_rank q_lora_rank""",
+    24: """linear_value_head_dim linear_head_dim mamba_d_state ssm_state_size state_size attention_chunk_size
+        router_hidden_size floor_scale""",
     16: """head_dim d_head dim_head kv_channels attention_head_dim v_head_dim qk_nope_head_dim global_head_dim
-        hidden_size_per_layer_input linear_key_head_dim linear_value_head_dim mamba_d_state mamba_chunk_size
-        state_size chunk_size index_head_dim""",
-    8: "sliding_window window_size rotary_dim qk_rope_head_dim",
+        hidden_size_per_layer_input linear_key_head_dim mamba_d_head mamba_head_dim mamba_chunk_size
+        chunk_size block_size index_head_dim""",
+    8: """sliding_window window_size attention_window_size rotary_dim qk_rope_head_dim mamba_n_heads
+        num_experts num_local_experts n_routed_experts moe_num_experts adapter_rank""",
+    6: "linear_num_value_heads mamba_num_heads",
+    5: "mamba_dt_rank time_step_rank",
     4: """num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads
-        encoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts
-        linear_num_key_heads linear_num_value_heads index_n_heads""",
-    2: "num_key_value_heads num_experts_per_tok moe_topk moe_k top_k_experts",
-    1: "n_group topk_group first_k_dense_replace num_dense_layers bos_token_id",
+        encoder_attention_heads index_n_heads n_group num_expert_group""",
+    3: "linear_num_heads",
+    2: """num_key_value_heads num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts topk_group
+        linear_num_key_heads n_groups mamba_n_groups mamba_ngroups""",
+    1: "first_k_dense_replace num_dense_layers bos_token_id",
     0: "pad_token_id num_nextn_predict_layers",
     256: "max_position_embeddings n_positions max_seq_len max_target_positions",
 }
@@ -48,22 +54,31 @@ _KINDS = {
     "layer_types": ("conv", "linear_attention", "sliding_attention", "indexed_attention", "full_attention"),
     "mlp_layer_types": ("dense", "sparse"),
 }
-_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 32}
+# Where a type's default is one, its checkpoints have one too.
+_STAY_ONE = ("n_group", "num_expert_group", "topk_group", "num_experts_per_tok")
 _ALL_HEADS = {"num_key_value_heads": 4, "head_dim": ...}
 # For types whose defaults do not run, or whose sizes depend on each other.
 _OF_TYPE: dict[str, dict[str, Any]] = {
-    "bailing_hybrid": {"num_experts_per_token": 2, "num_expert_group": 1, **_ALL_HEADS},
-    "bamba": _MAMBA,
+    "bailing_hybrid": _ALL_HEADS,
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8}},
     "dots1": {"n_shared_experts": 1},
     "dots3_note": _ALL_HEADS,
-    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"], **_MAMBA},
+    "falcon_h1": {
+        "mamba_d_ssm": 96,
+        "mamba_n_heads": 6,
+        "mamba_rms_norm": True,
+        "mamba_norm_before_gate": False,
+        "mlp_multipliers": [0.8, 0.4],
+        "ssm_multipliers": [0.4, 0.3, 0.2, 0.5, 0.35],
+        **dict.fromkeys(("key_multiplier", "ssm_in_multiplier", "ssm_out_multiplier"), 0.7),
+    },
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"], "residual_multiplier": 0.6},
     "inkling2_loop_text": {"num_hidden_layers": 4, "loop_layer_index_start": 1, "loop_layer_index_end": 3},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "kimi_linear": {"num_experts_per_token": 2, **_ALL_HEADS},
+    "kimi_linear": _ALL_HEADS,
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "longcat_flash": {"head_dim": 8, "num_key_value_heads": 4, "zero_expert_num": 2},
-    "mamba2": {"num_heads": 8, "n_groups": 1},
+    "mamba2": {"num_heads": 8},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_blocks": 2},
@@ -74,8 +89,10 @@ _OF_TYPE: dict[str, dict[str, Any]] = {
         "attention_head_dim": 32,
         "num_hidden_layers": ...,
         "kv_channels": ...,
+        "use_shared_attention_adapter": True,
+        "use_mem_rope": True,
+        "num_key_value_heads": 4,
     },
-    "zaya": {"num_experts_per_tok": 1},
 }
 
 
@@ -87,7 +104,6 @@ def tiny_configs(model_type: str) -> Iterator[PreTrainedConfig]:
         _ALL_HEADS,
         {"num_hidden_layers": ..., "num_layers": ..., "num_key_value_heads": 4},
         {"head_dim": ...},
-        _MAMBA,
     ):
         try:
             yield type(default)(**_shrunk(default, changes))
@@ -110,7 +126,7 @@ def _shrunk(default: PreTrainedConfig, changes: dict[str, Any]) -> dict[str, Any
     """A field that `changes` gives as `...` keeps its default."""
     fields = vars(default)
     wanted: dict[str, Any] = {name: size for size, names in _SIZES.items() for name in names.split()}
-    wanted |= _OTHERS | _SWITCHES
+    wanted |= _OTHERS | _SWITCHES | {name: 1 for name in _STAY_ONE if fields.get(name) == 1}
     if (least := changes.get("num_hidden_layers", 2)) is not ...:
         wanted |= _few_layers(default, least)
     wanted |= changes

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch.fx import GraphModule
 
-from kvpass.passes import attention
+from kvpass.passes import attention, row_ops
 from kvpass.passes.flatten_tokens import FlattenTokens
 from kvpass.passes.fold_positions import FoldPositions
 from kvpass.passes.freeze_length import FreezeLength
@@ -37,9 +37,11 @@ DECODER_PASSES: list[type[Pass]] = [
     WidenActivations,
     FreezeLength,
     ShareDuplicates,
+    *row_ops.BEFORE_FUSIONS,
     *_FUSIONS,
     RecognizeRouting,
     FuseExpertGates,
+    *row_ops.AFTER_FUSIONS,
     FlattenTokens,
     *attention.FLAT,
     ShareDuplicates,
