@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kvpass.kernels.ops import Op, Operand
-from kvpass.kernels.ops.attention import attend_densely
+from kvpass.kernels.ops.attention import Scoring
 
 
 class CausalAttention(Op):
@@ -19,6 +19,9 @@ class CausalAttention(Op):
     softcap: float
     kv_dtype: torch.dtype
     cache_index: int | None
+    chunked: bool = False
+    slopes: Operand | None = None  # a constant with a value for each head, of any shape, as are the sinks
+    sinks: Operand | None = None
 
     def out_width(self) -> int:
         return self.q.shape[-1] * self.v.shape[-1] // self.k.shape[-1]
@@ -29,9 +32,8 @@ class CausalAttention(Op):
             x.reshape(tokens, self.kv_heads, -1).transpose(0, 1).to(self.kv_dtype) for x in (self.k, self.v)
         )
         q, positions = self.q.reshape(tokens, -1, k.shape[-1]), torch.arange(tokens, device=k.device)
-        return attend_densely(q, k, v, positions, self.scale, self.window, self.softcap).view(
-            *self.q.shape[:-1], -1
-        )
+        scoring = Scoring(*(getattr(self, name) for name in Scoring._fields))
+        return scoring.attend(q, k, v, positions).view(*self.q.shape[:-1], -1)
 
 
 class Embedded(Op):

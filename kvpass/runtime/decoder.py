@@ -57,6 +57,8 @@ class Decoder:
         weights = bind_weights(bound.plan, tensors, device, backend != "torch", bound.constants)
         for var, tensor in weights.for_steps.items():
             self.backend.bind(var, tensor)
+        rows = (var for op in bound.plan.ops(Attend) for var in (op.slopes, op.sinks) if var)
+        self._head_rows: dict[Any, Tensor] = {var: weights.for_steps[var] for var in rows}
         self.weight_bytes = weights.nbytes
         # Whether the pool holds what the model's own transformers cache would. The self-check finds out.
         self.matches_own_cache = False
@@ -83,7 +85,9 @@ class Decoder:
             q = self.backend.read(op.q, step)
             cos, sin = (var and self.backend.read(var, step) for var in (op.cos, op.sin))
             rotated = changed(op, cos=cos, sin=sin).rotate(q.unflatten(1, (-1, size)))
-            seen.append(Queries(rotated.to(torch.float32, copy=True), op.scale, op.window))
+            slopes, sinks = map(self._head_rows.get, (op.slopes, op.sinks))
+            scoring = op.scoring._replace(slopes=slopes, sinks=sinks)
+            seen.append(Queries(rotated.to(torch.float32, copy=True), scoring))
 
         pauses = {
             before.out: functools.partial(note, attend, self.plan.layers[layer].key_size)

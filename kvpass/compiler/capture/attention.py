@@ -16,6 +16,7 @@ from kvpass.compiler.capture.experts import record_experts
 from kvpass.compiler.capture.masks import MaskFunction, window_of
 from kvpass.compiler.capture.recorder import Recorder
 from kvpass.errors import Unsupported
+from kvpass.kernels.ops import changed
 from kvpass.passes.captured_ops import CausalAttention
 
 IMPLEMENTATION = "kvpass_capture"
@@ -77,6 +78,7 @@ def _attention(
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     if dropout:
@@ -103,6 +105,9 @@ def _attention(
         kv_dtype=torch.promote_types(key.dtype, value.dtype),
         cache_index=layer if isinstance(layer, int) else None,
     )
+    # transformers' sdpa ignores them.
+    if s_aux is not None and _capture.get().original != "sdpa":
+        op = changed(op, sinks=s_aux)
     return _capture.get().recorder.call_opaque(op).unflatten(2, (query.shape[1], -1)), None
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -70,12 +71,19 @@ class Attend(RotaryOp):
     q: Operand  # [tokens, heads * key_size]
     scale: float
     window: int = 0  # how many positions a query reads, its own included; 0 for all
+    chunked: bool = False  # the window does not slide: it starts at each multiple of its size
     softcap: float = 0.0
     bias: Operand | None = None  # [tokens, positions], added to the scores
+    slopes: Operand | None = None  # [1, heads]: a score gains its head's times (key's - query's position)
+    sinks: Operand | None = None  # [1, heads]: the score of one more key, whose value is zero
     round_inputs: bool = False  # the model computed both products in 16 bits, so a backend may too
 
     def out_width(self) -> int:
         return self.q.shape[-1] // self.keys.shape[2] * self.values.shape[3]
+
+    @property
+    def scoring(self) -> "Scoring":
+        return Scoring(*(getattr(self, name) for name in Scoring._fields))
 
     def reference(self) -> Tensor:
         queries = self.rotate(self.q.unflatten(1, (-1, self.keys.shape[2])))
@@ -100,9 +108,7 @@ class Attend(RotaryOp):
                     k, v = k[:, read], v[:, read]
                 bias = None if self.bias is None else self.bias[rows, : k.shape[1]]
                 at = torch.tensor(positions, device=k.device)
-                outputs.append(
-                    attend_densely(queries[rows], k, v, at, self.scale, window, self.softcap, bias)
-                )
+                outputs.append(self.scoring.attend(queries[rows], k, v, at, bias))
         return torch.cat(outputs)
 
 
@@ -129,25 +135,44 @@ def read_kv(
     return k.transpose(0, 1).flatten(1, 2)[:, :length], v.transpose(0, 1).flatten(1, 2)[:, :length]
 
 
-def attend_densely(
-    q: Tensor,  # [tokens, heads, key_size]
-    k: Tensor,  # [kv_heads, length, key_size]
-    v: Tensor,  # [kv_heads, length, value_size]
-    positions: Tensor,  # [tokens]
-    scale: float,
-    window: int,
-    softcap: float,
-    bias: Tensor | None = None,
-) -> Tensor:  # [tokens, heads * value_size]
-    scores = torch.einsum("thgd,hsd->hgts", q.float().unflatten(1, (len(k), -1)), k.float()) * scale
-    if softcap:
-        scores = torch.tanh(scores / softcap) * softcap
-    if bias is not None:
-        scores = scores + bias
-    age = positions[:, None] - torch.arange(k.shape[1], device=k.device)
-    scores = scores.masked_fill((age < 0) | (age >= (window or k.shape[1])), -torch.inf)
-    weights = scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
-    return torch.einsum("hgts,hsd->thgd", weights, v.float()).flatten(1).to(q.dtype)
+class Scoring(NamedTuple):
+    """How queries weigh dense keys. The fields are those of `Attend`."""
+
+    scale: float
+    window: int = 0
+    chunked: bool = False
+    softcap: float = 0.0
+    slopes: Tensor | None = None
+    sinks: Tensor | None = None
+
+    def weights(
+        self,
+        q: Tensor,  # [tokens, heads, key_size]
+        k: Tensor,  # [kv_heads, length, key_size]
+        positions: Tensor,  # [tokens]
+        bias: Tensor | None = None,
+    ) -> Tensor:  # [kv_heads, group, tokens, length]
+        scores = torch.einsum("thgd,hsd->hgts", q.float().unflatten(1, (len(k), -1)), k.float()) * self.scale
+        age = positions[:, None] - torch.arange(k.shape[1], device=k.device)
+        if self.softcap:
+            scores = torch.tanh(scores / self.softcap) * self.softcap
+        if bias is not None:
+            scores = scores + bias
+        if self.slopes is not None:
+            scores = scores - self.slopes.to(scores).reshape(len(k), -1, 1, 1) * age
+        reach = positions[:, None] % self.window + 1 if self.chunked else self.window or k.shape[1]
+        scores = scores.masked_fill((age < 0) | (age >= reach), -torch.inf)
+        if self.sinks is not None:
+            sinks = self.sinks.to(scores).reshape(len(k), -1, 1, 1).expand_as(scores[..., :1])
+            scores = torch.cat([scores, sinks], -1)
+        return scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0)[..., : k.shape[1]]
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        """[tokens, heads * value_size], from values as [kv_heads, length, value_size]."""
+        weights = self.weights(q, k, positions, bias)
+        return torch.einsum("hgts,hsd->thgd", weights, v.float()).flatten(1).to(q.dtype)
 
 
 def masked_attention(

@@ -54,7 +54,9 @@ class _Scoring:
     queries: int  # of a program: its tokens' heads, one token after another
     scale: float
     window: int
+    chunked: bool
     softcap: float
+    sloped: bool
 
 
 class _Softmax(NamedTuple):
@@ -69,6 +71,7 @@ class _Queries(NamedTuple):
     q: tl.tensor
     positions: tl.tensor
     rows: tl.tensor
+    slopes: tl.tensor
 
 
 @inlined
@@ -89,7 +92,17 @@ def _merged(earlier: _Softmax, later: _Softmax) -> _Softmax:
 
 
 @inlined
-def _result(softmax: _Softmax) -> tl.tensor:
+def _first_read(positions: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Where there is a window."""
+    return positions // S.window * S.window if S.chunked else tl.maximum(positions - S.window + 1, 0)
+
+
+@inlined
+def _result(softmax: _Softmax, sinks: Rows | None, heads: tl.tensor) -> tl.tensor:
+    if sinks is not None:
+        scores = tl.load(sinks.data + heads)
+        ones, zeros = tl.full(scores.shape, 1, tl.float32), tl.full(softmax.sums.shape, 0, tl.float32)
+        softmax = _merged(softmax, _Softmax(scores, ones, zeros))
     return softmax.sums * tl.where(softmax.weights == 0, 0.0, 1 / softmax.weights)[:, None]
 
 
@@ -113,10 +126,12 @@ def _with_block(
         scores += widened(
             tl.load(bias.data + queries.rows[:, None] * bias.stride + columns, ages >= 0, other=0)
         )
+    if S.sloped:
+        scores -= queries.slopes[:, None] * ages.to(tl.float32)
     if IS_OWN:
         scores = tl.where(ages >= 0, scores, float("-inf"))
     if S.window > 0:
-        scores = tl.where(ages < S.window, scores, float("-inf"))
+        scores = tl.where(columns >= _first_read(queries.positions, S)[:, None], scores, float("-inf"))
 
     highest = tl.maximum(softmax.highest, max_of(scores, 1))
     fading, weights = tl.exp(softmax.highest - highest), tl.exp(scores - highest[:, None])
@@ -160,6 +175,8 @@ def _attend(
     pools: Pools,
     rotary: Rotary | None,
     bias: Rows | None,
+    slopes: Rows | None,
+    sinks: Rows | None,
     partials: tl.tensor,
     positions: tl.tensor,
     tiles: tl.tensor,
@@ -187,7 +204,7 @@ def _attend(
     if spans > 1:
         begin, end = tl.maximum(begin, span * _SPAN), tl.minimum(end, (span + 1) * _SPAN)
     if S.window > 0:
-        begin = tl.maximum(begin, (min_of(tl.where(exists, at, last)) - S.window + 1) // BLOCK)
+        begin = tl.maximum(begin, _first_read(min_of(tl.where(exists, at, last)), S) // BLOCK)
     own_block = tl.load(blocks + own, last >= 0, other=0)
     await_inputs(OVERLAP)
     if (last < 0) | (begin >= end):
@@ -195,9 +212,9 @@ def _attend(
 
     DTYPE: tl.constexpr = pools.k.data.dtype.element_ty
     addresses = q.data + rows * q.stride + heads * H.key_size
-    queries = _Queries(
-        rounded(load_rotated(addresses[:, None], rows[:, None], exists[:, None], rotary, H), DTYPE), at, rows
-    )
+    rotated = load_rotated(addresses[:, None], rows[:, None], exists[:, None], rotary, H)
+    own_slopes = tl.full((S.queries,), 0, tl.float32) if slopes is None else tl.load(slopes.data + heads)
+    queries = _Queries(rounded(rotated, DTYPE), at, rows, own_slopes)
     total, softmax = _empty(S.queries, H), _empty(S.queries, H)
     if H.bits > 0:  # noqa: SIM102 (the first is decided when compiling)
         if (begin == 0) & (own > 0):
@@ -231,12 +248,17 @@ def _attend(
         tl.store(sums + H.value_lanes + 1, total.weights, exists)
     else:
         results = out.data + rows * out.stride + heads * H.value_size
-        store(results[:, None] + columns, _result(total), exists[:, None] & (columns < H.value_size))
+        store(
+            results[:, None] + columns,
+            _result(total, sinks, heads),
+            exists[:, None] & (columns < H.value_size),
+        )
 
 
 @triton.jit(do_not_specialize=["spans"])
 def _merge_spans(
     out: Rows,
+    sinks: Rows | None,
     partials: tl.tensor,
     positions: tl.tensor,
     spans: tl.tensor,
@@ -247,7 +269,7 @@ def _merge_spans(
     let_next_start(OVERLAP)
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) + tl.arange(0, 1)
     at, columns = tl.load(positions + row), tl.arange(0, H.value_lanes)[None, :]
-    begin = tl.maximum(at - S.window + 1, 0) // (_SPAN * BLOCK) if S.window > 0 else 0
+    begin = _first_read(at, S) // (_SPAN * BLOCK) if S.window > 0 else 0
     end = at // (_SPAN * BLOCK) + 1
     await_inputs(OVERLAP)
 
@@ -262,7 +284,7 @@ def _merge_spans(
                 total, _Softmax(highest, weights, tl.load(sums[:, None] + columns, exists, other=0))
             )
     results = out.data + row * out.stride + head * H.value_size
-    store(results[:, None] + columns, _result(total), columns < H.value_size)
+    store(results[:, None] + columns, _result(total, sinks, head), columns < H.value_size)
 
 
 def attend(ctx: Context, op: ops.Attend, out: Tensor) -> list[Launch]:
@@ -270,19 +292,28 @@ def attend(ctx: Context, op: ops.Attend, out: Tensor) -> list[Launch]:
     q, keys, bias, window = op.q, op.keys, op.bias, op.window
     pools, heads = pools_of(op)
     per_kv_head = q.shape[1] // (heads.kv_heads * heads.key_size)
-    require(per_kv_head > 0 and window >= 0, "attention has no queries, or a negative window")
+    require(per_kv_head > 0 and window >= op.chunked, "attention has no queries, or a window out of range")
     count, shape, step = per_kv_head * heads.kv_heads, ctx.shape, ctx.step
     results, queries = ctx.operand(out, count * heads.value_size), ctx.operand(q, count * heads.key_size)
+    slopes, sinks = (ctx.optional(row, count, 1) for row in (op.slopes, op.sinks))
     operands = (
         pools,
         rotary_of(ctx, op, heads.key_size),
         None if bias is None else ctx.operand(bias, bias.shape[1]),
+        slopes,
+        sinks,
     )
 
     block_bytes = (heads.key_lanes + heads.value_lanes) * BLOCK.value * keys.element_size()
     is_small = keys.dtype != torch.float32 and heads.value_lanes <= 128
     scoring = _Scoring(
-        per_kv_head, 64 if is_small else 16, float(op.scale), min(window, 1 << 30), float(op.softcap)
+        per_kv_head,
+        64 if is_small else 16,
+        float(op.scale),
+        min(window, 1 << 30),
+        op.chunked,
+        float(op.softcap),
+        slopes is not None,
     )
     stages = 1 if op.sealed is not None else max(1, min(3, ctx.target.shared_bytes // block_bytes - 2))
     warps = 8 if keys.dtype == torch.float32 else 4
@@ -304,7 +335,7 @@ def attend(ctx: Context, op: ops.Attend, out: Tensor) -> list[Launch]:
     grid = shape.tiles * parts, heads.kv_heads, shape.spans
     launches = [Launch(_attend, grid, *arguments, heads, scoring, num_warps=warps, num_stages=stages)]
     if shape.spans > 1:
-        merging = results, partials, step.positions, shape.spans, heads, scoring
+        merging = results, sinks, partials, step.positions, shape.spans, heads, scoring
         launches.append(Launch(_merge_spans, (ctx.rows, count), *merging, num_warps=1, num_stages=1))
     return launches
 

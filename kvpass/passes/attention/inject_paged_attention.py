@@ -1,10 +1,11 @@
 import torch
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
+from kvpass.errors import Unsupported
 from kvpass.kernels import ops
 from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.passes.captured_ops import CausalAttention
-from kvpass.passes.graph import Pass, insert, insert_input, op_of, replace, shaped
+from kvpass.passes.graph import Pass, aten, insert, insert_input, is_constant, op_of, replace, shaped, val
 from kvpass.passes.layouts import width
 
 
@@ -30,4 +31,18 @@ class InjectPagedAttention(Pass):
 
             insert(node, None, ops.StoreKV(k=op.k, v=op.v, keys=keys, values=values, step=step))
             attend = ops.Attend(q=op.q, keys=keys, values=values, step=step, scale=op.scale, window=op.window)
-            replace(node, ops.changed(attend, softcap=op.softcap, round_inputs=dtype != torch.float32))
+            attend = ops.changed(attend, softcap=op.softcap, round_inputs=dtype != torch.float32)
+            if op.chunked:
+                attend = ops.changed(attend, chunked=True)
+            for name in ("slopes", "sinks"):
+                if (constant := getattr(op, name)) is not None:
+                    row = _row_of_heads(node, constant, width(op.q) // key_size)
+                    attend = ops.changed(attend, **{name: row})
+            replace(node, attend)
+
+
+def _row_of_heads(before: Node, constant: Node, heads: int) -> Node:
+    if not is_constant(constant) or val(constant).numel() != heads:
+        raise Unsupported("its attention has sinks or slopes that are not one constant for each head")
+    row = insert(before, shaped([1, heads]), aten.reshape.default, constant, [1, heads])
+    return insert(before, shaped([1, heads]), aten._to_copy.default, row, dtype=torch.float32)

@@ -17,6 +17,7 @@ _BY_COLUMN = (ops.Activate, ops.Arithmetic, ops.SelectRows, ops.Narrow, ops.Gath
 # Each run of a matrix's rows is a matrix to the kernels. Past this many, one that covers them is cheaper.
 _MAX_RUNS = 8
 _ELEMENTWISE_OPERANDS = {"x", "y", "residual"}
+_BY_HEAD = ("q", "k", "v", "slopes", "sinks")
 
 
 class Demand:
@@ -53,7 +54,7 @@ class Demand:
         """The columns that it reads of those arguments that it does not read whole. Not for `gather`."""
         given, op = vars(instruction.op), instruction.op
         if isinstance(op, ops.Attend | ops.StoreKV):
-            return {name: self.shares(self.widths[given[name]]) for name in ("q", "k", "v") if name in given}
+            return {name: self.shares(self.width_of(given[name])) for name in _BY_HEAD if name in given}
         if not self.is_divisible(instruction):
             return {}
         if instruction.out in self.summed:

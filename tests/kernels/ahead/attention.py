@@ -22,7 +22,7 @@ def attention(size, dtype, bits=0, **scoring):
 def cases():
     bf16 = torch.bfloat16
     yield from attention(128, bf16, window=1000, softcap=30.0)
-    yield from attention(64, bf16, bits=4)
+    yield from attention(64, bf16, bits=4, window=100, chunked=True, slopes=rows(8), sinks=rows(8))
     yield from attention(16, bf16, bits=3)
     yield from attention(32, torch.float32, bias=rows(2048))
     yield from attention(256, torch.float16)

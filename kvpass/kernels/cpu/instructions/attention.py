@@ -21,7 +21,8 @@ def _rotary(op: ops.RotaryOp) -> Any:
 def _attend(op: ops.Attend, out: Any) -> Any:
     operands = operand(op.q), _rotary(op), _layer(op), operand(op.bias)
     heads = op.q.width // op.keys.block_shape[1]
-    return native.Attend(out, *operands, heads, op.window, op.scale, op.softcap, op.round_inputs)
+    scoring = op.window, op.scale, op.softcap, op.round_inputs, op.chunked
+    return native.Attend(out, *operands, heads, *scoring, operand(op.slopes), operand(op.sinks))
 
 
 kernel(ops.StoreKV, lambda op, _: native.StoreKV(operand(op.k), operand(op.v), _rotary(op), _layer(op)))

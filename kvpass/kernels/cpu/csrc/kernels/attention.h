@@ -58,7 +58,7 @@ class AttentionKernel {
     for_each_task(worker, units_, [&](Index task) {
       const Unit unit = unit_at(task);
       if (!split_) load_queries(unit);
-      for (Index query = 0; query < unit.queries; ++query) clear(merged_ + query * state_size_);
+      for (Index query = 0; query < unit.queries; ++query) start(merged_ + query * state_size_, unit, query);
       for (Index i = 0, span = first_span(unit); i < spans_; ++i, ++span) {
         if (!reads(unit, span)) continue;
         float* states = split_ ? span_states(task, i) : latest_;
@@ -76,6 +76,13 @@ class AttentionKernel {
   struct Unit {
     const QueryTile& tile;
     Index kv_head, queries;
+  };
+
+  // What a query adds to its scores in a span.
+  struct Bias {
+    const float* values;
+    float slope;
+    Index distance;  // of the span's start from the query
   };
 
   static Index most_tokens(const Step& step) {
@@ -112,14 +119,23 @@ class AttentionKernel {
     largest(state) = kMasked;
   }
 
+  // A sink is the first key of every query.
+  void start(float* state, const Unit& unit, Index query) const {
+    clear(state);
+    if (!op_.sinks.data) return;
+    largest(state) = row(op_.sinks, 0)[head_of(unit, query)];
+    total(state) = 1;
+  }
+
   float* span_states(Index unit, Index span) const {
     return span_states_ + (unit * spans_ + span) * most_queries_ * state_size_;
   }
 
   // The positions that a token reads in a span, counted from the span's start.
   Range visible(Index token, Index span) const {
-    const Index end = step_.positions[token] + 1 - span * kSpan;
-    return {op_.window ? greater(0, end - op_.window) : 0, lesser(end, kSpan)};
+    const Index position = step_.positions[token], end = position + 1 - span * kSpan;
+    const Index reach = op_.chunked ? position % op_.window + 1 : op_.window;
+    return {reach ? greater(0, end - reach) : 0, lesser(end, kSpan)};
   }
 
   bool reads(const Unit& unit, Index span) const {
@@ -175,7 +191,9 @@ class AttentionKernel {
     });
     for (int r = 0; r < rows; ++r) {
       const Index token = token_of(unit, first + r);
-      const float* bias = op_.bias.data ? row(op_.bias, token) + span * kSpan : nullptr;
+      const Bias bias{op_.bias.data ? row(op_.bias, token) + span * kSpan : nullptr,
+                      op_.slopes.data ? row(op_.slopes, 0)[head_of(unit, first + r)] : 0,
+                      span * kSpan - step_.positions[token]};
       float* scores = scores_ + r * kSpan;
       const Index moved = displaced_in_sight(token, span, ranges[r]);
       move_to_positions(scores, token, moved);
@@ -225,12 +243,12 @@ class AttentionKernel {
   }
 
   // Turns a query's scores into softmax weights, which are zero outside `visible`.
-  void weigh(float* scores, Range computed, Range visible, const float* bias, bool is_rough,
+  void weigh(float* scores, Range computed, Range visible, const Bias& bias, bool is_rough,
              float* state) const {
     const float softcap = op_.softcap;
     // Most spans are wholly visible, and their scores need only be scaled, which keeps their order.
-    const bool is_plain =
-        !bias && softcap <= 0 && op_.scale > 0 && visible.begin == 0 && visible.end == kSpan;
+    const bool is_plain = !bias.values && bias.slope == 0 && softcap <= 0 && op_.scale > 0 &&
+                          visible.begin == 0 && visible.end == kSpan;
     Vec top = splat(kMasked), scale = splat(op_.scale);
     if (is_plain) {
       Vec tops[4] = {top, top, top, top};
@@ -242,7 +260,8 @@ class AttentionKernel {
       for (Index j = computed.begin; j < computed.end; j += kLanes) {
         Vec score = load(scores + j) * scale;
         if (softcap > 0) score = tanh(score / softcap) * softcap;
-        if (bias) score += load(bias + j, visible.end - j);
+        if (bias.values) score += load(bias.values + j, visible.end - j);
+        if (bias.slope != 0) score += (lane_numbers() + float(bias.distance + j)) * bias.slope;
         if (j < visible.begin || j + kLanes > visible.end) {
           const Vec at = lane_numbers() + float(j);
           score = ((at >= float(visible.begin)) & (at < float(visible.end))) ? score : splat(kMasked);

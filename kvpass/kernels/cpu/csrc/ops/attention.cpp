@@ -28,10 +28,12 @@ struct Checks : Resolver {
     layer(op.kv);
     require(op.heads > 0 && op.heads <= kMaxHeads && op.heads % op.kv.kv_heads == 0,
             "the heads are no multiple of the KV heads, or more than 4096");
-    require(op.window >= 0 && op.window <= kMaxSize, "a window is out of range");
+    require(op.window >= Index(op.chunked) && op.window <= kMaxSize, "a window is out of range");
     activations(op.q, op.heads * op.kv.key_size);
     activations(op.out, op.heads * op.kv.value_size);
     rotary(op.rotary, op.kv.key_size);
+    if (present(op.slopes)) repeatable(op.slopes, op.heads);
+    if (present(op.sinks)) repeatable(op.sinks, op.heads);
     if (present(op.bias)) {
       repeatable(op.bias, op.bias.width);
       require(step_.last_position < op.bias.width, "the mask is shorter than the keys");
@@ -104,8 +106,9 @@ void define_attention(nb::module_& m) {
   nb::class_<StoreKV>(m, "StoreKV").def(nb::init<O, O, Rotary, LayerKV>(), "k"_a, "v"_a, "rotary"_a, "kv"_a);
   nb::class_<SealKV>(m, "SealKV").def(nb::init<LayerKV>(), "kv"_a);
   nb::class_<Attend>(m, "Attend")
-      .def(nb::init<O, O, Rotary, LayerKV, O, Index, Index, float, float, bool>(), "out"_a, "q"_a, "rotary"_a,
-           "kv"_a, "bias"_a, "heads"_a, "window"_a, "scale"_a, "softcap"_a, "round_inputs"_a = false);
+      .def(nb::init<O, O, Rotary, LayerKV, O, Index, Index, float, float, bool, bool, O, O>(), "out"_a, "q"_a,
+           "rotary"_a, "kv"_a, "bias"_a, "heads"_a, "window"_a, "scale"_a, "softcap"_a, "round_inputs"_a,
+           "chunked"_a, "slopes"_a, "sinks"_a);
 }
 
 }  // namespace kvpass

@@ -46,6 +46,9 @@ struct Attend {
   Index heads, window;
   float scale, softcap;
   bool round_inputs;  // queries and weights may be rounded to the KV's type
+  bool chunked;       // the window does not slide: it starts at each multiple of its size
+  Operand slopes;     // [1, heads]: a score gains its head's times (key's - query's position)
+  Operand sinks;      // [1, heads]: the score of one more key, whose value is zero
 };
 
 using AttentionOp = std::variant<StoreKV, SealKV, Attend>;
