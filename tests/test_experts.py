@@ -55,9 +55,8 @@ def test_experts_that_no_token_chooses_are_never_read():
     assert torch.equal(score(engine, ids), before)
 
 
-def test_a_router_with_groups_runs_partly_on_torch_beside_latent_attention():
-    with pytest.warns(kvpass.FallbackWarning, match="no kernel for .*scatter"):
-        optimized, baseline = tiny.pair(**GROUPED)
+def test_a_router_with_groups_is_native_beside_latent_attention():
+    optimized, baseline = tiny.pair(**GROUPED, options={"strict": True})
     tiny.assert_parity(optimized, baseline, tiny.prompts(70, 4), use_cache=False)
 
 

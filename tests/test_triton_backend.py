@@ -71,7 +71,7 @@ def test_packed_weights_are_read_by_the_kernels():
 
 def test_an_op_that_has_no_kernel_runs_on_torch_between_the_others():
     with pytest.warns(kvpass.FallbackWarning, match="no kernel for"):
-        optimized, baseline = tiny.pair(options={"backend": "triton"}, hidden_act="mish", **SMALL)
+        optimized, baseline = tiny.pair(options={"backend": "triton"}, hidden_act="laplace", **SMALL)
     tiny.assert_parity(optimized, baseline, tiny.prompts(5), max_new_tokens=2)
 
 

@@ -10,8 +10,8 @@ from torch.fx.node import map_arg
 from kvpass.errors import Unsupported
 from kvpass.kernels import constants, ops
 from kvpass.kernels.interpreter import name_of
-from kvpass.kernels.ops.rowwise import OPERATIONS
 from kvpass.passes.captured_ops import Embedded
+from kvpass.passes.formulas import Formula
 from kvpass.passes.graph import (
     Pass,
     arguments,
@@ -27,32 +27,12 @@ from kvpass.passes.graph import (
     shaped,
     val,
 )
-from kvpass.passes.layouts import Layout, insert_columns, moved
+from kvpass.passes.layouts import MOVES, Layout, insert_columns, moved
+from kvpass.passes.recognize_pointwise import ARITHMETIC
 from kvpass.passes.token_wise import output_token_axis
 from kvpass.upstream.torch_private import OpOverload
 
-_MOVES = {
-    aten.reshape.default,
-    aten.permute.default,
-    aten.slice.Tensor,
-    aten.select.int,
-    aten.squeeze.dim,
-    aten.squeeze.dims,
-    aten.unsqueeze.default,
-    aten.expand.default,
-    aten.repeat.default,
-    aten.flip.default,
-    aten.roll.default,
-    aten.clone.default,
-    aten.cat.default,
-    aten.stack.default,
-    aten.slice_scatter.default,
-    aten.select_scatter.default,
-}
 _BLANKS = (aten.new_empty.default, aten.empty_like.default)
-_ARITHMETIC = {
-    getattr(getattr(aten, name), overload): name for name in OPERATIONS for overload in ("Tensor", "Scalar")
-}
 
 
 class FlattenTokens(Pass):
@@ -84,7 +64,7 @@ class FlattenTokens(Pass):
 
     def _flatten(self, node: Node) -> Layout:
         is_fp32 = all(getattr(val(n), "dtype", None) == torch.float32 for n in (node, *self._varying(node)))
-        if node.target in _MOVES and all(map(self._has_dtype_of(node), node.all_input_nodes)):
+        if node.target in MOVES and all(map(self._has_dtype_of(node), node.all_input_nodes)):
             return self._move(node)
         if embedded := match(node, Embedded):
             x = self._flat(self._layouts[embedded.x])
@@ -97,13 +77,15 @@ class FlattenTokens(Pass):
             # Any values will do, and those of its input cost nothing.
             source = self._layouts[arguments(node)[0]]
             return source.first_everywhere(val(node).shape, val(node).shape.index(self._tokens))
+        if formula := match(node, Formula):
+            return self._formula(node, formula)
         if is_fp32 and (op := op_of(node)):
             return self._pointwise(node, op) if calls(node, ops.Activate) else self._along_last_dim(node, op)
         if is_fp32 and calls(node, aten.neg.default):
             return self._pointwise(node, ops.Arithmetic(x=node.args[0], y=-1.0, operation="mul"))
-        if is_fp32 and node.target in _ARITHMETIC and len(node.args) == 2 and not node.kwargs:
+        if is_fp32 and node.target in ARITHMETIC and len(node.args) == 2 and not node.kwargs:
             x, y = arguments(node)
-            return self._pointwise(node, ops.Arithmetic(x=x, y=y, operation=_ARITHMETIC[node.target]))
+            return self._pointwise(node, ops.Arithmetic(x=x, y=y, operation=ARITHMETIC[node.target]))
         if (
             calls(node, aten.embedding.default)
             and is_constant(node.args[0])
@@ -138,11 +120,23 @@ class FlattenTokens(Pass):
                 return value
             if not isinstance(value, Node):
                 value = insert_literal(node, torch.tensor(value, dtype=torch.float32, device="cpu"))
-            if is_constant(value):
-                return self._constant_row(value, shape, axis)
-            return self._flat(self._layouts[value].broadcast(shape))
+            return self._operand(value, shape, axis)
 
         return self._emit(node, axis, type(op)(**{name: flat(value) for name, value in vars(op).items()}))
+
+    def _formula(self, node: Node, formula: Formula) -> Layout:
+        axis, shape = self._shared_axis(node), val(node).shape
+        sources, width = (
+            [self._operand(n, shape, axis) for n in formula.sources],
+            shape.numel() // self._tokens,
+        )
+        terms = [[*term, 0, width, 0, 1] if term[0] == "read" else list(term) for term in formula.terms]
+        return self._emit(node, axis, ops.Pointwise(sources=sources, terms=terms, outputs=width))
+
+    def _operand(self, value: Node, shape: torch.Size, axis: int) -> Node:
+        if is_constant(value):
+            return self._constant_row(value, shape, axis)
+        return self._flat(self._layouts[value].broadcast(shape))
 
     def _constant_row(self, constant: Node, shape: torch.Size, axis: int) -> Node:
         """A constant operand of a pointwise op, as the one row that it is for every token."""

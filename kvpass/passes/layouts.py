@@ -9,7 +9,27 @@ from torch import Tensor
 from torch.fx import Node
 
 from kvpass.kernels import ops
-from kvpass.passes.graph import insert, shaped, val
+from kvpass.passes.graph import aten, insert, shaped, val
+
+# The ops that only move elements.
+MOVES = {
+    aten.reshape.default,
+    aten.permute.default,
+    aten.slice.Tensor,
+    aten.select.int,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+    aten.unsqueeze.default,
+    aten.expand.default,
+    aten.repeat.default,
+    aten.flip.default,
+    aten.roll.default,
+    aten.clone.default,
+    aten.cat.default,
+    aten.stack.default,
+    aten.slice_scatter.default,
+    aten.select_scatter.default,
+}
 
 
 @dataclass(frozen=True)

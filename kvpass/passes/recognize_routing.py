@@ -1,81 +1,118 @@
-import operator
 from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from kvpass.kernels import ops
+from kvpass.passes.formulas import insert_formula
 from kvpass.passes.graph import (
+    Depends,
     Pass,
     arguments,
     aten,
     calls,
+    depends,
     insert,
-    insert_op,
+    insert_literal,
     is_constant,
     is_last_dim,
-    replace,
     shaped,
     val,
 )
+from kvpass.passes.layouts import MOVES
+from kvpass.passes.recognize_pointwise import recognize_pointwise
+from kvpass.passes.recognize_reductions import REDUCTIONS, recognize_reduction
+from kvpass.passes.whole_numbers import LARGEST_EXACT, WHOLE_DTYPES, as_floats, replace_with_floats
 from kvpass.upstream.torch_private import named_arguments
 
-_ALONG_A_DIM = (aten._softmax.default, aten.sum.dim_IntList, aten.topk.default, aten.gather.default)
+_MOST_SCATTERED = 32  # places in a run: each is a pass over it
 
 
 class RecognizeRouting(Pass):
     """topk(softmax(x), k)  ->  p = softmax(x);  places = top_places(p, k);  take(p, places), long(places)
 
-    These are what routers are made of. Places stay floats, unless an op that has no kernel reads them.
+    Gives kernels to the small ops, of which routers have the most: pointwise ones, reductions, and those
+    that read or write at computed places. Integers stay floats, unless an op that has no kernel reads them.
     """
 
     def rewrite(self, node: Node) -> None:
-        if is_constant(node):
-            return
-        if calls(node, aten._to_copy.default) and val(node).dtype == torch.float32:
-            if (places := _as_floats(node.args[0])) is not None:
-                node.replace_all_uses_with(places)
+        if depends(node) != Depends.TOKENS or node.meta.get("val") is None:
+            return  # the rest is not computed in a step
+        if node.target in MOVES:
+            _move(node)
+        elif node.target in REDUCTIONS:
+            recognize_reduction(node)
         elif calls(node, aten.index.Tensor):
             _look_up(node, *arguments(node))
-        elif calls(node, *_ALONG_A_DIM):
-            x, given = arguments(node)[0], named_arguments(node)
-            dims = given["dim"] if isinstance(given["dim"], list | tuple) else [given["dim"]]
-            if _is_varying_fp32(x) and len(dims) == 1 and is_last_dim(x, dims[0]):
-                _along_last_dim(node, x, given)
+        elif calls(node, aten.gather.default):
+            _gather(node, *arguments(node)[:3])
+        elif calls(node, aten.scatter.value, aten.scatter.src, aten.scatter_add.default):
+            _scatter(node, *named_arguments(node).values())
+        else:
+            recognize_pointwise(node)
 
 
-def _along_last_dim(node: Node, x: Node, given: dict[str, Any]) -> None:
-    *leading, size = val(x).shape
-    if calls(node, aten._softmax.default):
-        replace(node, ops.Softmax(x=x, size=size))
-    elif calls(node, aten.sum.dim_IntList) and val(node).dtype == torch.float32:
-        sums = insert_op(node, ops.SumRuns(x=x, size=size))
-        replace(node, aten.reshape.default, sums, list(val(node).shape))
-    elif calls(node, aten.topk.default) and given["largest"]:
-        places = insert_op(node, ops.TopPlaces(x=x, size=size, count=given["k"]))
-        for item in list(node.users):
-            if calls(item, operator.getitem) and item.args[1] == 0:
-                replace(item, ops.Take(x=x, places=places, size=size))
-            else:
-                replace(item, aten._to_copy.default, places, dtype=torch.long)
-    elif (found := _as_floats(given.get("index"))) is not None and list(val(node).shape[:-1]) == leading:
-        replace(node, ops.Take(x=x, places=found, size=size))
+def _move(node: Node) -> None:
+    inputs = node.all_input_nodes
+    if val(node).dtype in WHOLE_DTYPES and all("bound" in n.meta for n in inputs):
+        args, kwargs = map_arg((node.args, node.kwargs), lambda n: n.args[0])
+        floats = insert(node, shaped(val(node).shape), node.target, *args, **kwargs)
+        replace_with_floats(node, floats, max(n.meta["bound"] for n in inputs))
+
+
+def _is_along_runs(x: Node, dim: int, places: Node) -> bool:
+    return is_last_dim(x, dim) and val(x).dim() > 0 and val(x).shape[:-1] == val(places).shape[:-1]
+
+
+def _gather(node: Node, x: Node, dim: int, index: Node) -> None:
+    values, places = as_floats(x), as_floats(index)
+    is_varying = not is_constant(x) and not is_constant(index)
+    if values and places and is_varying and _is_along_runs(x, dim, index):
+        _take(node, values.value, places.value, values.bound)
 
 
 def _look_up(node: Node, table: Node, indices: list[Any]) -> None:
     """A number for each expert, such as a scale."""
-    places = _as_floats(indices[0])
-    is_row = is_constant(table) and val(table).dim() == 1 and val(node).dtype == torch.float32
-    if is_row and places is not None and val(places).dim() == 2:
+    values, places = is_constant(table) and as_floats(table), as_floats(indices[0])
+    is_row = val(table).dim() == 1 and val(indices[0]).dtype != torch.bool
+    if values and places and is_row and calls(places.value, ops.TopPlaces) and val(places.value).dim() == 2:
         size = len(val(table))
-        row = insert(node, shaped([1, size]), aten.reshape.default, table, [1, size])
-        replace(node, ops.Take(x=row, places=places, size=size))
+        source = table if val(node).dtype == torch.float32 else values.value
+        row = insert(node, shaped([1, size]), aten.reshape.default, source, [1, size])
+        _take(node, row, places.value, values.bound)
 
 
-def _is_varying_fp32(x: Node) -> bool:
-    return not is_constant(x) and val(x).dtype == torch.float32 and val(x).dim() > 0
+def _take(node: Node, x: Node, places: Node, bound: float | None) -> None:
+    if (bound or 0) <= LARGEST_EXACT:
+        taken = insert(node, shaped(val(node).shape), ops.Take(x=x, places=places, size=val(x).shape[-1]))
+        replace_with_floats(node, taken, bound)
 
 
-def _as_floats(indices: Any) -> Node | None:
-    is_cast = calls(indices, aten._to_copy.default) and val(indices).dtype == torch.long
-    return indices.args[0] if is_cast and calls(indices.args[0], ops.TopPlaces) else None
+def _scatter(node: Node, x: Node, dim: int, index: Node, written: Any) -> None:
+    """One place after another, as `where(columns == place, written, x)`."""
+    old, places, new = as_floats(x), as_floats(index), as_floats(written)
+    if not (old and places and new and _is_along_runs(x, dim, index)):
+        return
+    *leading, count = val(index).shape
+    bound = (old.bound or 0) + count * (new.bound or 0)
+    fits = not isinstance(written, Node) or val(written).shape == val(index).shape
+    is_exact = val(node).dtype == torch.float32 or (new.bound is not None and bound <= LARGEST_EXACT)
+    if not (fits and is_exact and 0 < count <= _MOST_SCATTERED) or is_constant(index):
+        return
+
+    def column(value: Any, i: int) -> Any:
+        is_node = isinstance(value, Node)
+        return (
+            insert(node, shaped([*leading, 1]), aten.slice.Tensor, value, -1, i, i + 1) if is_node else value
+        )
+
+    columns = insert_literal(node, torch.arange(val(x).shape[-1], dtype=torch.float32, device="cpu"))
+    result = old.value
+    for i in range(count):
+        value = column(new.value, i)
+        value = ("add", result, value) if calls(node, aten.scatter_add.default) else value
+        value = ("ne", value, 0) if val(node).dtype == torch.bool else value
+        here = "eq", columns, column(places.value, i)
+        result = insert_formula(node, ("where", here, value, result), val(node).shape)
+    replace_with_floats(node, result, bound)

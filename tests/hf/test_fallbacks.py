@@ -174,9 +174,9 @@ def test_a_model_that_cannot_be_compiled_keeps_working(kind, settings, cause):
 
 @pytest.mark.parametrize("backend", tiny.NATIVE_BACKENDS)
 def test_an_op_with_no_kernel_runs_on_torch_between_native_stretches(backend):
-    baseline = tiny.model(hidden_act="mish")
+    baseline = tiny.model(hidden_act="laplace")
     model = copy.deepcopy(baseline)
-    with warns_once(model, "no kernel for aten.mish.default,"):
+    with warns_once(model, "no kernel for aten.erf.default,"):
         kvpass.optimize(model, backend=backend)
     tiny.assert_parity(model, baseline, tiny.prompts(40, 3), prefill_chunk_size=16)
 

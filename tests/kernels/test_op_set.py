@@ -23,50 +23,50 @@ GUIDE = Path(__file__).parents[2] / "docs/internals/adding-an-op.md"
 
 
 @pytest.fixture
-def softplus(captures, monkeypatch):
+def softshrink(captures, monkeypatch):
     """Runs the guide's example, which adds an op and its pass."""
     passes = list(pipeline.DECODER_PASSES)
     monkeypatch.setattr(ops.Op, "by_name", dict(ops.Op.by_name))
     try:
-        with pytest.warns(kvpass.FallbackWarning, match="no kernel for softplus"):
+        with pytest.warns(kvpass.FallbackWarning, match="no kernel for softshrink"):
             exec(
                 re.search(r"```python\n(.*?)```", GUIDE.read_text(), re.DOTALL)[1],
                 added := {"__name__": __name__},
             )
-        yield added["Softplus"]
+        yield added["Softshrink"]
     finally:
         pipeline.DECODER_PASSES[:] = passes
 
 
-def with_softplus(backend):
+def with_softshrink(backend):
     device = tiny.TRITON_DEVICE if backend == "triton" else "cpu"
     model = tiny.model(num_hidden_layers=1, num_attention_heads=2, device=device)
-    model.model.layers[0].mlp.act_fn = torch.nn.Softplus(beta=2.0)
+    model.model.layers[0].mlp.act_fn = torch.nn.Softshrink(0.01)
     return model
 
 
 @pytest.mark.parametrize("backend", ["generic", "torch", pytest.param("triton", marks=pytest.mark.triton)])
-def test_an_op_with_no_kernel_runs_on_its_reference_also_from_a_stored_plan(softplus, captures, backend):
+def test_an_op_with_no_kernel_runs_on_its_reference_also_from_a_stored_plan(softshrink, captures, backend):
     for _ in range(2):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", kvpass.FallbackWarning)
-            model = kvpass.optimize(with_softplus(backend), backend=backend)
-        tiny.assert_parity(model, with_softplus(backend), tiny.prompts(5), max_new_tokens=2)
-        assert [op.beta for op in model.generate.current_engine().decoder.plan.ops(softplus)] == [2.0]
+            model = kvpass.optimize(with_softshrink(backend), backend=backend)
+        tiny.assert_parity(model, with_softshrink(backend), tiny.prompts(5), max_new_tokens=2)
+        assert [op.limit for op in model.generate.current_engine().decoder.plan.ops(softshrink)] == [0.01]
     assert len(captures) == 2  # the guide's model, and this one
 
 
 @pytest.mark.triton
-def test_a_new_kernel_is_used_and_the_self_check_finds_a_wrong_one(softplus, monkeypatch):
+def test_a_new_kernel_is_used_and_the_self_check_finds_a_wrong_one(softshrink, monkeypatch):
     from kvpass.kernels.triton import rowwise
     from kvpass.kernels.triton.program import TritonProgram
 
     def relu(ctx, op, out):
         return rowwise.activate(ctx, ops.Activate(x=op.x, activation="relu"), out)
 
-    monkeypatch.setitem(TritonProgram.kernels, softplus, relu)
+    monkeypatch.setitem(TritonProgram.kernels, softshrink, relu)
     with pytest.raises(kvpass.KVPassError, match="kernels' logits differ"):
-        kvpass.optimize(with_softplus("triton"), backend="triton", strict=True)
+        kvpass.optimize(with_softshrink("triton"), backend="triton", strict=True)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "cohere", "mixtral"])

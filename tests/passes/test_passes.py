@@ -114,7 +114,7 @@ def test_a_routers_ops_are_recognized_and_its_places_stay_floats():
         return scores.gather(1, places) / top.sum(-1, keepdim=True) * SHIFT[places] + places.float()
 
     Case(router, "RecognizeRouting").check(
-        None, "select softmax add top_places take take sum_runs reshape div take mul add"
+        None, "select softmax add top_places take take sum_runs div take mul add"
     )
 
 
@@ -251,7 +251,7 @@ def test_flattening_turns_other_moves_into_columns():
 
 
 @pytest.mark.parametrize(
-    "op", [lambda x: x.log_softmax(-1), lambda x: x.sort(-1).values, lambda x: (x > 0).float()]
+    "op", [lambda x: x.log_softmax(-1), lambda x: x.sort(-1).values, lambda x: (x * 9).char().float()]
 )
 def test_a_token_wise_op_without_a_kernel_stays_a_torch_op(op):
     case = Case(lambda x, *_: op(x), "FlattenTokens")
@@ -265,7 +265,7 @@ def test_a_token_wise_op_without_a_kernel_stays_a_torch_op(op):
         (lambda x: x.cumsum(1), "cumsum"),
         (lambda x: x.softmax(1), "softmax"),
         (lambda x: x.roll(1, 1), "roll"),
-        (lambda x: x - x.mean(1, keepdim=True), "mean"),
+        (lambda x: x - x.mean(1, keepdim=True), "slice"),
         (lambda x: F.conv1d(x.mT, A[..., None].repeat(1, 1, 3), padding=1).mT, "convolution"),
         (lambda x: x[..., :7] + x[..., :7].mT, "add"),
         (lambda x: F.linear(x.mT, A[:7, :7]).mT, "linear|reshape|bmm"),

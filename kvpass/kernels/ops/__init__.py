@@ -8,6 +8,7 @@ shape and float dtype, so that they also fit graphs that are not flat.
 from kvpass.kernels.ops.attention import Attend, PagedOp, RotaryOp, SealKV, StoreKV
 from kvpass.kernels.ops.base import Op, Operand, changed, map_leaves
 from kvpass.kernels.ops.placement import Callback, Join
+from kvpass.kernels.ops.pointwise import Pointwise
 from kvpass.kernels.ops.products import ExpertLinear, GatedLinear, Linear, Product
 from kvpass.kernels.ops.routing import Mix, Softmax, SumRuns, Take, TopPlaces
 from kvpass.kernels.ops.rowwise import Activate, Arithmetic, Embedding, Gather, Narrow, Norm, SelectRows

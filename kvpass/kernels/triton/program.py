@@ -11,14 +11,23 @@ from kvpass.kernels import ops
 from kvpass.kernels.packed import PackedMatrix
 from kvpass.kernels.program import Columns, Pool, Program, as_matrix
 from kvpass.kernels.step import Step
-from kvpass.kernels.triton import attention, expert_linear, linear, pools, routing, rowwise, sealing
-from kvpass.kernels.triton.launch import Context, Workspace, power_of_two, require
+from kvpass.kernels.triton import (
+    attention,
+    expert_linear,
+    linear,
+    pointwise,
+    pools,
+    routing,
+    rowwise,
+    sealing,
+)
+from kvpass.kernels.triton.launch import Context, Launch, Workspace, power_of_two, require
 from kvpass.kernels.triton.limits import Limits
 from kvpass.kernels.triton.replay import Replay
 from kvpass.kernels.triton.step_layout import Sections, Shape, bucket, lay_out
 from kvpass.kernels.triton.target import Target, target_of
 
-_FILES = attention, expert_linear, linear, pools, routing, rowwise, sealing
+_FILES = attention, expert_linear, linear, pointwise, pools, routing, rowwise, sealing
 _KERNELS = {kind: launches for file in _FILES for kind, launches in file.KERNELS.items()}
 _MAX_SHAPES = 128  # of one range, whose graphs are kept
 _FIRST_NUMBERS = 1 << 14

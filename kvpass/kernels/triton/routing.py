@@ -46,11 +46,12 @@ def _by_runs(
         powers = tl.exp(values - max_of(values, 1)[:, None])
         store(results + lanes, tl.div_rn(powers, sum_of(powers, 1)[:, None] + 0 * powers), exists)
     else:
-        # As for torch, a NaN is among the largest.
-        values, is_left = tl.where(values != values, float("inf"), values), exists
+        # Integers in the order of the floats. As for torch, a NaN is the largest of all.
+        bits = (values + 0.0).to(tl.int32, bitcast=True)
+        keys, is_left = tl.where(values != values, 0x7FFFFFFF, bits ^ (bits >> 31 & 0x7FFFFFFF)), exists
         for rank in range(RESULTS):
-            most = max_of(tl.where(is_left, values, float("-inf")), 1)[:, None]
-            place = min_of(tl.where(is_left & (values == most), lanes, PADDED), 1)[:, None]
+            most = max_of(tl.where(is_left, keys, -0x7FFFFFFF), 1)[:, None]
+            place = min_of(tl.where(is_left & (keys == most), lanes, PADDED), 1)[:, None]
             store(results + rank, place.to(tl.float32), rows < count)
             is_left = is_left & (lanes != place)
 

@@ -1,5 +1,6 @@
 // The kernels of ops/rowwise.h. Compiled as variant.cpp is.
 #include KVPASS_SIMD
+#include "pointwise.h"
 #include "routing.h"
 #include "rowwise.h"
 

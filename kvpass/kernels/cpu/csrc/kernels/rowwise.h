@@ -69,15 +69,4 @@ inline void run(const Arithmetic& op, const Step&, Index rows, Worker& worker) {
   });
 }
 
-inline void run(const Gather& op, const Step&, Index rows, Worker& worker) {
-  for_each_row(worker, rows, [&](Index i) {
-    float* out = row(op.out, i);
-    for (Index column : op.columns) {
-      const Operand* source = op.sources.data();
-      for (; column >= source->width; ++source) column -= source->width;
-      *out++ = row(*source, i)[column];
-    }
-  });
-}
-
 }  // namespace kvpass::KVPASS_VARIANT

@@ -25,11 +25,43 @@ struct Arithmetic {
   Operation operation;
 };
 
-// out = (the sources side by side)[:, columns]
+// clang-format off
+enum class Function {
+  read, number, activate,
+  abs, floor, sqrt, exp, expm1, log, log1p,
+  add, sub, mul, div, pow, minimum, maximum, lt, le, eq, ne,
+  where,
+};
+// clang-format on
+
+// Column j is the source's column start + j / run * run_stride + j % run * stride.
+struct Read {
+  Index source = 0, start = 0, run = 1, run_stride = 0, stride = 0;
+};
+
+// A function of the earlier terms a, b and c, or of as many as it takes.
+struct Term {
+  Function function;
+  Index a = 0, b = 0, c = 0;
+  Read read{};
+  float number = 0;
+  Activation activation = Activation::identity;
+};
+
+constexpr Index kMaxTerms = 64;
+
+// out = the last term
+struct Pointwise {
+  Operand out;
+  std::vector<Operand> sources;
+  std::vector<Term> terms;
+};
+
+// out = the pieces side by side. Each is one run.
 struct Gather {
   Operand out;
   std::vector<Operand> sources;
-  std::vector<Index> columns;
+  std::vector<Read> pieces;
 };
 
 // out = x[the step's wanted rows]
@@ -65,7 +97,7 @@ struct Take {
   Index size;
 };
 
-using RowwiseOp =
-    std::variant<Norm, Activate, Arithmetic, Gather, SelectRows, Mix, Softmax, SumRuns, TopPlaces, Take>;
+using RowwiseOp = std::variant<Norm, Activate, Arithmetic, Pointwise, Gather, SelectRows, Mix, Softmax,
+                               SumRuns, TopPlaces, Take>;
 
 }  // namespace kvpass

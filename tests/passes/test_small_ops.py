@@ -1,0 +1,131 @@
+"""ATen's small ops become ops that have kernels, and give torch's values."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from passes.test_passes import SHIFT, Case
+
+WITH_KERNELS = {
+    "pointwise",
+    "activate",
+    "arithmetic",
+    "gather",
+    "narrow",
+    "softmax",
+    "sum_runs",
+    "top_places",
+    "take",
+    "norm",
+}
+
+
+def flat(function):
+    """The ops of function(x), for x of [tokens, 8], once its values have been checked."""
+    case = Case(lambda x, *_: function(x[0]).float().reshape(1, x.shape[1], -1), "FlattenTokens")
+    expected = case.expected[0]
+    torch.testing.assert_close(case.run(), expected, rtol=1e-5, atol=1e-6, equal_nan=True)
+    return set(case.after.split())
+
+
+def side_by_side(*functions):
+    return lambda x: torch.cat([f(x).float().reshape(len(x), -1) for f in functions], 1)
+
+
+def places(x):
+    return x.topk(3).indices
+
+
+def heads(x):
+    return x.view(-1, 2, 4)
+
+
+SMALL_OPS = {
+    "elementary": [torch.exp, torch.expm1, torch.log, torch.log1p, torch.sqrt, torch.rsqrt, torch.reciprocal],
+    "powers": [
+        *(lambda x, y=y: x**y for y in (2, 3, 0.5, -0.5, -1, -2, 0, 1.7)),
+        lambda x: 2**x,
+        lambda x: x**SHIFT,
+    ],
+    "activations": [
+        *(F.softplus, F.logsigmoid, F.mish, F.hardswish, F.hardsigmoid, F.leaky_relu, F.elu, F.relu6),
+        lambda x: F.softplus(x * 100, beta=0.3, threshold=2),
+        lambda x: F.logsigmoid(x * 200),
+    ],
+    "rounding": [torch.abs, torch.floor, torch.ceil, torch.trunc, torch.sign, lambda x: (x * 3).long()],
+    "bounds": [
+        lambda x: x.log().clamp(-1, 0.2),
+        lambda x: x.clamp(max=0.3),
+        lambda x: x.clamp(min=SHIFT),
+        lambda x: x.clamp(0, math.inf),
+        lambda x: torch.minimum(x, x.flip(1)),
+        lambda x: torch.max(x[:, :1], SHIFT),
+        lambda x: (x.log() / (x > 1)).nan_to_num(),
+    ],
+    "booleans": [
+        lambda x: (x > 0) & ~(x >= SHIFT) | (x == x.floor()) ^ (x <= 0.5),
+        lambda x: torch.logical_and(x, x < 0),
+        lambda x: (x > 0) + (x > 1),
+        lambda x: x.log().isnan(),
+        lambda x: torch.where(x != 0, x, 2.0).masked_fill(x[:, :1] < 0, -math.inf),
+        lambda x: x * (x > 0),
+    ],
+    "integers": [
+        lambda x: (places(x) - 5) // 2,
+        lambda x: (places(x) * 3 - 7) % 4,
+        lambda x: torch.div(2 - places(x), 3, rounding_mode="trunc"),
+        lambda x: places(x).masked_fill(places(x) >= 6, 0).int() / 2,
+        lambda x: 1 / -(places(x) * 0),
+        lambda x: torch.arange(8).flip(0)[places(x)],
+    ],
+    "fills": [torch.zeros_like, torch.ones_like, lambda x: torch.full_like(x, 2.5), lambda x: 1 - x],
+    "sums": [
+        lambda x: x.mean(-1),
+        lambda x: heads(x).sum(-1),
+        lambda x: heads(x).mean(1),
+        lambda x: heads(x).mean((1, 2), keepdim=True),
+        lambda x: x.std(-1, unbiased=False),
+        lambda x: heads(x).var(-1),
+        lambda x: F.normalize(heads(x), dim=-1),
+        lambda x: (x > 0).sum(-1),
+        lambda x: (heads(x) > 1).any(-1),
+        lambda x: (heads(x) > -1).all(1),
+        lambda x: heads(x).softmax(1),
+    ],
+    "rankings": [
+        lambda x: x.max(-1).values,
+        lambda x: heads(x).max(1, keepdim=True).indices,
+        lambda x: heads(x).min(-1).values,
+        lambda x: x.log().amax(-1),
+        lambda x: x.argmin(-1),
+        lambda x: x.topk(2, largest=False).values,
+    ],
+    "scatters": [
+        lambda x: torch.zeros_like(x).scatter(1, places(x), 1),
+        lambda x: x.scatter(1, places(x), x[:, :3] * 2),
+        lambda x: x.scatter_add(1, places(x) // 2, x[:, :3]),
+        lambda x: torch.zeros_like(x, dtype=torch.bool).scatter(1, places(x), True),
+        lambda x: x.gather(1, torch.cat([places(x), places(x) // 2], 1)),
+    ],
+}
+
+
+@pytest.mark.parametrize("kind", SMALL_OPS)
+def test_small_ops_get_kernels(kind):
+    assert flat(side_by_side(*SMALL_OPS[kind])) <= WITH_KERNELS
+
+
+@pytest.mark.parametrize(
+    ("function", "left"),
+    [
+        (lambda x: (places(x) + 2**24) % 2, "add"),
+        (lambda x: (places(x) * 3000) * (places(x) * 3001) % 2, "mul"),
+        (lambda x: ((x * 1e9).long() + 1) % 2, "add"),
+        (lambda x: places(x) & 1, "bitwise_and"),
+        (lambda x: ~places(x), "bitwise_not"),
+        (lambda x: (places(x) * 100).to(torch.uint8), "_to_copy"),
+    ],
+)
+def test_integers_that_floats_would_get_wrong_stay_with_torch(function, left):
+    assert left in flat(function)
