@@ -132,6 +132,8 @@ def random_matrix(form, rows, columns, first_row=0):
     for name, (dtype, count) in form.header.items():
         shape = total, count * -(-columns // 256)
         fields[name] = torch.randint(256, shape) if dtype == torch.uint8 else torch.randn(shape) / 64
+    if form.powers:
+        fields["scales"] = 116 + fields["scales"] % 8
     matrix = PackedMatrix(torch.zeros(form.nbytes(total, columns), dtype=torch.uint8), form, (total, columns))
     matrix.write(0, Rounded(torch.randint(1 << form.bits, (total, form.padded(columns))).byte(), **fields))
     if form.rotated:

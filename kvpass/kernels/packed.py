@@ -13,9 +13,10 @@ from torch import Tensor
 PANEL = 16  # rows that lie side by side
 SLAB, CHUNK, ROTATION = 256, 32, 64  # inputs that share a header, their words of codes, and a rotation
 _AT_ONCE = 1 << 19
+_USUAL_FIELDS = 9
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Format:
     """weight = scale * (level of its code - zero) + offset, with a scale and an offset for each group."""
 
@@ -28,6 +29,13 @@ class Format:
     wide: bool = False  # scales and minimums are fp32, not fp16
     rotated: bool = False  # the weights are the Hadamard transform of those, times a factor for each input
     reordered: bool = False  # each column names the input that it belongs to
+    powers: bool = False  # a scale is a byte e that stands for 2 ** (e - 128)
+    float_steps: bool = False  # steps are E4M3 floats, not whole numbers
+
+    def __repr__(self) -> str:
+        """It is in the keys of what is stored, so a field that most formats lack shows only if it is set."""
+        fields = (item for index, item in enumerate(vars(self).items()) if index < _USUAL_FIELDS or item[1])
+        return f"Format({', '.join(f'{name}={value!r}' for name, value in fields)})"
 
     def padded(self, columns: int) -> int:
         return round_up(columns, ROTATION if self.rotated else CHUNK)
@@ -46,7 +54,8 @@ class Format:
     def header(self) -> dict[str, tuple[torch.dtype, int]]:
         """The fields before a slab's codes, each with its type and how many of it a row has."""
         groups = SLAB // self.group
-        numbers = torch.float32 if self.wide else torch.float16, 1 if self.step_bits else groups
+        dtype = torch.uint8 if self.powers else torch.float32 if self.wide else torch.float16
+        numbers = dtype, 1 if self.step_bits else groups
         fields = {"scales": numbers}
         if self.offsets == "minimum":
             fields["minimums"] = numbers
@@ -65,6 +74,35 @@ class Format:
         """The width and the place of each part of a code. Codes that do not divide a byte have two."""
         low = 8 if self.bits == 8 else 4 if self.bits >= 4 else 2
         return [(low, 0), (self.bits - low, low)] if self.bits > low else [(low, 0)]
+
+    def levels_of(self, rounded: "Rounded") -> Tensor:
+        """Less the zero."""
+        codes = rounded.codes.long()
+        return (codes.new_tensor(self.levels)[codes] if self.levels else codes) - self.zero
+
+    def is_finite(self, rounded: "Rounded") -> bool:
+        numbers = self.factors(rounded) if self.powers or self.float_steps else rounded[1:3]
+        return all(x.isfinite().all() for x in numbers if x is not None)
+
+    def factors(self, rounded: "Rounded") -> tuple[Tensor, Tensor]:
+        """Each group's scale and offset, in fp32."""
+        steps, offset_steps = rounded.steps, rounded.offset_steps
+
+        def of_groups(numbers: Tensor | None) -> Tensor:
+            assert numbers is not None
+            if steps is None:
+                return numbers.float()
+            return numbers.float().repeat_interleave(SLAB // self.group, 1)[:, : steps.shape[1]]
+
+        scales = powers_of_two(rounded.scales) / 2 if self.powers else of_groups(rounded.scales)
+        if steps is not None and self.step_bits == 4:
+            scales, offset_steps = scales * (steps & 15), steps >> 4
+        elif steps is not None:
+            scales = scales * steps.view(torch.float8_e4m3fn if self.float_steps else torch.int8).float()
+        if self.offsets == "none":
+            return scales, torch.zeros_like(scales)
+        unit = of_groups(rounded.minimums) if self.offsets == "minimum" else -scales
+        return scales, unit if offset_steps is None else unit * offset_steps
 
 
 class Rounded(NamedTuple):
@@ -126,23 +164,10 @@ class PackedMatrix:
         """These rows in fp32, on any device. It is the reference for the native kernel."""
         form, columns = self.format, self.shape[1]
         rounded = self._read(indices + self.first_row)
-        levels = rounded.codes.long()
-        if form.levels:
-            levels = levels.new_tensor(form.levels)[levels]
-
-        def spread(field: Tensor | None) -> Tensor:
-            assert field is not None
-            return field.float().repeat_interleave(levels.shape[1] // field.shape[1], 1)
-
-        scales, offset_steps = spread(rounded.scales), rounded.offset_steps
-        if (steps := rounded.steps) is not None and form.step_bits == 4:
-            scales, offset_steps = scales * spread(steps & 15), steps >> 4
-        elif steps is not None:
-            scales = scales * spread(steps.view(torch.int8))
-        weights = scales * (levels - form.zero)
+        scales, offsets = (numbers.repeat_interleave(form.group, 1) for numbers in form.factors(rounded))
+        weights = scales * form.levels_of(rounded)
         if form.offsets != "none":
-            unit = spread(rounded.minimums) if form.offsets == "minimum" else -scales
-            weights += unit if offset_steps is None else unit * spread(offset_steps)
+            weights += offsets
         if form.rotated:
             weights = rotate(weights[:, : form.padded(columns)]) * self.input_factors
         weights = weights[:, :columns]
@@ -185,6 +210,11 @@ def row_runs(rows: int, columns: int) -> Iterator[slice]:
     """Whole panels, so few at a time that working on them in fp32 takes only some megabytes."""
     step = round_up(max(1, _AT_ONCE // columns), 2 * PANEL)
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def powers_of_two(exponents: Tensor) -> Tensor:
+    """The values of E8M0 bytes, in fp32: 2 ** (e - 127), and NaN for 255."""
+    return exponents.view(torch.float8_e8m0fnu).float()
 
 
 def rotate(x: Tensor) -> Tensor:

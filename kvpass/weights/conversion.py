@@ -14,6 +14,7 @@ from kvpass.system.sizes import format_size, free_memory
 from kvpass.upstream.torch_private import IGNORED_BY_DDP
 from kvpass.weights.activation_stats import input_squares
 from kvpass.weights.matrices import Matrix, matrices_of, swap_parameters
+from kvpass.weights.on_disk import stack_joined_rows
 from kvpass.weights.origin import Origin
 from kvpass.weights.packed_store import packed_matrices
 from kvpass.weights.packed_tensor import PackedTensor, file_matrix_of, format_of
@@ -40,8 +41,7 @@ def pack_weights(
         return input_squares(model, matrices, origin.release)
 
     def fill(name: str, packed: PackedMatrix) -> None:
-        round_into(packed, matrices[name].rows, squares().get(name), name)
-        origin.release()
+        round_into(packed, matrices[name].rows, squares().get(name), origin.release, name)
 
     layouts: Any = {name: (form, matrices[name].shape) for name, form in formats.items()}
     # The rounding follows the CPU's kernels, and torch's in the probe.
@@ -49,7 +49,9 @@ def pack_weights(
     inputs = current, model.dtype, rounding_backends(), torch.__version__
     identity = origin.identity and f"{origin.identity}{inputs}"
     packed = packed_matrices(layouts, fill, identity, in_file)
-    return swap_parameters(model, {name: matrices[name].holding(matrix) for name, matrix in packed.items()})
+    old = swap_parameters(model, {name: matrices[name].holding(matrix) for name, matrix in packed.items()})
+    stack_joined_rows(model)
+    return old
 
 
 def _format_for(matrix: Matrix, weights: str, width: int) -> Format | None:

@@ -63,5 +63,7 @@ def _copy_of(matrix: Tensor, form: Format | None) -> Stored:
 def _packed(matrix: Tensor, form: Format) -> PackedMatrix:
     rows, columns = matrix.shape
     data = torch.zeros(form.nbytes(rows, columns), dtype=torch.uint8, device="cpu")
-    round_into(packed := PackedMatrix(data, form, (rows, columns)), matrix, None, f"{rows} x {columns}")
+    round_into(
+        packed := PackedMatrix(data, form, (rows, columns)), matrix, None, lambda: None, f"{rows} x {columns}"
+    )
     return dataclasses.replace(packed, data=data.to(matrix.device))

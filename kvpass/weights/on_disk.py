@@ -9,9 +9,10 @@ from transformers import PreTrainedModel
 
 from kvpass.kernels.packed import Format, PackedMatrix, row_runs
 from kvpass.weights.file_matrix import FileMatrix
+from kvpass.weights.joined_rows import JoinedRows
 from kvpass.weights.matrices import matrices_of, swap_parameters
 from kvpass.weights.origin import Origin
-from kvpass.weights.packed_tensor import PackedTensor, file_matrix_of, format_of
+from kvpass.weights.packed_tensor import PackedTensor, file_matrix_of, format_of, loaded
 from kvpass.weights.read_only import contents_of, unpacked
 from kvpass.weights.scratch_file import ALIGNMENT, aligned_offsets, scratch_file
 
@@ -51,6 +52,7 @@ def rewrite_cast_weights(model: nn.Module) -> None:
 
 def load_weights_from_disk(model: PreTrainedModel, budget: int | None) -> bool:
     """Undoes `move_weights_to_disk`, unless they would pass the budget. Returns whether it did."""
+    stack_joined_rows(model)
     on_disk = {name: m for name, m in matrices_of(model).items() if file_matrix_of(m.weight) is not None}
     if budget is not None and sum(contents_of(m.weight).nbytes for m in on_disk.values()) > budget:
         return False
@@ -63,21 +65,28 @@ def load_weights_from_disk(model: PreTrainedModel, budget: int | None) -> bool:
     return True
 
 
+def stack_joined_rows(model: PreTrainedModel) -> None:
+    """Makes ordinary parameters of the experts that were left in their checkpoint to be packed."""
+    for name, matrix in matrices_of(model).items():
+        if isinstance(getattr(matrix.weight, "stored", None), JoinedRows):
+            swap_parameters(model, {name: nn.Parameter(unpacked(matrix.weight))})
+
+
 def in_memory(rows: Tensor) -> InMemory:
     """What the kernels would read of a matrix."""
     if not isinstance(rows, PackedTensor):
         return rows
     if rows.transposed:
         return rows.dequantize()
-    return rows.stored.load() if isinstance(rows.stored, FileMatrix) else rows.stored
+    return loaded(rows.stored)
 
 
 def in_files(
-    matrices: Mapping[str, InMemory], origin: Origin, dtype: torch.dtype | None = None
+    matrices: Mapping[str, InMemory | JoinedRows], origin: Origin, dtype: torch.dtype | None = None
 ) -> dict[str, FileMatrix]:
     """Each stays where the origin has it, or goes to a scratch file. `dtype` converts those of floats."""
 
-    def layout_of(matrix: InMemory) -> Layout:
+    def layout_of(matrix: InMemory | JoinedRows) -> Layout:
         if isinstance(matrix, PackedMatrix):
             return Layout(matrix.format, matrix.shape, matrix.first_row)
         return Layout(dtype or matrix.dtype, (len(matrix), matrix.shape[1]))
@@ -93,7 +102,9 @@ def in_files(
 
 
 def in_scratch_file(
-    layouts: Sequence[Layout], matrices: Iterable[InMemory], release: Callable[[], None] = lambda: None
+    layouts: Sequence[Layout],
+    matrices: Iterable[InMemory | JoinedRows],
+    release: Callable[[], None] = lambda: None,
 ) -> list[FileMatrix]:
     """Takes one matrix at a time, and calls `release` whenever it has read some rows."""
     if not layouts:

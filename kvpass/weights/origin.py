@@ -1,9 +1,11 @@
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from torch import Tensor
 
 from kvpass.weights.file_matrix import FileMatrix
+
+_RUNS_AT_ONCE = 16
 
 
 class Origin(NamedTuple):
@@ -12,3 +14,12 @@ class Origin(NamedTuple):
     identity: str | None = None  # with one, the packed weights are stored for the next process
     release: Callable[[], None] = lambda: None  # gives back the memory of what has been read so far
     find: Callable[[Tensor], FileMatrix | None] = lambda rows: None  # where its files hold these very rows
+
+
+def releasing(runs: Iterable[slice], release: Callable[[], None]) -> Iterator[slice]:
+    """For reading a matrix, which as a stack of experts can be a large part of the model."""
+    for count, run in enumerate(runs, 1):
+        yield run
+        if count % _RUNS_AT_ONCE == 0:
+            release()
+    release()

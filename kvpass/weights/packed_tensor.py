@@ -18,12 +18,13 @@ from kvpass.kernels.packed import Format, PackedMatrix, row_runs
 from kvpass.kernels.single_ops import native_ops
 from kvpass.upstream.torch_private import OpOverload
 from kvpass.weights.file_matrix import FileMatrix
+from kvpass.weights.joined_rows import JoinedRows
 from kvpass.weights.read_only import ReadOnlyTensor, contents_of, refuse_write, unpacked
 
 aten = torch.ops.aten
 _thread_local = threading.local()
 # A matrix of floats is stored so where the model's dtype is another, and it would grow or be rounded.
-Stored = PackedMatrix | Tensor | FileMatrix
+Stored = PackedMatrix | Tensor | FileMatrix | JoinedRows
 
 
 class PackedTensor(ReadOnlyTensor):
@@ -44,7 +45,8 @@ class PackedTensor(ReadOnlyTensor):
         shape, strides = ([columns, rows], [1, columns]) if transposed else ([rows, columns], [columns, 1])
         if experts:
             shape, strides = [experts, *shape], [rows * columns, *strides]
-        device = device or (torch.device("cpu") if isinstance(stored, FileMatrix) else stored.data.device)
+        is_in_file = isinstance(stored, FileMatrix | JoinedRows)
+        device = device or (torch.device("cpu") if is_in_file else stored.data.device)
         tensor = cls.wrapper(shape, strides, dtype, device)
         tensor.stored, tensor.transposed, tensor.experts = stored, transposed, experts
         return tensor
@@ -84,7 +86,7 @@ class PackedTensor(ReadOnlyTensor):
         return f"PackedTensor({list(self.shape)}, {self.dtype}, {format_of(self) or self.contents.dtype})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        stored = self.stored.load() if isinstance(self.stored, FileMatrix) else self.stored
+        stored = loaded(self.stored)
         copy = _with_contents(stored, stored.data.to(self.device, copy=True))
         return _rebuilt, (copy, self.dtype, self.transposed, self.is_parameter, None, self.experts)
 
@@ -116,6 +118,8 @@ class PackedTensor(ReadOnlyTensor):
     def _rows(self, indices: Tensor, out: Tensor) -> Tensor:
         """Writes these rows of the stored matrix to `out`, which is fp32."""
         stored = self.stored
+        if isinstance(stored, JoinedRows):
+            return out.copy_(stored[indices])
         if isinstance(stored, FileMatrix):
             stored, places = stored.load_rows(indices.tolist())
             stored, indices = moved(stored, self.device), indices.new_tensor(places)
@@ -143,6 +147,10 @@ class PackedTensor(ReadOnlyTensor):
 
 def narrowed(matrix: Stored, start: int, rows: int) -> Stored:
     return matrix[start : start + rows] if isinstance(matrix, Tensor) else matrix.narrowed(start, rows)
+
+
+def loaded(matrix: Stored) -> PackedMatrix | Tensor:
+    return matrix.load() if isinstance(matrix, FileMatrix | JoinedRows) else matrix
 
 
 def moved(matrix: PackedMatrix | Tensor, device: torch.device) -> PackedMatrix | Tensor:
@@ -232,7 +240,7 @@ def _to_copy(x: PackedTensor, dtype: Any = None, device: Any = None, **_: Any) -
         return None
     device = torch.empty(0, device=device or x.device).device  # with its index
     stored = x.stored if dtype in (None, x.dtype, torch.float32) else _rounded(x.stored, dtype)
-    stored = stored if isinstance(stored, FileMatrix) else moved(stored, device)
+    stored = stored if isinstance(stored, FileMatrix | JoinedRows) else moved(stored, device)
     return PackedTensor(stored, dtype or x.dtype, x.transposed, device, x.experts)
 
 

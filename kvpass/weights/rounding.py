@@ -1,5 +1,7 @@
 """kvpass's own weight formats, and rounding a matrix to one of them."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch import Tensor
 from kvpass.errors import KVPassError
 from kvpass.kernels.packed import ROTATION, Format, PackedMatrix, row_runs
 from kvpass.kernels.single_ops import native_ops
+from kvpass.weights.origin import releasing
 
 # Rotated weights are close to normally distributed, so these lie closer together in the middle.
 _LEVELS = (1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241)
@@ -21,11 +24,18 @@ _SAMPLED_ROWS = 512
 _LARGEST_INPUT = 64
 
 
-def round_into(matrix: PackedMatrix, weights: Tensor, input_squares: Tensor | None, name: str) -> None:
+def round_into(
+    matrix: PackedMatrix,
+    weights: Tensor,
+    input_squares: Tensor | None,
+    release: Callable[[], None],
+    name: str,
+) -> None:
     """`input_squares` is the mean square of each input, if that is known."""
     factors = _input_factors(weights, input_squares, matrix.format.padded(weights.shape[1]))
     matrix.input_factors.copy_(factors)
-    for run in row_runs(*weights.shape):
+    release()
+    for run in releasing(row_runs(*weights.shape), release):
         rows = F.pad(weights[run].cpu().float(), (0, len(factors) - weights.shape[1]))
         rounded = native_ops().round_weights(rows / factors, matrix.format)
         if not rounded.scales.half().isfinite().all():

@@ -32,6 +32,8 @@ class Packing:
     wide: bool
     rotated: bool
     reordered: bool
+    powers: bool
+    float_steps: bool
     columns: int
     padded: int
     prefix_bytes: int
@@ -63,7 +65,8 @@ class Packing:
                 form.step_bits,
                 form.offsets != "none",
             ),
-            *(form.wide, form.rotated, form.reordered, columns, form.padded(columns)),
+            *(form.wide, form.rotated, form.reordered, form.powers, form.float_steps),
+            *(columns, form.padded(columns)),
             *(form.prefix_bytes(columns), form.panel_bytes(columns), form.header_bytes),
             tuple(np.array(form.levels, np.uint8).view("<i4").tolist()),
             *(starts.get(name, -1) for name in ("minimums", "steps", "offset_steps")),
@@ -98,8 +101,20 @@ def _code_bits(
 
 @inlined
 def _numbers(field: tl.tensor, index: tl.tensor, exists: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    DTYPE: tl.constexpr = tl.float32 if P.wide else tl.float16
-    return widened(tl.load(field.to(tl.pointer_type(DTYPE)) + index, exists, other=0))
+    if P.powers:
+        exponents = tl.load(field + index, exists, other=0).to(tl.int32)
+        numbers = tl.maximum(exponents << 23, 1 << 22).to(tl.float32, bitcast=True) * 0.5
+    else:
+        DTYPE: tl.constexpr = tl.float32 if P.wide else tl.float16
+        numbers = widened(tl.load(field.to(tl.pointer_type(DTYPE)) + index, exists, other=0))
+    return numbers
+
+
+@inlined
+def _float8_values(codes: tl.tensor) -> tl.tensor:
+    """By way of fp16, which has E4M3's subnormals too. Older GPUs cannot convert E4M3 itself."""
+    halves = (codes & 127) << 7 | (codes & 128) << 8
+    return halves.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
 
 
 @inlined
@@ -133,6 +148,8 @@ def unpacked(
         steps = tl.load(header + P.steps + of_group, exists, other=0)
         if P.step_bits == 4:
             scales, offsets = scales * (steps & 15).to(tl.float32), offsets * (steps >> 4).to(tl.float32)
+        elif P.float_steps:
+            scales = scales * _float8_values(steps.to(tl.int32))
         else:
             scales = scales * steps.to(tl.int8, bitcast=True).to(tl.float32)
     if P.offset_steps >= 0:

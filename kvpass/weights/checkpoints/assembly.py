@@ -2,7 +2,8 @@
 
 import math
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -10,17 +11,17 @@ from transformers import PreTrainedModel
 
 from kvpass.errors import KVPassError
 from kvpass.kernels.packed import PackedMatrix, row_runs
-from kvpass.weights.checkpoints.checkpoint import Checkpoint, Quantised, wrap_errors
+from kvpass.upstream.transformers_conversions import Conversions
+from kvpass.weights.checkpoints.checkpoint import MISMATCH, Checkpoint, Quantised, wrap_errors
 from kvpass.weights.checkpoints.mapped_file import DOWNLOAD_AGAIN
+from kvpass.weights.checkpoints.placing import Placed, placed
 from kvpass.weights.file_matrix import FileMatrix
 from kvpass.weights.file_stamp import hides_writes
-from kvpass.weights.matrices import matrices_of
+from kvpass.weights.joined_rows import JoinedRows
 from kvpass.weights.on_disk import in_files
-from kvpass.weights.origin import Origin
+from kvpass.weights.origin import Origin, releasing
 from kvpass.weights.packed_store import packed_matrices
 from kvpass.weights.packed_tensor import PackedTensor
-
-_MISMATCH = "Check that the config and the weights belong together."
 
 
 def origin_of(checkpoint: Checkpoint, keep_packed: bool) -> Origin:
@@ -45,93 +46,84 @@ def assemble(
 
     With `in_file`, no matrix comes into memory.
     """
-    skeleton, tensors = checkpoint.skeleton, checkpoint.tensors
-    expected = skeleton.state_dict()
-    prefixed = {name: f"{skeleton.base_model_prefix}.{name}" for name in tensors}
-    own_name = {name: prefixed[name] if prefixed[name] in expected else name for name in tensors}
-    is_transposed = _matrix_names(skeleton)
-    quantised = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Quantised)}
-    shapes = {own_name[name]: tuple(tensor.shape) for name, tensor in tensors.items()}
-    shapes |= {
-        own_name[name]: q.shape[::-1] for name, q in quantised.items() if is_transposed.get(own_name[name])
-    }
-    _check_shapes(checkpoint, shapes, expected)
-    # transformers would stack them, which unpacks them all.
-    has_stacks = any(parameter.dim() == 3 for parameter in skeleton.parameters())
-    if has_stacks and {own_name[name] for name in quantised} - expected.keys():
-        raise KVPassError(
-            f"{checkpoint.name} has quantised experts, which kvpass cannot run as they are stored. "
-            'Load the unquantised model with weights="int4".'
-        )
+    skeleton, conversions = checkpoint.skeleton, Conversions(checkpoint.skeleton)
+    tensors = placed(checkpoint, conversions, joins_floats=will_pack or in_file)
+    _check_shapes(checkpoint, tensors)
+    quantised = {name: t.value for name, t in tensors.items() if isinstance(t.value, Quantised)}
 
     def fill(name: str, matrix: PackedMatrix) -> None:
-        _copy(quantised[name], matrix, f"{checkpoint.name} is corrupt: {name!r}")
-        origin.release()
+        _copy(quantised[name], matrix, f"{checkpoint.name} is corrupt: {name!r}", origin.release)
 
     origin.release()
     layouts = {name: (q.format, q.shape) for name, q in quantised.items()}
     stored: dict[str, Any] = dict(packed_matrices(layouts, fill, origin.identity, in_file))
     keeps_dtypes = will_pack or checkpoint.keeps_dtypes
+    floats = {
+        name: value.T if isinstance(value, Tensor) and transposed else value
+        for name, (value, _, transposed, *_) in tensors.items()
+        if transposed is not None and not isinstance(value, Quantised)
+    }
     if in_file:
-        dense = {
-            name: tensor.T if is_transposed[own_name[name]] else tensor
-            for name, tensor in tensors.items()
-            if isinstance(tensor, Tensor) and own_name[name] in is_transposed
-        }
         # The kernels give the same bits from 16-bit weights as from their fp32 copies.
-        dtypes = {tensor.dtype for tensor in dense.values()}
+        dtypes = {rows.dtype for rows in floats.values()}
         widens = skeleton.dtype == torch.float32 and dtypes in ({torch.bfloat16}, {torch.float16})
-        stored |= in_files(dense, origin, None if widens or keeps_dtypes else skeleton.dtype)
-    state: dict[str, Any] = dict(tensors)
-    for name, tensor in tensors.items():
-        transposed = is_transposed.get(own_name[name])
-        if isinstance(tensor, Quantised) or name in stored:
-            state[name] = PackedTensor(stored[name], skeleton.dtype, bool(transposed))
-        elif keeps_dtypes and transposed is not None and tensor.dtype != skeleton.dtype:
-            state[name] = PackedTensor(tensor.T if transposed else tensor, skeleton.dtype, transposed)
-        elif tensor.data_ptr() % tensor.element_size() and not (will_pack and transposed is not None):
-            # Older files do not align their tensors, and code that runs on them every step may count on it.
-            state[name] = tensor.clone()
+        stored |= in_files(floats, origin, None if widens or keeps_dtypes else skeleton.dtype)
+    else:
+        stored |= {
+            name: rows
+            for name, rows in floats.items()
+            if isinstance(rows, JoinedRows) or (keeps_dtypes and rows.dtype != skeleton.dtype)
+        }
+    state: dict[str, Any] = {}
+    for name, (value, _, transposed, experts, _) in tensors.items():
+        if name in stored:
+            value = PackedTensor(stored[name], skeleton.dtype, bool(transposed), experts=experts)
+        elif _is_misaligned(value) and not (will_pack and transposed is not None):
+            value = cast(Tensor, value).clone()
             origin.release()
-    return _load_state(checkpoint, state)
+        state[name] = value
+    conversions.note_on(model := _load_state(checkpoint, state))
+    return model
 
 
-def _matrix_names(skeleton: PreTrainedModel) -> dict[str, bool]:
-    """Every name of each matrix, a tied one's too, and whether it is transposed."""
-    transposed = {id(m.weight): m.transposed for m in matrices_of(skeleton).values() if not m.experts}
-    named = skeleton.named_parameters(remove_duplicate=False)
-    return {name: transposed[id(parameter)] for name, parameter in named if id(parameter) in transposed}
+def _is_misaligned(value: Any) -> bool:
+    """Older files do not align their tensors, and code that runs on them every step may count on it."""
+    return bool(value.data_ptr() % value.element_size())
 
 
-def _check_shapes(
-    checkpoint: Checkpoint, shapes: dict[str, tuple[int, ...]], expected: dict[str, Tensor]
-) -> None:
+def _check_shapes(checkpoint: Checkpoint, tensors: dict[str, Placed]) -> None:
     """Before transformers would allocate what the config claims."""
-    for name, shape in shapes.items():
-        if name in expected and shape != expected[name].shape:
+    expected = checkpoint.skeleton.state_dict()
+    for tensor in tensors.values():
+        if (
+            tensor.name in expected
+            and not tensor.is_converted
+            and tensor.shape != expected[tensor.name].shape
+        ):
             raise KVPassError(
-                f"In {checkpoint.name}, the tensor {name!r} has the shape {list(shape)}, "
-                f"but the config makes it {list(expected[name].shape)}. {_MISMATCH}"
+                f"In {checkpoint.name}, the tensor {tensor.name!r} has the shape {list(tensor.shape)}, "
+                f"but the config makes it {list(expected[tensor.name].shape)}. {MISMATCH}"
             )
-    # By their sum, as transformers renames and joins some tensors.
+    # By their sum, as transformers splits and joins some tensors.
     parameters = dict(checkpoint.skeleton.named_parameters())
-    if sum(p.numel() for p in parameters.values()) > sum(map(math.prod, shapes.values())):
-        raise _missing_tensors(checkpoint, [name for name in parameters if name not in shapes])
+    if sum(p.numel() for p in parameters.values()) > sum(math.prod(t.shape) for t in tensors.values()):
+        found = {tensor.name for tensor in tensors.values()}
+        raise _missing_tensors(checkpoint, [name for name in parameters if name not in found])
 
 
 def _missing_tensors(checkpoint: Checkpoint, names: list[str]) -> KVPassError:
     more = f" and {len(names) - 1} more" if len(names) > 1 else ""
     return KVPassError(
-        f"{checkpoint.name} lacks the tensor {names[0]!r}{more}, which the config needs. {_MISMATCH}"
+        f"{checkpoint.name} lacks the tensor {names[0]!r}{more}, which the config needs. {MISMATCH}"
     )
 
 
-def _copy(source: Quantised, matrix: PackedMatrix, blame: str) -> None:
+def _copy(source: Quantised, matrix: PackedMatrix, blame: str, release: Callable[[], None]) -> None:
     if source.order is not None:
         matrix.order.zero_()[: len(source.order)] = source.order
-    for run in row_runs(*source.shape):
+    for run in releasing(row_runs(*source.shape), release):
         rounded = source.read(run)
-        if not all(x.isfinite().all() for x in (rounded.scales, rounded.minimums) if x is not None):
+        if not source.format.is_finite(rounded):
             raise KVPassError(f"{blame} has scales that are not finite. {DOWNLOAD_AGAIN}")
         matrix.write(run.start, rounded)
 
@@ -140,7 +132,7 @@ def _load_state(checkpoint: Checkpoint, state: dict[str, Tensor]) -> PreTrainedM
     """transformers renames, ties and initialises buffers, and takes the tensors as they are."""
     skeleton = checkpoint.skeleton
     # Loading may draw random numbers, and the program's seed must give the text that it gave before.
-    with wrap_errors(f"{checkpoint.name} cannot be loaded", _MISMATCH), torch.random.fork_rng(devices=[]):
+    with wrap_errors(f"{checkpoint.name} cannot be loaded", MISMATCH), torch.random.fork_rng(devices=[]):
         model, found = type(skeleton).from_pretrained(
             None, config=skeleton.config, state_dict=state, dtype=skeleton.dtype, output_loading_info=True
         )
@@ -155,7 +147,7 @@ def _load_state(checkpoint: Checkpoint, state: dict[str, Tensor]) -> PreTrainedM
     for name in sorted(found["unexpected_keys"]):
         if (pattern := pattern_of(name)) in patterns or pattern.replace(".bias", ".weight") in patterns:
             raise KVPassError(
-                f"{checkpoint.name} has the tensor {name!r}, but its config does not. {_MISMATCH}"
+                f"{checkpoint.name} has the tensor {name!r}, but its config does not. {MISMATCH}"
             )
     for parameter in model.parameters():
         if isinstance(parameter, PackedTensor):

@@ -12,14 +12,17 @@ from kvpass.errors import KVPassError
 from kvpass.kernels.packed import Format, Rounded
 from kvpass.weights.checkpoints.mapped_file import MappedFile
 
+MISMATCH = "Check that the config and the weights belong together."
+
 
 class Quantised(NamedTuple):
-    """A matrix that is still in its file."""
+    """A matrix that is still in its file, or a stack of experts with the rows of one after another."""
 
     format: Format
     shape: tuple[int, int]  # [outputs, inputs]
-    read: Callable[[slice], Rounded]  # some of its rows
+    read: Callable[[slice], Rounded]  # some of its rows, from a multiple of 32 to another or to the end
     order: Tensor | None = None  # of a reordered format
+    experts: int = 0
 
 
 @dataclass(frozen=True)

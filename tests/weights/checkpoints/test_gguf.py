@@ -31,6 +31,8 @@ def random_blocks(name):
         count = 2 if name in ("Q4_1", "Q5_1", "Q2_K", "Q4_K", "Q5_K") else 1
         scales = generator.normal(0, 1e-4, (len(blocks), count)).astype(np.float16)
         blocks[:, first : first + 2 * count] = scales.view(np.uint8)
+        if name == "MXFP4":
+            blocks[:, 0] = generator.integers(112, 122, len(blocks))
         return blocks.reshape(len(values), -1), kind
 
     return encode

@@ -21,13 +21,17 @@ struct Packing {
   Packing() = default;
   // Throws std::invalid_argument unless the kernels can read this format.
   Packing(Index columns, Index bits, Index group, Index zero, const std::vector<Index>& levels,
-          Index step_bits, Offsets offsets, bool wide, bool rotated, bool reordered);
+          Index step_bits, Offsets offsets, bool wide, bool rotated, bool reordered, bool powers,
+          bool float_steps);
 
   Index columns = 0, bits = 0, group = 0, zero = 0;
   Index step_bits = 0;  // if not 0, a group has whole multiples of its slab's scale and minimum
   Offsets offsets = Offsets::none;
   bool has_levels = false, wide = false, rotated = false, reordered = false;
+  bool powers = false;       // a scale is a byte e that stands for 2^(e - 128)
+  bool float_steps = false;  // steps are E4M3 floats, not whole numbers
   std::uint8_t levels[16] = {};
+  Index largest = 0;  // level
 
   Index span = 0;  // inputs that are rounded together, and whose products are summed as integers
   Index padded_columns = 0;

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kvpass.kernels.packed import Format, Rounded
+from kvpass.weights.checkpoints.float4 import MXFP4
 
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
@@ -79,6 +80,10 @@ def _q6_k(low: Tensor, high: Tensor, steps: Tensor, scale: Tensor) -> Rounded:
     return Rounded(_fields(low, 4, 64) | _fields(high, 2, 32) << 4, _f16(scale), steps=steps)
 
 
+def _mxfp4(exponent: Tensor, codes: Tensor) -> Rounded:
+    return Rounded(_fields(codes, 4, 16), exponent)
+
+
 BLOCK_TYPES = {
     "Q4_0": BlockType(Format(4, 32, zero=8), (2, 16), _q4_0),
     "Q4_1": BlockType(Format(4, 32, offsets="minimum"), (2, 2, 16), _q4_1),
@@ -91,4 +96,5 @@ BLOCK_TYPES = {
     "Q5_K": BlockType(Format(5, 32, step_bits=8, offsets="minimum"), (2, 2, 4, 4, 4, 32, 128), _q5_k),
     "Q6_K": BlockType(Format(6, 16, zero=32, step_bits=8), (128, 64, 16, 2), _q6_k),
     "IQ4_NL": BlockType(Format(4, 32, zero=128, levels=tuple(128 + v for v in _IQ4_LEVELS)), (2, 16), _q4_0),
+    "MXFP4": BlockType(MXFP4, (1, 16), _mxfp4),
 }

@@ -10,16 +10,17 @@ constexpr int kPanelVectors = kPanel / kLanes, kChunkSteps = kChunk / 4;
 constexpr Index kMostSpans = 2 * kSlab / kChunk;
 
 // A chunk is `Size` runs of words. Codes that do not divide a byte are split: low bits first, then high.
-template <int Size, bool HasLevels = false>
+// If they have levels, none is above `Top`.
+template <int Size, int Top = 0>
 struct Codes {
-  static constexpr int kBits = Size, kLargest = HasLevels ? 255 : (1 << Size) - 1;
+  static constexpr int kBits = Size, kLargest = Top ? Top : (1 << Size) - 1;
   static constexpr int kLowBits = Size == 8 ? 8 : Size >= 4 ? 4 : 2;
 
   // The levels of inputs 4 * step to 4 * step + 3 of a chunk, a byte each.
   static KVPASS_INLINE Ints read(const char* chunk, int step, Ints levels) {
     Ints codes = part<kLowBits, 0>(chunk, step);
     if constexpr (Size > kLowBits) codes |= part<Size - kLowBits, kLowBits>(chunk, step);
-    if constexpr (HasLevels) return look_up(levels, codes);
+    if constexpr (Top > 0) return look_up(levels, codes);
     return codes;
   }
 
@@ -32,6 +33,9 @@ struct Codes {
   }
 };
 
+// Where small levels are multiplied as any are, they share those kernels.
+constexpr int kSmallLevels = std::is_same_v<ByteDot<127>, ByteDot<255>> ? 255 : 127;
+
 // Calls body(codes, halves). With `halves`, a chunk holds two spans.
 template <class Body>
 KVPASS_INLINE void with_codes(const Packing& packing, Body body) {
@@ -40,7 +44,10 @@ KVPASS_INLINE void with_codes(const Packing& packing, Body body) {
   switch (packing.bits) {
     case 2: return body(Codes<2>{}, halves);
     case 3: return body(Codes<3>{}, halves);
-    case 4: return packing.has_levels ? body(Codes<4, true>{}, whole) : body(Codes<4>{}, whole);
+    case 4:
+      if (!packing.has_levels) return body(Codes<4>{}, whole);
+      if (packing.span < kChunk) return body(Codes<4, 127>{}, halves);
+      return packing.largest < 128 ? body(Codes<4, kSmallLevels>{}, whole) : body(Codes<4, 255>{}, whole);
     case 5: return body(Codes<5>{}, whole);
     case 6: return packing.span < kChunk ? body(Codes<6>{}, halves) : body(Codes<6>{}, whole);
     default: return body(Codes<8>{}, whole);
@@ -74,6 +81,14 @@ KVPASS_INLINE Index input_of(const Operand& matrix, Index column) {
                                 4 * column);
 }
 
+// Of an E4M3 float in each lane's low byte.
+KVPASS_INLINE Vec float8_value(Ints byte) {
+  const Ints magnitude = byte & 127;
+  const Vec subnormal = __builtin_convertvector(magnitude, Vec) * 0x1p-9f;
+  return Vec(Bits(magnitude < 8 ? Ints(subnormal) : (magnitude << 20) + (120 << 23)) | Bits(byte & 128)
+                                                                                           << 24);
+}
+
 // One vector of rows' factors for each group of a slab.
 struct Factors {
   Vec scales[kMostSpans], offsets[kMostSpans];
@@ -88,6 +103,11 @@ struct Factors {
     const char *minimums = slab + packing.minimums_at, *steps = slab + packing.steps_at + lane;
     const char* offset_steps = slab + packing.offset_steps_at + lane;
 
+    if (packing.powers) {
+      // The two smallest are denormal, and so zero to the kernels.
+      for (Index g = 0; g < groups; ++g) scales[g] = Vec(load_bytes(slab + g * kPanel + lane) << 23) * 0.5f;
+      return;
+    }
     if (packing.step_bits == 4) {
       const Vec scale = number(slab, 0), minimum = number(minimums, 0);
       for (Index g = 0; g < groups; ++g) {
@@ -96,7 +116,10 @@ struct Factors {
       }
       return;
     }
-    if (packing.step_bits) {
+    if (packing.float_steps) {
+      const Vec scale = number(slab, 0);
+      for (Index g = 0; g < groups; ++g) scales[g] = scale * float8_value(load_bytes(steps + g * kPanel));
+    } else if (packing.step_bits) {
       const Vec scale = number(slab, 0);
       for (Index g = 0; g < groups; ++g)
         scales[g] = scale * widen((load_bytes(steps + g * kPanel) ^ 128) - 128);

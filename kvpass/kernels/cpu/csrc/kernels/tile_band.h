@@ -26,8 +26,7 @@ class TileBand {
 
   // Whether its levels are still bytes without their zero. Those of every checkpoint's format are.
   static bool reads(const Packing& packing) {
-    const Index largest = packing.has_levels ? 255 : (1 << packing.bits) - 1;
-    return packing.zero == 0 || (packing.zero <= 128 && largest - packing.zero <= 127);
+    return packing.zero == 0 || (packing.zero <= 128 && packing.largest - packing.zero <= 127);
   }
 
   TileBand(const Packing& packing, Index tokens)

@@ -73,9 +73,9 @@ void define_products(nb::module_& m) {
       .value("minimum", Offsets::minimum)
       .value("zero_point", Offsets::zero_point);
   nb::class_<Packing>(m, "Packing")
-      .def(nb::init<Index, Index, Index, Index, Indices, Index, Offsets, bool, bool, bool>(), "columns"_a,
-           "bits"_a, "group"_a, "zero"_a, "levels"_a, "step_bits"_a, "offsets"_a, "wide"_a, "rotated"_a,
-           "reordered"_a);
+      .def(nb::init<Index, Index, Index, Index, Indices, Index, Offsets, bool, bool, bool, bool, bool>(),
+           "columns"_a, "bits"_a, "group"_a, "zero"_a, "levels"_a, "step_bits"_a, "offsets"_a, "wide"_a,
+           "rotated"_a, "reordered"_a, "powers"_a, "float_steps"_a);
   nb::class_<Embedding>(m, "Embedding").def(nb::init<O, O, bool>(), "out"_a, "table"_a, "by_position"_a);
   nb::class_<Linear>(m, "Linear")
       .def(nb::init<O, O, Operands, O, O, Activation, bool, bool>(), "out"_a, "x"_a, "weights"_a, "bias"_a,

@@ -1,0 +1,105 @@
+"""Quantised matrices that are made of other ones' rows: stacks of experts, and joined or permuted matrices.
+
+Nothing is read until the result is.
+"""
+
+import dataclasses
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from kvpass.kernels.packed import CHUNK, PANEL, SLAB, Format, Rounded, round_up
+from kvpass.weights.checkpoints.checkpoint import Quantised
+
+_UNIT = 2 * PANEL  # a read starts at a multiple of this
+
+
+def joined(parts: Sequence[Quantised], experts: int = 0) -> Quantised:
+    """The rows of one after another. Raises ValueError if no one format holds all their values."""
+    if len({part.shape[1] for part in parts}) > 1:
+        raise ValueError("its parts differ in their number of inputs")
+    form, order = _common_format({part.format for part in parts}), parts[0].order
+    if any(not _is_same(part.order, order) for part in parts):
+        raise ValueError("its parts group their inputs in different orders")
+    starts = [0, *accumulate(part.shape[0] for part in parts)]
+
+    def read(rows: slice) -> Rounded:
+        first, end = bisect_right(starts, rows.start) - 1, bisect_right(starts, rows.stop - 1)
+        return _concatenated(
+            _converted(_span(part, rows.start - at, rows.stop - at), part.format, form)
+            for part, at in zip(parts[first:end], starts[first:end], strict=True)
+        )
+
+    return Quantised(form, (starts[-1], parts[0].shape[1]), read, order, experts)
+
+
+def picked(source: Quantised, rows: Tensor, experts: int = 0) -> Quantised:
+    """Its row i is the source's row `rows[i]`."""
+
+    def read(run: slice) -> Rounded:
+        wanted, places = rows[run].unique(return_inverse=True)
+        clusters = wanted.tensor_split((wanted.diff() > _UNIT).nonzero().flatten() + 1)
+        pieces = (_taken(_span(source, int(c[0]), int(c[-1]) + 1), c - c[0]) for c in clusters)
+        return _taken(_concatenated(pieces), places)
+
+    return Quantised(source.format, (len(rows), source.shape[1]), read, source.order, experts)
+
+
+def joined_by_expert(stacks: Sequence[Quantised], interleaved: bool = False) -> Quantised:
+    """Of stacks of one shape. Each expert gets its rows of one after another, or a row of each in turn."""
+    if len({(stack.shape, stack.experts) for stack in stacks}) > 1:
+        raise ValueError("its parts differ in shape")
+    whole, experts = joined(stacks), stacks[0].experts
+    rows = torch.arange(whole.shape[0], dtype=torch.int32, device="cpu").view(len(stacks), experts, -1)
+    return picked(whole, rows.movedim(0, 2 if interleaved else 1).flatten(), experts)
+
+
+def _span(source: Quantised, start: int, stop: int) -> Rounded:
+    """Those of these rows that it has."""
+    start, stop = max(start, 0), min(stop, source.shape[0])
+    first = start // _UNIT * _UNIT
+    rounded = source.read(slice(first, min(round_up(stop, _UNIT), source.shape[0])))
+    return _taken(rounded, slice(start - first, stop - first))
+
+
+def _taken(rounded: Rounded, rows: slice | Tensor) -> Rounded:
+    return Rounded._make(None if field is None else field[rows] for field in rounded)
+
+
+def _concatenated(pieces: Iterable[Rounded]) -> Rounded:
+    fields = zip(*pieces, strict=True)
+    return Rounded._make(f[0] if f[0] is None or len(f) == 1 else torch.cat(f) for f in fields)
+
+
+def _is_same(order: Tensor | None, other: Tensor | None) -> bool:
+    return order is other or (order is not None and other is not None and torch.equal(order, other))
+
+
+def _common_format(formats: set[Format]) -> Format:
+    """Where they differ, it has plain codes that reach all their levels, and fp32 numbers for each group."""
+    if len(widened := {dataclasses.replace(form, wide=True) for form in formats}) == 1:
+        return (formats if len(formats) == 1 else widened).pop()
+    levels = [level - form.zero for form in formats for level in form.levels or range(1 << form.bits)]
+    group, bits = min(form.group for form in formats), (max(levels) - min(levels)).bit_length()
+    bits = 6 if group < CHUNK and 3 < bits < 6 else 8 if bits == 7 else bits
+    if bits > (6 if group < CHUNK else 8):
+        raise ValueError("its parts are quantised in ways that no one format holds")
+    offsets = "minimum" if any(form.offsets != "none" for form in formats) else "none"
+    reordered = any(form.reordered for form in formats)
+    return Format(bits, group, -min(levels), offsets=offsets, wide=True, reordered=reordered)  # type: ignore[arg-type]
+
+
+def _converted(rounded: Rounded, form: Format, to: Format) -> Rounded:
+    if dataclasses.replace(form, wide=to.wide) == to:
+        return rounded
+    scales, offsets = (
+        numbers.repeat_interleave(form.group // to.group, 1) for numbers in form.factors(rounded)
+    )
+    groups = round_up(rounded.codes.shape[1], SLAB) // to.group
+    scales, offsets = (torch.nn.functional.pad(x, (0, groups - x.shape[1])) for x in (scales, offsets))
+    return Rounded(
+        (form.levels_of(rounded) + to.zero).to(torch.uint8), scales, None if to.offsets == "none" else offsets
+    )

@@ -1,0 +1,53 @@
+import pytest
+import torch
+
+from kvpass.kernels.packed import PackedMatrix, row_runs
+from kvpass.weights.checkpoints.checkpoint import Quantised
+from kvpass.weights.checkpoints.gguf.blocks import BLOCK_TYPES
+from kvpass.weights.checkpoints.joining import joined, joined_by_expert, picked
+
+COLUMNS = 512
+
+
+def source(name, rows, experts=0):
+    """Bytes below 60 make finite scales."""
+    kind = BLOCK_TYPES[name]
+    inputs = kind.rounded(torch.zeros(1, sum(kind.sizes), dtype=torch.uint8)).codes.shape[1]
+    data = torch.randint(60, (rows, COLUMNS // inputs * sum(kind.sizes)), dtype=torch.uint8)
+
+    def read(run):
+        assert run.start % 32 == 0 and (run.stop % 32 == 0 or run.stop == rows)
+        return kind.rounded(data[run])
+
+    return Quantised(kind.format, (rows, COLUMNS), read, experts=experts)
+
+
+def values(quantised):
+    data = torch.zeros(quantised.format.nbytes(*quantised.shape), dtype=torch.uint8)
+    matrix = PackedMatrix(data, quantised.format, quantised.shape)
+    for run in row_runs(len(matrix), 1 << 13):
+        matrix.write(run.start, quantised.read(run))
+    return matrix.unpack(torch.arange(len(matrix)))
+
+
+@pytest.mark.parametrize(
+    "names", [("Q4_K",) * 3, ("Q4_K", "Q6_K", "Q2_K"), ("Q4_0", "Q8_0", "IQ4_NL"), ("MXFP4", "Q5_1", "Q4_0")]
+)
+def test_joined_and_picked_rows_keep_their_values(names):
+    parts = [source(name, rows) for name, rows in zip(names, (70, 5, 100), strict=True)]
+    expected, rows = torch.cat(list(map(values, parts))), torch.randint(175, (90,))
+    assert torch.equal(values(joined(parts)), expected)
+    assert torch.equal(values(picked(joined(parts), rows)), expected[rows])
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_stacks_are_joined_expert_by_expert(interleaved):
+    stacks = [source("Q4_0", 120, experts=3) for _ in range(2)]
+    expected = torch.stack([values(stack).view(3, 40, -1) for stack in stacks], 2 if interleaved else 1)
+    both = joined_by_expert(stacks, interleaved)
+    assert both.experts == 3 and torch.equal(values(both), expected.flatten(0, 2))
+
+
+def test_formats_that_no_kernel_holds_together_are_refused():
+    with pytest.raises(ValueError, match="no one format"):
+        joined([source("Q8_0", 4), source("Q6_K", 4)])
