@@ -201,7 +201,7 @@ def with_nan_scales(values):
         ({"keys": {"block_count": 3}}, "lacks the tensor"),
         ({"keys": {"feed_forward_length": 2**31}}, "the config makes it"),
         ({"keys": {"attention.head_count": 0}}, "head_count is 0"),
-        ({"keys": {"expert_count": 8}}, "experts"),
+        ({"keys": {"expert_count": 8}}, "expert_count is 8"),
         ({"keys": {"rope.dimension_count": 16}}, "rotates only 16"),
         ({"keys": YARN | {"rope.scaling.yarn_log_multiplier": 0.1}}, "yarn_log_multiplier"),
     ],

@@ -1,13 +1,16 @@
 """A transformers config from a GGUF file's metadata."""
 
+import math
 from typing import Any
 
+from gguf import ExpertGatingFuncType
 from transformers import AutoConfig, PreTrainedConfig
 
 from kvpass.weights.checkpoints.gguf.architectures import Architecture
 from kvpass.weights.checkpoints.gguf.file import GgufFile
 from kvpass.weights.checkpoints.gguf.metadata import Section
 from kvpass.weights.checkpoints.gguf.rope import rope_fields
+from kvpass.weights.checkpoints.gguf.sizes import sizes_of
 
 _EPSILONS = {
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
@@ -29,7 +32,16 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "residual_scale": (0, 1),
     "logit_scale": (0, 1),
     "use_parallel_residual": (False,),
-    "nextn_predict_layers": (0,),
+    "expert_gating_func": (0, ExpertGatingFuncType.SOFTMAX),
+    "expert_group_count": (0, 1),
+    "expert_group_used_count": (0, 1),
+    "expert_shared_count": (0,),
+    "expert_shared_feed_forward_length": (0,),
+    "expert_weights_norm": (False,),
+    "expert_weights_scale": (0, 1),
+    "leading_dense_block_count": (0,),
+    "ssm.dt_b_c_rms": (False,),
+    "rope.scaling.yarn_log_multiplier": (0,),
     "tensor_data_layout": ("reference", "Meta AI original pth"),
 }
 # Beside the architecture's own, llama.cpp computes with these: adapters, and rotated weights.
@@ -38,58 +50,35 @@ _OTHER_SECTIONS = ("adapter.", "prism.")
 
 def config_of(file: GgufFile, architecture: Architecture) -> PreTrainedConfig:
     """Raises ValueError for what it cannot express, and for any key that it does not know."""
-    given = Section(file.metadata, file.metadata["general.architecture"] + ".")
-    if given.take("expert_count", int):
-        raise ValueError("it has an expert_count, and mixtures of experts are not supported in GGUF")
+    given = Section(file.metadata, file.metadata["general.architecture"] + ".", architecture.defaults)
     if "token_embd.weight" not in file.tensors:
         raise ValueError("it has no tensor token_embd.weight")
 
-    fields = _sizes(given, architecture) | _epsilons(given, architecture)
+    fields = sizes_of(given, file, architecture) | _epsilons(given, architecture)
     for key, (name, for_zero) in architecture.keys.items():
         if (value := given.take(key, float)) is not None:
             fields[name] = value or for_zero
-    fields |= _attention_scale(given, fields, architecture) | _windows(given, fields, architecture)
+    if "num_attention_heads" in fields:
+        fields |= _attention_scale(given, fields, architecture) | _windows(given, fields, architecture)
     fields |= {name: True for name, tensor in _BIASES.items() if tensor in file.tensors}
     fields["vocab_size"] = rows = file.tensors["token_embd.weight"].shape[0]
     for name, key in _TOKENS.items():
         token = Section(file.metadata, "tokenizer.ggml.").take(key, int, -1)
         fields[name] = token if 0 <= token < rows else None  # some converters write -1 for none
     fields["tie_word_embeddings"] = "output.weight" not in file.tensors
-    if "position_embd.weight" in file.tensors:
+    if "position_embd.weight" in file.tensors or not architecture.has_rope:
         given.ignore("rope.*")
     else:
         fields |= rope_fields(given, file.tensors, fields, architecture)
 
-    given.ignore(*_HARMLESS, "expert_*")  # with no experts
-    head_sizes = ("attention.value_length", "attention.key_length_swa", "attention.value_length_swa")
-    given.expect(_NEUTRAL | dict.fromkeys(head_sizes, (fields["head_dim"],)))
+    if "head_dim" in fields:
+        fields |= _local_heads(given, fields, architecture)
+    given.ignore(*_HARMLESS)
+    given.expect(_NEUTRAL | {key: (value,) for key, value in architecture.defaults.items()})
     given.expect({"embedding_length_out": (0, fields["hidden_size"])})
     for section in (given, *(Section(file.metadata, prefix) for prefix in _OTHER_SECTIONS)):
         section.refuse_rest()
-    return AutoConfig.for_model(architecture.model_type, **fields)
-
-
-def _sizes(given: Section, architecture: Architecture) -> dict[str, Any]:
-    layers, width = given.take_size("block_count"), given.take_size("embedding_length")
-
-    def of_every_layer(key: str, default: int | None = None) -> int:
-        if not given.holds_list(key):
-            return given.take_size(key, default=default)
-        sizes = given.take_list(key, int, layers) or []
-        if min(sizes) != max(sizes) or sizes[0] < 1:
-            raise ValueError(f"{given.shown(key, sizes)}, but all layers must have one positive size")
-        return sizes[0]
-
-    heads = of_every_layer("attention.head_count")
-    return {
-        "max_position_embeddings": given.take_size("context_length"),
-        "hidden_size": width,
-        "num_hidden_layers": layers,
-        architecture.mlp_size: of_every_layer("feed_forward_length"),
-        "num_attention_heads": heads,
-        "num_key_value_heads": of_every_layer("attention.head_count_kv", heads),
-        "head_dim": given.take_size("attention.key_length", default=width // heads),
-    }
+    return AutoConfig.for_model(architecture.model_type, **{**fields, **architecture.fixed})
 
 
 def _epsilons(given: Section, architecture: Architecture) -> dict[str, float]:
@@ -115,9 +104,11 @@ def _attention_scale(given: Section, sizes: dict[str, Any], architecture: Archit
 
 def _windows(given: Section, sizes: dict[str, Any], architecture: Architecture) -> dict[str, Any]:
     layers, key = sizes["num_hidden_layers"], "attention.sliding_window_pattern"
+    if "attention.sliding_window" in architecture.defaults:  # a chunk, which is the config's own default
+        return {}
     window = given.take("attention.sliding_window", int, architecture.default_window)
     if architecture.window_period is None:
-        if 0 < window < sizes["max_position_embeddings"]:
+        if 0 < window < sizes.get("max_position_embeddings", math.inf):
             raise given.refusal("attention.sliding_window", window)
         if not sizes.get("sliding_window"):
             given.ignore(key)
@@ -130,3 +121,20 @@ def _windows(given: Section, sizes: dict[str, Any], architecture: Architecture) 
     kinds = ["sliding_attention" if each and window > 0 else "full_attention" for each in slides]
     # These models make a windowed mask even if no layer has a use for it.
     return {"layer_types": kinds} | ({"sliding_window": window} if window > 0 else {})
+
+
+def _local_heads(given: Section, sizes: dict[str, Any], architecture: Architecture) -> dict[str, Any]:
+    """If windowed layers have their own head size, that is the config's, and the other layers override it."""
+    size = local = sizes["head_dim"]
+    if architecture.has_local_heads:
+        local = given.take_size("attention.key_length_swa")
+        given.expect({"rope.dimension_count_swa": (local,)})
+    local_keys = ("attention.key_length_swa", "attention.value_length_swa")
+    given.expect({"attention.value_length": (size,)} | dict.fromkeys(local_keys, (local,)))
+    if not architecture.has_local_heads:
+        return {}
+    by_layer = {
+        layer: sizes["per_layer_config"][layer] | {"head_dim": size if kind == "full_attention" else local}
+        for layer, kind in enumerate(sizes["layer_types"])
+    }
+    return {"head_dim": local, "per_layer_config": by_layer}

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
 from torch import Tensor
 
 from kvpass.errors import KVPassError
@@ -25,6 +25,12 @@ class FileTensor(NamedTuple):
     data: Tensor  # its values, or a row of bytes for each of its rows
     shape: tuple[int, ...]
     blocks: BlockType | None
+    kind: int = GGMLQuantizationType.F32  # of its blocks
+
+    def values(self) -> Tensor:
+        if self.blocks is None:
+            return self.data
+        return torch.from_numpy(dequantize(self.data.numpy(), GGMLQuantizationType(self.kind)))
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,15 @@ class GgufFile:
     @property
     def name(self) -> str:
         return str(self.parts[0].path)
+
+    def release(self) -> None:
+        for part in self.parts:
+            part.release()
+
+    def layers_with(self, ending: str) -> list[int]:
+        """Those with a tensor such as "ffn_down.bias", or with any of a kind such as "ffn_down"."""
+        pattern = re.compile(rf"blk\.(\d+)\.{re.escape(ending)}(\.\w+)?")
+        return sorted({int(found[1]) for found in map(pattern.fullmatch, self.tensors) if found})
 
 
 def open_gguf(source: Source, name: str) -> GgufFile:
@@ -90,4 +105,4 @@ def _tensor(file: MappedFile, name: str, shape: tuple[int, ...], kind: int, star
     if type_name in _FLOATS:
         return FileTensor(file.tensor(name, start, _FLOATS[type_name], shape), shape, None)
     data = file.tensor(name, start, torch.uint8, (*shape[:-1], shape[-1] // weights * size))
-    return FileTensor(data, shape, BLOCK_TYPES[type_name])
+    return FileTensor(data, shape, BLOCK_TYPES[type_name], kind)

@@ -11,9 +11,10 @@ _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: 
 class Section:
     """The keys under one prefix. Each method takes some, and raises ValueError for what it cannot accept."""
 
-    def __init__(self, metadata: Mapping[str, Any], prefix: str) -> None:
+    def __init__(self, metadata: Mapping[str, Any], prefix: str, defaults: Mapping[str, Any] = {}) -> None:
         self._prefix = prefix
-        self._left = {key.removeprefix(prefix): v for key, v in metadata.items() if key.startswith(prefix)}
+        given = {key.removeprefix(prefix): v for key, v in metadata.items() if key.startswith(prefix)}
+        self._left = {**defaults, **given}
 
     def holds_list(self, key: str) -> bool:
         return isinstance(self._left.get(key), list)
@@ -40,6 +41,23 @@ class Section:
         if length not in (None, len(values)):
             raise ValueError(f"{self._prefix}{key} has {len(values):,} items, not {length:,}")
         return values
+
+    def take_by_layer(
+        self, key: str, layers: int, default: int | None = None, gaps: bool = False, kinds: int = 1
+    ) -> list[int]:
+        """At most `kinds` positive sizes. With `gaps`, some layers may have 0."""
+        if not self.holds_list(key):
+            return [self.take_size(key, default=default)] * layers
+        sizes = self.take_list(key, int, layers) or []
+        if min(sizes) < (0 if gaps else 1) or not 0 < len(set(sizes) - {0}) <= kinds:
+            raise ValueError(f"{self.shown(key, sizes)}, but all layers must have one positive size")
+        return sizes
+
+    def drop_last_layers(self, layers: int, count: int) -> None:
+        """From each list that has an item for every layer."""
+        for key in self._left:
+            if self.holds_list(key) and len(self._left[key]) == layers:
+                self._left[key] = self._left[key][: layers - count]
 
     def take_rest(self, start: str, kind: type) -> dict[str, Any]:
         keys = [key for key in self._left if key.startswith(start)]

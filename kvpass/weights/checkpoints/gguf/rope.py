@@ -14,6 +14,7 @@ ROPE_TENSORS = _FACTORS, _LONG, _SHORT = (
     "rope_factors_long.weight",
     "rope_factors_short.weight",
 )
+_STOPPED = 1e29
 _YARN = {"beta_fast": float, "beta_slow": float, "truncate": bool}
 
 
@@ -31,8 +32,13 @@ def rope_fields(
 
     base = given.take_size("rope.freq_base", float, 10000.0)
     rotary = _scaling(given, tensors, sizes["max_position_embeddings"]) | {"rope_theta": base}
-    if size != head_size:
+    if architecture.partial_rope:
         rotary["partial_rotary_factor"] = size / head_size
+    # Latent attention alone scales its scores by YaRN's factor.
+    if "kv_lora_rank" in sizes and (multiplier := given.take("rope.scaling.yarn_log_multiplier", float)):
+        rotary |= dict.fromkeys(("mscale", "mscale_all_dim"), round(10 * multiplier, 6))
+    if architecture.tiled_value_heads:
+        given.ignore("rope.dimension_sections")  # a text has the same position on every axis
     given.expect({"rope.dimension_count_swa": (size,)})
     if architecture.local_rope_theta:
         local_base = given.take_size("rope.freq_base_swa", float, architecture.local_rope_theta)
@@ -56,11 +62,13 @@ def _scaling(given: Section, tensors: Mapping[str, FileTensor], length: int) -> 
     magnitude = given.take_size("rope.scaling.attn_factor", float, 1.0)
     if factor < 0:
         raise given.refusal("rope.scaling.factor", factor)
-    given.expect({"rope.scaling.yarn_log_multiplier": (0,), "rope.scaling.alpha": (0,)})
+    given.expect({"rope.scaling.alpha": (0,)})
 
     if tensors.keys() & ROPE_TENSORS:
         if factor != 1:
             raise given.refusal("rope.scaling.factor", factor)
+        if _FACTORS in tensors and magnitude == 1 and (share := _rotating_share(tensors[_FACTORS])):
+            return {"rope_type": "proportional", "partial_rotary_factor": share}
         # longrope divides each frequency by its own factor, which is all that Llama 3's scaling does too.
         short, long = (tensors[_FACTORS],) * 2 if _FACTORS in tensors else (tensors[_SHORT], tensors[_LONG])
         original = length if _FACTORS in tensors else original
@@ -85,3 +93,10 @@ def _scaling(given: Section, tensors: Mapping[str, FileTensor], length: int) -> 
     if kind == "none" or factor == 1:
         return {"rope_type": "default"}
     return {"rope_type": "linear", "factor": factor}
+
+
+def _rotating_share(factors: FileTensor) -> float | None:
+    """If the factors leave the first frequencies as they are, and stop the others."""
+    values = factors.data.float()
+    count = int((values == 1).sum())
+    return count / len(values) if count < len(values) and (values[count:] >= _STOPPED).all() else None
