@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tarfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -145,15 +146,19 @@ def _configure() -> None:
 
 
 def gguf_file(source: str, file_type: str) -> Path:
-    _build("llama-quantize")  # which also fetches the converter
+    if not _SOURCE.exists():
+        _configure()
     target = WORK / f"{source.strip('/').replace('/', '--')}.{file_type}.gguf"
     partial = target.with_suffix(".partial")
     if not target.exists() and file_type not in ("bf16", "f16", "f32"):
         output_of(_build("llama-quantize"), gguf_file(source, "bf16"), partial, file_type)
         shutil.move(partial, target)
     elif not target.exists():
-        output_of(sys.executable, "-m", "pip", "install", "sentencepiece")  # the converter imports it
-        converter = sys.executable, _SOURCE / "convert_hf_to_gguf.py"
-        output_of(*converter, folder_of(source), "--outtype", file_type, "--outfile", partial)
+        if not find_spec("sentencepiece"):  # the converter imports it
+            output_of(sys.executable, "-m", "pip", "install", "sentencepiece")
+        converter = sys.executable, _SOURCE / "convert_hf_to_gguf.py", (folder := folder_of(source))
+        # For Qwen3.5 it insists on layers that predict further tokens, unless it is told to leave them out.
+        options = ["--no-nextn"] if "qwen3_5" in (folder / "config.json").read_text() else []
+        output_of(*converter, *options, "--outtype", file_type, "--outfile", partial)
         shutil.move(partial, target)
     return target
