@@ -67,17 +67,20 @@ def _drop_casts(node: Node) -> None:
 
 
 def _fuse_scaling(node: Node, x: Any, factor: Any) -> bool:
+    if (eps := squares_under_root(x, factor, aten.mean.dim)) is None:
+        return False
+    centred = calls(x, aten.sub.Tensor) and not x.kwargs and _reduced(x.args[1], aten.mean.dim) is x.args[0]
+    return _replace_with_norm(node, x.args[0] if centred else x, eps, centred)
+
+
+def squares_under_root(x: Any, factor: Any, reduction: Any) -> float | None:
+    """The eps of rsqrt(reduction(x**2) + eps), if the factor is that."""
     is_power = calls(factor, aten.pow.Tensor_Scalar) and factor.args[1] == -0.5
-    if not (is_power or calls(factor, aten.rsqrt.default)):
-        return False
-    padded = factor.args[0]
-    if not calls(padded, aten.add.Tensor, aten.add.Scalar):
-        return False
-    for variance, eps in both_orders(padded):
-        if isinstance(eps, float) and _is_square(_averaged(variance), x):
-            centred = calls(x, aten.sub.Tensor) and not x.kwargs and _averaged(x.args[1]) is x.args[0]
-            return _replace_with_norm(node, x.args[0] if centred else x, eps, centred)
-    return False
+    padded = factor.args[0] if is_power or calls(factor, aten.rsqrt.default) else None
+    for squares, eps in both_orders(padded) if calls(padded, aten.add.Tensor, aten.add.Scalar) else ():
+        if isinstance(eps, float) and _is_square(_reduced(squares, reduction), x):
+            return eps
+    return None
 
 
 def _replace_with_norm(node: Node, x: Node, eps: float, centred: bool, **affine: Node | None) -> bool:
@@ -88,9 +91,9 @@ def _replace_with_norm(node: Node, x: Node, eps: float, centred: bool, **affine:
     return True
 
 
-def _averaged(node: Any) -> Node | None:
-    """The x of mean(x, -1, keepdim=True)."""
-    if not calls(node, aten.mean.dim):
+def _reduced(node: Any, reduction: Any) -> Node | None:
+    """The x of reduction(x, -1, keepdim=True)."""
+    if not calls(node, reduction):
         return None
     named = named_arguments(node)
     dims = named["dim"] or []

@@ -9,6 +9,7 @@ from kvpass.passes.formulas import insert_formula
 from kvpass.passes.graph import (
     Depends,
     Pass,
+    ancestors,
     arguments,
     aten,
     calls,
@@ -23,8 +24,10 @@ from kvpass.passes.graph import (
 from kvpass.passes.layouts import MOVES
 from kvpass.passes.recognize_pointwise import recognize_pointwise
 from kvpass.passes.recognize_reductions import REDUCTIONS, recognize_reduction
-from kvpass.passes.whole_numbers import LARGEST_EXACT, WHOLE_DTYPES, as_floats, replace_with_floats
+from kvpass.passes.token_ids import are_token_ids
+from kvpass.passes.whole_numbers import LARGEST_EXACT, WHOLE_DTYPES, Floats, as_floats, replace_with_floats
 from kvpass.upstream.torch_private import named_arguments
+from kvpass.weights.packed_tensor import PackedTensor
 
 _MOST_SCATTERED = 32  # places in a run: each is a pass over it
 
@@ -44,7 +47,9 @@ class RecognizeRouting(Pass):
         elif node.target in REDUCTIONS:
             recognize_reduction(node)
         elif calls(node, aten.index.Tensor):
-            _look_up(node, *arguments(node))
+            _index(node, *arguments(node))
+        elif calls(node, aten.embedding.default) and not are_token_ids(node.args[1]):
+            _look_up(node, *arguments(node)[:2])
         elif calls(node, aten.gather.default):
             _gather(node, *arguments(node)[:3])
         elif calls(node, aten.scatter.value, aten.scatter.src, aten.scatter_add.default):
@@ -72,15 +77,41 @@ def _gather(node: Node, x: Node, dim: int, index: Node) -> None:
         _take(node, values.value, places.value, values.bound)
 
 
-def _look_up(node: Node, table: Node, indices: list[Any]) -> None:
-    """A number for each expert, such as a scale."""
-    values, places = is_constant(table) and as_floats(table), as_floats(indices[0])
-    is_row = val(table).dim() == 1 and val(indices[0]).dtype != torch.bool
-    if values and places and is_row and calls(places.value, ops.TopPlaces) and val(places.value).dim() == 2:
-        size = len(val(table))
-        source = table if val(node).dtype == torch.float32 else values.value
-        row = insert(node, shaped([1, size]), aten.reshape.default, source, [1, size])
-        _take(node, row, places.value, values.bound)
+def _index(node: Node, table: Node, indices: list[Any]) -> None:
+    """A number or a row for each expert, such as a scale."""
+    if len(indices) != 1 or not is_constant(table) or val(indices[0]).dtype == torch.bool:
+        return
+    places, size = as_floats(indices[0]), len(val(table))
+    is_row = val(table).dim() == 1 and val(node).dtype == torch.float32
+    if places and is_row and calls(places.value, ops.TopPlaces) and val(places.value).dim() == 2:
+        _take(
+            node, insert(node, shaped([1, size]), aten.reshape.default, table, [1, size]), places.value, None
+        )
+    else:
+        _look_up(node, table, indices[0], counts_back=True)
+
+
+def _look_up(node: Node, table: Node, indices: Node, counts_back: bool = False) -> None:
+    """If it `counts_back`, a negative index is one from the end."""
+    if not is_constant(table) or any(isinstance(val(n), PackedTensor) for n in ancestors([table])):
+        return
+    values = Floats(table) if val(node).dtype == torch.float32 else as_floats(table)
+    count, places = len(val(table)), as_floats(indices)
+    if not values or not places or max(count, values.bound or 0) > LARGEST_EXACT:
+        return
+    at, shape = places.value, val(indices).shape
+    if counts_back and not calls(at, ops.TopPlaces):
+        at = insert_formula(node, ("where", ("lt", at, 0), ("add", at, count), at), shape)
+    at = insert(node, shaped([*shape, 1]), aten.unsqueeze.default, at, -1)
+    rows = insert(
+        node, shaped([count, val(table).numel() // count]), aten.reshape.default, values.value, [count, -1]
+    )
+    found = insert(node, shaped([*shape, val(rows).shape[1]]), ops.LookUp(table=rows, places=at))
+    replace_with_floats(
+        node,
+        insert(node, shaped(val(node).shape), aten.reshape.default, found, list(val(node).shape)),
+        values.bound,
+    )
 
 
 def _take(node: Node, x: Node, places: Node, bound: float | None) -> None:

@@ -50,6 +50,14 @@ def test_a_nan_ranks_first_and_a_stray_place_is_never_read(variant):
     assert taken[0, 0] == 1 and taken[0, 1:].isnan().all()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_look_up_yields_the_rows_and_nan_for_a_stray_place(variant, dtype):
+    given = {"table": torch.randn(5, 21).to(dtype), "places": choices(3, 5, 2)}
+    assert torch.equal(run(variant, "look_up", 42, plain_step(3), 2, **given), ops.LookUp.compute(**given))
+    given["places"] = torch.tensor([[-1, 5, math.nan]])
+    assert run(variant, "look_up", 63, plain_step(1), **given).isnan().all()
+
+
 def test_mix_matches_its_reference(variant):
     given = {"x": torch.randn(5, 3 * 37), "shares": torch.rand(5, 3)}
     close(run(variant, "mix", 37, plain_step(5), 2, **given), ops.Mix.compute(**given))
@@ -106,6 +114,7 @@ def test_a_tokens_experts_give_the_same_bits_in_any_company(variant, form):
         ("top_places", 8, {"x": (6,), "size": 3, "count": 4}),
         ("take", 3, {"x": (6,), "places": (3,), "size": 3}),
         ("take", 4, {"x": (6,), "places": (2,), "size": 3}),
+        ("look_up", 5, {"table": (3,), "places": (2,)}),
         ("mix", 4, {"x": (6,), "shares": (2,)}),
         ("expert_linear", 4, {"x": (5,), "chosen": (2,), "experts": 3}),
         ("expert_linear", 6, {"x": (4,), "chosen": (2,), "experts": 3}),

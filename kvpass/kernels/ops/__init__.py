@@ -10,5 +10,5 @@ from kvpass.kernels.ops.base import Op, Operand, changed, map_leaves
 from kvpass.kernels.ops.placement import Callback, Join
 from kvpass.kernels.ops.pointwise import Pointwise
 from kvpass.kernels.ops.products import ExpertLinear, GatedLinear, Linear, Product
-from kvpass.kernels.ops.routing import Mix, Softmax, SumRuns, Take, TopPlaces
+from kvpass.kernels.ops.routing import LookUp, Mix, Softmax, SumRuns, Take, TopPlaces
 from kvpass.kernels.ops.rowwise import Activate, Arithmetic, Embedding, Gather, Narrow, Norm, SelectRows

@@ -29,8 +29,8 @@ class Read(NamedTuple):
     run_stride: int
     stride: int
 
-    def columns(self, width: int) -> Tensor:
-        j = torch.arange(width, device="cpu")
+    def of(self, j: Any) -> Any:
+        """For an array of columns."""
         return self.start + j // self.run * self.run_stride + j % self.run * self.stride
 
 
@@ -49,7 +49,7 @@ class Pointwise(Op):
 
     def reference(self) -> Tensor:
         def read(*numbers: int) -> Tensor:
-            return self.sources[numbers[0]][:, Read(*numbers).columns(self.outputs)]
+            return self.sources[numbers[0]][:, Read(*numbers).of(torch.arange(self.outputs, device="cpu"))]
 
         tokens = max(map(len, self.sources))
         return last_term(self.terms, read, self.sources[0]).expand(tokens, self.outputs).contiguous()

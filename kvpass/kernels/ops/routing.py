@@ -56,6 +56,20 @@ class Take(ByRuns):
         return runs.gather(-1, self.places.long().unflatten(-1, (runs.shape[-2], -1))).flatten(-2)
 
 
+class LookUp(Op):
+    """The table's row at each place, side by side."""
+
+    acts_on_runs = True
+    table: Operand
+    places: Operand
+
+    def out_width(self) -> int:
+        return self.places.shape[-1] * self.table.shape[1]
+
+    def reference(self) -> Tensor:
+        return self.table[self.places.long()].flatten(-2).float()
+
+
 class Mix(Op):
     """The sum of as many runs of x as there are shares, each times its share."""
 

@@ -108,6 +108,34 @@ def take(ctx: Context, op: ops.Take, out: Tensor) -> list[Launch]:
 
 
 @triton.jit(do_not_specialize=["count"])
+def _look_up(
+    out: Rows,
+    count: tl.tensor,
+    width: tl.tensor,
+    table: Rows,
+    places: Rows,
+    LENGTH: tl.constexpr,
+    SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    RUN: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    rows, columns, exists = begin(count, width, ROWS, RUN, OVERLAP)
+    place = tl.load(places.data + rows * places.stride + columns // SIZE, exists, other=0)
+    is_valid = (place >= 0) & (place < LENGTH)
+    source = tl.where(is_valid, place, 0).to(tl.int64) * table.stride + columns % SIZE
+    values = widened(tl.load(table.data + source, exists))
+    store(out.data + rows * out.stride + columns, tl.where(is_valid, values, float("nan")), exists)
+
+
+def look_up(ctx: Context, op: ops.LookUp, out: Tensor) -> list[Launch]:
+    length, size = op.table.shape
+    require(op.places.shape[1] * size == out.shape[1], "the result has not one row for each place")
+    operands = ctx.operand(op.table, size, 1), ctx.operand(op.places, op.places.shape[1])
+    return by_tiles(_look_up, ctx, out, *operands, length, size)
+
+
+@triton.jit(do_not_specialize=["count"])
 def _mix(
     out: Rows,
     count: tl.tensor,
@@ -135,6 +163,7 @@ def mix(ctx: Context, op: ops.Mix, out: Tensor) -> list[Launch]:
 
 
 KERNELS: Kernels = {
+    ops.LookUp: look_up,
     ops.Mix: mix,
     ops.Softmax: softmax,
     ops.SumRuns: sum_runs,

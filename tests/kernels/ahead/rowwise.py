@@ -1,3 +1,5 @@
+import torch
+
 from ahead import WIDTH, rows
 
 ARITIES = {
@@ -22,3 +24,4 @@ def cases():
     yield "sum_runs", 1, {"x": few, "size": 8}
     yield "top_places", 8, {"x": rows(128), "size": 128, "count": 8}
     yield "take", 8, {"x": rows(128), "places": few, "size": 128}
+    yield "look_up", 8 * 64, {"table": rows(64, torch.bfloat16), "places": few}

@@ -65,6 +65,23 @@ inline void run(const Take& op, const Step&, Index rows, Worker& worker) {
   });
 }
 
+inline void run(const LookUp& op, const Step&, Index rows, Worker& worker) {
+  const Index width = op.table.width;
+  with_type(op.table.dtype, [&](auto type) {
+    for_each_row(worker, rows, [&](Index i) {
+      for (Index j = 0; j < op.places.width; ++j) {
+        const Index place = place_within(row(op.places, i)[j], op.table.rows);
+        float* out = row(op.out, i) + j * width;
+        if (place < op.table.rows) {
+          convert_row(row<decltype(type)>(op.table, place), out, width);
+        } else {
+          for (Index k = 0; k < width; ++k) out[k] = __builtin_nanf("");
+        }
+      }
+    });
+  });
+}
+
 inline void run(const Mix& op, const Step&, Index rows, Worker& worker) {
   const Index width = op.out.width;
   for_each_row(worker, rows, [&](Index i) {

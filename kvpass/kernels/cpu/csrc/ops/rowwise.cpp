@@ -94,6 +94,12 @@ struct Checks : Resolver {
     require(op.out.width % runs(op.x, op.size) == 0, "the places do not divide among the runs");
   }
 
+  void operator()(LookUp& op) const {
+    matrix(op.table);
+    activations(op.places, op.places.width);
+    activations(op.out, op.places.width * op.table.width);
+  }
+
   static void require_within(const Read& read, const Operands& sources, Index width) {
     require(read.source >= 0 && read.source < Index(sources.size()), "a term reads no source");
     require(read.run > 0 && width % read.run == 0, "a run's size does not divide its result");
@@ -188,6 +194,7 @@ void define_rowwise(nb::module_& m) {
   nb::class_<Softmax>(m, "Softmax").def(nb::init<O, O, Index>(), "out"_a, "x"_a, "size"_a);
   nb::class_<SumRuns>(m, "SumRuns").def(nb::init<O, O, Index>(), "out"_a, "x"_a, "size"_a);
   nb::class_<TopPlaces>(m, "TopPlaces").def(nb::init<O, O, Index>(), "out"_a, "x"_a, "size"_a);
+  nb::class_<LookUp>(m, "LookUp").def(nb::init<O, O, O>(), "out"_a, "table"_a, "places"_a);
   nb::class_<Take>(m, "Take").def(nb::init<O, O, O, Index>(), "out"_a, "x"_a, "places"_a, "size"_a);
 }
 

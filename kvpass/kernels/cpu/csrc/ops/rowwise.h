@@ -97,7 +97,12 @@ struct Take {
   Index size;
 };
 
+// The table's row at each place, and NaN for a place that it does not have.
+struct LookUp {
+  Operand out, table, places;
+};
+
 using RowwiseOp = std::variant<Norm, Activate, Arithmetic, Pointwise, Gather, SelectRows, Mix, Softmax,
-                               SumRuns, TopPlaces, Take>;
+                               SumRuns, TopPlaces, Take, LookUp>;
 
 }  // namespace kvpass
