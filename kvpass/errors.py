@@ -1,12 +1,34 @@
 """What kvpass raises and warns. Every layer may import this."""
 
+import re
+
+_OP_NAME = re.compile(r"(the op )?\baten\.[\w.]*\w")
+
 
 class KVPassError(Exception):
     """The base of every error that kvpass raises on purpose."""
 
 
 class Unsupported(KVPassError):
-    """kvpass cannot serve this model or call. The original code runs instead, unless `strict=True`."""
+    """kvpass cannot serve this model or call. The original code runs instead, unless `strict=True`.
+
+    Its text is the cause, as a clause in the user's words. Names of ops and passes, and Python's errors,
+    belong in `detail`, which only the debug output shows. `remedy` is a sentence that says what to do, and
+    `part` is the module that is not served. The compiler fills in those two where they are left out.
+    """
+
+    def __init__(
+        self,
+        cause: str = "",
+        *,
+        remedy: str | None = None,
+        part: str | None = None,
+        detail: str | None = None,
+    ) -> None:
+        plain = _OP_NAME.sub("an operation", cause)
+        super().__init__(plain)
+        self.remedy, self.part = remedy, part
+        self.detail = detail or (cause if plain != cause else None)
 
 
 class OutOfRoom(KVPassError):

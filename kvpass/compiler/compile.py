@@ -16,6 +16,7 @@ from kvpass.compiler.capture.call_trace import collecting_calls, traced
 from kvpass.compiler.capture.obstacles import unsupported_reason
 from kvpass.compiler.capture.recording import plain_forward, record, signature_of
 from kvpass.compiler.capture.tape import Tape
+from kvpass.compiler.explanations import explaining, without_kernels
 from kvpass.compiler.self_check.check import SelfCheck
 from kvpass.errors import KVPassError, Unsupported
 from kvpass.kernels.plan import Plan
@@ -67,14 +68,20 @@ def runs_as_compiled(model: PreTrainedModel, decoder: Decoder) -> bool:
     return False
 
 
+def explain_torch_ops(model: PreTrainedModel, names: list[str]) -> Unsupported:
+    """A plan does not know the modules that its ops came from, so the model is recorded again."""
+    with _recorded(model) as (model, tape):
+        return without_kernels(model, tape, names)
+
+
 @contextmanager
 def _recorded(model: PreTrainedModel) -> Iterator[tuple[PreTrainedModel, Tape]]:
     """The model with all its tensors on one device, and its ops."""
     if obstacle := unsupported_reason(model):
-        raise Unsupported(obstacle)
+        raise Unsupported(obstacle, remedy="kvpass serves the model as soon as that is changed.")
     with _any_failure_falls_back():
         model = replicate(model) if is_dispatched(model) else model
-    with torch.autocast(model.device.type, enabled=False), collecting_calls() as calls:
+    with explaining(model), torch.autocast(model.device.type, enabled=False), collecting_calls() as calls:
         try:
             with _any_failure_falls_back(lambda: " (in capture)"):
                 tape = record(model)
@@ -151,5 +158,5 @@ def _any_failure_falls_back(place: Callable[[], str] = str) -> Iterator[None]:
     except KVPassError:
         raise
     except Exception as error:
-        cause = next(iter(str(error).splitlines()), "")
-        raise Unsupported(f"compiling it failed with {type(error).__name__}: {cause}{place()}") from error
+        detail = f"{type(error).__name__}: {error}{place()}"
+        raise Unsupported("kvpass could not compile its code", detail=detail) from error

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import GenerationMixin, PreTrainedModel
 
 from kvpass.compiler.capture.obstacles import unsupported_reason
-from kvpass.compiler.compile import compile_model
+from kvpass.compiler.compile import compile_model, explain_torch_ops
 from kvpass.compiler.fallbacks import Fallbacks
 from kvpass.compiler.self_check.embeddings import check_takes_embeddings
 from kvpass.errors import Unsupported
@@ -182,13 +182,17 @@ class OptimizedGenerate:
         backend = choose_backend(self.options.backend, device)
         try:
             if self.replaced is not None:
-                raise Unsupported("its generate had already been replaced")
+                raise Unsupported(
+                    "its generate had already been replaced", remedy="Call optimize before that is done."
+                )
             decoder = compile_model(self.model, backend, self.options)
         except Unsupported as cause:
-            note(cause, f"{type(self.model).__name__} runs on its original code")
+            whole = "the whole model" if cause.part else type(self.model).__name__
+            lost = "with no prefix reuse, drafts, weights= or kv="
+            note(cause, f"{whole} runs on transformers' original code at its usual speed, {lost}")
             return None
         if ops := decoder.backend.ops_left_to_torch:
-            note(f"there is no kernel for {', '.join(ops)}", "that part runs on torch")
+            note(explain_torch_ops(self.model, ops), "that part alone runs on torch, more slowly")
         if backend == "torch" and self.options.backend == "auto":
             note(why_no_kernels(device), "the torch backend runs the model")
         if disk := disk_of(engine := make_engine(decoder, self.options, note)):
@@ -199,14 +203,13 @@ class OptimizedGenerate:
         engine = self.current_engine()
         if engine is None:
             return None
-        fall_back = functools.partial(self.note_fallback, consequence="the call runs on the original code")
         try:
             config = calls.check_settings(self.model, arguments)
             if arguments.get("inputs_embeds") is not None:
                 calls.check_embeddings(self.model, arguments, engine.decoder)
                 check_takes_embeddings(self.model, engine.decoder)
         except Unsupported as cause:
-            fall_back(cause)
+            self._note_original_call(cause)
             return None
         calls.check_token_ids(arguments)
         if config.guidance_scale not in (None, 1):
@@ -214,7 +217,13 @@ class OptimizedGenerate:
                 "the call sets guidance_scale", "its unconditional pass runs on the original code"
             )
         speculator = self.speculation.for_call(engine, arguments, self.note_fallback)
-        return EngineLoop(engine, self._ranks, speculator, salt, calls.passed_cache(arguments), fall_back)
+        return EngineLoop(
+            engine, self._ranks, speculator, salt, calls.passed_cache(arguments), self._note_original_call
+        )
+
+    def _note_original_call(self, cause: Unsupported) -> None:
+        cause.remedy = cause.remedy or "Calls without that are accelerated."
+        self.note_fallback(cause, "the call runs on the original code, with no prefix reuse or drafts")
 
 
 def _original_call(arguments: dict[str, Any], output: Any, started: float) -> Call:

@@ -156,7 +156,7 @@ class FlattenTokens(Pass):
         source = arguments(node)[0] if calls(node, operator.getitem) else node
         inputs = self._varying(source)
         if isinstance(source.target, OpOverload) and source.target.namespace != "aten":
-            raise Unsupported(f"the model calls the custom op {source.target}")
+            raise Unsupported("the model calls a kernel of its own", detail=str(source.target))
         layouts = [self._layouts[n] for n in inputs]
         operands = [(self._shape_of(layout), layout.axis) for layout in layouts]
         axis = output_token_axis(_as_function(node, inputs), operands, self._tokens)
@@ -217,5 +217,7 @@ def _as_function(node: Node, inputs: list[Node]) -> Callable[[list[Tensor]], Ten
 
 
 def _mixes_tokens(node: Node) -> NoReturn:
-    where = f" in {node.meta['module']}" if node.meta.get("module") else ""
-    raise Unsupported(f"the op {name_of(node.target)}{where} mixes tokens outside attention")
+    raise Unsupported(
+        "a layer mixes tokens in a way that kvpass does not know",
+        detail=f"{name_of(node.target)} mixes tokens",
+    )

@@ -53,6 +53,10 @@ class Terms:
         return self.term("number", float(expression))
 
 
+def sum_of(parts: Sequence[Expression]) -> Expression:
+    return parts[0] if len(parts) == 1 else ("add", sum_of(parts[:-1]), parts[-1])
+
+
 def insert_formula(
     before: Node, expression: Expression, shape: Sequence[int], sources: Sequence[Node] = ()
 ) -> Node:

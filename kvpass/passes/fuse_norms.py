@@ -76,7 +76,7 @@ def _fuse_scaling(node: Node, x: Any, factor: Any) -> bool:
 def squares_under_root(x: Any, factor: Any, reduction: Any) -> float | None:
     """The eps of rsqrt(reduction(x**2) + eps), if the factor is that."""
     is_power = calls(factor, aten.pow.Tensor_Scalar) and factor.args[1] == -0.5
-    padded = factor.args[0] if is_power or calls(factor, aten.rsqrt.default) else None
+    padded: Any = factor.args[0] if is_power or calls(factor, aten.rsqrt.default) else None
     for squares, eps in both_orders(padded) if calls(padded, aten.add.Tensor, aten.add.Scalar) else ():
         if isinstance(eps, float) and _is_square(_reduced(squares, reduction), x):
             return eps

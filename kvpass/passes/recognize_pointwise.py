@@ -81,6 +81,12 @@ _OF_INTEGERS: dict[str, Callable[..., Expression]] = {
     "div": lambda x, y, rounding: ("floor", ("div", x, y)) if rounding == "floor" else _trunc(("div", x, y)),
     "remainder": lambda x, y: ("sub", x, ("mul", y, ("floor", ("div", x, y)))),
 }
+_LOGIC: dict[str, Callable[..., Expression]] = {
+    "not": lambda x: ("eq", x, 0),
+    "and": lambda x, y: ("where", x, ("ne", y, 0), 0),
+    "or": lambda x, y: ("where", x, 1, ("ne", y, 0)),
+    "xor": lambda x, y: ("ne", ("ne", x, 0), ("ne", y, 0)),
+}
 _OF_BOOLEANS: dict[str, Callable[..., Expression]] = {
     **{name: lambda x, y, name=name: (name, x, y) for name in ("lt", "le", "eq", "ne")},
     "gt": lambda x, y: ("lt", y, x),
@@ -89,16 +95,7 @@ _OF_BOOLEANS: dict[str, Callable[..., Expression]] = {
     "isinf": lambda x: ("eq", ("abs", x), math.inf),
     "add": lambda x, y, alpha: ("maximum", x, _scaled(y, alpha)),
     "_to_copy": lambda x, *_: ("ne", x, 0),
-    **{
-        f"{kind}_{name}": spell
-        for kind in ("logical", "bitwise")
-        for name, spell in {
-            "not": lambda x: ("eq", x, 0),
-            "and": lambda x, y: ("where", x, ("ne", y, 0), 0),
-            "or": lambda x, y: ("where", x, 1, ("ne", y, 0)),
-            "xor": lambda x, y: ("ne", ("ne", x, 0), ("ne", y, 0)),
-        }.items()
-    },
+    **{f"{kind}_{name}": spell for kind in ("logical", "bitwise") for name, spell in _LOGIC.items()},
 }
 _OF_ANY: dict[str, Callable[..., Expression]] = {
     "add": lambda x, y, alpha: ("add", x, _scaled(y, alpha)),

@@ -1,6 +1,5 @@
 """Spells ATen's reductions as sums and rankings along the last dimension, with formulas around them."""
 
-import functools
 import math
 import operator
 from collections.abc import Callable
@@ -10,8 +9,8 @@ import torch
 from torch.fx import Node
 
 from kvpass.kernels import ops
-from kvpass.passes.formulas import Expression, insert_formula
-from kvpass.passes.graph import aten, calls, insert, insert_op, shaped, val
+from kvpass.passes.formulas import Expression, insert_formula, sum_of
+from kvpass.passes.graph import arguments, aten, calls, insert, insert_op, shaped, val
 from kvpass.passes.whole_numbers import LARGEST_EXACT, WHOLE_DTYPES, as_floats, replace_with_floats
 from kvpass.upstream.torch_private import named_arguments
 
@@ -48,7 +47,7 @@ class _Runs:
         if not self._lie_apart or self.size > _FEW:
             return insert_op(self._node, ops.SumRuns(x=x, size=self.size))
         parts = [insert(self._node, one, aten.slice.Tensor, x, -1, i, i + 1) for i in range(self.size)]
-        return functools.reduce(lambda total, part: ("add", total, part), parts[1:], parts[0])
+        return sum_of(parts)
 
     def mean(self) -> Expression:
         return "div", self.sum(self.x), self.size
@@ -68,10 +67,6 @@ class _Runs:
         ranked = self.x if largest else self.each(("mul", self.x, -1))
         places = insert_op(self._node, ops.TopPlaces(x=ranked, size=self.size, count=count))
         return insert(self._node, val(places), ops.Take(x=self.x, places=places, size=self.size)), places
-
-
-def _softmax(runs: _Runs, node: Node) -> Node:
-    return insert_op(node, ops.Softmax(x=runs.x, size=runs.size))
 
 
 # Each is given the runs and the op's arguments. Its result has one value for each run.
@@ -114,9 +109,9 @@ def recognize_reduction(node: Node) -> None:
         if given.get("k") != 0 and all(calls(item, operator.getitem) for item in node.users):
             results = _RANKINGS[node.target](runs, given)
             for item in list(node.users):
-                _put_back(item, results[item.args[1]], dims[0], bound)  # type: ignore[index]
+                _put_back(item, results[arguments(item)[1]], dims[0], bound)
     elif calls(node, aten._softmax.default):
-        _put_back(node, _softmax(runs, node), dims[0], bound)
+        _put_back(node, insert_op(node, ops.Softmax(x=runs.x, size=runs.size)), dims[0], bound)
     elif val(node).dtype in (torch.float32, *WHOLE_DTYPES) and (
         expression := _REDUCTIONS[node.target](runs, given)
     ):

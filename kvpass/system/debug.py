@@ -1,4 +1,4 @@
-"""The debug switch: KVPASS_DEBUG=graphs, KVPASS_DEBUG=ops, or KVPASS_DEBUG=1 for both."""
+"""The debug switch: KVPASS_DEBUG names any of graphs, ops and fallbacks, or is 1 for all."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Literal
 
 
-def enabled(topic: Literal["graphs", "ops"]) -> bool:
+def enabled(topic: Literal["graphs", "ops", "fallbacks"]) -> bool:
     return not {topic, "1"}.isdisjoint(os.environ.get("KVPASS_DEBUG", "").split(","))
 
 

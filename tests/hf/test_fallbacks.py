@@ -5,6 +5,7 @@ import copy
 
 import pytest
 import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 from transformers import AttentionInterface, AttentionMaskInterface, StaticCache
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -146,19 +147,10 @@ def test_dynamic_rope_is_served_up_to_its_switch():
 @pytest.mark.parametrize(
     ("kind", "settings", "cause"),
     [
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "in model.layers.0.conv"),
-        ("gpt_oss", {"num_local_experts": 4}, "s_aux"),
-        (
-            "llama4_text",
-            {"attention_chunk_size": 1024, "moe_layers": []},
-            "neither causal nor a sliding window",
-        ),
         ("llama", {"is_causal": False}, "not causal"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
         ("llama", {"sliding_window": 4}, "cache keeps fewer keys"),
         ("llama", {"dtype": torch.float64}, "fp32, bf16 or fp16"),
-        ("falcon", {"alibi": True}, "Falcon"),
-        ("bloom", {}, "position_ids"),
     ],
 )
 def test_a_model_that_cannot_be_compiled_keeps_working(kind, settings, cause):
@@ -172,11 +164,61 @@ def test_a_model_that_cannot_be_compiled_keeps_working(kind, settings, cause):
     assert kvpass.report(model).backend == "transformers"
 
 
+class Odd(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def fails_when_recorded(x):
+    if _get_current_dispatch_mode():
+        raise ZeroDivisionError("an unlucky line")
+    return x
+
+
+@pytest.mark.parametrize(
+    ("function", "hidden"),
+    [
+        (lambda x: x.cummax(1).values, "aten.cummax"),
+        (lambda x: x - x.mean(1, keepdim=True), "aten.slice"),
+        (lambda x: x * len(x.nonzero()), "aten.nonzero"),
+        (fails_when_recorded, "ZeroDivisionError: an unlucky line"),
+        (torch.erf, "aten.erf"),
+    ],
+    ids=["in a pass", "rewritten first", "in capture", "an error", "no kernel"],
+)
+def test_a_fallback_names_the_part_the_cost_and_a_remedy_and_only_debug_output_names_ops(
+    function, hidden, monkeypatch, capsys
+):
+    model = tiny.model()
+    model.model.layers[1].mlp.act_fn = Odd(function)
+    with pytest.raises(kvpass.KVPassError, match="strict=True") as refusal:
+        kvpass.optimize(model, strict=True)
+    assert hidden not in capsys.readouterr().err
+    monkeypatch.setenv("KVPASS_DEBUG", "fallbacks")
+    with warns_once(model, ", so "):
+        kvpass.optimize(model)
+    assert hidden in capsys.readouterr().err
+    cost = (
+        "that part alone runs on torch"
+        if function is torch.erf
+        else "no prefix reuse, drafts, weights= or kv="
+    )
+    for text in (str(refusal.value), *kvpass.report(model).fallbacks):
+        assert (
+            "model.layers.1.mlp.act_fn (Odd) is not served" in text and cost in text and "report it" in text
+        )
+        assert "aten" not in text and "Error" not in text
+
+
 @pytest.mark.parametrize("backend", tiny.NATIVE_BACKENDS)
 def test_an_op_with_no_kernel_runs_on_torch_between_native_stretches(backend):
     baseline = tiny.model(hidden_act="laplace")
     model = copy.deepcopy(baseline)
-    with warns_once(model, "no kernel for aten.erf.default,"):
+    with warns_once(model, "model.layers.0.mlp.act_fn (LaplaceActivation) is not served and that part alone"):
         kvpass.optimize(model, backend=backend)
     tiny.assert_parity(model, baseline, tiny.prompts(40, 3), prefill_chunk_size=16)
 

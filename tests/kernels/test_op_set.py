@@ -28,7 +28,9 @@ def softshrink(captures, monkeypatch):
     passes = list(pipeline.DECODER_PASSES)
     monkeypatch.setattr(ops.Op, "by_name", dict(ops.Op.by_name))
     try:
-        with pytest.warns(kvpass.FallbackWarning, match="no kernel for softshrink"):
+        with pytest.warns(
+            kvpass.FallbackWarning, match=r"no kernel .* model.layers.0.mlp.act_fn \(Softshrink\)"
+        ):
             exec(
                 re.search(r"```python\n(.*?)```", GUIDE.read_text(), re.DOTALL)[1],
                 added := {"__name__": __name__},

@@ -1,6 +1,7 @@
 """Each pass on a small graph: the ops before, the ops after, and the same values."""
 
 import math
+import re
 from unittest import mock
 
 import pytest
@@ -272,8 +273,9 @@ def test_a_token_wise_op_without_a_kernel_stays_a_torch_op(op):
     ],
 )
 def test_an_op_that_mixes_tokens_is_refused_by_name(op, name):
-    with pytest.raises(Unsupported, match=f"({name}).* mixes tokens"):
+    with pytest.raises(Unsupported, match="mixes tokens") as caught:
         Case(lambda x, *_: op(x), "FlattenTokens")
+    assert re.search(name, caught.value.detail) and "aten" not in str(caught.value)
 
 
 def test_counting_tokens_by_their_row_or_branching_on_them_is_refused():

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from passes.test_passes import SHIFT, Case
+from passes.test_passes import SHIFT, WEIGHTS, A, Case
 
 WITH_KERNELS = {
     "pointwise",
@@ -17,6 +17,7 @@ WITH_KERNELS = {
     "sum_runs",
     "top_places",
     "take",
+    "look_up",
     "norm",
 }
 
@@ -79,6 +80,13 @@ SMALL_OPS = {
         lambda x: 1 / -(places(x) * 0),
         lambda x: torch.arange(8).flip(0)[places(x)],
     ],
+    "lookups": [
+        lambda x: A[places(x)],
+        lambda x: A[places(x) - 8],
+        lambda x: F.embedding(places(x) // 2, A),
+        lambda x: torch.arange(16).view(8, 2)[places(x)] % 3,
+    ],
+    "products": [lambda x: heads(x).mT @ heads(x)[..., :3], lambda x: heads(x)[..., :2] @ heads(x)],
     "fills": [torch.zeros_like, torch.ones_like, lambda x: torch.full_like(x, 2.5), lambda x: 1 - x],
     "sums": [
         lambda x: x.mean(-1),
@@ -129,3 +137,44 @@ def test_small_ops_get_kernels(kind):
 )
 def test_integers_that_floats_would_get_wrong_stay_with_torch(function, left):
     assert left in flat(function)
+
+
+def test_scaling_each_head_to_a_length_of_one_is_a_norm():
+    assert flat(lambda x: heads(x) * torch.rsqrt((heads(x) ** 2).sum(-1, keepdim=True) + 0.1)) == {"norm"}
+
+
+@pytest.mark.parametrize("flag", [True, False])
+def test_a_constant_mask_over_the_batch_is_dropped(flag):
+    def adapted(x, *_):
+        mask, y = torch.tensor([flag]), x.clone()
+        y[mask] = x[mask] * 2
+        return y
+
+    case = Case(adapted, "DropWholeMasks")
+    case.check(None, case.after)
+    assert "index" not in case.after
+
+
+def dense_mixture(filling=-math.inf, between=lambda gate, up: F.silu(gate) * up):
+    """Four experts, of which every token goes through all."""
+    first, second = torch.randn(4, 8, 6), torch.randn(4, 3, 8)
+
+    def mixture(x, *_):
+        logits = x[0, :, :4]
+        top, chosen = logits.topk(2)
+        scores = torch.full_like(logits, filling).scatter(1, chosen, top).sigmoid()
+        inputs = x[0].repeat(4, 1) * scores.T.reshape(-1, 1)
+        middle = between(*torch.bmm(inputs.view(4, -1, 8), first).chunk(2, -1))
+        return torch.bmm(middle, second).sum(0)
+
+    return Case(mixture, "ChooseExperts", WEIGHTS | {"first": first, "second": second})
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_sparse"),
+    [({}, True), ({"filling": -9.0}, False), ({"between": lambda gate, up: gate.sigmoid() + up}, False)],
+)
+def test_experts_are_skipped_only_if_those_that_are_not_chosen_add_nothing(settings, is_sparse):
+    case = dense_mixture(**settings)
+    case.check(None, case.after)
+    assert ("bmm" not in case.after) == is_sparse

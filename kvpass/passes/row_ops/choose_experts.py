@@ -58,7 +58,7 @@ class ChooseExperts(Pass):
             stack = arguments(bmm)[1]
             rows = insert(node, val(stack).mT, aten.permute.default, stack, [0, 2, 1])
             flat = insert(node, val(x).flatten(1), aten.reshape.default, x, [tokens, -1])
-            given = {"experts": len(val(stack)), "round_inputs": val(stack).dtype != torch.float32}
+            given: Any = {"experts": len(val(stack)), "round_inputs": val(stack).dtype != torch.float32}
             y = insert_op(node, ops.ExpertLinear(x=flat, weights=[rows], chosen=chosen, **given))
             return by_choice(bmm, aten.reshape.default, y, [tokens, choices, val(bmm).shape[-1]])
 
@@ -100,7 +100,7 @@ def _acts_on_columns(node: Node) -> bool:
 def _routed(inputs: Any) -> _Routed | None:
     """Of reshape(repeat(x, [experts, 1]) * reshape(scores.T, [-1, 1]), [experts, tokens, width])."""
     experts, tokens, width = val(inputs).shape
-    scaled = inputs.args[0] if calls(inputs, aten.reshape.default) else None
+    scaled: Any = inputs.args[0] if calls(inputs, aten.reshape.default) else None
     for repeated, column in both_orders(scaled) if calls(scaled, aten.mul.Tensor) else ():
         if not calls(repeated, aten.repeat.default) or not calls(column, aten.reshape.default):
             continue

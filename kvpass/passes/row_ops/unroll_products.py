@@ -1,9 +1,7 @@
-import functools
-
 import torch
 from torch.fx import Node
 
-from kvpass.passes.formulas import insert_formula
+from kvpass.passes.formulas import insert_formula, sum_of
 from kvpass.passes.graph import Depends, Pass, arguments, aten, calls, depends, insert, replace, val
 
 _LONGEST_SUM = 8
@@ -32,6 +30,5 @@ class UnrollProducts(Pass):
         is_tall = val(node).shape[1] > val(node).shape[2]
         a, b = (turned(b), turned(a)) if is_tall else (a, b)
         products = [("mul", part(a, 2, i), part(b, 1, i)) for i in range(val(a).shape[2])]
-        total = functools.reduce(lambda total, product: ("add", total, product), products)
-        result = insert_formula(node, total, (val(node).mT if is_tall else val(node)).shape)
+        result = insert_formula(node, sum_of(products), (val(node).mT if is_tall else val(node)).shape)
         replace(node, aten.permute.default, result, [0, 2, 1] if is_tall else [0, 1, 2])
