@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import io
 import multiprocessing
 import os
 import re
@@ -117,6 +118,7 @@ def _logits(model: PreTrainedModel) -> list[torch.Tensor]:
 def _quieten(home: str) -> None:
     os.environ["KVPASS_HOME"] = home
     torch.set_num_threads(1)
+    sys.stdout = io.StringIO()  # some models print
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()

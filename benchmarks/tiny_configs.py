@@ -18,7 +18,7 @@ _SIZES = {
     32: """moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size
         expert_ffn_hidden_size moe_shared_expert_intermediate_size kv_lora_rank q_lora_rank""",
     24: """linear_value_head_dim linear_head_dim mamba_d_state ssm_state_size state_size attention_chunk_size
-        router_hidden_size floor_scale""",
+        router_hidden_size""",
     16: """head_dim d_head dim_head kv_channels attention_head_dim v_head_dim qk_nope_head_dim global_head_dim
         hidden_size_per_layer_input linear_key_head_dim mamba_d_head mamba_head_dim mamba_chunk_size
         chunk_size block_size index_head_dim""",
@@ -29,8 +29,8 @@ _SIZES = {
     4: """num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads
         encoder_attention_heads index_n_heads n_group num_expert_group""",
     3: "linear_num_heads",
-    2: """num_key_value_heads num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts topk_group
-        linear_num_key_heads n_groups mamba_n_groups mamba_ngroups""",
+    2: """num_key_value_heads num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts
+        topk_group linear_num_key_heads n_groups mamba_n_groups mamba_ngroups""",
     1: "first_k_dense_replace num_dense_layers bos_token_id",
     0: "pad_token_id num_nextn_predict_layers",
     256: "max_position_embeddings n_positions max_seq_len max_target_positions",
@@ -60,6 +60,8 @@ _ALL_HEADS = {"num_key_value_heads": 4, "head_dim": ...}
 # For types whose defaults do not run, or whose sizes depend on each other.
 _OF_TYPE: dict[str, dict[str, Any]] = {
     "bailing_hybrid": _ALL_HEADS,
+    "big_bird": {"attention_type": "original_full"},
+    "bloom": {"n_head": 6, "hidden_size": 96},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8}},
     "dots1": {"n_shared_experts": 1},
     "dots3_note": _ALL_HEADS,
@@ -73,12 +75,14 @@ _OF_TYPE: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("key_multiplier", "ssm_in_multiplier", "ssm_out_multiplier"), 0.7),
     },
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"], "residual_multiplier": 0.6},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "attention_layers": ...},
     "inkling2_loop_text": {"num_hidden_layers": 4, "loop_layer_index_start": 1, "loop_layer_index_end": 3},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kimi_linear": _ALL_HEADS,
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "longcat_flash": {"head_dim": 8, "num_key_value_heads": 4, "zero_expert_num": 2},
     "mamba2": {"num_heads": 8},
+    "mpt": {"n_heads": 6, "d_model": 96},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_blocks": 2},

@@ -80,3 +80,55 @@ def test_a_tiny_model_that_lacks_a_kind_of_layer_is_noticed():
     assert not missing_modules(AutoModelForCausalLM.from_config(config))
     config.attn_layer_period, config.attn_layer_offset = 8, 4
     assert "JambaAttention" in missing_modules(AutoModelForCausalLM.from_config(config))
+
+
+def tiny_of(kind, dtype=torch.float32):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(next(tiny_configs(kind)), dtype=dtype).eval()
+    model.generation_config.update(eos_token_id=None, forced_eos_token_id=None, use_cache=True)
+    return model
+
+
+_SLOW = ("mpt", "gpt_neo", "gpt_neox_japanese", "xglm", "trocr", "whisper", "roformer", "marian")
+WITHOUT_THE_INTERFACES = ["bloom", "bart", *(pytest.param(kind, marks=pytest.mark.slow) for kind in _SLOW)]
+
+
+@pytest.mark.usefixtures("cheap_nodes")
+@pytest.mark.parametrize("kind", WITHOUT_THE_INTERFACES)
+def test_every_call_is_served_without_position_ids_or_the_attention_interface(kind):
+    model = kvpass.optimize(copy.deepcopy(baseline := tiny_of(kind)), strict=True)
+    inputs, prompt = tiny.prompts(70, 9), tiny.text(40) * 4
+    tiny.assert_parity(model, baseline, inputs, num_beams=2, max_new_tokens=4)
+    embeddings = baseline.get_input_embeddings()(inputs["input_ids"]).detach()
+    with contextlib.suppress(kvpass.KVPassError):  # some scale what they look up
+        tiny.assert_parity(model, baseline, {"inputs_embeds": embeddings, **inputs, "input_ids": None})
+
+    def second_turn(made):
+        first = tiny.detailed(made, inputs)
+        mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 12), value=1)
+        more = {"input_ids": first.sequences, "attention_mask": mask}
+        return tiny.logits(made, more, past_key_values=tiny.cache_of(first))
+
+    torch.testing.assert_close(second_turn(model), second_turn(baseline), rtol=0, atol=1e-3)
+    with torch.no_grad():
+        ours, theirs = (made(torch.tensor([prompt]), logits_to_keep=3).logits for made in (model, baseline))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3)
+
+    plain = kvpass.optimize(baseline, reuse="off", speculate="off", strict=True)
+    for _ in range(2):
+        assert torch.equal(tiny.answer(model, prompt, 30)[1], tiny.answer(plain, prompt, 30)[1])
+    assert kvpass.report(model).last.reused_tokens >= 128
+
+
+def test_a_constant_that_is_joined_to_each_token_is_served():
+    model = kvpass.optimize(copy.deepcopy(baseline := tiny_of("roc_bert")), strict=True)
+    tiny.assert_parity(model, baseline, tiny.prompts(20, 5), use_cache=False)
+
+
+@pytest.mark.parametrize("kind", WITHOUT_THE_INTERFACES)
+def test_such_a_model_in_16_bits_is_as_near_to_fp32_as_its_original(kind):
+    narrow, ids = tiny_of(kind, torch.bfloat16), torch.tensor([tiny.text(150)])
+    with torch.no_grad():
+        exact, theirs = copy.deepcopy(narrow).float()(ids).logits, narrow(ids).logits
+        ours = kvpass.optimize(narrow, strict=True)(ids).logits
+    assert (ours - exact).norm() < (theirs - exact).norm()

@@ -1,5 +1,6 @@
 """From the rows of a `generate` call to requests. Raises Unsupported where the answer would change."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,6 +8,8 @@ from torch import Tensor
 from transformers import DynamicCache, GenerationConfig, GenerationMixin, PreTrainedModel
 
 from kvpass.errors import KVPassError, Unsupported
+from kvpass.hf.padding import ShiftedRequest, shifts_for
+from kvpass.kernels.ops import Attend
 from kvpass.kernels.plan import Plan
 from kvpass.runtime.batching.batcher import Job
 from kvpass.runtime.cache.prefix import refined
@@ -27,22 +30,31 @@ def requests_for(
     call: dict[str, Any],
 ) -> list[Request]:
     """One for each row, with its real tokens alone."""
-    config, plan = call["generation_config"], decoder.plan
-    rows = _unpadded(columns, call.get("attention_mask"), plan)
+    config, plan, mask = call["generation_config"], decoder.plan, call.get("attention_mask")
+    rows = _unpadded(columns, mask, plan)
+    shifts = [0] * len(rows) if mask is None else shifts_for(decoder, mask.bool(), growth)
     if config.return_dict_in_generate and config.use_cache and not decoder.matches_own_cache:
         raise Unsupported("return_dict_in_generate returns a cache, and this model's has a layout of its own")
 
     lengths, switches = list(map(len, rows)), [dict[str, Any]()] * len(rows)
+    if plan.stable_length and not _rescales(plan) and columns.shape[1] + growth > plan.stable_length:
+        raise Unsupported(
+            f"the text may pass {plan.stable_length} tokens, the most that the model is served for"
+        )
     if plan.stable_length is not None and max(lengths) + growth > plan.stable_length:
         switches = _switches(model, plan, lengths, columns, call)
     requests = []
-    for row, switch in zip(rows, switches, strict=True):
+    for row, switch, shift in zip(rows, switches, shifts, strict=True):
         fields = {"max_length": len(row) + growth, "max_step_tokens": config.prefill_chunk_size, **switch}
+        own = refined(salt, f"after {shift} pads".encode()) if shift else salt
+        make = (
+            functools.partial(ShiftedRequest, pads=shift) if shift else functools.partial(request_for, plan)
+        )
         if row.dim() == 1:
-            requests.append(request_for(plan, row.tolist(), salt=salt, allows_chunks=True, **fields))
+            requests.append(make(row.tolist(), salt=own, allows_chunks=not shift, **fields))
         else:
-            own = refined(salt, row.detach().float().contiguous().cpu().numpy().data)
-            requests.append(request_for(plan, [0] * len(row), salt=own, embeddings=row.detach(), **fields))
+            own = refined(own, row.detach().float().contiguous().cpu().numpy().data)
+            requests.append(make([0] * len(row), salt=own, embeddings=row.detach(), **fields))
     return requests
 
 
@@ -61,10 +73,17 @@ def _unpadded(columns: Tensor, mask: Tensor | None, plan: Plan) -> list[Tensor]:
         raise KVPassError("A prompt in the batch is empty: its attention mask is all zeros. Leave it out.")
     if not kept[:, -1].all():
         raise Unsupported("the prompts are padded on the right (set the tokenizer's padding_side to 'left')")
+    if any(op.slopes for op in plan.ops(Attend)) and (kept[:, :-1] & ~kept[:, 1:]).any():
+        raise Unsupported("the attention mask has holes, which the model's ALiBi may count as distance")
     # A window counts columns, masked or not.
     if any(layer.window for layer in plan.layers) and (kept[:, :-1] & ~kept[:, 1:]).any():
         raise Unsupported("the attention mask has holes, and the model has a sliding window")
     return [row[keep] for row, keep in zip(columns, kept.to(columns.device), strict=True)]
+
+
+def _rescales(plan: Plan) -> bool:
+    """Whether that is why it has a stable length. If not, its attention was only checked so far."""
+    return any(instruction.op.name == "last_position" for instruction in plan.constants)
 
 
 def _switches(

@@ -1,5 +1,6 @@
 """Serves a plain `model(input_ids)` without gradients, as perplexity loops and evaluations call it."""
 
+import inspect
 import math
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -88,6 +89,8 @@ def _is_plain_call(model: PreTrainedModel, given: dict[str, Any]) -> bool:
         return False
     if given.keys() - _UNDERSTOOD - set(_EXTRA_OUTPUTS) or type(kept) is not int or kept < 0:
         return False
+    if kept and "logits_to_keep" not in inspect.signature(model.forward).parameters:
+        return False
     if type(ids) is not Tensor or ids.dim() != 2 or ids.dtype not in (torch.int32, torch.int64):
         return False
     # The original computes logits for padding too, which no causal step would give.
@@ -105,7 +108,7 @@ def _output_of(model: PreTrainedModel, engine: Engine) -> _Output | None:
         with suppress(Exception):  # such as from a model that takes no labels
             own = model.forward(input_ids=ids, labels=ids, use_cache=False, return_dict=True)
             if own.keys() == {"loss", "logits"}:
-                is_usual = torch.allclose(_loss(model, own.logits, ids), own.loss, rtol=1e-6, atol=0)
+                is_usual = torch.allclose(_loss(model, own.logits, ids), own.loss.float(), rtol=1e-6, atol=0)
                 probes[_output_of] = _Output(type(own), own.logits.dtype, is_usual)
     return probes.get(_output_of)
 

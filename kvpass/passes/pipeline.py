@@ -22,6 +22,7 @@ from kvpass.passes.remove_noops import RemoveNoops
 from kvpass.passes.select_wanted_rows import SelectWantedRows
 from kvpass.passes.share_duplicates import ShareDuplicates
 from kvpass.passes.split_linears import SplitLinears
+from kvpass.passes.spread_constants import SpreadConstants
 from kvpass.passes.swap_attention import SwapAttention
 from kvpass.passes.widen_activations import WidenActivations
 from kvpass.passes.write_in_place import WriteInPlace
@@ -42,9 +43,11 @@ DECODER_PASSES: list[type[Pass]] = [
     RecognizeRouting,
     FuseExpertGates,
     *row_ops.AFTER_FUSIONS,
+    SpreadConstants,
     FlattenTokens,
     *attention.FLAT,
     ShareDuplicates,
+    *row_ops.FLAT,
     SelectWantedRows,
     FoldPositions,
 ]

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from kvpass.kernels.backend import Backend
+from kvpass.kernels.input_column import InputColumn
 from kvpass.kernels.interpreter import interpret
-from kvpass.kernels.plan import Plan, Var
+from kvpass.kernels.plan import Plan, PositionTable, Var
 
 # Rows are computed in runs that start at multiples of this, so that no row's bits depend on earlier calls.
 _RUN = 256
@@ -57,13 +58,20 @@ class PositionRows:
         self._backend.bind(self._table.var, self.rows)
         self._bound_rows = len(self.rows)
 
-    def _compute(self, start: int, end: int) -> Tensor:
+    def are_same_in(self, columns: Tensor) -> bool:
+        """Whether the first positions have their usual rows, if their tokens stand in these columns."""
+        return all(
+            torch.equal(*(self._compute(start, start + len(run), given) for given in (run[:, None], None)))
+            for start, run in zip(range(0, len(columns), _RUN), columns.split(_RUN), strict=True)
+        )
+
+    def _compute(self, start: int, end: int, columns: Tensor | None = None) -> Tensor:
         # On the CPU, where a position past a learned table raises and does not poison the device.
         assert self._table is not None
         first = self._second * (start >= self._second)
         values: dict[Var, Any] = dict(self._later_constants if first else self._constants)
         values[self._backend.plan.positions] = torch.arange(start - first, end - first, device="cpu")[:, None]
-        interpret(self._table.program, values, torch.device("cpu"))
+        run_table(self._table, values, torch.device("cpu"), columns)
         return values[self._table.rows]
 
     def _exists(self, position: int) -> bool:
@@ -72,6 +80,17 @@ class PositionRows:
         except (IndexError, RuntimeError):
             return False
         return True
+
+
+def run_table(
+    table: PositionTable, values: dict[Var, Any], device: torch.device, columns: Tensor | None
+) -> None:
+    """Adds its rows to `values`. `columns` are the tokens', if they are not their positions."""
+    for instruction in table.program:
+        if columns is not None and isinstance(instruction.op, InputColumn):
+            values[instruction.out] = columns
+        else:
+            interpret([instruction], values, device)
 
 
 def past_the_switch(plan: Plan, constants: Mapping[Var, Any], device: torch.device) -> dict[Var, Any]:

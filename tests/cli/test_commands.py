@@ -217,10 +217,10 @@ def test_verify_exits_with_its_verdict(run, folder, monkeypatch):
 @pytest.mark.filterwarnings("ignore::kvpass.FallbackWarning")
 def test_verify_and_bench_fail_for_a_model_that_falls_back(run, tmp_path, monkeypatch):
     monkeypatch.setattr("kvpass.cli.bench._measure", lambda _, job: bench_worker.measure(**job))
-    bloom = tiny.saved_for_chat(tmp_path / "bloom", "bloom")
-    verified, measured = run("verify", bloom, "--max-new-tokens=2"), run("bench", bloom)
+    saved = tiny.saved_for_chat(tmp_path / "saved", is_causal=False)
+    verified, measured = run("verify", saved, "--max-new-tokens=2"), run("bench", saved)
     assert verified.status == 1 and "FAILED (nothing ran on kvpass" in verified.out
-    assert measured.status == 1 and not measured.out and "position_ids" in measured.err
+    assert measured.status == 1 and not measured.out and "not causal" in measured.err
 
 
 def test_bench_takes_no_perplexity_from_the_original_code(run, folder, monkeypatch):

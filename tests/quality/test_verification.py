@@ -75,9 +75,9 @@ def test_bad_prompts_are_refused(tokenizer, prompts, complaint):
 
 def test_the_verdict_fails_when_nothing_ran_on_kvpass(tokenizer):
     with pytest.warns(kvpass.FallbackWarning):
-        optimized, _ = tiny.pair("bloom")
+        optimized, _ = tiny.pair(is_causal=False)
     verdict = kvpass.verify(optimized, tokenizer, "Hello")
-    assert not verdict.ok and "nothing ran on kvpass" in verdict.rule and "position_ids" in verdict.rule
+    assert not verdict.ok and "nothing ran on kvpass" in verdict.rule and "not causal" in verdict.rule
 
 
 def test_the_verdict_fails_when_one_prompt_fell_back(tokenizer):

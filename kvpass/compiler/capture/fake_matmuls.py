@@ -18,6 +18,8 @@ _Rule = Callable[..., tuple[Tensor, int]]
 MATMULS: dict[Any, _Rule] = {
     aten.mm.default: lambda x, matrix: (x, matrix.shape[-1]),
     aten.addmm.default: lambda _, x, matrix, **__: (x, matrix.shape[-1]),
+    aten.bmm.default: lambda x, matrices: (x, matrices.shape[-1]),
+    aten.baddbmm.default: lambda _, x, matrices, **__: (x, matrices.shape[-1]),
     aten.linear.default: lambda x, weight, *_: (x, len(weight)),
     aten.scaled_dot_product_attention.default: lambda q, _, v, *__, **___: (q, v.shape[-1]),
     GROUPED_MM: lambda x, stack, *_, **__: (x, stack.shape[-1]),

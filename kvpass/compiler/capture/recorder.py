@@ -14,9 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
+from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from kvpass.compiler.capture.by_hand.sdpa import written_out
 from kvpass.compiler.capture.decompositions import DECOMPOSITIONS
 from kvpass.compiler.capture.fake_matmuls import MATMULS, fake_result
 from kvpass.compiler.capture.tape import ByTensor, Tape, Value, depends_of, shape_of
@@ -166,7 +168,7 @@ class Recorder(TorchDispatchMode):
 
 
 class _EscapeGuard(TorchFunctionMode):
-    """Refuses the ways of reading a tensor that no dispatch mode sees."""
+    """Refuses the ways of reading a tensor that no dispatch mode sees, and writes SDPA out."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
@@ -177,6 +179,8 @@ class _EscapeGuard(TorchFunctionMode):
             raise Unsupported(f"the model's Python code reads a tensor with {function.__name__}()")
         if function in (Tensor.__getitem__, Tensor.__setitem__) and not self._recorder.is_paused:
             self._recorder.check_index(*args[:2])
+        if function is scaled_dot_product_attention and not self._recorder.is_paused:
+            function = written_out
         return function(*args, **(kwargs or {}))
 
 

@@ -12,7 +12,13 @@ from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 
 from kvpass.compiler.capture.attention import IMPLEMENTATION, capturing
+from kvpass.compiler.capture.by_hand.long_texts import LONGEST, proven_patterns
+from kvpass.compiler.capture.by_hand.matching import find_attention
+from kvpass.compiler.capture.by_hand.rewriting import rewrite_attention
+from kvpass.compiler.capture.call_trace import traced
+from kvpass.compiler.capture.columns import FARTHEST, number_by_columns, numberings
 from kvpass.compiler.capture.recorder import Recorder
+from kvpass.compiler.capture.spans import Span, Trace, likely_limits
 from kvpass.compiler.capture.tape import Tape
 from kvpass.errors import Unsupported
 from kvpass.passes.captured_ops import CausalAttention, Embedded
@@ -24,21 +30,59 @@ from kvpass.upstream.transformers_private import (
 )
 from kvpass.weights.model_tensors import configs_of, named_tensors, replicate
 
-_TOKENS = 7
+_TOKENS, _MORE_TOKENS = 7, 4
 
 
 def record(model: PreTrainedModel, tokens: int = _TOKENS) -> Tape:
     """Leaves the model, its config and the random generator as they were."""
+    tape, trace = _with_attention(model, tokens)
+    if counted := len(numberings(tape, tokens)):
+        # Something else may have as many places as there are tokens.
+        if len(numberings(trace(Span(tokens + _MORE_TOKENS)), tokens + _MORE_TOKENS)) < counted:
+            return record(model, tokens + _MORE_TOKENS)
+        number_by_columns(tape, tokens, trace, likely_limits(model, tokens, tape.longest or FARTHEST))
+    _check_layers(model, attention_layers(tape))
+    return tape
+
+
+def record_as_written(model: PreTrainedModel, tokens: int = _TOKENS) -> Tape:
+    """With no op replaced, and nothing proven."""
+    return _trace(model, IMPLEMENTATION, Span(tokens))
+
+
+def _with_attention(model: PreTrainedModel, tokens: int) -> tuple[Tape, Trace]:
+    """A tape on which attention is CausalAttention, and what makes more such tapes."""
+    trace: Trace = functools.partial(_trace, model, IMPLEMENTATION)
+    tape = trace(span := Span(tokens))
+    if attention_layers(tape) or not find_attention(tape):
+        return tape, trace
+
+    # Code that attends by hand needs the masks that it was written for.
+    own = functools.partial(_trace, model, attention_implementation(model.config))
+    with traced():
+        patterns, longest = proven_patterns(
+            tape := own(span), span, own, likely_limits(model, _TOKENS, LONGEST)
+        )
+
+    def rewritten(tape: Tape) -> Tape:
+        rewrite_attention(tape, patterns)
+        tape.longest = longest
+        return tape
+
+    return rewritten(tape), lambda span: rewritten(own(span))
+
+
+def _trace(model: PreTrainedModel, attention: str | None, span: Span) -> Tape:
     # Models built from one config object share it, so the attention is switched on a copy.
-    replica = replicate(model)
+    replica, tokens = replicate(model), span.tokens
     for config in configs_of(replica):
-        set_attention_implementation(config, IMPLEMENTATION)
+        set_attention_implementation(config, attention or "eager")
         set_experts_implementation(config, IMPLEMENTATION)
 
-    recorder = Recorder(named_tensors(replica), tokens)
+    recorder = Recorder(named_tensors(replica), None if span.reads_past else tokens)
     with torch.inference_mode(False), torch.no_grad():
         token_ids = torch.ones(1, tokens, dtype=torch.long, device=model.device)
-        positions = torch.arange(tokens, device=model.device)[None]
+        positions, arguments = span.positions(model.device), span.arguments(replica)
         recorder.add_input("token_ids", token_ids, Depends.TOKENS)
         recorder.add_input("positions", positions, Depends.POSITION)
         for name, module in replica.named_modules():
@@ -46,10 +90,8 @@ def record(model: PreTrainedModel, tokens: int = _TOKENS) -> Tape:
             module.register_forward_hook(recorder.leave_module)
         _mark_embeddings(replica, recorder, tokens)
         with capturing(recorder, attention_implementation(model.config)):
-            logits = plain_forward(replica, token_ids, positions, use_cache=False).logits
-        tape = recorder.finish(logits)
-    _check_layers(model, attention_layers(tape))
-    return tape
+            logits = plain_forward(replica, token_ids, positions, **arguments).logits
+        return recorder.finish(logits)
 
 
 def signature_of(tape: Tape) -> str:

@@ -1,7 +1,8 @@
 """The ops of one forward pass as plain records, which are far quicker to make than an FX graph's nodes."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -12,7 +13,8 @@ from torch.fx.node import map_aggregate
 
 from kvpass.kernels import constants
 from kvpass.kernels.interpreter import name_of
-from kvpass.passes.graph import Depends, insert, insert_input, shaped
+from kvpass.kernels.ops import map_leaves
+from kvpass.passes.graph import Depends, aten, insert, insert_input, shaped
 from kvpass.weights.read_only import contents_of
 
 Entry = TypeVar("Entry")
@@ -40,6 +42,12 @@ class Value:
     def __repr__(self) -> str:
         return f"%{self.index}"
 
+    @property
+    def inputs(self) -> list["Value"]:
+        found: list[Value] = []
+        map_leaves((self.args, self.kwargs), Value, found.append)
+        return found
+
 
 class ByTensor(Generic[Entry]):
     """Keeps no tensor alive. Unlike torch's WeakIdKeyDictionary it frees no entry, and is far quicker."""
@@ -58,7 +66,11 @@ class ByTensor(Generic[Entry]):
 class Tape:
     def __init__(self) -> None:
         self.values: list[Value] = []
-        self.result: Value | None = None
+        self.result: Any = None
+        self.longest: int | None = None  # if it is known to hold only for texts of up to so many tokens
+
+    def input(self, role: str) -> Value:
+        return next(value for value in self.values if value.role == role)
 
     def add_input(self, role: str, tensor: Tensor, depends: Depends) -> Value:
         like = tensor if depends == Depends.WEIGHTS else shape_of(tensor)
@@ -74,13 +86,29 @@ class Tape:
         values = {"values": tensor.flatten().tolist(), "shape": list(tensor.shape), "dtype": tensor.dtype}
         return self.add(shape_of(tensor), constants.literal, **values, device=tensor.device)
 
+    def add_view(self, target: Callable[..., Any], x: Value, *args: Any) -> Value:
+        view = target(shaped(x.like.shape, x.like.dtype), *args)
+        return self.add(shape_of(view), target, x, *args)
+
+    @contextmanager
+    def replacing(self, old: Value) -> Iterator[None]:
+        """Values that are added within this go before `old`, which becomes the last of them."""
+        self.values, later = self.values[: old.index], self.values[old.index :]
+        yield
+        old.target, old.args, old.kwargs = aten.alias.default, (self.values[-1],), {}
+        for value in later:
+            value.index = len(self.values)
+            self.values.append(value)
+            if value.role is None:
+                value.depends = depends_of((*value.args, *value.kwargs.values()))
+
     def text(self) -> str:
         """All that the graph is made of, but for the weights' values. It is the same in any process."""
         lines = [
             (name_of(v.target), v.args, v.kwargs) if v.role is None else (v.role, _layout_of(v.like))
             for v in self.values
         ]
-        return repr((lines, self.result))
+        return repr((lines, self.result, self.longest))
 
     def graph(self) -> Graph:
         graph, nodes = Graph(), list[Node]()
@@ -99,7 +127,20 @@ class Tape:
             if value.module is not None:
                 nodes[-1].meta["module"] = value.module
         end.args = (node_of(self.result),)
+        if self.longest:
+            end.meta |= {"stable_length": self.longest, "switches_once": False}
         return graph
+
+
+def needed_for(results: Iterable[Value], given: Collection[Value] = ()) -> set[Value]:
+    """The results and all that they are computed from, if some values need not be computed."""
+    found: set[Value] = set()
+    pending = list(results)
+    while pending:
+        if (value := pending.pop()) not in found:
+            found.add(value)
+            pending += [] if value in given else value.inputs
+    return found
 
 
 def depends_of(arguments: Any) -> Depends:

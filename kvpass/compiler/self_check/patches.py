@@ -1,11 +1,13 @@
 """More checks for a model that runs patches, as those may act only where no short comparison looks."""
 
+import math
 from typing import Any
 
 from transformers import PreTrainedModel
 
+from kvpass.compiler.capture.by_hand.matching import find_attention
 from kvpass.compiler.capture.call_trace import Calls, collecting_calls, traced
-from kvpass.compiler.capture.recording import record
+from kvpass.compiler.capture.recording import record_as_written
 from kvpass.compiler.capture.tape import Tape
 from kvpass.compiler.self_check.original import Original, Text
 from kvpass.errors import Unsupported
@@ -21,7 +23,7 @@ def check_patches(model: PreTrainedModel, decoder: Decoder, calls: Calls, text: 
     if not patches:
         return
     with collecting_calls() as captured, traced():
-        tape = record(model)
+        tape = record_as_written(model)
     # A model's class may bring its own attention and `generate`, as those of transformers do.
     own = {kind.__module__ for kind in type(model).__mro__}
     for key, (code, namespace, _) in patches.items():
@@ -32,8 +34,11 @@ def check_patches(model: PreTrainedModel, decoder: Decoder, calls: Calls, text: 
         itself, replica = Original(model, copies=False), Original(model)
         if itself.hash_ops(decoder.plan, text) != replica.hash_ops(decoder.plan, text):
             raise Unsupported("a patch picks out some of its modules by their identity")
+    tokens = min(longest, _MAX_TOKENS, _MAX_VALUES // decoder.vocabulary)
+    if by_hand := find_attention(tape):  # each of its heads has a score for each two tokens
+        tokens = min(tokens, math.isqrt(_MAX_VALUES // sum(own.product.like.shape[0] for own in by_hand)))
     with traced():
-        long = record(model, min(longest, _MAX_TOKENS, _MAX_VALUES // decoder.vocabulary))
+        long = record_as_written(model, tokens)
     if _outline(long) != _outline(tape):
         raise Unsupported("its code computes otherwise when it is given more tokens at once")
 

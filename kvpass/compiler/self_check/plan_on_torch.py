@@ -10,7 +10,7 @@ from kvpass.kernels.interpreter import interpret
 from kvpass.kernels.ops.attention import read_kv
 from kvpass.kernels.plan import Plan
 from kvpass.kernels.step import Step, blocks_for
-from kvpass.runtime.position_table import past_the_switch
+from kvpass.runtime.position_table import past_the_switch, run_table
 from kvpass.weights.binding import constants_of
 
 
@@ -26,7 +26,7 @@ def run_plan(
     for part in (part for layer in plan.layers for part in layer.exact_parts):
         values[part.var] = torch.zeros(len(blocks), *part.shape, dtype=part.dtype, device=device)
     if table := plan.position_table:
-        interpret(table.program, values, device)
+        run_table(table, values, device, torch.arange(count, device=device)[:, None])
     last_reader = {var: instruction for instruction in plan.instructions() for var in instruction.inputs}
     activations = {instruction.out for instruction in plan.instructions()}
     for instruction in plan.instructions():

@@ -153,7 +153,7 @@ def test_it_goes_on_after_the_main_thread_has_ended(monkeypatch):
 
 @pytest.mark.parametrize(("budget", "stays"), [("1GiB", False), ("1KiB", True)])
 def test_a_model_that_falls_back_comes_into_memory_if_it_fits(tmp_path, budget, stays):
-    made = tiny.model("bloom")
+    made = tiny.model(is_causal=False)
     with pytest.warns(kvpass.FallbackWarning):
         loaded, _ = kvpass.load(tiny.saved(made, tmp_path), weight_memory=budget)
     assert ("from the disk" in kvpass.report(loaded).fallbacks[-1]) is stays

@@ -1,0 +1,51 @@
+"""Padded rows, for a model that numbers tokens by their columns, so that the pads count."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvpass.errors import Unsupported
+from kvpass.kernels.input_column import InputColumn
+from kvpass.kernels.plan import Plan, PositionTable
+from kvpass.runtime.decoder import Decoder
+from kvpass.runtime.request import Request
+
+_REFUSAL = "the prompts are padded, and the model counts the pads when it numbers tokens"
+
+
+@dataclass(eq=False)
+class ShiftedRequest(Request):
+    pads: int = 0  # its salt has to name them
+
+    def table_rows(self, positions: list[int]) -> list[int]:
+        return [position + self.pads for position in positions]
+
+
+def shifts_for(decoder: Decoder, kept: Tensor, growth: int) -> list[int]:
+    """How far each row of the mask moves its tokens in the position table. Raises if no shift will do."""
+    plan, table, (rows, length) = decoder.plan, decoder.plan.position_table, kept.shape
+    if plan.ops(InputColumn) and not kept.all():
+        raise Unsupported(_REFUSAL)
+    if kept.all() or not table or not any(isinstance(own.op, InputColumn) for own in table.program):
+        return [0] * rows
+    if plan.last_position or length + growth > decoder.positions.end:
+        raise Unsupported(_REFUSAL)
+    if _reads_only_columns(plan, table) and not (kept[:, :-1] & ~kept[:, 1:]).any():
+        return (~kept).sum(1).tolist()
+    # Some count columns only in steps of thousands, so that a few pads change nothing.
+    for row in kept.unique(dim=0).cpu():
+        columns = torch.cat([row.nonzero().flatten(), torch.arange(length, length + growth)])
+        if not decoder.positions.are_same_in(columns):
+            raise Unsupported(_REFUSAL)
+    return [0] * rows
+
+
+def _reads_only_columns(plan: Plan, table: PositionTable) -> bool:
+    """Whether nothing else follows from the positions."""
+    derived = {plan.positions}
+    for instruction in table.program:
+        if not isinstance(instruction.op, InputColumn) and not derived.isdisjoint(instruction.inputs):
+            derived.add(instruction.out)
+    readers = (instruction.op for instruction in plan.instructions() if plan.positions in instruction.inputs)
+    return table.rows not in derived and all(map(plan.reads_position_table, readers))
