@@ -152,6 +152,8 @@ def recognize_pointwise(node: Node) -> None:
         return
     if dtype in (torch.int32, torch.int64):
         expression = "add", expression, 0  # an integer is never -0
+    elif dtype == torch.bool and name not in _OF_BOOLEANS:
+        expression = "ne", expression, 0  # it may be filled with any number
     varying = [value for value in values if isinstance(value, Node) and not is_constant(value)]
     replace_with_floats(node, insert_formula(node, expression, val(node).shape, varying), bound)
 

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from kvpass.kernels import ops
+from kvpass.kernels.program import WIDEST_NORM
 from kvpass.passes.formulas import Expression, insert_formula, sum_of
 from kvpass.passes.graph import arguments, aten, calls, insert, insert_op, shaped, val
 from kvpass.passes.whole_numbers import LARGEST_EXACT, WHOLE_DTYPES, as_floats, replace_with_floats
@@ -104,6 +105,8 @@ def recognize_reduction(node: Node) -> None:
     runs = _Runs(node, x.value, dims)
     bound = runs.size * max(1, x.bound or 0)  # of a sum, and of a place
     if bound > LARGEST_EXACT or given.get("dtype") not in (None, torch.float32):
+        return
+    if runs.size > WIDEST_NORM and not calls(node, aten.sum.dim_IntList, aten._softmax.default):
         return
     if node.target in _RANKINGS:
         if given.get("k") != 0 and all(calls(item, operator.getitem) for item in node.users):

@@ -71,6 +71,7 @@ SMALL_OPS = {
         lambda x: x.log().isnan(),
         lambda x: torch.where(x != 0, x, 2.0).masked_fill(x[:, :1] < 0, -math.inf),
         lambda x: x * (x > 0),
+        lambda x: torch.full_like(x > 0, 2),
     ],
     "integers": [
         lambda x: (places(x) - 5) // 2,

@@ -49,10 +49,13 @@ class Pointwise(Op):
 
     def reference(self) -> Tensor:
         def read(*numbers: int) -> Tensor:
-            return self.sources[numbers[0]][:, Read(*numbers).of(torch.arange(self.outputs, device="cpu"))]
+            source, start, run, run_stride, stride = numbers
+            x = self.sources[source][:, start:]
+            strides = x.stride(0), run_stride * x.stride(1), stride * x.stride(1)
+            return x.as_strided((len(x), self.outputs // run, run), strides).flatten(1)
 
         tokens = max(map(len, self.sources))
-        return last_term(self.terms, read, self.sources[0]).expand(tokens, self.outputs).contiguous()
+        return last_term(self.terms, read, self.sources[0]).expand(tokens, self.outputs).clone()
 
 
 def last_term(terms: list[list[Any]], read: Callable[..., Tensor], like: Tensor) -> Tensor:

@@ -8,10 +8,11 @@ from kvpass.passes.graph import (
     arguments,
     aten,
     calls,
+    evaluate,
     insert,
-    insert_literal,
     is_constant,
     replace,
+    shaped,
     val,
 )
 from kvpass.passes.token_ids import are_token_ids, vocabulary
@@ -39,10 +40,11 @@ class LookUpFirst(Pass):
             return
 
         def rows(side: Any) -> Node:
-            if not isinstance(side, Node):
-                side = insert_literal(node, torch.tensor(side, dtype=torch.long, device="cpu"))
-            like = val(node).new_empty(*val(side).shape, val(node).shape[-1])
-            return insert(node, like, aten.embedding.default, table, side)
+            if are_token_ids(side):
+                return insert(node, val(node), aten.embedding.default, table, side)
+            # As a view: any other op would widen the whole table first.
+            row = int(evaluate(side)) if isinstance(side, Node) else side
+            return insert(node, shaped([1, val(node).shape[-1]]), aten.slice.Tensor, table, 0, row, row + 1)
 
         mask = insert(node, val(mask)[..., None], aten.unsqueeze.default, mask, -1)
         replace(node, aten.where.self, mask, *map(rows, sides))
