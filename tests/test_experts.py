@@ -4,8 +4,10 @@ import copy
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import kvpass
+from benchmarks.tiny_configs import tiny_configs
 from kvpass.runtime.texts import score
 from kvpass.weights.packed_tensor import PackedTensor
 
@@ -58,6 +60,26 @@ def test_experts_that_no_token_chooses_are_never_read():
 def test_a_router_with_groups_is_native_beside_latent_attention():
     optimized, baseline = tiny.pair(**GROUPED, options={"strict": True})
     tiny.assert_parity(optimized, baseline, tiny.prompts(70, 4), use_cache=False)
+
+
+def test_a_router_with_groups_is_native_at_its_published_sizes():
+    sizes = {"n_routed_experts": 256, "n_group": 8, "topk_group": 4, "num_experts_per_tok": 8}
+    baseline = tiny.model(**GROUPED | sizes | {"moe_intermediate_size": 8})
+    baseline.model.layers[1].mlp.gate.e_score_correction_bias.normal_(std=0.1)
+    optimized = kvpass.optimize(copy.deepcopy(baseline), strict=True)
+    tiny.assert_parity(optimized, baseline, tiny.prompts(70, 4), use_cache=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "kind", ["phimoe", "longcat_flash", "ergo", "gpt_oss", "xmod", "gemma3n_text", "apertus", "laguna"]
+)
+def test_models_with_small_ops_of_their_own_are_wholly_native(kind, dtype):
+    torch.manual_seed(0)
+    baseline = AutoModelForCausalLM.from_config(next(tiny_configs(kind)), dtype=dtype).eval()
+    optimized = kvpass.optimize(copy.deepcopy(baseline), strict=True)
+    tiny.assert_near(optimized, baseline.float(), 1e-3 if dtype == torch.float32 else 0.3)
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -179,3 +179,38 @@ def test_experts_are_skipped_only_if_those_that_are_not_chosen_add_nothing(setti
     case = dense_mixture(**settings)
     case.check(None, case.after)
     assert ("bmm" not in case.after) == is_sparse
+
+
+def fused(function):
+    case = Case(lambda x, *_: function(x[0]).reshape(1, x.shape[1], -1), "FusePointwise")
+    case.check(None, case.after)
+    return [name for name in case.after.split() if name != "narrow"]
+
+
+def clamped_gate(x):
+    gate, up = heads(x)[..., ::2].clamp(max=0.7), heads(x)[..., 1::2].clamp(-0.7, 0.7)
+    return (up + 1) * (gate * torch.sigmoid(gate * 1.702))
+
+
+def long_chain(x):
+    for i in range(40):
+        x = x.abs() - i / 40
+    return x
+
+
+@pytest.mark.parametrize(
+    ("function", "after"),
+    [
+        (clamped_gate, "pointwise"),
+        (lambda x: (y := x.exp())[:, :4] * y[:, 4:] + SHIFT[:4], "pointwise"),
+        (lambda x: torch.zeros_like(x).scatter(1, places(x), 1), "top_places pointwise"),
+        (lambda x: heads(x) * x[:, :2, None].exp(), "pointwise pointwise"),
+        (lambda x: (y := x.exp()) / y.sum(-1, keepdim=True), "pointwise sum_runs pointwise"),
+        (lambda x: x.flip(1).exp(), "gather pointwise"),
+        (long_chain, "pointwise pointwise"),
+        (lambda x: F.silu(x[:, ::2]) * x[:, 1::2], "gather activate gather arithmetic"),
+    ],
+    ids=["gate", "halves", "scatter", "each value once", "two readers", "backwards", "long", "no formula"],
+)
+def test_chains_of_pointwise_ops_become_one(function, after):
+    assert fused(function) == after.split()

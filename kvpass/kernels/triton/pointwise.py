@@ -82,7 +82,7 @@ def _pointwise(
     out: Rows,
     count: tl.tensor,
     width: tl.tensor,
-    sources: tuple[Rows, ...],
+    sources: "tuple[Rows, ...]",
     TERMS: tl.constexpr,
     ROWS: tl.constexpr,
     RUN: tl.constexpr,
@@ -118,7 +118,8 @@ def pointwise(ctx: Context, op: ops.Pointwise, out: Tensor) -> list[Launch]:
                 all(0 <= place < i for place in arguments), "a term reads one that does not come before it"
             )
             arguments = [*arguments, 0, 0][:3]
-        terms.append((function, *arguments))
+        # Triton takes a string in a tuple only as a constexpr of its own.
+        terms.append(tuple(map(tl.constexpr, (function, *arguments))))
     sources = tuple(ctx.repeatable(x, x.shape[1]) for x in op.sources)
     return by_tiles(_pointwise, ctx, out, sources, tuple(terms))
 
