@@ -42,7 +42,7 @@ check_cxx_symbol_exists(__x86_64__ "" TARGETS_X86)
 check_cxx_symbol_exists(__AARCH64EL__ "" TARGETS_ARM)
 
 set(SOURCES ${CMAKE_CURRENT_SOURCE_DIR}/kvpass/kernels/cpu/csrc)
-set(FAMILIES products attention rowwise)
+set(FAMILIES products attention rowwise recurrent)
 list(TRANSFORM FAMILIES REPLACE .+ ${SOURCES}/ops/\\0.cpp OUTPUT_VARIABLE CHECKS)
 list(TRANSFORM FAMILIES REPLACE .+ ${SOURCES}/kernels/\\0.cpp OUTPUT_VARIABLE KERNELS)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN kvpass

@@ -11,6 +11,7 @@ from kvpass.kernels import ops
 from kvpass.kernels.backend import WHOLE, Backend, Bounds
 from kvpass.kernels.buffers import Layout, assign_buffers, narrow_activations
 from kvpass.kernels.interpreter import interpret
+from kvpass.kernels.ops.recurrent import Mixer, StoreRows
 from kvpass.kernels.plan import Instruction, Plan, Var
 from kvpass.kernels.program import Columns, Pool, Program
 from kvpass.kernels.step import Step
@@ -95,7 +96,7 @@ class NativeBackend(Backend):
         op = instruction.op
         if isinstance(op, ops.Embedding):
             return op.indices == self.plan.token_ids or self.plan.reads_position_table(op)
-        return type(op) in self._program.kernels and (instruction.width > 0 or isinstance(op, ops.PagedOp))
+        return type(op) in self._program.kernels and (instruction.width > 0 or isinstance(op, ops.PagedOp | StoreRows))
 
     def _compile(self, instructions: list[Instruction]) -> list[_Partition]:
         work = filter(self._has_work, instructions)
@@ -108,7 +109,8 @@ class NativeBackend(Backend):
         return partitions
 
     def _located(self, op: ops.Op) -> ops.Op:
-        pools = (op.keys, op.values, op.sealed) if isinstance(op, ops.PagedOp) else ()
+        pools: tuple[Var, ...] = (op.keys, op.values, op.sealed) if isinstance(op, ops.PagedOp) else ()
+        pools = (op.state,) if isinstance(op, Mixer) else pools
         of_step = {self.plan.token_ids: "token_ids", self.plan.positions: "table_rows", self.plan.step: None}
 
         def locate(var: Var) -> Any:

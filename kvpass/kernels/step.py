@@ -2,10 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
 BLOCK_SIZE = 64
+# In the place of a block that is loaded, and of one that is stored to.
+CARRIED, ZEROS = -1, -2
+NOWHERE = -1
+
+
+class Visit(NamedTuple):
+    """A recurrent layer takes a row into a state. Unless it loads one, that is the visit's before it."""
+
+    row: int
+    load: int = CARRIED
+    store: int = NOWHERE
 
 
 @dataclass(slots=True)
@@ -29,6 +41,10 @@ class Step:
     embeddings: list[tuple[int, Tensor]] = field(default_factory=list)
     # The row of the position table that each token reads. If empty, the positions.
     table_rows: list[int] = field(default_factory=list)
+    # With recurrent layers: each sequence's visits. They take every row, and those of a tree may repeat some.
+    visits: list[list[Visit]] = field(default_factory=list)
+    # With drafts too: for each row, the block that keeps what it gave to those layers, or NOWHERE.
+    logs: list[int] = field(default_factory=list)
 
     @property
     def slots(self) -> list[int]:

@@ -4,15 +4,17 @@
 
 #include "ops/attention.h"
 #include "ops/products.h"
+#include "ops/recurrent.h"
 #include "ops/rowwise.h"
 
 namespace kvpass {
 
-using Instruction = std::variant<ProductsOp, RowwiseOp, AttentionOp>;
+using Instruction = std::variant<ProductsOp, RowwiseOp, AttentionOp, RecurrentOp>;
 
 class Resolver;
 void resolve(ProductsOp& op, const Resolver& resolver);
 void resolve(RowwiseOp& op, const Resolver& resolver);
 void resolve(AttentionOp& op, const Resolver& resolver);
+void resolve(RecurrentOp& op, const Resolver& resolver);
 
 }  // namespace kvpass

@@ -1,6 +1,7 @@
 // The Python face of the executor. Tensors arrive through DLPack, so nothing here links to torch.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
@@ -186,6 +187,7 @@ void define_instructions(nb::module_& m) {
   define_products(m);
   define_rowwise(m);
   define_attention(m);
+  define_recurrent(m);
 }
 
 // By address alone, so that it reads none of the objects.
@@ -203,6 +205,7 @@ bool same_objects(const nb::list& first, const nb::list& second) {
 NB_MODULE(_native, m) {
   using namespace kvpass;
   using Tables = std::vector<Indices>;
+  using Visits = std::vector<std::vector<Visit>>;
 
   // A model that is still alive when the interpreter exits is no leak.
   nb::set_leak_warnings(false);
@@ -227,8 +230,8 @@ NB_MODULE(_native, m) {
   m.def("skip_draws", &skip_draws, "variant"_a, "rows"_a, "vocabulary"_a, "state"_a.noconvert());
   define_instructions(m);
   nb::class_<Step>(m, "Step").def(
-      nb::init<Indices, Indices, Indices, Tables, Indices, Tables, Indices, Indices>(), "token_ids"_a,
-      "positions"_a, "lengths"_a, "blocks"_a, "wanted"_a, "sealed_blocks"_a, "parents"_a, "table_rows"_a);
+      nb::init<Indices, Indices, Indices, Tables, Indices, Tables, Indices, Indices, Visits, Indices>(), "token_ids"_a,
+      "positions"_a, "lengths"_a, "blocks"_a, "wanted"_a, "sealed_blocks"_a, "parents"_a, "table_rows"_a, "visits"_a, "logs"_a);
   nb::class_<Latch>(m, "Latch")
       .def(nb::init<>())
       .def("open", &Latch::open)

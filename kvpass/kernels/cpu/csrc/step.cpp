@@ -21,7 +21,7 @@ Index largest_index(const std::vector<Index>& values, const char* complaint) {
 Step::Step(std::vector<Index> token_ids_, std::vector<Index> positions_, const std::vector<Index>& lengths,
            std::vector<std::vector<Index>> blocks_, std::vector<Index> wanted_,
            std::vector<std::vector<Index>> sealed_blocks_, std::vector<Index> parents_,
-           std::vector<Index> table_rows_)
+           std::vector<Index> table_rows_, std::vector<std::vector<Visit>> visits_, std::vector<Index> logs_)
     : token_ids(std::move(token_ids_)),
       positions(std::move(positions_)),
       blocks(std::move(blocks_)),
@@ -29,6 +29,8 @@ Step::Step(std::vector<Index> token_ids_, std::vector<Index> positions_, const s
       sealed_blocks(std::move(sealed_blocks_)),
       parents(std::move(parents_)),
       table_rows(std::move(table_rows_)),
+      visits(std::move(visits_)),
+      logs(std::move(logs_)),
       slots(positions),
       sequences(lengths.size()) {
   const Index tokens = token_ids.size();
@@ -36,7 +38,7 @@ Step::Step(std::vector<Index> token_ids_, std::vector<Index> positions_, const s
   require(Index(parents.size()) == tokens, "each token needs one parent");
   require(tokens <= kMaxSize && positions.size() == token_ids.size(), "each token needs one position");
   groups.resize(sequences ? blocks.size() / sequences : 0);
-  require(groups.size() * sequences == blocks.size() && (!sequences || !groups.empty()),
+  require(groups.size() * sequences == blocks.size(),
           "each sequence needs one block table in each group");
   for (Index table = 0; table < Index(blocks.size()); ++table) {
     GroupExtent& group = groups[table / sequences];
@@ -77,6 +79,23 @@ Step::Step(std::vector<Index> token_ids_, std::vector<Index> positions_, const s
     start = end;
   }
   require(start == tokens, "a token belongs to no sequence");
+  if (!visits.empty() || !logs.empty()) check_visits();
+}
+
+void Step::check_visits() {
+  std::vector<bool> is_visited(token_ids.size());
+  for (const std::vector<Visit>& own : visits) {
+    require(own.empty() || own[0][1] != kNoBlock, "a sequence's first visit must load a state");
+    for (const auto [row, loaded, stored] : own) {
+      require(row >= 0 && row < Index(is_visited.size()), "a visited row is out of range");
+      require(loaded >= kZeros && stored >= kNoBlock, "a state's block is out of range");
+      is_visited[row] = true;
+      last_state = std::max({last_state, loaded, stored});
+    }
+  }
+  visits_every_row = std::find(is_visited.begin(), is_visited.end(), false) == is_visited.end();
+  require(logs.empty() || logs.size() == token_ids.size(), "each token needs one block of the log");
+  for (Index block : logs) last_log = std::max(last_log, block);
 }
 
 void Step::place_draft(Index row, Index sequence_start) {

@@ -1,6 +1,8 @@
 // The tokens of one step, and where their sequences keep their KV.
 #pragma once
 
+#include <array>
+
 #include "operand.h"
 
 namespace kvpass {
@@ -19,12 +21,17 @@ struct GroupExtent {
   bool covers_positions = true;
 };
 
+// A row, the block that its state is loaded from, and the block that the next state is stored to.
+using Visit = std::array<Index, 3>;
+// In a block's place: no block, so that the state is carried on from the visit before; and a state of zeros.
+constexpr Index kNoBlock = -1, kZeros = -2;
+
 struct Step {
   // Throws std::invalid_argument unless the parts agree. A sequence with no blocks has no KV.
   Step(std::vector<Index> token_ids, std::vector<Index> positions, const std::vector<Index>& lengths,
        std::vector<std::vector<Index>> blocks, std::vector<Index> wanted,
        std::vector<std::vector<Index>> sealed_blocks, std::vector<Index> parents,
-       std::vector<Index> table_rows);
+       std::vector<Index> table_rows, std::vector<std::vector<Visit>> visits, std::vector<Index> logs);
 
   std::vector<Index> token_ids, positions;        // [tokens]
   std::vector<std::vector<Index>> blocks;         // [groups * sequences][position / kBlockSize]
@@ -32,6 +39,8 @@ struct Step {
   std::vector<std::vector<Index>> sealed_blocks;  // as `blocks`, or empty
   std::vector<Index> parents;                     // [tokens]: a draft token's parent row, else -1
   std::vector<Index> table_rows;                  // [tokens]: rows of the position table
+  std::vector<std::vector<Visit>> visits;  // for each sequence, or empty
+  std::vector<Index> logs;  // [tokens], or empty: where a row's inputs are kept
 
   // [tokens]: where each row's KV goes, counted as positions are. A row that is displaced, with its slot
   // after its position, has both in one block, and so have its descendants.
@@ -39,7 +48,8 @@ struct Step {
   std::vector<QueryTile> tiles;
   std::vector<QueryTile> filling_tiles;  // those that end a block other than a sequence's first
   std::vector<GroupExtent> groups;
-  Index sequences, last_token_id = -1, last_position = -1, last_table_row = -1;
+  Index sequences, last_token_id = -1, last_position = -1, last_table_row = -1, last_state = -1, last_log = -1;
+  bool visits_every_row = false;
 
   template <class Layer>
   const Index* block_table(const Layer& kv, const QueryTile& tile) const {
@@ -53,6 +63,7 @@ struct Step {
 
  private:
   void place_draft(Index row, Index sequence_start);
+  void check_visits();
 };
 
 }  // namespace kvpass

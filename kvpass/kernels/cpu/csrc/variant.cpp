@@ -7,9 +7,11 @@ namespace kvpass::KVPASS_VARIANT {
 Scratch scratch_of(const ProductsOp&, const Step&, Index rows, int threads);
 Scratch scratch_of(const RowwiseOp&, const Step&, Index rows, int threads);
 Scratch scratch_of(const AttentionOp&, const Step&, Index rows, int threads);
+Scratch scratch_of(const RecurrentOp&, const Step&, Index rows, int threads);
 void run_one(const ProductsOp&, const Step&, Index rows, Worker&);
 void run_one(const RowwiseOp&, const Step&, Index rows, Worker&);
 void run_one(const AttentionOp&, const Step&, Index rows, Worker&);
+void run_one(const RecurrentOp&, const Step&, Index rows, Worker&);
 void aim_any(const Linear&, Index rows, Worker&);
 
 namespace {

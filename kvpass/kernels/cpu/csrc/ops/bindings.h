@@ -18,5 +18,6 @@ using O = Operand;
 void define_products(nb::module_& m);
 void define_rowwise(nb::module_& m);
 void define_attention(nb::module_& m);
+void define_recurrent(nb::module_& m);
 
 }  // namespace kvpass
