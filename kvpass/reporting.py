@@ -56,6 +56,7 @@ class Report:
     kv_bytes_per_token: int
     last: Call | None
     streamed_bytes: int = 0  # of the weights, which every step reads again
+    state_bytes: int = 0  # of one text, in its recurrent layers
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -68,6 +69,7 @@ class Report:
             "backend": self.backend,
             "weights": format_size(self.weight_bytes) + streamed * bool(self.streamed_bytes),
             "KV cache": f"{format_size(self.kv_bytes_per_token)} a token",
+            "state": self.state_bytes and f"{format_size(self.state_bytes)} a text",
             "fallbacks": "\n".join(self.fallbacks) or "none",
             "last call": self.last or "none yet",
             "reused": "\n".join(lines[:_MAX_LINES] + ["..."] * (len(lines) > _MAX_LINES)),

@@ -1,6 +1,7 @@
 """What `kvpass.cache(model)` returns."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import compress
@@ -17,7 +18,7 @@ from kvpass.runtime.cache.prefix import count_tokens
 from kvpass.runtime.cache.tiers.disk import remove_files
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.longrope import request_for
-from kvpass.runtime.setup import disk_of
+from kvpass.runtime.setup import disk_of, tiers_of
 from kvpass.runtime.texts import warm
 from kvpass.system.sizes import format_size
 
@@ -43,6 +44,8 @@ class CacheStats:
     approximate_tokens: int = 0  # how many of the reused ones were borrowed from other texts, or compact once
     compact_blocks: int = 0  # in memory, beside `blocks`
     compact_bytes: int = 0  # their part of `memory_bytes`
+    states: int = 0  # of recurrent layers, that later prompts can go on from
+    state_bytes: int = 0  # their part of `memory_bytes`
 
     def to_dict(self) -> dict[str, int]:
         return dataclasses.asdict(self)
@@ -57,6 +60,7 @@ class CacheStats:
         rows = {
             "memory": f"{memory}, {format_size(self.pinned_bytes)} pinned",
             "holds": f"{self.tokens} tokens in {self.blocks} blocks, after {self.evicted_blocks} evictions",
+            "states": self.states and f"{self.states} in {format_size(self.state_bytes)}",
             "compact": self.compact_blocks and compact,
             "host": self.host_limit and host,
             "disk": disk if self.disk_limit else "not used",
@@ -123,9 +127,13 @@ class CacheHandle:
         if (engine := self._engine()) is None:
             return CacheStats()
         # Without the lock, as the disk's takes long.
-        of_tiers = {name: value for tier in engine.lookup.cache.tiers for name, value in tier.stats().items()}
+        of_tiers: Counter[str] = Counter()
+        for name, value in (item for tier in tiers_of(engine) for item in tier.stats().items()):
+            # States and KV have tiers of their own, but one folder.
+            of_tiers[name] = value + of_tiers[name] * (name not in ("disk_bytes", "disk_limit"))
         with engine.exclusive() as cache:
-            entries = [entry for entry in cache.index if any(entry.blocks)]
+            entries = [entry for entry in cache.index if any(entry.blocks) or not cache.paged]
+            states = len(cache.recurrent.checkpoints.of) if cache.recurrent else 0
             return CacheStats(
                 blocks=len(entries),
                 tokens=sum(count_tokens(entry.tokens) for entry in entries),
@@ -133,6 +141,8 @@ class CacheHandle:
                 memory_limit=cache.budget.limit(),
                 pinned_bytes=cache.pins.nbytes,
                 evicted_blocks=cache.evicted_blocks,
+                states=states,
+                state_bytes=states * cache.storage.state_bytes,
                 **engine.lookup.totals,
                 **of_tiers,
             )

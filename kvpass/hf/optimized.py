@@ -167,6 +167,7 @@ class OptimizedGenerate:
             decoder.kv.bytes_per_token,
             self._last,
             decoder.streamed.bytes_a_step,
+            decoder.kv.state_bytes,
         )
 
     def _note_unapplied(self, cause: str, *options: str) -> None:

@@ -10,6 +10,7 @@ from transformers import DynamicCache, GenerationConfig, GenerationMixin, PreTra
 from kvpass.errors import KVPassError, Unsupported
 from kvpass.hf.padding import ShiftedRequest, shifts_for
 from kvpass.kernels.ops import Attend
+from kvpass.kernels.ops.recurrent import Mixer
 from kvpass.kernels.plan import Plan
 from kvpass.runtime.batching.batcher import Job
 from kvpass.runtime.cache.prefix import refined
@@ -78,6 +79,8 @@ def _unpadded(columns: Tensor, mask: Tensor | None, plan: Plan) -> list[Tensor]:
     # A window counts columns, masked or not.
     if any(layer.window for layer in plan.layers) and (kept[:, :-1] & ~kept[:, 1:]).any():
         raise Unsupported("the attention mask has holes, and the model has a sliding window")
+    if plan.ops(Mixer) and (kept[:, :-1] & ~kept[:, 1:]).any():
+        raise Unsupported("the attention mask has holes, which the model's recurrent layers count as tokens")
     return [row[keep] for row, keep in zip(columns, kept.to(columns.device), strict=True)]
 
 

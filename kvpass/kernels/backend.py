@@ -45,6 +45,10 @@ class Backend(ABC):
         """
 
     @abstractmethod
+    def bound(self, var: Var) -> Any:
+        """What `bind` was last given for it."""
+
+    @abstractmethod
     def run(self, step: Step, times: OpTimes | None = None, bounds: Bounds = WHOLE) -> None: ...
 
     @abstractmethod

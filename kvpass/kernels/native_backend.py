@@ -45,6 +45,9 @@ class NativeBackend(Backend):
         if var in self._read_natively or var in self._computed:
             self._program.bind(var.index, tensor)
 
+    def bound(self, var: Var) -> Tensor:
+        return self._bound[var]
+
     def run(self, step: Step, times: OpTimes | None = None, bounds: Bounds = WHOLE) -> None:
         # Each step runs this with cold caches, so the usual one makes no call that it can do without.
         if len(step.token_ids) > self._capacity[False]:
@@ -96,7 +99,9 @@ class NativeBackend(Backend):
         op = instruction.op
         if isinstance(op, ops.Embedding):
             return op.indices == self.plan.token_ids or self.plan.reads_position_table(op)
-        return type(op) in self._program.kernels and (instruction.width > 0 or isinstance(op, ops.PagedOp | StoreRows))
+        return type(op) in self._program.kernels and (
+            instruction.width > 0 or isinstance(op, ops.PagedOp | StoreRows)
+        )
 
     def _compile(self, instructions: list[Instruction]) -> list[_Partition]:
         work = filter(self._has_work, instructions)

@@ -25,6 +25,9 @@ class TorchBackend(Backend):
     def bind(self, var: Var, tensor: Tensor) -> None:
         self._values[var] = tensor
 
+    def bound(self, var: Var) -> Tensor:
+        return self._values[var]
+
     def run(self, step: Step, times: OpTimes | None = None, bounds: Bounds = WHOLE) -> None:
         self._values |= self.step_inputs(step)
         for instruction in self.instructions_in(bounds):

@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 
 from kvpass.kernels import constants, ops
 from kvpass.kernels.interpreter import name_of, op_named
+from kvpass.kernels.ops.recurrent import MIXERS
 from kvpass.kernels.plan import Instruction, LayerKV, Plan, PositionTable, Var
 from kvpass.passes.graph import (
     Depends,
@@ -107,10 +108,9 @@ def _cuts(step: list[Node]) -> list[int]:
         places = range(up_to, after, -1)
         return min(places, key=lambda i: (crossing[i], calls(step[i - 1], ops.Norm)), default=up_to)
 
-    stores = [i for node, i in index.items() if calls(node, ops.StoreKV)]
-    attends = [i for node, i in index.items() if calls(node, ops.Attend)]
-    head = max(i for node, i in index.items() if calls(node, ops.Linear, ops.Attend))
-    first_product = min(i for node, i in index.items() if calls(node, ops.Linear, ops.StoreKV))
+    stores, attends = _mixing(step)
+    head = max(i for node, i in index.items() if calls(node, ops.Linear, ops.Attend, *MIXERS))
+    first_product = min(i for node, i in index.items() if calls(node, ops.Linear, ops.StoreKV, *MIXERS))
     last_lookup = max(i for i, node in enumerate(step[:first_product]) if calls(node, ops.Embedding))
     starts = [first_product, *stores[1:], max(head, attends[-1] + 1)]
     return [
@@ -118,3 +118,22 @@ def _cuts(step: list[Node]) -> list[int]:
         *(cut(after, up_to) for after, up_to in zip([last_lookup, *attends], starts, strict=True)),
         len(step),
     ]
+
+
+def _mixing(step: list[Node]) -> tuple[list[int], list[int]]:
+    """Where each layer begins to mix tokens, and where it ends. A convolution is one with what it feeds."""
+    starts: list[int] = []
+    ends: list[int] = []
+    for i, node in enumerate(step):
+        if calls(node, ops.StoreKV, ops.Attend, *MIXERS):
+            is_fed = (
+                ends
+                and not calls(node, ops.StoreKV)
+                and not any(calls(n, ops.Linear) for n in step[ends[-1] : i])
+            )
+            if is_fed or (ends and calls(step[ends[-1]], ops.StoreKV)):
+                ends[-1] = i
+            else:
+                starts.append(i)
+                ends.append(i)
+    return starts, ends

@@ -13,6 +13,7 @@ from kvpass.passes.fuse_expert_gates import FuseExpertGates
 from kvpass.passes.fuse_gated_mlp import FuseGatedMLP
 from kvpass.passes.fuse_norms import FuseNorms
 from kvpass.passes.graph import Pass
+from kvpass.passes.inject_states import InjectStates
 from kvpass.passes.keep_layouts import KeepLayouts
 from kvpass.passes.merge_linears import MergeLinears
 from kvpass.passes.recognize_activations import RecognizeActivations
@@ -46,6 +47,7 @@ DECODER_PASSES: list[type[Pass]] = [
     SpreadConstants,
     FlattenTokens,
     *attention.FLAT,
+    InjectStates,
     ShareDuplicates,
     *row_ops.FLAT,
     SelectWantedRows,

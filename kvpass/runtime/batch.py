@@ -34,10 +34,9 @@ class Batch:
             step.lengths.append(len(positions))
             step.wanted += range(first + first_wanted(request, end) - start, first + len(positions))
         for group in groups:
-            for request in self.ends:
-                exact, sealed = group.tables[request]
-                step.blocks.append(exact)
-                step.sealed_blocks.append(sealed)
+            end = 0
+            for request, length in zip(self.ends, step.lengths, strict=True):
+                group.add_to(step, request, range(end, end := end + length))
         return step
 
 

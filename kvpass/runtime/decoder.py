@@ -15,6 +15,7 @@ from kvpass.kernels.plan import Instruction, Plan, Var
 from kvpass.kernels.selection import make_backend
 from kvpass.kernels.step import Step
 from kvpass.runtime.bound_plan import BoundPlan
+from kvpass.runtime.cache.state_storage import add_logs
 from kvpass.runtime.cache.storage import BlockTable, KVStorage, windows_of
 from kvpass.runtime.parallel.spread import SpreadBackend, devices_of
 from kvpass.runtime.position_table import PositionRows
@@ -46,6 +47,7 @@ class Decoder:
         self.vocabulary = min(len(bound.constants[lookup.table]) for lookup in tables)
         self._rewrite(bound, backend, device, weight_memory)
         _assign_groups(bound)
+        add_logs(bound)
         self.embedding_width = next((i.width for i in bound if i.out == bound.embeddings), None)
         self.backend: Backend
         if set(devices := devices_of(bound, device)) != {device}:

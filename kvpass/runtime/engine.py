@@ -62,7 +62,8 @@ class Engine:
                 self._begin()
                 if (batch := self.scheduler.schedule(policy)).ends:
                     step = batch.step(self._cache.groups)
-                    self._needs_repair = False  # a step that is interrupted has changed nothing
+                    # A step that is interrupted has changed nothing, unless it overwrites states.
+                    self._needs_repair = bool(step.visits)
                     logits = self.decoder(step)
                     self._needs_repair = True
                     self.scheduler.commit(batch, logits)

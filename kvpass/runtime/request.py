@@ -32,6 +32,7 @@ class Request:
     embeddings: Tensor | None = None
     allows_chunks: bool = False  # its prompt may take approximate KV
     keeps_all_kv: bool = False  # even behind a window, as its owner will read that
+    rewinds_to: int = 0  # its owner may yet change its tokens from here on
     proposer: Proposer | None = None
     # `on_logits(position, logits)` gets those of each position from `logits_from` on, until the next step.
     logits_from: int = sys.maxsize

@@ -14,9 +14,6 @@ from kvpass.runtime.draft import Draft, VerifiedDraft
 from kvpass.runtime.policy import Policy
 from kvpass.runtime.request import Request
 
-# Waiting for another request's KV can add a step, which costs about as much as computing this many tokens.
-_WORTH_A_WAIT = 8
-
 
 class Scheduler:
     """A request is queued from its arrival until it is ready. It keeps its KV until it is removed."""
@@ -55,6 +52,8 @@ class Scheduler:
         rows, row = logits.shape[0], 0
         self._drafts_overflowed = bool(batch.drafts and rows > len(batch.ends) and logits[:, 0].isnan().any())
         if self._drafts_overflowed:
+            for request in batch.ends if self._cache.recurrent else ():  # their states have gone on
+                self._preempt(request)
             return
         for request, end in batch.ends.items():
             start, draft = first_wanted(request, end), batch.drafts.get(request)
@@ -162,19 +161,9 @@ class Scheduler:
             del self._waiting[request]
 
     def _had_better_wait(self, request: Request) -> bool:
-        """Whether others are about to compute what it needs next."""
         if not (self._running and request.shared_tokens) or self._cache.fingerprint is None:
             return False
-        cached = self._lookup.tokens_in_memory(request)
-        soon, block_end = cached + _WORTH_A_WAIT, blocks_for(cached + 1) * BLOCK_SIZE
-        return soon < len(request.tokens) and any(
-            other.salt == request.salt
-            and other.computed < (end := soon if other.client == request.client else block_end)
-            and end < min(len(request.tokens), other.shared_tokens)
-            and other.tokens[cached:end] == request.tokens[cached:end]
-            and other.tokens[:cached] == request.tokens[:cached]
-            for other in self._running
-        )
+        return self._lookup.had_better_wait(request, self._running)
 
     def _allocate(self, request: Request, end: int) -> None:
         try:
@@ -187,6 +176,8 @@ class Scheduler:
         """Their room goes first. Their requests compute again what they lose."""
         for request in self._cache.sequences:
             self._cache.keep_draft(request)
+            for group in self._cache.groups:
+                group.shrink(request)
 
     def _add_tokens(self, batch: Batch, request: Request, count: int) -> None:
         """As many as have room. If none has, it waits for the older requests, or preempts the youngest."""
@@ -228,10 +219,12 @@ class Scheduler:
                 batch.drafts[request] = self._with_room(request, draft)
 
     def _with_room(self, request: Request, draft: Draft) -> Draft:
-        """A draft evicts nothing. Short of its block's last slot it needs no more room."""
-        length = len(request.tokens)
+        """A draft's KV evicts nothing. Short of its block's last slot it needs no more room."""
+        length, nodes = len(request.tokens), len(draft.tokens)
         try:
-            self._cache.allocate(request, length - 1 + len(draft.tokens), evicts=False)
+            self._cache.allocate(request, length - 1 + nodes, evicts=False)
         except Shortage:
-            return draft.cut(max(1, min(len(draft.tokens), blocks_for(length) * BLOCK_SIZE - length)))
-        return draft
+            nodes = max(1, min(nodes, blocks_for(length) * BLOCK_SIZE - length))
+        for group in self._cache.groups:
+            nodes = group.fit_draft(request, nodes)
+        return draft.cut(nodes)

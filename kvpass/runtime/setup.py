@@ -4,6 +4,7 @@ import functools
 import logging
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -18,11 +19,12 @@ from kvpass.runtime.cache.compact.tier import CompactTier
 from kvpass.runtime.cache.lookup import Lookup
 from kvpass.runtime.cache.numerics import kernels_of
 from kvpass.runtime.cache.prefix_cache import PrefixCache
+from kvpass.runtime.cache.state_lookup import StateLookup
 from kvpass.runtime.cache.tiers.disk import DEFAULT_CAP, DiskTier
 from kvpass.runtime.cache.tiers.fingerprint import Fingerprint
 from kvpass.runtime.cache.tiers.folder import Folder
 from kvpass.runtime.cache.tiers.host import HostTier
-from kvpass.runtime.cache.tiers.tier import Tier
+from kvpass.runtime.cache.tiers.tier import Blocks, Tier
 from kvpass.runtime.chunks.blending import ChunkLookup
 from kvpass.runtime.chunks.repair import DEFAULT_SHARE
 from kvpass.runtime.decoder import Decoder
@@ -33,10 +35,19 @@ from kvpass.runtime.parallel.engine import RankEngine
 from kvpass.system.sizes import free_memory, parse_size
 
 _HOST_SHARE_OF_FREE_MEMORY, _HOST_TIMES_BUDGET = 0.25, 4
+_RECURRENT = "a recurrent layer's state sums up the whole text before it"
 _log = logging.getLogger(__name__)
 
 
 Note = Callable[[Unsupported, str], None]  # of a cause, and its consequence
+
+
+class _Tiers(NamedTuple):
+    """They are asked for a block in their order."""
+
+    root: bytes | None  # of all addresses
+    of_kv: list[Tier]
+    of_states: list[Tier]
 
 
 def make_engine(decoder: Decoder, options: Options, note: Note) -> Engine:
@@ -44,12 +55,22 @@ def make_engine(decoder: Decoder, options: Options, note: Note) -> Engine:
         parse_size(options.cache_memory),
         DEFAULT_SHARE if options.recompute is None else options.recompute,
     )
-    root, tiers = (None, []) if options.reuse == "off" else _tiers(decoder, options, note)
-    lookup = Lookup(PrefixCache(decoder.kv, limit, root, tiers))
-    if options.reuse == "chunks":
+    tiers = _Tiers(None, [], []) if options.reuse == "off" else _tiers(decoder, options, note)
+    root, cache = (
+        tiers.root,
+        PrefixCache(decoder.kv, limit, tiers.root, tiers.of_kv, state_tiers=tiers.of_states),
+    )
+    lookup = StateLookup(cache, cache.recurrent) if cache.recurrent else Lookup(cache)
+    if options.kv and not cache.paged:
+        note(Unsupported("the model has no attention, and so no KV"), f"kv={options.kv!r} was not applied")
+    if options.reuse == "chunks" and cache.recurrent:
+        note(Unsupported(_RECURRENT), 'reuse="chunks" keeps to prefixes')
+    elif options.reuse == "chunks":
         try:
             # Any part of a text may be borrowed, so windows keep it all.
-            borrowing = ChunkLookup(PrefixCache(decoder.kv, limit, root, tiers, slides=False), decoder, share)
+            borrowing = ChunkLookup(
+                PrefixCache(decoder.kv, limit, root, tiers.of_kv, slides=False), decoder, share
+            )
         except Unsupported as cause:
             note(cause, 'reuse="chunks" keeps to prefixes')
         else:
@@ -58,33 +79,46 @@ def make_engine(decoder: Decoder, options: Options, note: Note) -> Engine:
     return RankEngine(decoder, lookup) if isinstance(decoder, ShardedDecoder) else Engine(decoder, lookup)
 
 
+def tiers_of(engine: Engine) -> list[Tier]:
+    cache = engine.lookup.cache
+    return [*cache.tiers, *(cache.recurrent.checkpoints.tiers if cache.recurrent else ())]
+
+
 def disk_of(engine: Engine | None) -> DiskTier | None:
-    tiers = engine.lookup.cache.tiers if engine else ()
-    return next((tier for tier in tiers if isinstance(tier, DiskTier)), None)
+    return next((tier for tier in tiers_of(engine) if isinstance(tier, DiskTier)), None) if engine else None
 
 
-def _tiers(decoder: Decoder, options: Options, note: Note) -> tuple[bytes, list[Tier]]:
-    """With the root of all addresses. They are asked for a block in this order."""
+def _tiers(decoder: Decoder, options: Options, note: Note) -> _Tiers:
     fingerprint = functools.cache(functools.partial(_fingerprint, decoder))
     codec = None
     if options.cache_codec:
         try:
+            if decoder.kv.states:
+                raise Unsupported("the codec has no compact form for a recurrent layer's state")
             codec = _codec(decoder, fingerprint().digest)
         except Unsupported as cause:
             note(cause, f"cache_codec={options.cache_codec!r} was not applied")
     # Without a folder, blocks never leave their engine, which is replaced if the model changes.
-    root, disk = b"", None
+    root, folder = b"", None
     if options.cache_dir is not None:
         root = fingerprint().digest + (codec.basis.digest if codec else b"")
         folder = Folder(Path(options.cache_dir), parse_size(options.cache_disk) or DEFAULT_CAP)
-        disk = DiskTier(folder, fingerprint(), decoder.kv, codec)
-    has_host = _has_own_memory(decoder.kv.device) and not codec
-    tiers = [
-        HostTier(decoder.kv, _host_limit(parse_size(options.cache_memory))) if has_host else None,
-        CompactTier(codec, disk) if codec else None,
-        disk,
-    ]
-    return root, [tier for tier in tiers if tier]
+    storages = [decoder.kv if decoder.kv.windows else None, decoder.kv.states]
+
+    def tiers_for(storage: Blocks | None) -> list[Tier]:
+        if storage is None:
+            return []
+        disk = folder and DiskTier(folder, fingerprint(), storage, codec)
+        has_host = _has_own_memory(decoder.kv.device) and not codec
+        host_limit = has_host and _host_limit(parse_size(options.cache_memory)) // sum(map(bool, storages))
+        tiers = [
+            HostTier(storage, host_limit) if has_host else None,
+            codec and CompactTier(codec, disk),
+            disk,
+        ]
+        return [tier for tier in tiers if tier]
+
+    return _Tiers(root, *map(tiers_for, storages))
 
 
 def _fingerprint(decoder: Decoder) -> Fingerprint:

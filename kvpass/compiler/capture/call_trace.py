@@ -12,6 +12,8 @@ from torch import Tensor
 # What models are made of. `transformers_modules` holds the code that comes with a checkpoint.
 _LIBRARIES = {"torch", "transformers", "transformers_modules", "kernels", "accelerate", "peft", "kvpass"}
 _LIBRARIES |= {"numpy", "einops", "optree", "typing_extensions", "huggingface_hub"}
+# In a copy of a file's globals: the file's own, which are the ones to guard.
+COPY_OF = "__copy_of__"
 
 
 class Called(NamedTuple):
@@ -49,7 +51,7 @@ def traced() -> Iterator[None]:
     def on_call(frame: FrameType, *_: Any) -> None:
         if id(code := frame.f_code) not in calls:
             is_patch = not is_library(frame.f_globals.get("__name__")) and _has_tensor(frame)
-            calls[id(code)] = Called(code, frame.f_globals, is_patch)
+            calls[id(code)] = Called(code, frame.f_globals.get(COPY_OF, frame.f_globals), is_patch)
 
     before = sys.gettrace()
     sys.settrace(on_call)

@@ -3,15 +3,22 @@
 Such a run reads no matrix, so its time does not grow with the weights.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from kvpass.kernels.ops import ExpertLinear
+from kvpass.kernels.ops.recurrent import MIXERS, Mixer
 from kvpass.passes.captured_ops import CausalAttention
 from kvpass.passes.graph import aten
 from kvpass.upstream.torch_private import GROUPED_MM
+
+
+def _of_mixer(kind: type[Mixer], **given: Any) -> tuple[Tensor, int]:
+    return given[kind.inputs[0]], kind(**given).out_width()
+
 
 # From an op's arguments: one that has the result's dtype, and the result's last size.
 _Rule = Callable[..., tuple[Tensor, int]]
@@ -25,6 +32,7 @@ MATMULS: dict[Any, _Rule] = {
     GROUPED_MM: lambda x, stack, *_, **__: (x, stack.shape[-1]),
     CausalAttention: lambda q, **rest: (q, CausalAttention(q=q, **rest).out_width()),
     ExpertLinear: lambda x, **rest: (x, ExpertLinear(x=x, **rest).out_width()),
+    **{kind: functools.partial(_of_mixer, kind) for kind in MIXERS},
 }
 
 

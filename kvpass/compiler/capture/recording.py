@@ -17,10 +17,12 @@ from kvpass.compiler.capture.by_hand.matching import find_attention
 from kvpass.compiler.capture.by_hand.rewriting import rewrite_attention
 from kvpass.compiler.capture.call_trace import traced
 from kvpass.compiler.capture.columns import FARTHEST, number_by_columns, numberings
+from kvpass.compiler.capture.mixers import record_mixers
 from kvpass.compiler.capture.recorder import Recorder
 from kvpass.compiler.capture.spans import Span, Trace, likely_limits
 from kvpass.compiler.capture.tape import Tape
 from kvpass.errors import Unsupported
+from kvpass.kernels.ops.recurrent import MIXERS
 from kvpass.passes.captured_ops import CausalAttention, Embedded
 from kvpass.passes.graph import Depends
 from kvpass.upstream.transformers_private import (
@@ -89,6 +91,7 @@ def _trace(model: PreTrainedModel, attention: str | None, span: Span) -> Tape:
             module.register_forward_pre_hook(lambda *_, name=name: recorder.modules.append(name))
             module.register_forward_hook(recorder.leave_module)
         _mark_embeddings(replica, recorder, tokens)
+        record_mixers(replica, recorder)
         with capturing(recorder, attention_implementation(model.config)):
             logits = plain_forward(replica, token_ids, positions, **arguments).logits
         return recorder.finish(logits)

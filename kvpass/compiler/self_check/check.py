@@ -20,7 +20,7 @@ from kvpass.errors import Unsupported
 from kvpass.kernels.ops import Attend, ExpertLinear
 from kvpass.kernels.plan import Plan
 from kvpass.kernels.plan_text import to_text
-from kvpass.kernels.step import BLOCK_SIZE, Step
+from kvpass.kernels.step import BLOCK_SIZE, NOWHERE, ZEROS, Step, Visit
 from kvpass.runtime.cache.pool import NULL_BLOCK
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.parallel.ranks import Ranks
@@ -109,12 +109,15 @@ class SelfCheck:
         """In two steps, so that the last token reads the others from the pool."""
         decoder, (tokens, positions) = self._decoder, text
         null = [[NULL_BLOCK]] * len(decoder.kv.windows)
-        earlier = decoder(
-            Step(tokens[:-1], positions[:-1], [len(tokens) - 1], null, positions[1:-1], null)
-        ).clone()
+        count, visits = len(tokens) - 1, [Visit(0, ZEROS, NULL_BLOCK)]
+        visits += [Visit(row, store=NULL_BLOCK) for row in range(1, count)]
+        first = Step(tokens[:-1], positions[:-1], [count], null, positions[1:-1], null, visits=[visits])
+        earlier = decoder(first).clone()
         # Twice, as on a GPU the first step of a shape is recorded, and all others are replayed.
-        for token in (0, tokens[-1]) if self._model.device.type == "cuda" else tokens[-1:]:
-            last = decoder(Step([token], positions[-1:], [1], null, [0], null))
+        for token, store in [(0, NOWHERE)] * (self._model.device.type == "cuda") + [(tokens[-1], NULL_BLOCK)]:
+            last = decoder(
+                Step([token], positions[-1:], [1], null, [0], null, visits=[[Visit(0, NULL_BLOCK, store)]])
+            )
         return torch.cat([earlier, last])
 
 

@@ -12,6 +12,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from kvpass.compiler.capture.call_trace import traced
 from kvpass.compiler.capture.fake_matmuls import MATMULS, fake_result
+from kvpass.compiler.capture.mixers import run_mixers_on_torch
 from kvpass.compiler.capture.recording import plain_forward
 from kvpass.compiler.capture.tape import ByTensor
 from kvpass.kernels.plan import Plan
@@ -44,6 +45,8 @@ class Original:
 
     def __init__(self, model: PreTrainedModel, copies: bool = True) -> None:
         self._model = replicate(model) if copies else model
+        if copies:
+            run_mixers_on_torch(self._model)
         self.prepares_own_inputs = prepares_own_inputs(self._model)
         for config in _of_fused_attention(self._model):
             set_attention_implementation(config, "eager")

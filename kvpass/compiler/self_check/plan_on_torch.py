@@ -8,8 +8,9 @@ from torch import Tensor
 from kvpass.compiler.self_check.original import Outputs, Text
 from kvpass.kernels.interpreter import interpret
 from kvpass.kernels.ops.attention import read_kv
+from kvpass.kernels.ops.recurrent import Mixer
 from kvpass.kernels.plan import Plan
-from kvpass.kernels.step import Step, blocks_for
+from kvpass.kernels.step import CARRIED, NOWHERE, ZEROS, Step, Visit, blocks_for
 from kvpass.runtime.position_table import past_the_switch, run_table
 from kvpass.weights.binding import constants_of
 
@@ -22,7 +23,14 @@ def run_plan(
     if plan.last_position and text.positions[-1] >= (plan.stable_length or 0):
         values |= past_the_switch(plan, values, device)
     values[plan.token_ids], values[plan.positions] = torch.tensor(text, device=device)[..., None]
-    values[plan.step] = Step(text.tokens, list(range(count)), [count], [blocks], list(wanted))
+    visits = [
+        Visit(row, CARRIED if row else ZEROS, 0 if row == count - 1 else NOWHERE) for row in range(count)
+    ]
+    values[plan.step] = Step(
+        text.tokens, list(range(count)), [count], [blocks], list(wanted), visits=[visits]
+    )
+    for mixer in plan.ops(Mixer):
+        values[mixer.state] = torch.zeros(1, *mixer.shape, device=device)
     for part in (part for layer in plan.layers for part in layer.exact_parts):
         values[part.var] = torch.zeros(len(blocks), *part.shape, dtype=part.dtype, device=device)
     if table := plan.position_table:

@@ -15,6 +15,8 @@ class Mixer(Op):
 
     # The arguments that have a row for each token, and that the state depends on.
     inputs: ClassVar[tuple[str, ...]]
+    # Those that only read the state, each with an input of its width.
+    queries: ClassVar[dict[str, str]] = {}
     shape: list[int]  # of a state: heads, rows, columns. The result has each head's columns.
     state: Operand = None  # fp32 [blocks, *shape]
     step: Operand = None
@@ -65,6 +67,7 @@ class DeltaRule(Mixer):
     """S = exp(gate) S;  S += k (beta (v - k S));  y = q S, with a state of [heads, key_size, value_size]."""
 
     inputs = ("k", "v", "gate", "beta")
+    queries: ClassVar[dict[str, str]] = {"q": "k"}
     q: Operand  # [tokens, key_heads * key_size], as is k
     k: Operand
     v: Operand
@@ -75,7 +78,9 @@ class DeltaRule(Mixer):
         heads, key_size, value_size = self.shape
         q, k = (self._by_head(x, row, key_size)[..., None] for x in (self.q, self.k))
         state = state * self.gate[..., row, :].float().reshape(heads, -1, 1).exp()
-        change = (self._by_head(self.v, row, value_size) - (k * state).sum(1)) * self._by_head(self.beta, row, 1)
+        change = (self._by_head(self.v, row, value_size) - (k * state).sum(1)) * self._by_head(
+            self.beta, row, 1
+        )
         state = state + k * change[:, None]
         return state, (q * state).sum(1)
 
@@ -87,6 +92,7 @@ class SelectiveScan(Mixer):
     """
 
     inputs = ("x", "dt", "b")
+    queries: ClassVar[dict[str, str]] = {"c": "b"}
     x: Operand
     dt: Operand
     a: Operand  # [1, heads], or [state_size, channels]
@@ -102,6 +108,9 @@ class SelectiveScan(Mixer):
         state = state * (dt * a).exp() + b * (dt * x[:, None])
         y = (c * state).sum(1)
         return state, y if self.skip is None else y + self.skip.view(heads, -1) * x
+
+
+MIXERS = CausalConv, DeltaRule, SelectiveScan
 
 
 class StoreRows(Op):

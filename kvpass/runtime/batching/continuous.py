@@ -144,7 +144,12 @@ class ContinuousBatcher(Batcher):
     def _publish(self, request: Request) -> None:
         """A whole prompt, and then the whole of it with its reply, is what other clients may find."""
         length = len(request.tokens)
-        if request.client and length % BLOCK_SIZE and length <= request.shared_tokens:
+        if (
+            request.client
+            and self._cache.keeps_parts
+            and length % BLOCK_SIZE
+            and length <= request.shared_tokens
+        ):
             with self._engine.exclusive() as cache:
                 cache.keep_draft(request)
                 is_shared = not request.pending and cache.parent_of(request, length // BLOCK_SIZE)

@@ -1,10 +1,9 @@
 """Hands out blocks, and counts their bytes against `cache_memory`."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from itertools import pairwise
 
-from kvpass.runtime.cache.index import Entry
 from kvpass.runtime.cache.pool import BlockPool
 from kvpass.runtime.cache.storage import KVStorage
 from kvpass.runtime.cache.tiers.tier import Tier
@@ -80,11 +79,11 @@ class Budget:
         self.storage.discard(group, sealed, number)
         self._pools[group][sealed].release(number)
 
-    def reset(self, entries: Iterable[Entry]) -> None:
-        """Frees all but these entries' blocks, whatever state the pools were left in."""
-        entries, self._block_bytes, self.idle_bytes = list(entries), 0, 0
+    def reset(self, blocks: Sequence[Collection[tuple[bool, int]]]) -> None:
+        """Frees all but these blocks of each group, whatever state the pools were left in."""
+        self._block_bytes = self.idle_bytes = 0
         for group, sizes in enumerate(self.storage.block_bytes):
-            kept = [{e.blocks[group] for e in entries if e.sealed == sealed} for sealed in (False, True)]
+            kept = [{number for kind, number in blocks[group] if kind == sealed} for sealed in (False, True)]
             self._pools[group] = BlockPool(kept[False]), BlockPool(kept[True])
             for sealed, pool in zip((False, True), self._pools[group], strict=True):
                 self._block_bytes += pool.used * sizes[sealed]

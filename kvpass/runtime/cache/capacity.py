@@ -21,7 +21,7 @@ def bytes_needed(cache: PrefixCache, requests: Sequence[Request], at_longest: bo
         shared = 0 if cache.fingerprint is None else min(known - 1, request.shared_tokens)
         for index in range(shared // BLOCK_SIZE):
             prefix = prefix.then(block_tokens(request.tokens, index))
-            for group, sizes in zip(cache.groups, cache.storage.block_bytes, strict=True):
+            for group, sizes in zip(cache.paged, cache.storage.block_bytes, strict=False):
                 if index >= group.first_block(request, length - 1):
                     total -= sizes[cache.is_sealed(index)] * ((group, prefix) in seen)
                     seen.add((group, prefix))
@@ -49,10 +49,12 @@ def out_of_room(
         f"{subject}'s {tokens} tokens need {format_size(own)} of KV cache",
         ["Raise cache_memory"],
     )
+    if state := cache.storage.state_bytes:
+        need += f", with {format_size(state)} of recurrent state for each row"
     if pinned := cache.pins.nbytes:
         need += f", beside {format_size(pinned)} that pins hold"
         remedies += ["unpin prompts"]
-    remedies += [] if cache.storage.is_quantised else ['pass kv="int8"']
+    remedies += [] if cache.storage.is_quantised or not cache.paged else ['pass kv="int8"']
     origin = "" if budget.fixed_limit else " (by default, half of the free memory)"
     limit = f"cache_memory is {format_size(budget.limit())}{origin}"
     if (most := bytes_needed(cache, requests, at_longest=True)) > own:

@@ -21,6 +21,9 @@ class EvictionOrder(Generic[Item]):
         self._ranks: dict[Item, int] = {}
         self._queues: dict[int, OrderedDict[Item, None]] = {}
 
+    def __len__(self) -> int:
+        return len(self._ranks)
+
     def add(self, item: Item, uses: int) -> None:
         rank = self._ranks[item] = self._clock + min(uses, MAX_USES) ** 2
         self._queues.setdefault(rank, OrderedDict())[item] = None

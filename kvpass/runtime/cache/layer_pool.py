@@ -3,22 +3,31 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from kvpass.kernels.backend import Backend
-from kvpass.kernels.plan import LayerKV, Var
+from kvpass.kernels.plan import BlockPart, Var
 from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.runtime.cache.arena import Arena
 from kvpass.system.forks import cached_property
 
 
+class Layer(Protocol):
+    @property
+    def exact_parts(self) -> Sequence[BlockPart]: ...
+
+    @property
+    def sealed_part(self) -> BlockPart | None: ...
+
+
 class LayerPool:
     """Pairs are of exact and of sealed blocks."""
 
-    def __init__(self, backend: Backend, group: int, layers: Sequence[LayerKV], max_bytes: int) -> None:
+    def __init__(self, backend: Backend, group: int, layers: Sequence[Layer], max_bytes: int) -> None:
         self.device, self.group = backend.device, group
         self.tensors: dict[Var, Tensor] = {}
         self._backend = backend

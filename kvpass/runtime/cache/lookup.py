@@ -5,13 +5,14 @@ addresses alone, so it does the same work however much of a block it has guessed
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice, takewhile
 from typing import NamedTuple
 
-from kvpass.kernels.step import BLOCK_SIZE
+from kvpass.kernels.step import BLOCK_SIZE, blocks_for
 from kvpass.runtime.cache.budget import Shortage
+from kvpass.runtime.cache.groups.group import StateGroup
 from kvpass.runtime.cache.index import BlockKey, Entry
 from kvpass.runtime.cache.prefix import TOKEN_BYTES, Prefix, Tokens, block_tokens, common_tokens, count_tokens
 from kvpass.runtime.cache.prefix_cache import PrefixCache, place_of
@@ -21,6 +22,8 @@ from kvpass.runtime.request import Request
 
 # Of the running requests, only so many of the latest are searched, which keeps a large batch's cost linear.
 MAX_NEIGHBOURS = 64
+# Waiting for another request's KV can add a step, which costs about as much as computing this many tokens.
+_WORTH_A_WAIT = 8
 
 
 class _Sibling(NamedTuple):
@@ -55,12 +58,22 @@ class Lookup:
         self.cache = cache
         self.totals: Counter[str] = Counter()  # as fields of CacheStats
         self.tiers = cache.tiers
+        self.state_tiers: Sequence[Tier] = ()
 
-    def tokens_in_memory(self, request: Request) -> int:
-        """How many tokens `attach` would find without the tiers. Changes nothing."""
+    def had_better_wait(self, request: Request, running: Collection[Request]) -> bool:
+        """Whether others are about to compute what it needs next."""
         parent, entries = self._served(request)
         start = len(entries) * BLOCK_SIZE
-        return start + self._nearest_exact(parent, request, start).common
+        cached = start + self._nearest_exact(parent, request, start).common
+        soon, block_end = cached + _WORTH_A_WAIT, blocks_for(cached + 1) * BLOCK_SIZE
+        return soon < len(request.tokens) and any(
+            other.salt == request.salt
+            and other.computed < (end := soon if other.client == request.client else block_end)
+            and end < min(len(request.tokens), other.shared_tokens)
+            and other.tokens[cached:end] == request.tokens[cached:end]
+            and other.tokens[:cached] == request.tokens[:cached]
+            for other in running
+        )
 
     def attach(self, request: Request) -> None:
         """Gives the request all that is cached of it, and room for the rest. After a Shortage, release it."""
@@ -79,9 +92,9 @@ class Lookup:
         """The cache has been emptied. A subclass drops what it has kept of the texts."""
 
     def _find(self, request: Request) -> Reuse:
-        cache, usable = self.cache, _usable(request)
+        cache, usable = self.cache, usable_tokens(request)
         cache.attach(request, self._served(request)[1])
-        from_disk = self._load_from_tiers(request) if self.tiers else 0
+        from_disk = self._load_from_tiers(request, usable) if self.tiers else 0
         start, state = request.computed, cache.sequences[request]
         if not request.shared_tokens or (parent := cache.parent_of(request, start // BLOCK_SIZE)) is None:
             return Reuse(start, from_disk, "off" if cache.fingerprint is None else "new", start)
@@ -119,15 +132,21 @@ class Lookup:
 
     def _served(self, request: Request) -> tuple[Prefix, list[Entry]]:
         """The longest run of full entries that all groups can serve, and the prefix that they make."""
-        root, entries = Prefix.empty(self.cache.fingerprint or b"", request.salt), list[Entry]()
-        for index in range(_usable(request) // BLOCK_SIZE):
-            parent = entries[-1].prefix if entries else root
+        entries = served_by(self.cache.groups, request, self._known(request))
+        return entries[-1].prefix if entries else self._root(request), entries
+
+    def _known(self, request: Request) -> list[Entry]:
+        """The full entries that it begins with, whatever has been evicted of them."""
+        parent, entries = self._root(request), list[Entry]()
+        for index in range(usable_tokens(request) // BLOCK_SIZE):
             if (entry := self.cache.index.find(parent, block_tokens(request.tokens, index))) is None:
                 break
             entries.append(entry)
-        while (served := min(group.serves(request, entries) for group in self.cache.groups)) < len(entries):
-            del entries[served:]
-        return entries[-1].prefix if entries else root, entries
+            parent = entry.prefix
+        return entries
+
+    def _root(self, request: Request) -> Prefix:
+        return Prefix.empty(self.cache.fingerprint or b"", request.salt)
 
     def _nearest_cached(self, parent: Prefix, tokens: Tokens, sealed: bool) -> _Sibling:
         entry = self.cache.index.nearest(parent, tokens, sealed)
@@ -179,18 +198,21 @@ class Lookup:
             request.computed = end
         return request.computed == end
 
-    def _load_from_tiers(self, request: Request) -> int:
-        """Full blocks, until no tier has the next. Returns how many tokens came from the disk."""
+    def _load_from_tiers(self, request: Request, limit: int) -> int:
+        """Full blocks within the limit, until no tier has the next. Returns how many tokens came from the disk."""
         tiers, from_disk = (_Memory(self.cache), *self.tiers), 0
         while True:
             before = request.computed
-            from_disk += sum(self._load_full_blocks(request, tier) for tier in tiers)
+            from_disk += sum(self._load_full_blocks(request, tier, limit) for tier in tiers)
             if request.computed == before:
                 return from_disk
 
-    def _load_full_blocks(self, request: Request, tier: Tier) -> int:
+    def _load_full_blocks(self, request: Request, tier: Tier, limit: int) -> int:
         cache, from_disk = self.cache, 0
-        for hit in tier.fetch_run(self._next_keys(request)):
+        parent = cache.parent_of(request, first := request.computed // BLOCK_SIZE)
+        for hit in tier.fetch_run(
+            self._keys(request, parent, range(first, limit // BLOCK_SIZE)) if parent else ()
+        ):
             index, end = request.computed // BLOCK_SIZE, request.computed + BLOCK_SIZE
             cache.allocate(request, end)
             sealed = cache.is_sealed(index)
@@ -200,10 +222,8 @@ class Lookup:
             from_disk += BLOCK_SIZE * hit.is_from_disk
         return from_disk
 
-    def _next_keys(self, request: Request) -> Iterator[BlockKey]:
-        parent = self.cache.parent_of(request, first := request.computed // BLOCK_SIZE)
-        for index in range(first, _usable(request) // BLOCK_SIZE) if parent else ():
-            assert parent is not None
+    def _keys(self, request: Request, parent: Prefix, indices: range) -> Iterator[BlockKey]:
+        for index in indices:
             tokens = block_tokens(request.tokens, index)
             yield BlockKey(parent, tokens, self.cache.is_sealed(index), place_of(request, index))
             parent = parent.then(tokens)
@@ -225,11 +245,17 @@ class Lookup:
         cache.storage.unpack(blocks, False, count_tokens(theirs), hit.payload)
         cache.sequences[request].is_restored |= hit.is_lossy
         # Never the whole block, which another process may just have written: only `advance` publishes one.
-        request.computed = min(request.computed + min(more_than, BLOCK_SIZE - 1), _usable(request))
+        request.computed = min(request.computed + min(more_than, BLOCK_SIZE - 1), usable_tokens(request))
         return _Sibling.of(theirs, key.tokens), hit
 
 
-def _usable(request: Request) -> int:
+def served_by(groups: Sequence[StateGroup], request: Request, entries: list[Entry]) -> list[Entry]:
+    while groups and (served := min(group.serves(request, entries) for group in groups)) < len(entries):
+        entries = entries[:served]
+    return entries
+
+
+def usable_tokens(request: Request) -> int:
     """The last token is always computed, for its logits."""
     return min(len(request.tokens) - 1, request.shared_tokens)
 

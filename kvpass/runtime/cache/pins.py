@@ -21,7 +21,8 @@ class Pins:
     @property
     def nbytes(self) -> int:
         held = {(n, e) for _, pin in self._pins.values() for n, entries in enumerate(pin) for e in entries}
-        return sum(self._storage.block_bytes[n][entry.sealed] for n, entry in held if entry.blocks[n])
+        blocks = ((n, *self._groups[n].kept_by(entry)) for n, entry in held)
+        return sum(self._storage.block_bytes[n][kind] for n, kind, number in blocks if number)
 
     def add(self, request: Request, entries: list[Entry]) -> None:
         last = len(request.tokens) - 1

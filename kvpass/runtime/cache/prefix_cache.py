@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.runtime.cache.budget import Budget, Shortage
+from kvpass.runtime.cache.groups.checkpoints import Checkpoints
 from kvpass.runtime.cache.groups.full_attention import FullAttention
 from kvpass.runtime.cache.groups.group import StateGroup
+from kvpass.runtime.cache.groups.recurrent import Recurrent
 from kvpass.runtime.cache.groups.sliding_window import SlidingWindow
 from kvpass.runtime.cache.index import BlockKey, Entry, Place, PrefixIndex
 from kvpass.runtime.cache.pins import Pins
@@ -54,15 +56,27 @@ class PrefixCache:
         fingerprint: bytes | None = None,
         tiers: Sequence[Tier] = (),
         slides: bool = True,  # whether layers with a window release what lies behind it
+        state_tiers: Sequence[Tier] = (),  # for recurrent layers' checkpoints
     ) -> None:
         self.storage, self.tiers, self.fingerprint = storage, tiers, fingerprint
         self.index, self.budget = PrefixIndex(), Budget(storage, limit, tiers)
-        self.groups: list[StateGroup] = [
+        self.paged = [
             SlidingWindow(n, self.budget, self.index, window)
             if window and slides
             else FullAttention(n, self.budget)
             for n, window in enumerate(storage.windows)
         ]
+        self.groups: list[StateGroup] = [*self.paged]
+        self.recurrent: Recurrent | None = None
+        if storage.states:
+            checkpoints = Checkpoints(n := len(self.paged), self.budget, self.index, state_tiers)
+            keeps_texts = fingerprint is not None
+            self.recurrent = Recurrent(
+                n, self.budget, storage.states, checkpoints, self._has_room, keeps_texts
+            )
+            self.groups.append(self.recurrent)
+        # A recurrent state is kept only at a block's end, and a part of a block is of no use without one.
+        self.keeps_parts = self.recurrent is None
         self.pins = Pins(self.index, self.groups, storage)
         self.sequences: dict[Request, SequenceState] = {}  # of the requests that are attached
         self.on_release: Callable[[Request, SequenceState], None] | None = None  # for texts that stay cached
@@ -73,7 +87,7 @@ class PrefixCache:
         return self.storage.is_quantised and index > 0
 
     def tables_of(self, request: Request) -> list[BlockTable]:
-        return [group.tables[request] for group in self.groups]
+        return [group.tables[request] for group in self.paged]
 
     def blocks_of(self, request: Request, index: int, sealed: bool = False) -> list[int]:
         return [table[sealed][index] for table in self.tables_of(request)]
@@ -121,12 +135,21 @@ class PrefixCache:
         if (verified := request.verified) is None:
             return
         # A copy, as the request's own thread may be following the draft further.
-        root, path, request.verified = verified.start % BLOCK_SIZE, verified.path.copy(), None
-        moves = {root + depth: root + node for depth, node in enumerate(path) if node != depth}
-        for group in self.groups if moves else ():
-            group.keep_draft(request, moves)
+        path, request.verified = verified.path.copy(), None
+        for group in self.groups:
+            group.keep_draft(request, verified.start, path)
         self.advance(request, verified.start + len(path))
         self.trim(request)
+
+    def rewind(self, request: Request, length: int) -> None:
+        """Afterwards its tokens from `length` on may be changed. It computes again what it loses."""
+        if request.computed > length:
+            for group in reversed(self.groups):
+                length = group.rewind(request, length)
+            # A published block is never written to.
+            if length < max(1, len(self.sequences[request].entries) * BLOCK_SIZE):
+                self.release(request)
+            request.computed = min(request.computed, length)
 
     def trim(self, request: Request) -> None:
         for group in self.groups:
@@ -158,9 +181,11 @@ class PrefixCache:
         if (state := self.sequences.get(request)) is None:
             return []
         self.keep_draft(request)
-        if keep and request.computed % BLOCK_SIZE and (is_whole or not request.client):
+        if keep and self.keeps_parts and request.computed % BLOCK_SIZE and (is_whole or not request.client):
             self._publish(request, request.computed // BLOCK_SIZE, sealed=False)
         if keep and state.entries:
+            for group in self.groups:
+                group.store(state.entries)
             for tier in self.tiers:
                 tier.store(state.entries[: state.approximate.first_block if state.approximate else None])
             if self.on_release:
@@ -192,7 +217,7 @@ class PrefixCache:
         if not keep:
             self.pins.clear()
         self.index.reset(self.index if keep else ())
-        self.budget.reset(self.index)
+        self.budget.reset([list(map(group.kept_by, self.index)) for group in self.groups])
         for group in self.groups:
             group.reset(self.index)
         self.pins.hold_again()
@@ -225,7 +250,7 @@ class PrefixCache:
         longer = None if is_clients else self.index.nearest(key.parent, key.tokens, key.sealed)
         if longer and longer.is_whole and longer.tokens.startswith(key.tokens):
             return longer
-        if (entry := self.index.add(key, [NULL_BLOCK] * len(self.groups))) is None:
+        if (entry := self.index.add(key, [NULL_BLOCK] * len(self.paged))) is None:
             return self.index.find(key.parent, key.tokens)
         entry.replaces_beginnings = not is_clients
         for beginning in () if is_clients else self.index.beginnings(key.parent, key.tokens):
@@ -244,8 +269,19 @@ class PrefixCache:
             if not any(tier.shrink(budget.limit_bytes, must=not budget.idle_bytes) for tier in self.tiers):
                 self._evict(*self.index.next_to_evict())
 
+    def _has_room(self, nbytes: int, evicts: bool) -> bool:
+        """In the recurrent group."""
+        try:
+            self._make_room([*[0] * len(self.paged), nbytes], evicts)
+        except Shortage:
+            # With no attention an entry takes none of the budget, so nothing else would evict these.
+            while not self.budget.idle_bytes and self.index.idle:
+                self._evict(*self.index.next_to_evict())
+            return False
+        return True
+
     def _evict(self, entry: Entry, group: int | None) -> None:
-        if entry.is_whole:
+        if entry.is_whole and (group is None or group < len(self.paged)):
             self.evicted_blocks += 1
             for tier in self.tiers:
                 tier.offer(entry)

@@ -5,6 +5,7 @@ _STOPS = {
     "new": "nothing was cached past token {}",
     "parted": "the prompt parted from what is cached at token {}",
     "evicted": "what followed token {} was evicted",
+    "state": "no recurrent state was kept past token {}",
     "off": "reuse is off",
 }
 

@@ -14,6 +14,7 @@ from kvpass.kernels.ops.attention import read_kv
 from kvpass.kernels.plan import LayerKV, Var
 from kvpass.kernels.step import BLOCK_SIZE, blocks_for
 from kvpass.runtime.cache.layer_pool import LayerPool
+from kvpass.runtime.cache.state_storage import StateStorage
 from kvpass.runtime.cache.stream_order import StreamOrder
 
 # A block of each group: as `pack` gives it, or as copies of its `rows`.
@@ -47,10 +48,17 @@ class KVStorage:
                 self._groups[group].append(pools[window])
             self._layers += [(layer, pools[layer.window]) for layer in layers]
         self._pools = [pool for pools in self._groups for pool in pools]
+        # Recurrent layers are one more group, the last.
+        states = StateStorage(backends, len(self.windows), max_bytes, self.order)
+        self.states = states if states.pools else None
+        self._groups += [[*states.pools]] if states.pools else []
+        self._all_pools = [*self._pools, *states.pools]
         # For each group, of an exact block and of a sealed one.
         self.block_bytes = [(_bytes_in(pools, False), _bytes_in(pools, True)) for pools in self._groups]
         self.is_quantised = _bytes_in(self._pools, True) > 0
-        self.gives_back = all(pool.device.type == "cpu" for pool in self._pools)  # the memory of freed blocks
+        self.gives_back = all(
+            pool.device.type == "cpu" for pool in self._all_pools
+        )  # the memory of freed blocks
 
     @property
     def bytes_per_token(self) -> int:
@@ -58,11 +66,16 @@ class KVStorage:
         return -(-_bytes_in(self._pools, self.is_quantised) // BLOCK_SIZE)
 
     @property
+    def state_bytes(self) -> int:
+        """Of one text's recurrent state."""
+        return self.block_bytes[-1][False] if self.states else 0
+
+    @property
     def shares(self) -> dict[torch.device, tuple[float, int]]:
         """Each device's share of a block, and for a GPU what the blocks take of it, free ones included."""
         shares: Counter[torch.device] = Counter()
         taken = shares.copy()
-        for pool in self._pools:
+        for pool in self._all_pools:
             shares[pool.device] += pool.block_bytes[False]
             taken[pool.device] += sum(arena.rows.nbytes for arena in pool.arenas if not arena.rows.is_cpu)
         return {device: (share / shares.total(), taken[device]) for device, share in shares.items()}
@@ -71,7 +84,7 @@ class KVStorage:
         """Makes room for so many blocks. None is made in advance past a pool's share of the limit."""
         for pool in self._groups[group]:
             pool.reserve(
-                sealed, count, limit_bytes * pool.block_bytes[False] // _bytes_in(self._pools, False)
+                sealed, count, limit_bytes * pool.block_bytes[False] // _bytes_in(self._all_pools, False)
             )
 
     def discard(self, group: int, sealed: bool, number: int, count: int = 1) -> None:

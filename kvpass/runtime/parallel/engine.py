@@ -23,6 +23,7 @@ class RankEngine(Engine):
         super().__init__(decoder, lookup)
         self._ranks = decoder.ranks
         lookup.tiers = [_AgreedTier(tier, decoder.ranks) for tier in lookup.tiers]
+        lookup.state_tiers = [_AgreedTier(tier, decoder.ranks) for tier in lookup.state_tiers]
 
     def add(self, requests: Sequence[Request]) -> None:
         for request in requests:
@@ -37,9 +38,8 @@ class RankEngine(Engine):
             with self.exclusive() as cache:
                 limit = self._ranks.least("setting its cache's limit", cache.budget.own_limit())
                 cache.budget.agreed_limit = max(1, limit)
-                contents = sum(
-                    xxhash.xxh3_64_intdigest(e.tokens + bytes(map(bool, e.blocks))) for e in cache.index
-                )
+                kept = ((e.tokens, [bool(g.kept_by(e)[1]) for g in cache.groups]) for e in cache.index)
+                contents = sum(xxhash.xxh3_64_intdigest(tokens + bytes(has)) for tokens, has in kept)
                 if not self._ranks.agree("comparing caches", (contents, cache.pins.nbytes)):
                     self.scheduler.reset(keep=False)
             yield

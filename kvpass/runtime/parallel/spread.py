@@ -51,6 +51,11 @@ class SpreadBackend(Backend):
             if var in variables:
                 part.bind(var, moved(tensor, part.device))
 
+    def bound(self, var: Var) -> Any:
+        return next(
+            part.bound(var) for part, own in zip(self.parts, self._variables, strict=True) if var in own
+        )
+
     def run(self, step: Step, times: OpTimes | None = None, bounds: Bounds = WHOLE) -> None:
         after, up_to = bounds
         first, last = self._stage_of.get(after, 0), self._stage_of.get(up_to, len(self.parts) - 1)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 import torch
 
 from kvpass.errors import KVPassError
-from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.longrope import request_for
 from kvpass.runtime.request import Request
@@ -63,23 +62,12 @@ class DraftModel(Drafter):
         rest = [token if 0 <= token < vocabulary else 0 for token in (*request.tokens[agreed:], *path)]
         common = len(os.path.commonprefix([twin.tokens[agreed:], rest]))
         # The last token is computed again, for its logits.
-        self._rewind(twin, min(agreed + common, agreed + len(rest) - 1))
+        if (length := min(agreed + common, agreed + len(rest) - 1)) < twin.computed:
+            with self._engine.exclusive() as cache:
+                cache.rewind(twin, length)
+        twin.rewinds_to = len(request.tokens) - 1
         twin.tokens[agreed:], self._agreed[request] = rest, len(request.tokens)
         return twin
-
-    def _rewind(self, twin: Request, length: int) -> None:
-        """Afterwards its tokens from `length` on may be changed."""
-        if length >= twin.computed:
-            return
-        with self._engine.exclusive() as cache:
-            # A published block is never written to, and a window does not slide back.
-            has_slid = any(
-                g.first_block(twin, length) < g.first_block(twin, twin.computed) for g in cache.groups
-            )
-            state = cache.sequences.get(twin)  # none, if the cache has just been rebuilt
-            if has_slid or (state and length < len(state.entries) * BLOCK_SIZE):
-                cache.release(twin)
-            twin.computed = min(twin.computed, length)
 
 
 def _as_candidates(expected: TopTokens) -> list[Candidate]:

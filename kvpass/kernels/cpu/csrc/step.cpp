@@ -38,8 +38,7 @@ Step::Step(std::vector<Index> token_ids_, std::vector<Index> positions_, const s
   require(Index(parents.size()) == tokens, "each token needs one parent");
   require(tokens <= kMaxSize && positions.size() == token_ids.size(), "each token needs one position");
   groups.resize(sequences ? blocks.size() / sequences : 0);
-  require(groups.size() * sequences == blocks.size(),
-          "each sequence needs one block table in each group");
+  require(groups.size() * sequences == blocks.size(), "each sequence needs one block table in each group");
   for (Index table = 0; table < Index(blocks.size()); ++table) {
     GroupExtent& group = groups[table / sequences];
     group.last_block = std::max(group.last_block, largest_index(blocks[table], "a block is out of range"));

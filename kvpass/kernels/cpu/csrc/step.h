@@ -39,8 +39,8 @@ struct Step {
   std::vector<std::vector<Index>> sealed_blocks;  // as `blocks`, or empty
   std::vector<Index> parents;                     // [tokens]: a draft token's parent row, else -1
   std::vector<Index> table_rows;                  // [tokens]: rows of the position table
-  std::vector<std::vector<Visit>> visits;  // for each sequence, or empty
-  std::vector<Index> logs;  // [tokens], or empty: where a row's inputs are kept
+  std::vector<std::vector<Visit>> visits;         // for each sequence, or empty
+  std::vector<Index> logs;                        // [tokens], or empty: where a row's inputs are kept
 
   // [tokens]: where each row's KV goes, counted as positions are. A row that is displaced, with its slot
   // after its position, has both in one block, and so have its descendants.
@@ -48,7 +48,8 @@ struct Step {
   std::vector<QueryTile> tiles;
   std::vector<QueryTile> filling_tiles;  // those that end a block other than a sequence's first
   std::vector<GroupExtent> groups;
-  Index sequences, last_token_id = -1, last_position = -1, last_table_row = -1, last_state = -1, last_log = -1;
+  Index sequences, last_token_id = -1, last_position = -1, last_table_row = -1, last_state = -1,
+                   last_log = -1;
   bool visits_every_row = false;
 
   template <class Layer>

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from kvpass.kernels.step import BLOCK_SIZE, blocks_for
+from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
 from kvpass.runtime.cache.budget import Budget
 from kvpass.runtime.cache.groups.group import StateGroup
 from kvpass.runtime.cache.index import Entry
@@ -19,7 +19,7 @@ class FullAttention(StateGroup):
         self.reset(())
 
     def reset(self, entries: Iterable[Entry]) -> None:
-        self.tables = {}
+        self.tables: dict[Request, BlockTable] = {}
         self._shared: dict[Request, dict[int, Entry]] = {}  # which of its blocks are an entry's
         self._holders: Counter[Entry] = Counter()
         for entry in entries:
@@ -63,9 +63,19 @@ class FullAttention(StateGroup):
         wanted += [(True, index) for index in range(max(1, first), is_quantised * kept // BLOCK_SIZE)]
         return [(sealed, i) for sealed, i in wanted if i >= len(table.exact) or not table[sealed][i]]
 
-    def keep_draft(self, request: Request, moves: dict[int, int]) -> None:
-        block = self.tables[request].exact[request.computed // BLOCK_SIZE]
-        self._storage.move_slots(self._number, block, moves)
+    def add_to(self, step: Step, request: Request, rows: range) -> None:
+        exact, sealed = self.tables[request]
+        step.blocks.append(exact)
+        step.sealed_blocks.append(sealed)
+
+    def keep_draft(self, request: Request, root: int, path: list[int]) -> None:
+        index, slot = divmod(root, BLOCK_SIZE)
+        if moves := {slot + depth: slot + node for depth, node in enumerate(path) if node != depth}:
+            self._storage.move_slots(self._number, self.tables[request].exact[index], moves)
+
+    def rewind(self, request: Request, length: int) -> int:
+        # A window does not slide back.
+        return length * (self.first_block(request, length) == self.first_block(request, request.computed))
 
     def publish(self, request: Request, index: int, entry: Entry) -> None:
         numbers = self.tables[request][entry.sealed]
@@ -147,6 +157,9 @@ class FullAttention(StateGroup):
     def _set_idle(self, entry: Entry, is_idle: bool) -> None:
         if entry.blocks[self._number]:
             self._budget.idle_bytes += self._block_bytes[entry.sealed] * (1 if is_idle else -1)
+
+    def kept_by(self, entry: Entry) -> tuple[bool, int]:
+        return entry.sealed, entry.blocks[self._number]
 
     def footprint(self, request: Request, length: int) -> int:
         exact, sealed = self._block_bytes

@@ -1,15 +1,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 
+from kvpass.kernels.step import Step
 from kvpass.runtime.cache.index import Entry
-from kvpass.runtime.cache.storage import BlockTable
 from kvpass.runtime.request import Request
 
 
 class StateGroup(ABC):
     """The state of some layers: for each running request, and for the entries of the index."""
-
-    tables: dict[Request, BlockTable]
 
     @abstractmethod
     def first_block(self, request: Request, position: int) -> int:
@@ -31,9 +29,21 @@ class StateGroup(ABC):
     def allocate(self, request: Request, end: int, reserved: int) -> None:
         """Room for a step up to `end`, and for what it will keep of the first `reserved` tokens."""
 
+    def fit_draft(self, request: Request, nodes: int) -> int:
+        """For how many of a draft's nodes it has room, once their positions are allocated."""
+        return nodes
+
     @abstractmethod
-    def keep_draft(self, request: Request, moves: dict[int, int]) -> None:
-        """Gives each of these slots of the request's open block the state of the slot that it maps to."""
+    def add_to(self, step: Step, request: Request, rows: range) -> None:
+        """Tells the step where the state of these rows, which are the request's, comes from and goes."""
+
+    @abstractmethod
+    def keep_draft(self, request: Request, root: int, path: list[int]) -> None:
+        """The text has taken these nodes of the draft whose root has this position."""
+
+    @abstractmethod
+    def rewind(self, request: Request, length: int) -> int:
+        """Takes the request back to at most so many tokens, and returns to how many."""
 
     @abstractmethod
     def publish(self, request: Request, index: int, entry: Entry) -> None:
@@ -43,9 +53,14 @@ class StateGroup(ABC):
     def advance(self, request: Request, filled: range) -> None:
         """These blocks have just filled. Releases what the request will not read again."""
 
-    @abstractmethod
-    def trim(self, request: Request) -> None:
+    def trim(self, request: Request) -> None:  # noqa: B027
         """Frees what lies beyond the request's computed tokens."""
+
+    def shrink(self, request: Request) -> None:  # noqa: B027
+        """Frees what the request, which has no draft, keeps only to go faster."""
+
+    def store(self, entries: Sequence[Entry]) -> None:  # noqa: B027
+        """A request has left this text. Tiers of the group's own may keep it."""
 
     @abstractmethod
     def fork(self, parent: Request, child: Request) -> None:
@@ -67,6 +82,10 @@ class StateGroup(ABC):
     @abstractmethod
     def evict(self, entry: Entry) -> None:
         """Frees its state for an entry that no one holds."""
+
+    @abstractmethod
+    def kept_by(self, entry: Entry) -> tuple[bool, int]:
+        """The kind and the number of the entry's block, which may be the null block."""
 
     @abstractmethod
     def footprint(self, request: Request, length: int) -> int:

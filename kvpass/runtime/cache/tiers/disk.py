@@ -14,11 +14,10 @@ import numpy as np
 from kvpass.runtime.cache.compact.codec import Codec
 from kvpass.runtime.cache.index import BlockKey, Entry
 from kvpass.runtime.cache.prefix import TOKEN_BYTES, Prefix, Tokens, common_tokens, count_tokens
-from kvpass.runtime.cache.storage import KVStorage
 from kvpass.runtime.cache.tiers import block_file
 from kvpass.runtime.cache.tiers.fingerprint import Fingerprint
 from kvpass.runtime.cache.tiers.folder import Folder
-from kvpass.runtime.cache.tiers.tier import Hit, Tier
+from kvpass.runtime.cache.tiers.tier import Blocks, Hit, Tier
 from kvpass.system import forks
 from kvpass.system.sizes import format_size
 
@@ -53,7 +52,7 @@ class DiskTier(Tier):
     """With a codec it keeps full blocks only, compact."""
 
     def __init__(
-        self, folder: Folder, fingerprint: Fingerprint, storage: KVStorage, codec: Codec | None = None
+        self, folder: Folder, fingerprint: Fingerprint, storage: Blocks, codec: Codec | None = None
     ) -> None:
         self.folder = folder
         self.fingerprint = fingerprint

@@ -5,14 +5,13 @@ from torch import Tensor
 
 from kvpass.runtime.cache.index import BlockKey, Entry, PrefixIndex
 from kvpass.runtime.cache.prefix import Tokens, common_tokens
-from kvpass.runtime.cache.storage import KVStorage
-from kvpass.runtime.cache.tiers.tier import Hit, Tier
+from kvpass.runtime.cache.tiers.tier import Blocks, Hit, Tier
 
 
 class HostTier(Tier):
     """The block that came, or came again, longest ago leaves first. A text arrives from its end."""
 
-    def __init__(self, storage: KVStorage, limit_bytes: int) -> None:
+    def __init__(self, storage: Blocks, limit_bytes: int) -> None:
         self._storage = storage
         self._limit_bytes = limit_bytes
         self.reset()

@@ -1,11 +1,24 @@
 """A tier is offered blocks, and is asked for them. Its caller holds the engine's lock."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from torch import Tensor
 
 from kvpass.runtime.cache.index import BlockKey, Entry
 from kvpass.runtime.cache.prefix import Tokens
 from kvpass.runtime.cache.storage import Payload
+
+
+class Blocks(Protocol):
+    """What a tier reads of a `KVStorage`, or of a `StateStorage`."""
+
+    def rows(self, blocks: Sequence[int], sealed: bool) -> list[Tensor]: ...
+
+    def pack(self, blocks: Sequence[int], sealed: bool, tokens: int) -> np.ndarray: ...
+
+    def packed_bytes(self, sealed: bool, tokens: int) -> int: ...
 
 
 class Hit(NamedTuple):

@@ -12,8 +12,8 @@ KVPASS_INLINE const float* of_head(const Operand& operand, Index token, const La
 
 // S = decay(i, v) S + k u, and then y = q S.
 template <class S, class Decay>
-KVPASS_INLINE void update(const S strip, Index rows, Decay decay, const float* k, const Vec* u, const float* q,
-                          Vec* y) {
+KVPASS_INLINE void update(const S strip, Index rows, Decay decay, const float* k, const Vec* u,
+                          const float* q, Vec* y) {
   KVPASS_UNROLL for (int v = 0; v < S::kVectors; ++v) y[v] = Vec{};
   for (Index i = 0; i < rows; ++i) {
     const Vec key = splat(k[i]), query = splat(q[i]);

@@ -1,5 +1,5 @@
-// Takes a strip of a state's columns through a sequence's visits. No column affects another and no sum crosses
-// lanes, so the bits depend neither on the strips nor on where a step begins.
+// Takes a strip of a state's columns through a sequence's visits. No column affects another and no sum
+// crosses lanes, so the bits depend neither on the strips nor on where a step begins.
 #pragma once
 
 #include "../ops/recurrent.h"
@@ -24,11 +24,15 @@ struct Strip {
   float* to;  // it may be `from`
   Index to_stride;
 
-  KVPASS_INLINE Vec get(const float* p, int v) const { return Vectors ? load(p + v * kLanes) : load(p, left); }
+  KVPASS_INLINE Vec get(const float* p, int v) const {
+    return Vectors ? load(p + v * kLanes) : load(p, left);
+  }
   KVPASS_INLINE void put(float* p, int v, Vec x) const {
     Vectors ? store(p + v * kLanes, x) : store(p, x, left);
   }
-  KVPASS_INLINE Vec of(const Operand& operand, Index i, int v) const { return get(row(operand, i) + column, v); }
+  KVPASS_INLINE Vec of(const Operand& operand, Index i, int v) const {
+    return get(row(operand, i) + column, v);
+  }
   KVPASS_INLINE Vec before(Index i, int v) const { return get(from + i * from_stride, v); }
   KVPASS_INLINE void after(Index i, int v, Vec x) const { put(to + i * to_stride, v, x); }
 };
@@ -55,7 +59,8 @@ void walk_strip(const LayerState& state, const std::vector<Visit>& visits, Index
   const auto in_pool = [&](Index block) {
     return row(state.blocks, block) + head * state.rows * state.columns + first;
   };
-  Strip<Vectors> strip{head, head * state.columns + first, state.columns - first, scratch.zeros, 0, nullptr, 0};
+  Strip<Vectors> strip{head, head * state.columns + first, state.columns - first, scratch.zeros, 0, nullptr,
+                       0};
   for (const auto [token, loaded, stored] : visits) {
     if (loaded == kZeros) strip.from = scratch.zeros, strip.from_stride = 0;
     if (loaded >= 0) strip.from = in_pool(loaded), strip.from_stride = state.columns;
@@ -78,7 +83,8 @@ void walk(const LayerState& state, const Step& step, Worker& worker, Advance adv
     const Index head = task % tasks / parts, start = task % parts * kTaskColumns;
     const Index end = lesser(state.columns, start + kTaskColumns);
     Index at = start;
-    for (; at + kStrip <= end; at += kStrip) walk_strip<kStripVectors>(state, visits, head, at, scratch, advance);
+    for (; at + kStrip <= end; at += kStrip)
+      walk_strip<kStripVectors>(state, visits, head, at, scratch, advance);
     for (; at + kLanes <= end; at += kLanes) walk_strip<1>(state, visits, head, at, scratch, advance);
     if (at < end) walk_strip<0>(state, visits, head, at, scratch, advance);
   });

@@ -1,4 +1,5 @@
-// The instructions through which tokens meet in a state. Each takes the rows in the order of the step's visits.
+// The instructions through which tokens meet in a state. Each takes the rows in the order of the step's
+// visits.
 #pragma once
 
 #include "../operand.h"
@@ -26,7 +27,8 @@ struct DeltaRule {
 };
 
 // S = exp(dt a) S + b (dt x);  out = c S + skip x
-// A head has one dt and one a, or a dt for each column and an a for each element. Neighbours may share b and c.
+// A head has one dt and one a, or a dt for each column and an a for each element. Neighbours may share b and
+// c.
 struct SelectiveScan {
   Operand out, x, dt, a, b, c, skip;
   LayerState state;
