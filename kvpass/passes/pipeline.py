@@ -25,6 +25,7 @@ from kvpass.passes.share_duplicates import ShareDuplicates
 from kvpass.passes.split_linears import SplitLinears
 from kvpass.passes.spread_constants import SpreadConstants
 from kvpass.passes.swap_attention import SwapAttention
+from kvpass.passes.unfold_heads import UnfoldHeads
 from kvpass.passes.widen_activations import WidenActivations
 from kvpass.passes.write_in_place import WriteInPlace
 from kvpass.system import debug
@@ -45,6 +46,7 @@ DECODER_PASSES: list[type[Pass]] = [
     FuseExpertGates,
     *row_ops.AFTER_FUSIONS,
     SpreadConstants,
+    UnfoldHeads,
     FlattenTokens,
     *attention.FLAT,
     InjectStates,

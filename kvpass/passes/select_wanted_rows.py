@@ -8,7 +8,7 @@ from kvpass.passes.graph import Pass, calls, find_input, insert, is_constant, va
 class SelectWantedRows(Pass):
     """head(mlp(last attention))  ->  head(mlp(select_rows(last attention, step)))
 
-    After the last attention or recurrence no token affects another, so a prompt needs only its last token from there on.
+    After the last attention or recurrence no token affects another, so a prompt needs only its last one.
     """
 
     preserves_computation = False

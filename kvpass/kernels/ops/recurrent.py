@@ -88,7 +88,7 @@ class DeltaRule(Mixer):
 class SelectiveScan(Mixer):
     """S = exp(dt a) S + b (dt x);  y = c S + skip x, with a state of [heads, state_size, head_size].
 
-    Mamba-2 has a `dt` and an `a` for each head. Mamba has a `dt` for each channel, and an `a` for each element.
+    Mamba-2 has a `dt` and an `a` for each head. Mamba has a `dt` a channel, and an `a` an element.
     """
 
     inputs = ("x", "dt", "b")

@@ -199,7 +199,7 @@ class Lookup:
         return request.computed == end
 
     def _load_from_tiers(self, request: Request, limit: int) -> int:
-        """Full blocks within the limit, until no tier has the next. Returns how many tokens came from the disk."""
+        """Full blocks within the limit, until no tier has the next. Returns the tokens from the disk."""
         tiers, from_disk = (_Memory(self.cache), *self.tiers), 0
         while True:
             before = request.computed
@@ -210,9 +210,8 @@ class Lookup:
     def _load_full_blocks(self, request: Request, tier: Tier, limit: int) -> int:
         cache, from_disk = self.cache, 0
         parent = cache.parent_of(request, first := request.computed // BLOCK_SIZE)
-        for hit in tier.fetch_run(
-            self._keys(request, parent, range(first, limit // BLOCK_SIZE)) if parent else ()
-        ):
+        keys = self._keys(request, parent, range(first, limit // BLOCK_SIZE)) if parent else ()
+        for hit in tier.fetch_run(keys):
             index, end = request.computed // BLOCK_SIZE, request.computed + BLOCK_SIZE
             cache.allocate(request, end)
             sealed = cache.is_sealed(index)
