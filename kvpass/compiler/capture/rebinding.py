@@ -39,4 +39,5 @@ def _rebound(function: Any, namespace: dict[str, Any], copy: dict[str, Any]) -> 
     own = copy if function.__globals__ is namespace else function.__globals__
     rebound = FunctionType(function.__code__, own, function.__name__, function.__defaults__, cells)
     rebound.__kwdefaults__ = function.__kwdefaults__
+    vars(rebound).update(vars(function))  # for its signature
     return rebound

@@ -9,6 +9,7 @@ import xxhash
 from torch import Tensor
 from torch.fx.node import map_aggregate
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.cache_utils import LinearAttentionLayer
 
 from kvpass.compiler.capture.call_trace import traced
 from kvpass.compiler.capture.fake_matmuls import MATMULS, fake_result
@@ -66,7 +67,9 @@ class Original:
         takes_rows = "logits_to_keep" in inspect.signature(self._model.forward).parameters
         settings: dict[str, Any] = {"logits_to_keep": rows} if takes_rows else {}
         if cache is not None:
-            settings |= {"attention_mask": torch.ones_like(ids), CACHE_ARGUMENT: cache}
+            # A model with no attention may multiply its one token by the whole mask, so `generate` drops that.
+            mask = torch.ones_like(ids) if _attends(cache) else None
+            settings |= {"attention_mask": mask, CACHE_ARGUMENT: cache}
             ids, positions = ids[:, -1:], positions[:, -1:]
         output = plain_forward(self._model, ids, positions, use_cache=True, **settings)
         return output.logits[0, -rows:], output.get(CACHE_ARGUMENT)
@@ -106,6 +109,10 @@ class Original:
 def _of_fused_attention(model: PreTrainedModel) -> list[PreTrainedConfig]:
     """Those kernels are compiled for 16 bits."""
     return [c for c in configs_of(model) if attention_implementation(c) not in (None, "sdpa", "eager")]
+
+
+def _attends(cache: Any) -> bool:
+    return not all(type(layer) is LinearAttentionLayer for layer in getattr(cache, "layers", [None]))
 
 
 def _first_row(batch: Any) -> Any:
