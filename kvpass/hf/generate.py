@@ -52,7 +52,7 @@ class EngineLoop(DecodingLoop):
         requests = requests[:: config.num_beams if has_beams else 1]
         self.progress = progress = Progress(requests.copy(), sum(len(request.tokens) for request in requests))
         cache = call.get(CACHE_ARGUMENT) if self._passed or config.return_dict_in_generate else None
-        keeps_all_kv = cache is not None and keeps_whole_text(cache, engine.decoder.plan)
+        keeps_all_kv = cache is not None and keeps_whole_text(cache, engine.decoder)
         for request in requests:
             request.proposer, request.keeps_all_kv = None if has_beams else self._proposer, keeps_all_kv
         with engine.serving(requests):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, GenerationConfig, GenerationMixin, PreTrainedModel
 
+from kvpass.compiler.self_check.padding import check_ignores_pads
 from kvpass.errors import KVPassError, Unsupported
 from kvpass.hf.padding import ShiftedRequest, shifts_for
 from kvpass.kernels.ops import Attend
@@ -34,6 +35,8 @@ def requests_for(
     config, plan, mask = call["generation_config"], decoder.plan, call.get("attention_mask")
     rows = _unpadded(columns, mask, plan)
     shifts = [0] * len(rows) if mask is None else shifts_for(decoder, mask.bool(), growth)
+    if decoder.kv.states and any(len(row) < columns.shape[1] for row in rows):
+        check_ignores_pads(model, decoder)
     if config.return_dict_in_generate and config.use_cache and not decoder.matches_own_cache:
         raise Unsupported("return_dict_in_generate returns a cache, and this model's has a layout of its own")
 

@@ -70,7 +70,7 @@ def _scored(model: PreTrainedModel, given: dict[str, Any]) -> Any:
 
     scored = AllLogits(ids.tolist(), min(length, given.get("logits_to_keep") or length), output.dtype)
     cache = DynamicCache(config=model.config.get_text_config(decoder=True)) if use_cache else None
-    keeps_all_kv = cache is not None and keeps_whole_text(cache, engine.decoder.plan)
+    keeps_all_kv = cache is not None and keeps_whole_text(cache, engine.decoder)
     for request in (requests := scored.requests(engine.decoder.plan)):
         request.keeps_all_kv = keeps_all_kv
     with engine.serving(requests):

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,7 +23,15 @@ from kvpass.runtime.queries import Queries
 from kvpass.runtime.streaming.rewrite import stream
 from kvpass.system.debug import OpTimes
 from kvpass.system.forks import cached_property
+from kvpass.upstream.cache_states import StatePlace
 from kvpass.weights.binding import bind_weights, constants_of
+
+
+class CacheLayout(NamedTuple):
+    """Where the model's own transformers cache keeps what each of the plan's layers does."""
+
+    kv: list[int]  # for attention, the cache's layer
+    states: list[StatePlace]
 
 
 class Decoder:
@@ -64,6 +72,7 @@ class Decoder:
         self.weight_bytes = weights.nbytes
         # Whether the pool holds what the model's own transformers cache would. The self-check finds out.
         self.matches_own_cache = False
+        self.own_cache = CacheLayout([], [])
         self.recorded: tuple[str, ...] = ()  # digests of the ops that the model called when it was compiled
         self.probes: dict[object, Any] = {}  # what has since been found out by running its original code
         self.positions = PositionRows(self.backend, weights.for_position_table, bound.constants)

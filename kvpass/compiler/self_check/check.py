@@ -51,6 +51,7 @@ class SelfCheck:
         # Capture never runs the model's own attention, cache or `generate`, which may have been patched too.
         with collecting_calls() as calls:
             self.original_ops = self._original.hash_ops(decoder.plan, self._texts[0], self._short)
+        self._cache_layout = self._original.cache_layout
         check_patches(model, decoder, calls, self._short, ends[0])
 
     def run(self, plan: Plan, tape: Tape, signature: str, ranks: Ranks) -> None:
@@ -61,6 +62,7 @@ class SelfCheck:
         blank = bytes(_is_constant(decoder.tensors[name]) for name in plan.weights)
         check_plan = functools.partial(self._check_plan, plan)
         decoder.matches_own_cache = cached_check(check_plan, [*subject, blank], ranks)
+        decoder.own_cache = self._cache_layout
         # The kernels always run. Only the original's answer to the very same logits is spared.
         logits = self._kernel_logits(self._short)
         check_kernels = functools.partial(self._check_kernels, logits)
@@ -88,7 +90,7 @@ class SelfCheck:
         at = rows.index(short - 2)
         if generated is not None and not _logits_agree(ours.logits[at : at + 2], generated, _PLAN_TOLERANCE):
             raise Unsupported("its generate gives forward other inputs than the tokens and their positions")
-        return _kv_agrees(ours.kv, theirs.kv)
+        return _kv_agrees(ours.kv, theirs.kv) and _states_agree(ours.states, theirs.states)
 
     def _check_kernels(self, logits: Tensor) -> bool:
         parameters = list(self._model.parameters())
@@ -161,6 +163,13 @@ def _kv_agrees(ours: list[tuple[Any, Any]], theirs: list[tuple[Any, Any]]) -> bo
         cached is not None and _is_close(own[:, -1:], cached[:, -1:], _KERNEL_TOLERANCE[torch.float32])
         for pairs in zip(ours, theirs, strict=True)
         for own, cached in zip(*pairs, strict=True)
+    )
+
+
+def _states_agree(ours: list[Tensor], theirs: list[Tensor]) -> bool:
+    pairs = zip(ours, theirs, strict=False)
+    return len(ours) == len(theirs) and all(
+        _is_close(*pair, _KERNEL_TOLERANCE[torch.float32]) for pair in pairs
     )
 
 

@@ -17,6 +17,8 @@ from kvpass.compiler.capture.mixers import run_mixers_on_torch
 from kvpass.compiler.capture.recording import plain_forward
 from kvpass.compiler.capture.tape import ByTensor
 from kvpass.kernels.plan import Plan
+from kvpass.runtime.decoder import CacheLayout
+from kvpass.upstream.cache_states import states_in
 from kvpass.upstream.torch_private import OpOverload, TorchDispatchMode
 from kvpass.upstream.transformers_private import (
     CACHE_ARGUMENT,
@@ -39,6 +41,7 @@ class Text(NamedTuple):
 class Outputs(NamedTuple):
     logits: Tensor  # [rows, vocabulary]
     kv: list[tuple[Any, Any]]  # each layer's keys and values, [kv_heads, tokens, size]
+    states: list[Tensor]  # each recurrent layer's, flat
 
 
 class Original:
@@ -46,6 +49,7 @@ class Original:
 
     def __init__(self, model: PreTrainedModel, copies: bool = True) -> None:
         self._model = replicate(model) if copies else model
+        self.cache_layout = CacheLayout([], [])  # as its latest run left that
         if copies:
             run_mixers_on_torch(self._model)
         self.prepares_own_inputs = prepares_own_inputs(self._model)
@@ -79,8 +83,17 @@ class Original:
         earlier, cache = self.forward(text.first(-1), max(1, rows - 1), batch=2)
         last, cache = self.forward(text, 1, cache, batch=2)
         layers = getattr(cache, "layers", [])
-        kv = [(getattr(layer, "keys", None), getattr(layer, "values", None)) for layer in layers]
-        return Outputs(torch.cat([earlier, last])[-rows:], map_aggregate(kv, _first_row))
+        held = {
+            i: (own.keys, own.values)
+            for i, own in enumerate(layers)
+            if getattr(own, "keys", None) is not None
+        }
+        self.cache_layout = CacheLayout(list(held), list(states := states_in(cache)))
+        kv, flat = (
+            map_aggregate(list(held.values()), _first_row),
+            [state[0].flatten() for state in states.values()],
+        )
+        return Outputs(torch.cat([earlier, last])[-rows:], kv, flat)
 
     def generated_logits(self, text: Text) -> Tensor:
         """After the last two tokens, as `generate` computes them."""

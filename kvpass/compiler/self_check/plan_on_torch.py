@@ -47,4 +47,5 @@ def run_plan(
             if last_reader[var] is instruction:
                 del values[var]
     kv = [read_kv(values[layer.keys], values[layer.values], blocks, count) for layer in plan.layers]
-    return Outputs(values[plan.logits], kv)
+    states = [mixer.in_cache_order(values[mixer.state][0]).flatten() for mixer in plan.ops(Mixer)]
+    return Outputs(values[plan.logits], kv, states)

@@ -24,6 +24,10 @@ class Mixer(Op):
     def out_width(self) -> int:
         return self.shape[0] * self.shape[2]
 
+    def in_cache_order(self, state: Tensor) -> Tensor:
+        """With its elements in the order that transformers keeps them in."""
+        return state.mT
+
     def advance(self, state: Tensor, row: int) -> tuple[Tensor, Tensor]:
         """The state after this row, and the row's result."""
         raise NotImplementedError
@@ -73,6 +77,9 @@ class DeltaRule(Mixer):
     v: Operand
     gate: Operand  # one for each head, or for each head and key channel
     beta: Operand  # one for each head
+
+    def in_cache_order(self, state: Tensor) -> Tensor:
+        return state
 
     def advance(self, state: Tensor, row: int) -> tuple[Tensor, Tensor]:
         heads, key_size, value_size = self.shape

@@ -4,7 +4,8 @@ import sys
 from collections.abc import Iterable
 
 from kvpass.kernels import ops
-from kvpass.kernels.step import BLOCK_SIZE, Step
+from kvpass.kernels.ops.recurrent import Mixer, StoreRows
+from kvpass.kernels.step import BLOCK_SIZE, CARRIED, NOWHERE, ZEROS, Step
 
 
 class Limits:
@@ -16,7 +17,13 @@ class Limits:
         self.position = self.table_row = 1 << 30
         self.blocks: dict[int, int] = {}  # for each group whose pools are touched
         self.sealed_blocks: dict[int, int] = {}
+        self.states: int | None = None  # if any are touched
+        self.log = 1 << 31
         for op in program:
+            if isinstance(op, Mixer):
+                self.states = min(self.states or 1 << 31, len(op.state))
+            if isinstance(op, StoreRows):
+                self.states, self.log = self.states or 1 << 31, min(self.log, len(op.log))
             if isinstance(op, ops.Embedding) and op.indices == "table_rows":
                 self.table_row = min(self.table_row, len(op.table))
             elif isinstance(op, ops.Embedding):
@@ -42,6 +49,8 @@ class Limits:
         _check("position", step.positions, self.position)
         _check("row of the position table", step.table_rows or step.positions, self.table_row)
         _check("wanted row", step.wanted, count)
+        if self.states is not None:
+            self._check_visits(step, self.states)
         if not self.blocks:
             return
         _check("length", step.lengths, count + 1)
@@ -53,6 +62,14 @@ class Limits:
                 for index, (rows, _) in enumerate(step.sequences(), group * len(step.lengths)):
                     _check("block", tables[index], end)
                     _check("position", step.positions[rows], len(tables[index]) * BLOCK_SIZE)
+
+    def _check_visits(self, step: Step, states: int) -> None:
+        count, visits = len(step.token_ids), [visit for own in step.visits for visit in own]
+        if {visit.row for visit in visits} != set(range(count)) or len(step.logs) not in (0, count):
+            raise ValueError("the visits or the logs are not those of the step's rows")
+        _check("state", [visit.load for visit in visits if visit.load not in (CARRIED, ZEROS)], states)
+        _check("state", [visit.store for visit in visits if visit.store != NOWHERE], states)
+        _check("block of the log", [block for block in step.logs if block != NOWHERE], self.log)
 
 
 def _check(what: str, numbers: list[int], end: int) -> None:

@@ -27,7 +27,7 @@ from kvpass.kernels.triton.replay import Replay
 from kvpass.kernels.triton.step_layout import Sections, Shape, bucket, lay_out
 from kvpass.kernels.triton.target import Target, target_of
 
-_FILES = attention, expert_linear, linear, pointwise, pools, routing, rowwise, sealing
+_FILES = attention, expert_linear, linear, pointwise, pools, recurrent, routing, rowwise, sealing
 _KERNELS = {kind: launches for file in _FILES for kind, launches in file.KERNELS.items()}
 _MAX_SHAPES = 128  # of one range, whose graphs are kept
 _FIRST_NUMBERS = 1 << 14
@@ -86,7 +86,9 @@ class TritonProgram(Program):
         known = self._ranges.get((first, last)) or self._resolve(first, last)
         limits = known.limits
         limits.check(step)
-        shape, numbers = lay_out(step, self._repeats, limits.blocks.keys(), limits.sealed_blocks.keys())
+        shape, numbers = lay_out(
+            step, self._repeats, limits.blocks.keys(), limits.sealed_blocks.keys(), limits.states is not None
+        )
         if len(numbers) > len(self._numbers):
             self._finish()
             self._ranges.clear()

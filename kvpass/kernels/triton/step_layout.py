@@ -4,13 +4,13 @@ All steps of one `Shape` launch the same kernels with the same arguments, so one
 """
 
 from collections.abc import Collection, Iterator
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 from torch import Tensor
 
 from kvpass.kernels.packed import round_up
-from kvpass.kernels.step import BLOCK_SIZE, Step
+from kvpass.kernels.step import BLOCK_SIZE, NOWHERE, Step
 
 # Each run of this many blocks has a softmax of its own, whether one program computes a query or several.
 SPAN_BLOCKS = 4
@@ -27,12 +27,14 @@ class Shape(NamedTuple):
     spans: int = 1  # if more than 1, each has programs of its own
     seals: int = 0
     groups: int = 1  # of layers, each with slots, tiles and seals of its own
+    walks: int = 0  # sequences, if recurrent layers visit them
 
     @property
     def section_sizes(self) -> list[int]:
         """In multiples of 16 bytes, as Triton compiles a kernel again for another alignment."""
         of_a_group = self.tokens, TILE_FIELDS * self.tiles, 2 * self.seals
-        sizes = self.tokens, self.tokens, self.tokens, self.wanted, *of_a_group * self.groups
+        of_states = 2 * self.walks, self.tokens * bool(self.walks)
+        sizes = self.tokens, self.tokens, self.tokens, self.wanted, *of_states, *of_a_group * self.groups
         return [round_up(size, 4) for size in sizes]
 
 
@@ -41,16 +43,19 @@ class Sections(NamedTuple):
     positions: Tensor
     table_rows: Tensor
     wanted: Tensor
+    walks: Tensor  # where each sequence's visits begin and end in `tables`
+    logs: Tensor
     # These three have a section for each group.
     slots: list[Tensor]  # block * BLOCK_SIZE + slot, and -1 for padding
     tiles: list[Tensor]
     seals: list[Tensor]  # an exact block and the sealed one that it becomes, and -1 for padding
-    tables: Tensor  # the tiles' blocks and paths
+    tables: Tensor  # the tiles' blocks and paths, and the visits
 
     @staticmethod
     def of(numbers: Tensor, shape: Shape) -> "Sections":
-        ids, positions, rows, wanted, *rest, tables = numbers.tensor_split([*accumulate(shape.section_sizes)])
-        return Sections(ids, positions, rows, wanted, rest[::3], rest[1::3], rest[2::3], tables)
+        *parts, tables = numbers.tensor_split([*accumulate(shape.section_sizes)])
+        ids, positions, rows, wanted, walks, logs, *rest = parts
+        return Sections(ids, positions, rows, wanted, walks, logs, rest[::3], rest[1::3], rest[2::3], tables)
 
 
 class Tile(NamedTuple):
@@ -72,7 +77,7 @@ def bucket(count: int) -> int:
 
 
 def lay_out(
-    step: Step, padded: bool, groups: Collection[int], sealed_groups: Collection[int]
+    step: Step, padded: bool, groups: Collection[int], sealed_groups: Collection[int], has_states: bool
 ) -> tuple[Shape, list[int]]:
     """Only the sections of these `groups` are filled."""
     size = bucket if padded else int
@@ -80,6 +85,11 @@ def lay_out(
     rows = step.token_ids, step.positions, step.table_rows or step.positions, step.wanted
     sections = [(section, 0) for section in rows]
     tables: list[int] = []
+    walks: list[int] = []
+    for visits in step.visits if has_states else ():
+        walks += len(tables), len(tables) + 3 * len(visits)
+        tables += chain.from_iterable(visits)
+    sections += (walks, 0), (step.logs if walks else [], NOWHERE)
     if groups:
         spans = 1 << (max(step.positions) // (SPAN_BLOCKS * BLOCK_SIZE)).bit_length()
         if shape.tokens > _MAX_SPLIT_ROWS or shape.tokens * spans > _MAX_PARTIAL_SUMS:
@@ -96,6 +106,8 @@ def lay_out(
         # Every group has the same tiles, but for their tables.
         longest = max(tile.rows for tile in tiles)
         shape = Shape(*shape[:2], size(len(tiles)), size(longest), spans, size(max_seals), shape.groups)
+
+    shape = shape._replace(walks=size(len(walks) // 2))
 
     numbers: list[int] = []
     for (section, filler), length in zip(sections, shape.section_sizes, strict=True):

@@ -105,8 +105,9 @@ class StateStorage:
             pool.replay(step)
 
     def read(self, block: int) -> list[Tensor]:
-        """Each mixer's state, in place."""
-        return [pool.tensors[layer.mixer.state][block] for pool in self.pools for layer in pool.layers]
+        """Each mixer's state, in place, in transformers' order."""
+        mixers = ((pool, layer.mixer) for pool in self.pools for layer in pool.layers)
+        return [mixer.in_cache_order(pool.tensors[mixer.state][block]) for pool, mixer in mixers]
 
     def rows(self, blocks: Sequence[int], sealed: bool) -> list[Tensor]:
         return [pool.row(STATE, *blocks) for pool in self.pools]
