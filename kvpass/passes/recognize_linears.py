@@ -1,3 +1,5 @@
+import functools
+
 import torch
 from torch.fx import Node
 
@@ -13,6 +15,8 @@ class RecognizeLinears(Pass):
     """
 
     def rewrite(self, node: Node) -> None:
+        if calls(node, aten.bmm.default):
+            _rewrite_batch_of_one(node)
         if not calls(node, aten.mm.default, aten.addmm.default) or node.kwargs:
             return
         *biases, x, matrix = arguments(node)
@@ -20,10 +24,7 @@ class RecognizeLinears(Pass):
             return
         if not all(is_constant(bias) and same_sizes(val(bias).shape, val(node).shape[1:]) for bias in biases):
             return
-        if calls(matrix, aten.permute.default):
-            weight = matrix.args[0]
-        else:
-            weight = insert(node, val(matrix).T, aten.permute.default, matrix, [1, 0])
+        weight = _transposed(matrix, node)
 
         result = node
         if calls(x, aten.reshape.default) and len(node.users) == 1:
@@ -32,6 +33,39 @@ class RecognizeLinears(Pass):
                 x, result = unfolded, restored
         bias, is_narrow = biases[0] if biases else None, val(node).dtype != torch.float32
         replace(result, ops.Linear(x=x, weights=[weight], bias=bias, round_inputs=is_narrow))
+
+
+def _rewrite_batch_of_one(node: Node) -> None:
+    """bmm(x, weight.T[None]), bmm(weight[None], x.mT).mT  ->  linear(x, [weight])
+
+    torch multiplies so if a weight needs no gradient, and `x` is not contiguous.
+    """
+    is_left, (left, right) = is_constant(node.args[0]), arguments(node)
+    matrix, x = (left, right) if is_left else (right, left)
+    if is_constant(x) or not is_constant(matrix) or not same_sizes(val(node).shape[:1], [1]):
+        return
+    shape = val(matrix).shape[1:]
+    while val(matrix).dim() > 2 and calls(matrix, aten.reshape.default, aten.expand.default):
+        matrix = arguments(matrix)[0]
+    if not same_sizes(val(matrix).shape, shape) or val(node).dtype not in FLOAT_DTYPES:
+        return
+    linear = functools.partial(ops.Linear, bias=None, round_inputs=val(node).dtype != torch.float32)
+    if is_left:
+        rows = insert(node, val(x).mT, aten.permute.default, x, [0, 2, 1])
+        replace(
+            node,
+            aten.permute.default,
+            insert(node, val(node).mT, linear(x=rows, weights=[matrix])),
+            [0, 2, 1],
+        )
+    else:
+        replace(node, linear(x=x, weights=[_transposed(matrix, node)]))
+
+
+def _transposed(matrix: Node, before: Node) -> Node:
+    if calls(matrix, aten.permute.default):
+        return arguments(matrix)[0]
+    return insert(before, val(matrix).T, aten.permute.default, matrix, [1, 0])
 
 
 def _only_folds(unfolded: Node, folded: Node, restored: Node) -> bool:

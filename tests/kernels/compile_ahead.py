@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from kvpass.kernels.ops import Op
 from kvpass.kernels.packed import PackedMatrix
 from kvpass.kernels.program import Columns, Pool
-from kvpass.kernels.step import Step, blocks_for
+from kvpass.kernels.step import Step, Visit, blocks_for
 from kvpass.kernels.triton.digest import digest
 from kvpass.kernels.triton.program import TritonProgram
 from kvpass.kernels.triton.target import Target
@@ -43,6 +43,7 @@ def compiled_kernels(target, op, width, arguments, tokens):
     program.add(Op.by_name[op](**arguments).map(torch.Tensor | PackedMatrix, operand), out)
     blocks = [*range(blocks_for(1024))]
     step = Step([0] * tokens, [*range(1024 - tokens, 1024)], [tokens], [blocks], [0], [blocks])
+    step.visits = [[Visit(row, 0, 0) for row in range(tokens)]]
     return [launch.run(target, only_compile=True) for launch in program.prepare(0, 1, step).ops[0]]
 
 
@@ -79,4 +80,4 @@ def main(capability, shared_bytes, families):
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:3]), sys.argv[3:] or ["products", "rowwise", "attention"])
+    main(*map(int, sys.argv[1:3]), sys.argv[3:] or ["products", "rowwise", "attention", "recurrent"])

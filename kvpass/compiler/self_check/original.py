@@ -71,7 +71,7 @@ class Original:
         takes_rows = "logits_to_keep" in inspect.signature(self._model.forward).parameters
         settings: dict[str, Any] = {"logits_to_keep": rows} if takes_rows else {}
         if cache is not None:
-            # A model with no attention may multiply its one token by the whole mask, so `generate` drops that.
+            # A model with no attention may multiply one token by the whole mask, so `generate` drops that.
             mask = torch.ones_like(ids) if _attends(cache) else None
             settings |= {"attention_mask": mask, CACHE_ARGUMENT: cache}
             ids, positions = ids[:, -1:], positions[:, -1:]
@@ -83,11 +83,8 @@ class Original:
         earlier, cache = self.forward(text.first(-1), max(1, rows - 1), batch=2)
         last, cache = self.forward(text, 1, cache, batch=2)
         layers = getattr(cache, "layers", [])
-        held = {
-            i: (own.keys, own.values)
-            for i, own in enumerate(layers)
-            if getattr(own, "keys", None) is not None
-        }
+        pairs = ((getattr(layer, "keys", None), getattr(layer, "values", None)) for layer in layers)
+        held = {index: pair for index, pair in enumerate(pairs) if pair[0] is not None}
         self.cache_layout = CacheLayout(list(held), list(states := states_in(cache)))
         kv, flat = (
             map_aggregate(list(held.values()), _first_row),

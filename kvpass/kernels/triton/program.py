@@ -17,6 +17,7 @@ from kvpass.kernels.triton import (
     linear,
     pointwise,
     pools,
+    recurrent,
     routing,
     rowwise,
     sealing,
