@@ -4,23 +4,44 @@ from types import SimpleNamespace
 
 import torch
 
-from kvpass.kernels.step import BLOCK_SIZE
+from kvpass.kernels.step import BLOCK_SIZE, CARRIED, NOWHERE, ZEROS
 from kvpass.runtime.cache.lookup import Lookup
 from kvpass.runtime.cache.prefix_cache import PrefixCache
+from kvpass.runtime.cache.state_lookup import StateLookup
 from kvpass.runtime.cache.stream_order import StreamOrder
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.policy import STEP_TOKENS
 
-EXACT_BYTES = 4
+EXACT_BYTES, STATE_BYTES = 4, 6
 
 
 class Storage:
     order, gives_back = StreamOrder(torch.device("cpu")), True
 
-    def __init__(self, quantised, windows):
+    def __init__(self, quantised, windows, recurs=False):
         self.is_quantised, self.windows = quantised, windows
         self.block_bytes = [(EXACT_BYTES, int(quantised))] * len(windows)
         self.slots = {}  # by group, kind and number
+        self.block_bytes += [(STATE_BYTES, 1)] * recurs
+        self.states, self.state_bytes = (self, STATE_BYTES) if recurs else (None, 0)
+
+    def replay(self, step):
+        self.walk(step, [self.slots[len(self.windows), True, block]["token"] for block in step.token_ids])
+
+    def walk(self, step, tokens):
+        """A recurrent layer whose state is its text. Returns that after each row."""
+        group, texts = len(self.windows), {}
+        for row, load, store in (visit for visits in step.visits for visit in visits):
+            if load != CARRIED:
+                text = b"" if load == ZEROS else self.slots[group, False, load]["text"]
+            text += bytes([tokens[row]])
+            assert texts.setdefault(row, text) == text
+            if store != NOWHERE:
+                self.slots[group, False, store] = {"text": text}
+        self.slots |= {
+            (group, True, n): {"token": tokens[row]} for row, n in enumerate(step.logs) if n != NOWHERE
+        }
+        return [texts[row] for row in range(len(tokens))]
 
     def reserve(self, *_):
         pass
@@ -48,6 +69,7 @@ class Decoder:
     def __call__(self, step):
         """A row's logits are the number in `texts` of what its query saw."""
         first, seen = len(self.texts), [self._run(step, *group) for group in enumerate(self.storage.windows)]
+        seen += [self.storage.walk(step, step.token_ids)] if self.storage.states else []
         assert all(texts == seen[0] for texts in seen)
         self.texts += seen[0]
         self.steps.append(step)
@@ -77,9 +99,9 @@ class Decoder:
         return texts
 
 
-def engine(limit=10**6, quantised=False, windows=(0,)):
-    storage = Storage(quantised, windows)
-    return Engine(Decoder(storage), Lookup(PrefixCache(storage, limit, b"model")))
+def engine(limit=10**6, quantised=False, windows=(0,), recurs=False):
+    cache = PrefixCache(storage := Storage(quantised, windows, recurs), limit, b"model")
+    return Engine(Decoder(storage), StateLookup(cache, cache.recurrent) if recurs else Lookup(cache))
 
 
 def text_seen(engine, request):

@@ -50,14 +50,16 @@ class Cache(RuleBasedStateMachine):
         limit=st.sampled_from([12, 25, 60, 10**6]),
         windows=st.sampled_from([(0,), (0,), (70,), (40, 0), (130, 20)]),
         gives_back=st.booleans(),
+        recurs=st.sampled_from([None, None, "too", "too", "alone"]),
     )
-    def start(self, quantised, limit, windows, gives_back):
-        self.limit, self.quantised = limit * len(windows), quantised
-        self.engine = fake_model.engine(self.limit, quantised, windows)
+    def start(self, quantised, limit, windows, gives_back, recurs):
+        windows, self.recurs = () if recurs == "alone" else windows, bool(recurs)
+        self.limit, self.quantised = limit * (len(windows) + self.recurs), quantised and bool(windows)
+        self.engine = fake_model.engine(self.limit, self.quantised, windows, self.recurs)
         self.cache = self.engine.lookup.cache
         self.cache.storage.gives_back = gives_back
         self.is_ample, self.slides = limit == 10**6, any(windows)
-        self.running, self.pins, self.computed = [], set(), set()
+        self.running, self.pins, self.computed, self.guessed = [], set(), set(), set()
 
     def run(self, requests):
         try:
@@ -80,11 +82,13 @@ class Cache(RuleBasedStateMachine):
         requests = [Request(text, salt, max_step_tokens=chunk) for text in texts]
         most = common(texts[0], self.computed)
         least = most if self.is_ample else 0 if self.slides else common(texts[0], self.pins)
+        if self.recurs:  # these texts are too short for wider gaps
+            least = most - 127 if self.is_ample else 0
         self.running += requests
         with suppress(OutOfRoom):
             self.run(requests)
             assert (least // BLOCK_SIZE * BLOCK_SIZE if self.quantised else least) <= requests[0].reuse.tokens
-            assert requests[0].reuse.tokens <= most or not self.is_ample
+            assert requests[0].reuse.tokens <= max(most, common(texts[0], self.guessed)) or not self.is_ample
 
     @precondition(lambda self: self.running)
     @rule(data=st.data(), more=RUNS)
@@ -107,6 +111,34 @@ class Cache(RuleBasedStateMachine):
         # Only now can other requests find the tokens that it took from the draft.
         with self.engine.exclusive() as cache:
             cache.keep_draft(request)
+
+    @precondition(lambda self: self.running)
+    @rule(data=st.data())
+    def fork(self, data):
+        parent = data.draw(st.sampled_from(self.running))
+        with self.engine.exclusive() as cache:
+            if (
+                parent in cache.sequences
+                and not parent.pending
+                and cache.fork(parent, child := parent.twin())
+            ):
+                self.running.append(child)
+
+    @precondition(lambda self: self.running)
+    @rule(data=st.data(), guesses=st.integers(1, 4), kept=st.integers(0, 3))
+    def rewind(self, data, guesses, kept):
+        request = data.draw(st.sampled_from(self.running))
+        request.rewinds_to = length = len(request.tokens)
+        known = self.computed.copy()
+        with suppress(OutOfRoom):
+            request.tokens += [1] * guesses
+            self.run([request])
+            with self.engine.exclusive() as cache:
+                cache.rewind(request, length := length + min(kept, guesses - 1))
+            self.computed = known
+            self.guessed.add((request.salt, bytes(request.tokens)))
+            request.tokens[length:] = [0]
+            self.run([request])
 
     @precondition(lambda self: self.running)
     @rule(data=st.data(), pin=st.sampled_from([False, False, False, True]))
@@ -143,7 +175,8 @@ class Cache(RuleBasedStateMachine):
     @invariant()
     def each_block_has_one_owner_and_the_budget_holds(self):
         cache, budget = self.cache, self.cache.budget
-        cached = Counter((g, e.sealed, n) for e in cache.index for g, n in enumerate(e.blocks) if n)
+        kept = ((g, *group.kept_by(entry)) for entry in cache.index for g, group in enumerate(cache.groups))
+        cached = Counter(block for block in kept if block[2])
         in_tables = Counter(
             (g, bool(sealed), n)
             for request in cache.sequences
@@ -151,6 +184,11 @@ class Cache(RuleBasedStateMachine):
             for sealed, numbers in enumerate(table)
             for n in filter(None, numbers)
         )
+        for live in cache.recurrent._live.values() if self.recurs else ():
+            own = [(False, live.block), (False, live.saved_block), *((True, n) for n in live.log)]
+            blocks = [(len(cache.paged), kind, number) for kind, number in own if number]
+            assert not live.planned and cached.keys().isdisjoint(blocks)
+            in_tables.update(blocks)
         owners = cached + Counter({block: count for block, count in in_tables.items() if block not in cached})
         assert set(owners.values()) <= {1} and owners.keys() >= cache.storage.slots.keys()
 

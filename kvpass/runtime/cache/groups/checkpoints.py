@@ -11,8 +11,7 @@ from kvpass.runtime.cache.tiers.tier import Tier
 
 # Chat templates rewrite about so many of a prompt's last tokens.
 _REWRITTEN = 32
-# In blocks: every second checkpoint is kept so far back from a text's end, and none are further apart.
-_DENSE, _WIDEST_GAP = 8, 64
+_WIDEST_GAP = 64  # blocks
 
 
 def is_needed(blocks: int, prompt_tokens: int) -> bool:
@@ -23,11 +22,11 @@ def is_needed(blocks: int, prompt_tokens: int) -> bool:
 def is_useful(blocks: int, tokens: int) -> bool:
     """Whether a text keeps a checkpoint after so many blocks, where there is room to spare.
 
-    The gaps double towards its start. So another text computes again at most two blocks, or about as many
-    as it does not share.
+    The gaps are two blocks, and double from eight blocks before its end. So what another text computes again
+    is in proportion to what it does not share.
     """
     back = tokens // BLOCK_SIZE - blocks
-    return back <= 1 or blocks % (2 if back < _DENSE else min(_WIDEST_GAP, 1 << back.bit_length() - 1)) == 0
+    return back <= 1 or blocks % min(_WIDEST_GAP, 1 << max(1, back.bit_length() - 2)) == 0
 
 
 def key_of(block: BlockKey | Entry) -> BlockKey:
