@@ -108,7 +108,7 @@ def _tiers(decoder: Decoder, options: Options, note: Note) -> _Tiers:
     def tiers_for(storage: Blocks | None) -> list[Tier]:
         if storage is None:
             return []
-        disk = folder and DiskTier(folder, fingerprint(), storage, codec)
+        disk = DiskTier(folder, fingerprint(), storage, codec) if folder else None
         has_host = _has_own_memory(decoder.kv.device) and not codec
         host_limit = has_host and _host_limit(parse_size(options.cache_memory)) // sum(map(bool, storages))
         tiers = [

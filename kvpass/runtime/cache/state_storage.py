@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -80,7 +80,8 @@ def _replay_plan(plan: Plan, layers: Sequence[_Layer]) -> Plan:
     def instructions(layer: _Layer) -> Iterator[Instruction]:
         lookup = ops.Embedding(table=layer.log, indices=plan.token_ids)
         yield (row := Instruction(lookup, next(fresh), sum(layer.widths)))
-        inputs, starts = {}, itertools.accumulate(layer.widths, initial=0)
+        inputs: dict[str, Any] = {}
+        starts = itertools.accumulate(layer.widths, initial=0)
         for name, start, width in zip(layer.mixer.inputs, starts, layer.widths, strict=False):
             inputs[name] = next(fresh)
             yield Instruction(ops.Narrow(x=row.out, start=start, width=width), inputs[name], width)
