@@ -43,7 +43,8 @@ def record(model: PreTrainedModel, tokens: int = _TOKENS) -> Tape:
         if len(numberings(trace(Span(tokens + _MORE_TOKENS)), tokens + _MORE_TOKENS)) < counted:
             return record(model, tokens + _MORE_TOKENS)
         number_by_columns(tape, tokens, trace, likely_limits(model, tokens, tape.longest or FARTHEST))
-    _check_layers(model, attention_layers(tape))
+    if (layers := attention_layers(tape)) or not any(value.target in MIXERS for value in tape.values):
+        _check_layers(model, layers)
     return tape
 
 
