@@ -71,15 +71,15 @@ def test_a_router_with_groups_is_native_at_its_published_sizes():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     "kind", ["phimoe", "longcat_flash", "ergo", "gpt_oss", "xmod", "gemma3n_text", "apertus", "laguna"]
 )
-def test_models_with_small_ops_of_their_own_are_wholly_native(kind, dtype):
+def test_models_with_small_ops_of_their_own_are_wholly_native(kind):
     torch.manual_seed(0)
-    baseline = AutoModelForCausalLM.from_config(next(tiny_configs(kind)), dtype=dtype).eval()
+    baseline = AutoModelForCausalLM.from_config(next(tiny_configs(kind)), dtype=torch.float32).eval()
     optimized = kvpass.optimize(copy.deepcopy(baseline), strict=True)
-    tiny.assert_near(optimized, baseline.float(), 1e-3 if dtype == torch.float32 else 0.3)
+    tiny.assert_parity(optimized, baseline, tiny.prompts(20, 5), use_cache=False, eos_token_id=None)
+    kvpass.optimize(baseline.bfloat16(), weights="int8", strict=True)
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -9,6 +9,7 @@ from kvpass.system import debug
 
 # Reasons name the arguments of calls, which callers may make up without end.
 _MAX_KEPT = 100
+_LIBRARIES = ("kvpass", "torch", "transformers", "contextlib")
 
 
 class Fallbacks:
@@ -48,7 +49,7 @@ def _user_stacklevel() -> int:
     """Python shows a warning once for each line that it points at, so it must point at the user's."""
     level, frame = 1, inspect.currentframe()
     while frame and (frame := frame.f_back):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("kvpass", "torch", "transformers"):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
             break
         level += 1
     return level

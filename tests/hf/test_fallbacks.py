@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,6 +27,7 @@ def warns_once(model, cause):
     (warning,) = (w for w in caught if w.category is kvpass.FallbackWarning)
     (reason,) = kvpass.report(model).fallbacks
     assert cause in reason and reason in str(warning.message)
+    assert Path(warning.filename).is_relative_to(Path(tiny.__file__).parent)
 
 
 CALLS = {

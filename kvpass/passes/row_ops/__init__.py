@@ -9,7 +9,12 @@ from kvpass.passes.row_ops.look_up_first import LookUpFirst
 from kvpass.passes.row_ops.unroll_products import UnrollProducts
 
 # For the graph before the fusions, and for the one just before it is flattened.
-BEFORE_FUSIONS: list[type[Pass]] = [DropWholeMasks, LookUpFirst, ChooseExperts, FuseUnitNorms]
+BEFORE_FUSIONS: list[type[Pass]] = [
+    DropWholeMasks,
+    LookUpFirst,
+    ChooseExperts,
+    FuseUnitNorms,
+]
 AFTER_FUSIONS: list[type[Pass]] = [UnrollProducts]
 # For the flat one.
 FLAT: list[type[Pass]] = [FusePointwise]
