@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
@@ -17,13 +18,13 @@ Expression: TypeAlias = Any
 class Formula(Op):
     """Stands for `Pointwise` until tokens are flat. A term `["read", source]` broadcasts as torch does."""
 
+    acts_on_runs = True
     sources: list[Operand]
     terms: list[list[Any]]
-    shape: list[int]
 
     def reference(self) -> Tensor:
-        sources = [source.float() for source in self.sources]
-        return last_term(self.terms, sources.__getitem__, sources[0]).expand(self.shape)
+        sources = torch.broadcast_tensors(*(source.float() for source in self.sources))
+        return last_term(self.terms, sources.__getitem__, sources[0]).expand_as(sources[0])
 
 
 class Terms:
@@ -65,4 +66,4 @@ def insert_formula(
     for source in sources:
         terms.source(source)
     terms.expression(expression)
-    return insert(before, shaped(shape), Formula(sources=terms.sources, terms=terms.terms, shape=list(shape)))
+    return insert(before, shaped(shape), Formula(sources=terms.sources, terms=terms.terms))

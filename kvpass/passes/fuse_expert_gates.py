@@ -11,19 +11,25 @@ from kvpass.upstream.torch_private import named_arguments
 class FuseExpertGates(Pass):
     """y = expert_linear(x);  act(y[..., :n]) * y[..., n:]  ->  expert_linear(x, activation=act, gated=True)
 
-    As for a dense MLP, neither half is written to memory.
+    As for a dense MLP, neither half is written to memory. Experts with no gate take their activation in too.
     """
 
     def rewrite(self, node: Node) -> None:
+        if (plain := match(node, ops.Activate)) and len(plain.x.users) == 1:
+            _fuse(node, plain.x, activation=plain.activation)
         for activate, _, up in gatings(node):
             both = _halved(activate.x, half=0)
-            if both is None or both is not _halved(up, half=1) or len(both.users) != 2:
-                continue
-            product = match(both.args[0], ops.ExpertLinear) if calls(both, aten.reshape.default) else None
-            if product and not product.gated and val(both).shape[:-1] == val(product.chosen).shape:
-                gated = insert_op(node, ops.changed(product, activation=activate.activation, gated=True))
-                replace(node, aten.reshape.default, gated, list(val(node).shape))
+            if both is not None and both is _halved(up, half=1) and len(both.users) == 2:
+                _fuse(node, both, activation=activate.activation, gated=True)
                 return
+
+
+def _fuse(node: Node, results: Any, **epilogue: Any) -> None:
+    product = match(results.args[0], ops.ExpertLinear) if calls(results, aten.reshape.default) else None
+    is_plain = product and not product.gated and product.activation == "identity"
+    if product and is_plain and val(results).shape[:-1] == val(product.chosen).shape:
+        fused = insert_op(node, ops.changed(product, **epilogue))
+        replace(node, aten.reshape.default, fused, list(val(node).shape))
 
 
 def _halved(node: Any, half: int) -> Any:

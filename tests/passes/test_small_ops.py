@@ -18,6 +18,7 @@ WITH_KERNELS = {
     "top_places",
     "take",
     "look_up",
+    "linear",
     "norm",
 }
 
@@ -87,7 +88,12 @@ SMALL_OPS = {
         lambda x: F.embedding(places(x) // 2, A),
         lambda x: torch.arange(16).view(8, 2)[places(x)] % 3,
     ],
-    "products": [lambda x: heads(x).mT @ heads(x)[..., :3], lambda x: heads(x)[..., :2] @ heads(x)],
+    "products": [
+        lambda x: heads(x).mT @ heads(x)[..., :3],
+        lambda x: heads(x)[..., :2] @ heads(x),
+        lambda x: torch.baddbmm(SHIFT, heads(x).transpose(0, 1), A.view(2, 4, 8)).transpose(0, 1),
+        lambda x: (A.view(2, 8, 4) @ heads(x).permute(1, 2, 0)).permute(2, 0, 1),
+    ],
     "fills": [torch.zeros_like, torch.ones_like, lambda x: torch.full_like(x, 2.5), lambda x: 1 - x],
     "sums": [
         lambda x: x.mean(-1),
@@ -204,7 +210,7 @@ def long_chain(x):
         (clamped_gate, "pointwise"),
         (lambda x: (y := x.exp())[:, :4] * y[:, 4:] + SHIFT[:4], "pointwise"),
         (lambda x: torch.zeros_like(x).scatter(1, places(x), 1), "top_places pointwise"),
-        (lambda x: heads(x) * x[:, :2, None].exp(), "pointwise pointwise"),
+        (lambda x: x[:, None] * x[..., None].exp(), "pointwise pointwise"),
         (lambda x: (y := x.exp()) / y.sum(-1, keepdim=True), "pointwise sum_runs pointwise"),
         (lambda x: x.flip(1).exp(), "gather pointwise"),
         (long_chain, "pointwise pointwise"),

@@ -9,6 +9,7 @@ from kvpass.passes.formulas import Terms
 from kvpass.passes.graph import Depends, Pass, aten, calls, depends, is_constant, op_of, replace
 from kvpass.passes.layouts import width
 
+_FEW = 32  # values, that cost less to compute again than an instruction does
 # What makes a row of a number.
 _SPREADS = (aten.expand.default, aten.select.int, aten.reshape.default, aten._to_copy.default)
 
@@ -75,7 +76,9 @@ class _Fusion:
         except _NotEvenlySpaced:
             return None
         sources, terms = self._terms.sources, self._terms.terms
-        repeats_work = _is_pointwise(self._inlined) and len(self._wanted) * outputs > width(self._inlined)
+        repeats_work = _is_pointwise(self._inlined) and len(self._wanted) * outputs > max(
+            _FEW, width(self._inlined)
+        )
         has_rows = any(depends(source) == Depends.TOKENS for source in sources)
         if not self._wanted or repeats_work or not has_rows or not last + 1 == len(terms) <= MAX_TERMS:
             return None
