@@ -11,6 +11,7 @@ from kvpass.compiler.capture.tape import Tape
 from kvpass.errors import Unsupported
 from kvpass.kernels.interpreter import name_of
 from kvpass.passes.graph import Depends
+from kvpass.passes.recognize_pointwise import SPELLED
 
 _REPORT_IT = "report it with the output of KVPASS_DEBUG=fallbacks"
 _IN_TRAINING = "The model is in training mode, so try model.eval() first."
@@ -34,12 +35,13 @@ def without_kernels(model: nn.Module, tape: Tape, names: Sequence[str]) -> Unsup
     for value in tape.values:
         if value.module is not None and value.depends == Depends.TOKENS:
             callers.setdefault(_packet(name_of(value.target)), []).append(value.module)
-    # A cast is called everywhere, so the rarest op says the most.
-    rarest = min((callers[name] for name in map(_packet, names) if name in callers), key=len, default=[""])
+    # Casts and sums are called all over a model, and have kernels in most places.
+    known = [name for name in map(_packet, names) if name in callers]
+    telling = min(known, key=lambda name: (name in SPELLED, len(callers[name])), default=None)
     return Unsupported(
         "there is no kernel for one of its operations",
         remedy=f"The rest is accelerated. To have this part served too, {_REPORT_IT}.",
-        part=_described(model, rarest[0]),
+        part=_described(model, telling and callers[telling][0]),
         detail=f"These have no kernel: {', '.join(names)}",
     )
 

@@ -123,6 +123,7 @@ _OF_ANY: dict[str, Callable[..., Expression]] = {
 }
 _BY_RESULT = {torch.float32: _OF_FLOATS, torch.bool: _OF_BOOLEANS, torch.int32: _OF_INTEGERS}
 _BY_RESULT[torch.int64] = _OF_INTEGERS
+SPELLED = {*_OF_FLOATS, *_OF_INTEGERS, *_OF_BOOLEANS, *_OF_ANY}
 
 
 def recognize_pointwise(node: Node) -> None:
