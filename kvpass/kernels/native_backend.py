@@ -1,6 +1,7 @@
 """Runs a plan on a device's kernels: one call for a whole range, unless torch ops interrupt it."""
 
 import itertools
+import math
 import time
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ class _Partition(NamedTuple):
 
     instructions: list[Instruction]
     first: int | None
+    only_wanted: bool  # they take the wanted rows for a whole step, as attention on those has to
 
 
 class NativeBackend(Backend):
@@ -56,11 +58,14 @@ class NativeBackend(Backend):
             self._reserve_rows(len(step.wanted), on_wanted=True)
         if (partitions := self._partitions.get(bounds)) is None:
             partitions = self._partitions[bounds] = self._compile(self.instructions_in(bounds))
-        for instructions, first in partitions:
+        for instructions, first, only_wanted in partitions:
             if first is None:
                 seconds = [self._run_on_torch(instruction, step) for instruction in instructions]
+            elif step.wanted or not only_wanted:
+                own = step.only_wanted() if only_wanted else step
+                seconds = self._program.run(first, first + len(instructions), own, times is not None)
             else:
-                seconds = self._program.run(first, first + len(instructions), step, times is not None)
+                continue
             if times is not None:
                 for instruction, taken in zip(instructions, seconds, strict=True):
                     times.add(instruction.label, taken)
@@ -106,8 +111,13 @@ class NativeBackend(Backend):
     def _compile(self, instructions: list[Instruction]) -> list[_Partition]:
         work = filter(self._has_work, instructions)
         partitions = []
-        for is_native, group in itertools.groupby(work, self._is_native):
-            partitions.append(_Partition(list(group), self._program.length if is_native else None))
+        late = (i.out for i in self._instructions if isinstance(i.op, ops.Attend) and i.op.on_wanted)
+        start = min((self._computed[var] for var in late), default=math.inf)
+        runs = itertools.groupby(work, lambda i: (self._is_native(i), self._computed[i.out] >= start))
+        for (is_native, only_wanted), group in runs:
+            partitions.append(
+                _Partition(list(group), self._program.length if is_native else None, only_wanted)
+            )
             for instruction in partitions[-1].instructions if is_native else ():
                 out = self._layout.places.get(instruction.out)
                 self._program.add(self._located(instruction.op), out, instruction.on_wanted)

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from kvpass.kernels.ops import Embedding, Op, Product
+from kvpass.kernels.ops import Attend, Embedding, Op, Product
 from kvpass.kernels.sealed import SealedFormat
 from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.system.forks import cached_property
@@ -119,6 +119,13 @@ class Plan:
     def reads_position_table(self, op: Op) -> bool:
         """Such a lookup goes by the step's `table_rows`."""
         return isinstance(op, Embedding) and op.table == (self.position_table and self.position_table.var)
+
+    def first_readers(self) -> list[Attend]:
+        """Of each of the `layers`. Later attention may read the same KV."""
+        firsts: dict[Var, Attend] = {}
+        for op in self.ops(Attend):
+            firsts.setdefault(op.keys, op)
+        return list(firsts.values())
 
     def ops(self, kind: type[Kind]) -> list[Kind]:
         return [instruction.op for instruction in self.instructions() if isinstance(instruction.op, kind)]

@@ -12,7 +12,7 @@ from kvpass.kernels.packed import Format, PackedMatrix
 from kvpass.kernels.step import Step
 
 # What every program takes. The CPU's take more.
-WIDEST_HEAD, WIDEST_NORM = 256, 1 << 16
+WIDEST_HEAD, WIDEST_NORM = 512, 1 << 16
 # Up to this many rows, tiles of 64 would not give each of a large GPU's multiprocessors a program.
 FEW_ROWS = 8192
 

@@ -15,7 +15,7 @@ BITS = {"int8": 8, "int4": 4, "int3": 3, "int2": 2}
 # A step is a float with three bits of fraction. Its rank is those bits and the exponent's, as an integer.
 RANK_SHIFT, MIN_RANK, GREATEST_RANK = 20, 8, 2039
 # A channel's number is stored in a byte.
-_REFINABLE = 256
+REFINABLE = 256
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class SealedFormat:
     @property
     def refined(self) -> int:
         """How many key channels get their bits twice. Errors in keys cost seven times those in values."""
-        size = min(self.key_size, _REFINABLE)
+        size = min(self.key_size, REFINABLE)
         return {8: 0, 4: size * 3 // 64 * 2, 3: size * 5 // 64, 2: size // 4}[self.bits]
 
     @property
@@ -106,7 +106,7 @@ class SealedFormat:
 
         # Queries tend to be large in the channels in which keys are.
         harm = _steps(steps, base) * x.square().sum(-2, keepdim=True).sqrt()
-        chosen = harm[..., :_REFINABLE].argsort(dim=-1, descending=True, stable=True)[..., :refined]
+        chosen = harm[..., :REFINABLE].argsort(dim=-1, descending=True, stable=True)[..., :refined]
 
         def codes_for(steps: Tensor) -> Tensor:
             return (deviation / _steps(steps, base) + self._middle).round().clamp(0, 2 * self._middle)

@@ -1,5 +1,6 @@
 """What one pass over the weights works on."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -61,6 +62,24 @@ class Step:
         while slots[row] != self.positions[row]:
             read[self.positions[row]], row = slots[row], self.parents[row]
         return read
+
+    def only_wanted(self) -> "Step":
+        """Its wanted rows as a step of their own. They are in order, and a draft's are all among them."""
+        if len(wanted := self.wanted) == len(self.token_ids):
+            return self
+        new_rows = {-1: -1} | {row: new for new, row in enumerate(wanted)}
+        return Step(
+            [self.token_ids[row] for row in wanted],
+            [self.positions[row] for row in wanted],
+            [
+                bisect_left(wanted, rows.stop) - bisect_left(wanted, rows.start)
+                for rows, _ in self.sequences()
+            ],
+            self.blocks,
+            list(range(len(wanted))),
+            self.sealed_blocks,
+            [new_rows[self.parents[row]] for row in wanted if self.parents],
+        )
 
     def sequences(self, group: int = 0) -> Iterator[tuple[slice, list[int]]]:
         """Each sequence's rows, and its block table in this group."""

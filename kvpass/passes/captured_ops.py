@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kvpass.kernels.ops import Op, Operand
-from kvpass.kernels.ops.attention import Scoring
+from kvpass.kernels.ops.attention import Scoring, with_values
 
 
 class CausalAttention(Op):
@@ -22,6 +22,7 @@ class CausalAttention(Op):
     chunked: bool = False
     slopes: Operand | None = None  # a constant with a value for each head, of any shape, as are the sinks
     sinks: Operand | None = None
+    value_q: Operand | None = None  # as in `Attend`
 
     def out_width(self) -> int:
         return self.q.shape[-1] * self.v.shape[-1] // self.k.shape[-1]
@@ -32,6 +33,8 @@ class CausalAttention(Op):
             x.reshape(tokens, self.kv_heads, -1).transpose(0, 1).to(self.kv_dtype) for x in (self.k, self.v)
         )
         q, positions = self.q.reshape(tokens, -1, k.shape[-1]), torch.arange(tokens, device=k.device)
+        if self.value_q is not None:
+            q, k = with_values(q, self.value_q.reshape(tokens, -1)), torch.cat([k, v], -1)
         scoring = Scoring(*(getattr(self, name) for name in Scoring._fields))
         return scoring.attend(q, k, v, positions).view(*self.q.shape[:-1], -1)
 

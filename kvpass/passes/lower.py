@@ -59,7 +59,7 @@ def lower(graph: Graph) -> Plan:
         constants=[instruction(node) for node in nodes if is_constant(node)],
         position_table=table,
         segments=[[instruction(node) for node in step[start:end]] for start, end in pairwise(_cuts(step))],
-        layers=[_layer(op_of(node), variables) for node in step if calls(node, ops.Attend)],
+        layers=list(dict.fromkeys(_layer(op_of(n), variables) for n in step if calls(n, ops.Attend))),
         logits=variables[logits],
         stable_length=graph.output_node().meta.get("stable_length"),
         last_position=variables.get(_last_position(graph, step)),

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kvpass.kernels.backend import WHOLE, Backend, Bounds
 from kvpass.kernels.ops import Attend, Embedding, PagedOp, changed
+from kvpass.kernels.ops.attention import with_values
 from kvpass.kernels.plan import Instruction, Plan, Var
 from kvpass.kernels.selection import make_backend
 from kvpass.kernels.step import Step
@@ -96,6 +97,8 @@ class Decoder:
             q = self.backend.read(op.q, step)
             cos, sin = (var and self.backend.read(var, step) for var in (op.cos, op.sin))
             rotated = changed(op, cos=cos, sin=sin).rotate(q.unflatten(1, (-1, size)))
+            if op.value_q:
+                rotated = with_values(rotated, self.backend.read(op.value_q, step))
             slopes, sinks = map(self._head_rows.get, (op.slopes, op.sinks))
             scoring = op.scoring._replace(slopes=slopes, sinks=sinks)
             seen.append(Queries(rotated.to(torch.float32, copy=True), scoring))
@@ -127,11 +130,18 @@ class Decoder:
 
     @cached_property
     def _before_attention(self) -> list[tuple[Instruction, Attend]]:
-        return [(a, b.op) for a, b in pairwise(self.backend.plan.instructions()) if isinstance(b.op, Attend)]
+        plan = self.backend.plan
+        before = {id(b.op): a for a, b in pairwise(plan.instructions())}
+        return [(before[id(op)], op) for op in plan.first_readers()]
 
     def read_kv(self, layer: int, tables: Sequence[BlockTable], length: int) -> tuple[Tensor, Tensor]:
-        """One layer's keys and values for one text, with all the model's heads."""
-        return self.kv.read(layer, tables, length)
+        """One layer's keys and values for one text, as the model's own cache has them."""
+        keys, values = self.kv.read(layer, tables, length)
+        return (values, keys) if self.is_latent(layer) else (keys, values)
+
+    def is_latent(self, layer: int) -> bool:
+        """Its values are then the latent, which transformers caches as the keys."""
+        return self._before_attention[layer][1].value_q is not None
 
     def over_all_heads(self, partial_sum: Tensor) -> Tensor:
         """From a sum over the heads that `kv` holds."""

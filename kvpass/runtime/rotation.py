@@ -100,6 +100,8 @@ def _table_columns(plan: Plan) -> dict[Var, int]:
             starts[instruction.out] = 0
         elif isinstance(op, ops.Narrow) and op.x in starts:
             starts[instruction.out] = starts[op.x] + op.start
+        elif isinstance(op, ops.SelectRows) and op.x in starts:
+            starts[instruction.out] = starts[op.x]
     return starts
 
 

@@ -1,4 +1,4 @@
-"""Sinks, slopes and chunks, on every kernel."""
+"""Sinks, slopes, chunks and latents, on every kernel."""
 
 import math
 from itertools import pairwise
@@ -50,6 +50,36 @@ def test_they_match_the_reference_and_are_the_same_bits_in_any_step(variant, kin
         assert torch.equal(attention(start, end, threads=3), whole[start - 254 : end - 254])
 
 
+@pytest.mark.parametrize(
+    ("heads", "sizes", "dtype", "bits"),
+    [
+        (3, (6, 27), torch.float32, 3),
+        (26, (32, 64), torch.bfloat16, 0),
+        pytest.param(5, (8, 17), torch.float16, 0, marks=pytest.mark.slow),
+        pytest.param(2, (32, 32), torch.bfloat16, 4, marks=pytest.mark.slow),
+        pytest.param(2, (64, 512), torch.bfloat16, 8, marks=pytest.mark.slow),
+        pytest.param(2, (300, 300), torch.float32, 2, marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_latent_is_both_key_and_value(variant, heads, sizes, dtype, bits):
+    sequences = Sequences([264], 1, heads, *sizes, dtype, rotary=True)
+    pool, rounds = stored(sequences, 264, bits), dtype != torch.float32
+    value_q = torch.randn(264, sequences.width)
+
+    def arguments(start):
+        step, q, _, rotation = sequences.part([range(start, 264)])
+        scoring = {"scale": sum(sizes) ** -0.5, "round_inputs": rounds, "value_q": value_q[start:]}
+        return step, {"q": q, **scoring, **pool, **rotation}
+
+    step, given = arguments(261)
+    whole = run(variant, "attend", sequences.width, step, **given)
+    expected = ops.Attend.compute(step=step, **given)
+    assert (whole - expected).norm() < (0.01 if rounds else 1e-5) * expected.norm()
+    step, given = arguments(263)
+    assert torch.equal(run(variant, "attend", sequences.width, step, 3, **given), whole[2:])
+
+
 @pytest.mark.parametrize("kind", SCORINGS)
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_draft_token_is_scored_by_its_position_and_not_its_slot(variant, kind):
@@ -67,7 +97,9 @@ def test_a_draft_token_is_scored_by_its_position_and_not_its_slot(variant, kind)
     assert torch.equal(attention([0, 1, 2, 3, 4], parents)[[0, 2, 4]], attention([0, 2, 4], []))
 
 
-@pytest.mark.parametrize("fault", [{"sinks": SINKS[:, :3]}, {"slopes": SLOPES[:, :3]}, {"chunked": True}])
+@pytest.mark.parametrize(
+    "fault", [{"sinks": SINKS[:, :3]}, {"slopes": SLOPES[:, :3]}, {"chunked": True}, {"value_q": SINKS}]
+)
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_too_few_of_them_are_refused(variant, fault):
     sequences = Sequences([1], 2, 2, 8, 8, torch.float32, rotary=False)

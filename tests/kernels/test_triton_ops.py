@@ -287,6 +287,6 @@ def test_no_index_or_shape_that_would_leave_a_tensor_reaches_a_kernel():
 
 
 def test_heads_that_are_too_wide_are_refused_by_name():
-    sequences = Sequences([1], 1, 1, 257, 8, FP32, rotary=False)
-    with pytest.raises(Unsupported, match="257 wide"):
+    sequences = Sequences([1], 1, 1, 513, 8, FP32, rotary=False)
+    with pytest.raises(Unsupported, match="513 wide"):
         sequences.natively("triton", [range(1)], sequences.empty_pool(), scale=1.0)

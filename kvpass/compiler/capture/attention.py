@@ -13,7 +13,7 @@ from transformers.integrations.moe import ExpertsInterface
 
 from kvpass.compiler.capture.call_trace import traced
 from kvpass.compiler.capture.experts import record_experts
-from kvpass.compiler.capture.masks import MaskFunction, window_of
+from kvpass.compiler.capture.masks import Fills, MaskFunction, Window, window_of
 from kvpass.compiler.capture.recorder import Recorder
 from kvpass.errors import Unsupported
 from kvpass.kernels.ops import changed
@@ -29,13 +29,18 @@ class _Mask:
     tensor: Tensor
     function: MaskFunction
     local_size: int | None
-    window: int | None = None
+    window: Window | None = None
+
+    def is_in(self, given: Tensor | None) -> bool:
+        """It may come as a view of all of itself."""
+        return isinstance(given, Tensor) and given.dtype == torch.bool and given.is_set_to(self.tensor)
 
 
 @dataclass
 class _Capture:
     recorder: Recorder
     original: str | None  # the model's own implementation
+    fills: Fills = field(default_factory=Fills)
     masks: list[_Mask] = field(default_factory=list)
 
 
@@ -50,7 +55,7 @@ def capturing(recorder: Recorder, original: str | None) -> Iterator[None]:
     ExpertsInterface.register(IMPLEMENTATION, _experts)
     token = _capture.set(_Capture(recorder, original))
     try:
-        with recorder.recording():
+        with _capture.get().fills, recorder.recording():
             yield
     finally:
         _capture.reset(token)
@@ -91,6 +96,7 @@ def _attention(
     if len(query) != 1 or key.shape[:3] != value.shape[:3] or key.shape[2] != query.shape[2]:
         raise Unsupported("its attention reads other keys than those of its tokens")
 
+    window = _window(attention_mask, query.device)
     layer = getattr(module, "layer_idx", None)
     q, k, v = (x.transpose(1, 2).flatten(2) for x in (query, key, value))
     op = CausalAttention(
@@ -99,25 +105,28 @@ def _attention(
         v=v,
         kv_heads=key.shape[1],
         scale=float(query.shape[-1] ** -0.5 if scaling is None else scaling),
-        window=_window(attention_mask, query.device),
+        window=window.size,
         # transformers' sdpa either ignores the cap or, in newer releases, refuses it.
         softcap=0.0 if _capture.get().original == "sdpa" else float(softcap or 0),
         kv_dtype=torch.promote_types(key.dtype, value.dtype),
         cache_index=layer if isinstance(layer, int) else None,
     )
+    if window.chunked:
+        op = changed(op, chunked=True)
     # transformers' sdpa ignores them.
     if s_aux is not None and _capture.get().original != "sdpa":
         op = changed(op, sinks=s_aux)
     return _capture.get().recorder.call_opaque(op).unflatten(2, (query.shape[1], -1)), None
 
 
-def _window(tensor: Tensor | None, device: torch.device) -> int:
+def _window(tensor: Tensor | None, device: torch.device) -> Window:
     capture = _capture.get()
-    mask = next((mask for mask in capture.masks if mask.tensor is tensor), None)
+    with capture.recorder.paused():
+        mask = next((mask for mask in capture.masks if mask.is_in(tensor)), None)
     if mask is None:
         raise Unsupported("it builds its own attention mask")
     if mask.window is None:
         # On a short text, the original code may never call it.
         with capture.recorder.paused(), traced():
-            mask.window = window_of(mask.function, mask.local_size, device)
+            mask.window = window_of(mask.function, mask.local_size, device, capture.fills)
     return mask.window

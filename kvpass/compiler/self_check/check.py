@@ -90,7 +90,8 @@ class SelfCheck:
         at = rows.index(short - 2)
         if generated is not None and not _logits_agree(ours.logits[at : at + 2], generated, _PLAN_TOLERANCE):
             raise Unsupported("its generate gives forward other inputs than the tokens and their positions")
-        return _kv_agrees(ours.kv, theirs.kv) and _states_agree(ours.states, theirs.states)
+        kv = [pair[::-1] if self._decoder.is_latent(layer) else pair for layer, pair in enumerate(ours.kv)]
+        return _kv_agrees(kv, theirs.kv) and _states_agree(ours.states, theirs.states)
 
     def _check_kernels(self, logits: Tensor) -> bool:
         parameters = list(self._model.parameters())
@@ -135,9 +136,10 @@ def _spread(count: int) -> list[int]:
 
 def _check_windows(plan: Plan, tape: Tape) -> None:
     """Against the model's masks, as no text of a check's length could show a long one."""
-    expected = [layer.window for layer in attention_layers(tape)]
-    windows = [op.window for op in plan.ops(Attend)]
-    if windows != expected or windows != [layer.window for layer in plan.layers]:
+    expected = [(layer.window, layer.chunked) for layer in attention_layers(tape)]
+    kept, attends = {layer.keys: layer.window for layer in plan.layers}, plan.ops(Attend)
+    windows = [(op.window, op.chunked) for op in attends]
+    if windows != expected or any(op.window != kept[op.keys] for op in attends):
         raise Unsupported("the compiled model's attention differs from the original's in the self-check")
 
 
@@ -158,7 +160,7 @@ def _logits_agree(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
 
 
 def _kv_agrees(ours: list[tuple[Any, Any]], theirs: list[tuple[Any, Any]]) -> bool:
-    # Some models cache a compressed form, or let layers share one entry.
+    # Some models cache keys in another form.
     return len(ours) == len(theirs) and all(
         cached is not None and _is_close(own[:, -1:], cached[:, -1:], _KERNEL_TOLERANCE[torch.float32])
         for pairs in zip(ours, theirs, strict=True)

@@ -5,7 +5,7 @@ shape and float dtype, so that they also fit graphs that are not flat.
 """
 
 # ruff: noqa: F401
-from kvpass.kernels.ops.attention import Attend, PagedOp, RotaryOp, SealKV, StoreKV
+from kvpass.kernels.ops.attention import Attend, HeadLinear, PagedOp, RotaryOp, SealKV, StoreKV
 from kvpass.kernels.ops.base import Op, Operand, changed, map_leaves
 from kvpass.kernels.ops.placement import Callback, Join
 from kvpass.kernels.ops.pointwise import Pointwise

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvpass.kernels.ops.base import Op, Operand
+from kvpass.kernels.ops.products import ExpertLinear
 from kvpass.kernels.sealed import SealedFormat
 from kvpass.kernels.step import BLOCK_SIZE
 
@@ -76,6 +77,9 @@ class Attend(RotaryOp):
     bias: Operand | None = None  # [tokens, positions], added to the scores
     slopes: Operand | None = None  # [1, heads]: a score gains its head's times (key's - query's position)
     sinks: Operand | None = None  # [1, heads]: the score of one more key, whose value is zero
+    # [tokens, heads * value_size]. In latent attention, a score gains the product of this and the value.
+    value_q: Operand | None = None
+    on_wanted: bool = False  # it has queries only for the step's wanted rows
     round_inputs: bool = False  # the model computed both products in 16 bits, so a backend may too
 
     def out_width(self) -> int:
@@ -87,7 +91,9 @@ class Attend(RotaryOp):
 
     def reference(self) -> Tensor:
         queries = self.rotate(self.q.unflatten(1, (-1, self.keys.shape[2])))
-        outputs, step, slots, window = [], self.step, self.step.slots, self.window
+        queries = queries if self.value_q is None else with_values(queries, self.value_q)
+        step = self.step.only_wanted() if self.on_wanted else self.step
+        outputs, slots, window = [], step.slots, self.window
 
         def view_of(row: int) -> tuple[int, int | None]:
             """Rows read the same keys unless they are in different sealed blocks, or branch off a draft."""
@@ -106,10 +112,20 @@ class Attend(RotaryOp):
                 if branch is not None:
                     read = step.slots_read_by(branch)
                     k, v = k[:, read], v[:, read]
+                k = k if self.value_q is None else torch.cat([k, v], -1)
                 bias = None if self.bias is None else self.bias[rows, : k.shape[1]]
                 at = torch.tensor(positions, device=k.device)
                 outputs.append(self.scoring.attend(queries[rows], k, v, at, bias))
         return torch.cat(outputs)
+
+
+class HeadLinear(ExpertLinear):
+    """A matrix for each head, as if each token chose all experts in order. `chosen` has to say so."""
+
+
+def with_values(queries: Tensor, value_q: Tensor) -> Tensor:
+    """[tokens, heads, key_size + value_size], for keys that have their values after them."""
+    return torch.cat([queries, value_q.unflatten(1, (queries.shape[1], -1))], -1)
 
 
 def read_kv(

@@ -16,6 +16,7 @@ from torch import Tensor
 from kvpass.kernels import ops
 from kvpass.kernels.triton import step_layout
 from kvpass.kernels.triton.activations import tanh
+from kvpass.kernels.triton.expert_linear import expert_linear
 from kvpass.kernels.triton.launch import Context, Kernels, Launch, Rows, require, tiles_of
 from kvpass.kernels.triton.pools import (
     BLOCK,
@@ -57,6 +58,8 @@ class _Scoring:
     chunked: bool
     softcap: float
     sloped: bool
+    latent: bool  # the values are keys too
+    slots: int  # of a block, that are read at a time
 
 
 class _Softmax(NamedTuple):
@@ -71,7 +74,10 @@ class _Queries(NamedTuple):
     q: tl.tensor
     positions: tl.tensor
     rows: tl.tensor
+    kv_head: tl.tensor
+    # These two are read only if the scoring says so.
     slopes: tl.tensor
+    value_q: tl.tensor
 
 
 @inlined
@@ -107,20 +113,23 @@ def _result(softmax: _Softmax, sinks: Rows | None, heads: tl.tensor) -> tl.tenso
 
 
 @inlined
-def _with_block(
+def _with_keys(
     softmax: _Softmax,
     queries: _Queries,
     keys: tl.tensor,
     values: tl.tensor,
-    index: tl.tensor,
+    positions: tl.tensor,
     bias: Rows | None,
     IS_OWN: tl.constexpr,
     S: tl.constexpr,
 ) -> _Softmax:
-    scores = dot(queries.q, keys, tl.full((S.queries, BLOCK), 0, tl.float32)) * S.scale
+    scores = dot(queries.q, keys, tl.full((S.queries, S.slots), 0, tl.float32))
+    if S.latent:
+        scores = dot(queries.value_q, tl.trans(values), scores)
+    scores *= S.scale
     if S.softcap > 0:
         scores = tanh(scores * (1 / S.softcap)) * S.softcap
-    columns = index * BLOCK + tl.arange(0, BLOCK)[None, :]
+    columns = positions[None, :]
     ages = queries.positions[:, None] - columns
     if bias is not None:
         scores += widened(
@@ -140,18 +149,47 @@ def _with_block(
 
 
 @inlined
-def _load_block(
-    pools: Pools, block: tl.tensor, head: tl.tensor, slots: tl.tensor, filled: tl.tensor, H: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Values past `filled` read as 0, since a weight of 0 would not hide a NaN in an unwritten slot."""
+def _with_exact_block(
+    softmax: _Softmax,
+    queries: _Queries,
+    pools: Pools,
+    block: tl.tensor,
+    index: tl.tensor,
+    path: tl.tensor | None,  # the slot of each position, if those differ
+    filled: tl.tensor | None,  # how many positions it has, if it is the queries' own
+    bias: Rows | None,
+    H: tl.constexpr,
+    S: tl.constexpr,
+) -> _Softmax:
     channels, lanes = tl.arange(0, H.key_lanes)[:, None], tl.arange(0, H.value_lanes)[None, :]
-    keys = tl.load(
-        keys_of(pools, block, head, H) + channels * BLOCK + slots[None, :], channels < H.key_size, other=0
-    )
-    exists = (tl.arange(0, BLOCK)[:, None] < filled) & (lanes < H.value_size)
-    return keys, tl.load(
-        values_of(pools, block, head, H) + slots[:, None] * H.value_size + lanes, exists, other=0
-    )
+    for start in tl.static_range(0, BLOCK, S.slots):
+        places = start + tl.arange(0, S.slots)
+        slots = places if path is None else tl.load(path + places)
+        keys = keys_of(pools, block, queries.kv_head, H) + channels * BLOCK + slots[None, :]
+        values = values_of(pools, block, queries.kv_head, H) + slots[:, None] * H.value_size + lanes
+        # Values that are not yet written read as 0, since a weight of 0 would not hide a NaN.
+        exists = (places[:, None] < (BLOCK if filled is None else filled)) & (lanes < H.value_size)
+        k, v = tl.load(keys, channels < H.key_size, other=0), tl.load(values, exists, other=0)
+        softmax = _with_keys(softmax, queries, k, v, places + index * BLOCK, bias, filled is not None, S)
+    return softmax
+
+
+@inlined
+def _with_sealed_block(
+    softmax: _Softmax,
+    queries: _Queries,
+    record: tl.tensor,
+    index: tl.tensor,
+    bias: Rows | None,
+    H: tl.constexpr,
+    S: tl.constexpr,
+) -> _Softmax:
+    for start in tl.static_range(0, BLOCK, S.slots):
+        places = start + tl.arange(0, S.slots)
+        keys, values = unsealed(record, places, H)
+        k, v = rounded(keys, queries.q.dtype), rounded(values, queries.q.dtype)
+        softmax = _with_keys(softmax, queries, k, v, places + index * BLOCK, bias, False, S)
+    return softmax
 
 
 @inlined
@@ -177,6 +215,7 @@ def _attend(
     bias: Rows | None,
     slopes: Rows | None,
     sinks: Rows | None,
+    value_q: Rows | None,
     partials: tl.tensor,
     positions: tl.tensor,
     tiles: tl.tensor,
@@ -200,7 +239,7 @@ def _attend(
     exists = lanes < count * S.group
     at = tl.load(positions + rows, exists, other=-1)
     last = max_of(at)
-    own, slots = last // BLOCK, tl.arange(0, BLOCK)
+    own, columns = last // BLOCK, tl.arange(0, H.value_lanes)[None, :]
     if spans > 1:
         begin, end = tl.maximum(begin, span * _SPAN), tl.minimum(end, (span + 1) * _SPAN)
     if S.window > 0:
@@ -214,33 +253,37 @@ def _attend(
     addresses = q.data + rows * q.stride + heads * H.key_size
     rotated = load_rotated(addresses[:, None], rows[:, None], exists[:, None], rotary, H)
     own_slopes = tl.full((S.queries,), 0, tl.float32) if slopes is None else tl.load(slopes.data + heads)
-    queries = _Queries(rounded(rotated, DTYPE), at, rows, own_slopes)
+    of_values = rotated
+    if value_q is not None:
+        addresses = value_q.data + rows * value_q.stride + heads * H.value_size
+        of_values = tl.load(addresses[:, None] + columns, exists[:, None] & (columns < H.value_size), other=0)
+    queries = _Queries(rounded(rotated, DTYPE), at, rows, kv_head, own_slopes, rounded(of_values, DTYPE))
     total, softmax = _empty(S.queries, H), _empty(S.queries, H)
     if H.bits > 0:  # noqa: SIM102 (the first is decided when compiling)
         if (begin == 0) & (own > 0):
-            keys, values = _load_block(pools, tl.load(blocks), kv_head, slots, BLOCK, H)
-            softmax = _with_block(softmax, queries, keys, values, begin, bias, False, S)
+            softmax = _with_exact_block(
+                softmax, queries, pools, tl.load(blocks), begin, None, None, bias, H, S
+            )
             begin += 1
     for index in range(loop_end(begin), loop_end(tl.minimum(end, own))):
         if H.bits > 0:
-            wide_keys, wide_values = unsealed(record_of(pools, tl.load(sealed_blocks + index), kv_head, H), H)
-            keys, values = rounded(wide_keys, DTYPE), rounded(wide_values, DTYPE)
+            record = record_of(pools, tl.load(sealed_blocks + index), kv_head, H)
+            softmax = _with_sealed_block(softmax, queries, record, index, bias, H, S)
         else:
-            keys, values = _load_block(pools, tl.load(blocks + index), kv_head, slots, BLOCK, H)
-        softmax = _with_block(softmax, queries, keys, values, index, bias, False, S)
+            block = tl.load(blocks + index)
+            softmax = _with_exact_block(softmax, queries, pools, block, index, None, None, bias, H, S)
         if (index + 1) // _SPAN * _SPAN == index + 1:
             total, softmax = _merged(total, softmax), _empty(S.queries, H)
     if own < end:
+        filled = last % BLOCK + 1
         if path < 0:
-            keys, values = _load_block(pools, own_block, kv_head, slots, last % BLOCK + 1, H)
+            softmax = _with_exact_block(softmax, queries, pools, own_block, own, None, filled, bias, H, S)
         else:
-            keys, values = _load_block(
-                pools, own_block, kv_head, tl.load(tables + path + slots), last % BLOCK + 1, H
+            softmax = _with_exact_block(
+                softmax, queries, pools, own_block, own, tables + path, filled, bias, H, S
             )
-        softmax = _with_block(softmax, queries, keys, values, own, bias, True, S)
     total = _merged(total, softmax)
 
-    columns = tl.arange(0, H.value_lanes)[None, :]
     if spans > 1:
         sums = _partial_sums(partials, rows, heads, span, spans, H, S)
         tl.store(sums[:, None] + columns, total.sums, exists[:, None])
@@ -302,8 +345,12 @@ def attend(ctx: Context, op: ops.Attend, out: Tensor) -> list[Launch]:
         None if bias is None else ctx.operand(bias, bias.shape[1]),
         slopes,
         sinks,
+        ctx.optional(op.value_q, count * heads.value_size),
     )
 
+    # A whole block of the widest heads would not fit in shared memory.
+    is_wide = max(heads.key_lanes, heads.value_lanes) > 256
+    slots = BLOCK.value // keys.element_size() if is_wide else BLOCK.value
     block_bytes = (heads.key_lanes + heads.value_lanes) * BLOCK.value * keys.element_size()
     is_small = keys.dtype != torch.float32 and heads.value_lanes <= 128
     scoring = _Scoring(
@@ -314,9 +361,11 @@ def attend(ctx: Context, op: ops.Attend, out: Tensor) -> list[Launch]:
         op.chunked,
         float(op.softcap),
         slopes is not None,
+        op.value_q is not None,
+        slots,
     )
     stages = 1 if op.sealed is not None else max(1, min(3, ctx.target.shared_bytes // block_bytes - 2))
-    warps = 8 if keys.dtype == torch.float32 else 4
+    warps = 8 if keys.dtype == torch.float32 or is_wide else 4
 
     parts = tiles_of(shape.tile_rows * per_kv_head, scoring.queries)
     size = ctx.rows * shape.spans * count * (heads.value_lanes + 4) if shape.spans > 1 else 4
@@ -340,4 +389,4 @@ def attend(ctx: Context, op: ops.Attend, out: Tensor) -> list[Launch]:
     return launches
 
 
-KERNELS: Kernels = {ops.Attend: attend}
+KERNELS: Kernels = {ops.Attend: attend, ops.HeadLinear: expert_linear}

@@ -20,6 +20,7 @@ from kvpass.kernels.triton.primitives import (
 )
 
 _SHIFT, _LEAST, _GREATEST = map(tl.constexpr, (form.RANK_SHIFT, form.MIN_RANK, form.GREATEST_RANK))
+_REFINABLE = tl.constexpr(form.REFINABLE)
 
 
 @inlined
@@ -63,9 +64,9 @@ def _levels(
 
 
 @inlined
-def unsealed(record: tl.tensor, H: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Keys [key_lanes, BLOCK] and values [BLOCK, value_lanes], in fp32."""
-    channels, slots = tl.arange(0, H.key_lanes)[:, None], tl.arange(0, BLOCK)
+def unsealed(record: tl.tensor, slots: tl.tensor, H: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Keys [key_lanes, slots] and values [slots, value_lanes], in fp32."""
+    channels = tl.arange(0, H.key_lanes)[:, None]
     levels = _levels(record + H.key_codes, channels, slots[None, :], channels < H.key_size, BLOCK, H)
     if H.refined > 0:
         finer = tl.full(channels.shape, -1, tl.int32)
@@ -121,7 +122,7 @@ def _write_scales(
 
     if not OF_VALUES:
         harm = _step(steps, base) * tl.sqrt_rn(sum_of(x * x, 1))
-        harm = tl.where(exists, tl.where(harm >= 0, harm, float("inf")), -1.0)
+        harm = tl.where(exists & (channels < _REFINABLE), tl.where(harm >= 0, harm, float("inf")), -1.0)
         for index in range(H.refined):
             chosen = min_of(tl.where(harm == max_of(harm), channels, SIZE))
             tl.store(record + H.chosen + index, chosen.to(tl.uint8))

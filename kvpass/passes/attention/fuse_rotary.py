@@ -1,10 +1,11 @@
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch.fx import Graph, Node
 
 from kvpass.kernels import ops
+from kvpass.passes.attention.columns import selection
 from kvpass.passes.graph import (
     Depends,
     Pass,
@@ -79,7 +80,7 @@ class FuseRotary(Pass):
     def _expand(self, node: Node) -> _Terms:
         """A token value in terms of the values before its rotation, as far back as this pass can follow."""
         if calls(node, ops.Narrow, ops.Gather):
-            sources, columns = _selection(node)
+            sources, columns = selection(node)
             if all(depends(source) == Depends.TOKENS for source in sources):
                 parts = [self._expand(source) for source in sources]
                 count = max(len(part.scales) for part in parts)
@@ -112,7 +113,7 @@ class FuseRotary(Pass):
 
     def _position_columns(self, node: Node) -> np.ndarray:
         if calls(node, ops.Narrow, ops.Gather):
-            sources, columns = _selection(node)
+            sources, columns = selection(node)
             return np.hstack([self._position_columns(source) for source in sources])[columns]
         return self._numbered(node)
 
@@ -139,10 +140,3 @@ class FuseRotary(Pass):
         ]
         columns = np.searchsorted(np.hstack([self._numbered(source) for source in sources]), numbers)
         return insert_columns(before, sources, columns)
-
-
-def _selection(node: Node) -> tuple[list[Node], Any]:
-    op: ops.Narrow | ops.Gather = op_of(node)
-    if isinstance(op, ops.Narrow):
-        return [op.x], np.arange(op.start, op.start + op.width)
-    return op.sources, np.array(op.columns)

@@ -4,6 +4,7 @@ from torch.fx import Graph, Node
 from kvpass.errors import Unsupported
 from kvpass.kernels import ops
 from kvpass.kernels.step import BLOCK_SIZE
+from kvpass.passes.attention.columns import origins_of
 from kvpass.passes.captured_ops import CausalAttention
 from kvpass.passes.graph import Pass, aten, insert, insert_input, is_constant, op_of, replace, shaped, val
 from kvpass.passes.layouts import width
@@ -13,32 +14,47 @@ class InjectPagedAttention(Pass):
     """causal_attention(q, k, v)  ->  store_kv(k, v, pool, step); attend(q, pool, step)
 
     Attention is the only op through which tokens meet, so with it paged, the graph serves any mix of
-    sequences. Each layer's pool and the step become inputs.
+    sequences. Each layer's pool and the step become inputs. Layers that read the same keys and values share
+    the first one's pool.
     """
 
     preserves_computation = False
 
     def rewrite_graph(self, graph: Graph) -> None:
         step = insert_input(graph, "step")
-        for layer, node in enumerate(graph.find_nodes(op="call_function", target=CausalAttention)):
+        stores: dict[object, ops.StoreKV] = {}
+        for node in graph.find_nodes(op="call_function", target=CausalAttention):
             op: CausalAttention = op_of(node)
-            kv_heads, dtype = op.kv_heads, op.kv_dtype
-            key_size, value_size = width(op.k) // kv_heads, width(op.v) // kv_heads
-            keys = insert_input(graph, f"keys.{layer}", shaped([0, kv_heads, key_size, BLOCK_SIZE], dtype))
-            values = insert_input(
-                graph, f"values.{layer}", shaped([0, kv_heads, BLOCK_SIZE, value_size], dtype)
-            )
-
-            insert(node, None, ops.StoreKV(k=op.k, v=op.v, keys=keys, values=values, step=step))
+            contents = _identity(op.k), _identity(op.v), op.kv_heads, op.kv_dtype, op.window
+            if contents not in stores:
+                stores[contents] = _store(graph, op, len(stores), step)
+                insert(node, None, stores[contents])
+            keys, values = stores[contents].keys, stores[contents].values
             attend = ops.Attend(q=op.q, keys=keys, values=values, step=step, scale=op.scale, window=op.window)
-            attend = ops.changed(attend, softcap=op.softcap, round_inputs=dtype != torch.float32)
+            attend = ops.changed(attend, softcap=op.softcap, round_inputs=op.kv_dtype != torch.float32)
             if op.chunked:
                 attend = ops.changed(attend, chunked=True)
+            if op.value_q:
+                attend = ops.changed(attend, value_q=op.value_q)
             for name in ("slopes", "sinks"):
                 if (constant := getattr(op, name)) is not None:
-                    row = _row_of_heads(node, constant, width(op.q) // key_size)
+                    row = _row_of_heads(node, constant, width(op.q) // val(keys).shape[2])
                     attend = ops.changed(attend, **{name: row})
             replace(node, attend)
+
+
+def _identity(flat: Node) -> object:
+    sources, columns = origins_of(flat)
+    return *sources, columns.tobytes()
+
+
+def _store(graph: Graph, op: CausalAttention, layer: int, step: Node) -> ops.StoreKV:
+    heads, dtype = op.kv_heads, op.kv_dtype
+    keys = insert_input(graph, f"keys.{layer}", shaped([0, heads, width(op.k) // heads, BLOCK_SIZE], dtype))
+    values = insert_input(
+        graph, f"values.{layer}", shaped([0, heads, BLOCK_SIZE, width(op.v) // heads], dtype)
+    )
+    return ops.StoreKV(k=op.k, v=op.v, keys=keys, values=values, step=step)
 
 
 def _row_of_heads(before: Node, constant: Node, heads: int) -> Node:

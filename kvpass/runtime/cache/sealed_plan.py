@@ -15,12 +15,17 @@ def with_sealed_blocks(plan: Plan, bits: int) -> Plan:
     fresh = map(Var, count(1 + max(var.index for var in taken)))
     layers = {layer.keys: replace(layer, sealed=next(fresh), bits=bits) for layer in plan.layers}
 
+    unsealed = set(layers)
+
     def rewrite(instruction: Instruction) -> list[Instruction]:
         if not isinstance(op := instruction.op, Attend):
             return [instruction]
         sealed = layers[op.keys].sealed
         seal = SealKV(keys=op.keys, values=op.values, sealed=sealed, bits=bits, step=plan.step)
         attend = replace(instruction, op=changed(op, sealed=sealed, bits=bits))
+        if op.keys not in unsealed:  # it reads an earlier layer's KV
+            return [attend]
+        unsealed.remove(op.keys)
         return [Instruction(seal, next(fresh)), attend]
 
     segments = [[new for instruction in segment for new in rewrite(instruction)] for segment in plan.segments]

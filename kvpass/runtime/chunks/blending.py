@@ -148,7 +148,7 @@ class ChunkLookup(Lookup):
         interest = torch.zeros(end, device=decoder.kv.device)
         for layer, *parts in zip(layers, *steps, strict=True):
             joined = parts[0]._replace(rotated=torch.cat([part.rotated for part in parts]))
-            keys = decoder.kv.read(layer, self.cache.tables_of(request), end)[0]
+            keys = joined.keys_among(*decoder.kv.read(layer, self.cache.tables_of(request), end))
             interest += repair.interest_of(joined, keys, weights)
         return decoder.over_all_heads(interest).cpu().numpy()
 

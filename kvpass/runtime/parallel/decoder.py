@@ -38,6 +38,8 @@ class ShardedDecoder(Decoder):
 
     def read_kv(self, layer: int, tables: Sequence[BlockTable], length: int) -> tuple[Tensor, Tensor]:
         keys, values = super().read_kv(layer, tables, length)
+        if self.is_latent(layer):  # each rank has it whole
+            return keys, values
         with self.ranks.computing((layer, length)):
             return torch.cat([*self.ranks.gathered(keys)]), torch.cat([*self.ranks.gathered(values)])
 

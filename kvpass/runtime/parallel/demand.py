@@ -17,7 +17,7 @@ _BY_COLUMN = (ops.Activate, ops.Arithmetic, ops.SelectRows, ops.Narrow, ops.Gath
 # Each run of a matrix's rows is a matrix to the kernels. Past this many, one that covers them is cheaper.
 _MAX_RUNS = 8
 _ELEMENTWISE_OPERANDS = {"x", "y", "residual"}
-_BY_HEAD = ("q", "k", "v", "slopes", "sinks")
+_BY_HEAD = ("q", "k", "v", "value_q", "slopes", "sinks")
 
 
 class Demand:
@@ -27,6 +27,7 @@ class Demand:
         self._ranks = ranks
         self._bound = bound
         self.widths = {instruction.out: instruction.width for instruction in bound if instruction.width}
+        self._latents = {op.keys for op in bound.plan.ops(ops.Attend) if op.value_q}
         self.summed = self._products_to_sum()
         self.needed = {var: np.zeros((ranks, width), bool) for var, width in self.widths.items()}
         self.computed: dict[Var, np.ndarray] = {}  # at least what is needed, but for attention
@@ -53,6 +54,10 @@ class Demand:
     def operands(self, instruction: Instruction) -> Mapping[str, np.ndarray]:
         """The columns that it reads of those arguments that it does not read whole. Not for `gather`."""
         given, op = vars(instruction.op), instruction.op
+        if isinstance(op, ops.StoreKV) and op.keys in self._latents:
+            return {}
+        if isinstance(op, ops.HeadLinear):  # each rank numbers its heads from 0
+            return {"x": self.shares(self.widths[op.x]), "chosen": self.shares(op.experts)[[0] * self._ranks]}
         if isinstance(op, ops.Attend | ops.StoreKV):
             return {name: self.shares(self.width_of(given[name])) for name in _BY_HEAD if name in given}
         if not self.is_divisible(instruction):
@@ -78,7 +83,7 @@ class Demand:
         divided: set[Var] = set()
         summed: set[Var] = set()
         for instruction in self._bound:
-            if isinstance(op := instruction.op, ops.Attend):
+            if isinstance(op := instruction.op, ops.Attend | ops.HeadLinear):
                 divided.add(instruction.out)
             elif not self.is_divisible(instruction):
                 continue
@@ -93,7 +98,7 @@ class Demand:
 
     def _computed_by(self, instruction: Instruction) -> np.ndarray:
         op, mask = instruction.op, self.needed[instruction.out].copy()
-        if isinstance(op, ops.Attend):
+        if isinstance(op, ops.Attend | ops.HeadLinear):
             return self.shares(instruction.width)
         if not self.is_divisible(instruction) or instruction.out in self.summed:
             return np.ones_like(mask)

@@ -22,12 +22,18 @@ from kvpass.weights.read_only import unpacked
 def shard(bound: BoundPlan, ranks: Ranks, will_stream: bool) -> None:
     """Leaves this rank's part of the plan. Its logits are whole, and the same on every rank."""
     widths = {instruction.out: instruction.width for instruction in bound}
-    for layer, attend in zip(bound.layers, bound.plan.ops(ops.Attend), strict=True):
-        check_heads(widths[attend.q] // layer.key_size, layer.kv_heads, ranks.count)
+    layers = []
+    for layer, attend in zip(bound.layers, bound.plan.first_readers(), strict=True):
+        heads = widths[attend.q] // layer.key_size
+        # Every head reads the whole latent, so each rank keeps it.
+        check_heads(heads, heads if attend.value_q else layer.kv_heads, ranks.count)
+        layers.append(
+            layer if attend.value_q else dataclasses.replace(layer, kv_heads=layer.kv_heads // ranks.count)
+        )
     (sharder := _Sharder(bound, ranks)).rewrite()
     shares = column_shares(list(sharder.cuts.values()), in_file=will_stream)
     bound.constants.update(zip(sharder.cuts, shares, strict=True))
-    bound.layers = [dataclasses.replace(kv, kv_heads=kv.kv_heads // ranks.count) for kv in bound.layers]
+    bound.layers = layers
 
 
 def check_heads(heads: int, kv_heads: int, ranks: int) -> None:
@@ -84,6 +90,10 @@ class _Sharder:
         else:
             if isinstance(own := self._reading_own_columns(instruction), ops.Linear):
                 own = self._with_own_rows(own, columns)
+            elif isinstance(own, ops.HeadLinear):
+                heads = own.experts // self._ranks.count
+                stack = self._bound.constants[own.weights[0]].split(heads)[self._ranks.rank]
+                own = ops.changed(own, weights=[self._bound.constant(stack)], experts=heads)
             var = self._write(own, int(columns.sum()), on_wanted)
         self._held[out] = _Shard(var, columns, on_wanted)
         # A norm after attention, for one, reads the other ranks' heads too.

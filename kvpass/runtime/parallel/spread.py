@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
+from kvpass.errors import Unsupported
 from kvpass.kernels.backend import WHOLE, Backend, Bounds
 from kvpass.kernels.plan import Instruction, Plan, Var
 from kvpass.kernels.selection import make_backend
@@ -39,6 +40,8 @@ class SpreadBackend(Backend):
         runs = itertools.groupby(range(len(devices)), devices.__getitem__)
         stages = [(device, list(indices)) for device, indices in runs]
         self.parts = [make_backend(name, self._part(bound, *stage), stage[0]) for stage in stages]
+        if sum(len(part.plan.layers) for part in self.parts) > len(bound.layers):
+            raise Unsupported("layers that share their keys and values lie on different devices")
         self._stage_of: dict[Var | None, int] = {
             i.out: stage for stage, (_, own) in enumerate(stages) for at in own for i in bound.segments[at]
         }

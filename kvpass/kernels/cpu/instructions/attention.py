@@ -3,7 +3,7 @@ from typing import Any
 
 from kvpass.kernels import ops
 from kvpass.kernels.cpu.extension import native
-from kvpass.kernels.cpu.instructions.table import kernel, operand
+from kvpass.kernels.cpu.instructions.table import KERNELS, kernel, operand
 from kvpass.kernels.program import Columns
 
 
@@ -22,9 +22,10 @@ def _attend(op: ops.Attend, out: Any) -> Any:
     operands = operand(op.q), _rotary(op), _layer(op), operand(op.bias)
     heads = op.q.width // op.keys.block_shape[1]
     scoring = op.window, op.scale, op.softcap, op.round_inputs, op.chunked
-    return native.Attend(out, *operands, heads, *scoring, operand(op.slopes), operand(op.sinks))
+    return native.Attend(out, *operands, heads, *scoring, *map(operand, (op.slopes, op.sinks, op.value_q)))
 
 
 kernel(ops.StoreKV, lambda op, _: native.StoreKV(operand(op.k), operand(op.v), _rotary(op), _layer(op)))
 kernel(ops.SealKV, lambda op, _: native.SealKV(_layer(op)))
 kernel(ops.Attend, _attend)
+kernel(ops.HeadLinear, lambda op, out: KERNELS[ops.ExpertLinear](op, out))

@@ -114,16 +114,18 @@ def _harm_to_attention(
     An error in a value reaches the result times its share of attention. One in a key moves that share, by its
     product with the query, and so moves the result towards that token's value.
     """
-    shares = queries.shares_of(keys)  # [kv_heads, group, queries, length]
+    shares = queries.shares_of(queries.keys_among(keys, values))  # [kv_heads, group, queries, length]
     earlier = slice(SINK_TOKENS, keys.shape[1] - len(queries.rotated))
     weights, theirs = shares[..., earlier].square(), values[:, None, earlier]
     distances = torch.cdist(shares @ values[:, None], theirs).square()
     reach, pull = (x + _IDLE_SHARE * x.mean() for x in (weights.sum(-1), (weights * distances).sum(-1)))
 
-    squares = queries.grouped(len(keys)).square()
+    squares, latent = queries.grouped(len(keys)).square().tensor_split([keys.shape[-1]], -1)
     if rotation:  # which mixes two columns, by an angle that depends on the distance
         squares = (squares + squares[..., rotation.partners()]) / 2
     of_keys = torch.einsum("hgt,thgd->hd", pull, squares)
     of_values = reach.sum((1, 2))[:, None].expand(-1, values.shape[-1])
     taken = (of_values * theirs[:, 0].var(1)).sum()
+    if latent.numel():
+        of_values = of_values + torch.einsum("hgt,thgd->hd", pull, latent)
     return [(of_keys / taken).flatten(), (of_values / taken).flatten()]

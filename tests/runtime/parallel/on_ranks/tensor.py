@@ -10,6 +10,7 @@ import accelerate
 import pytest
 import torch
 import torch.distributed as dist
+from attention_kinds import KINDS
 
 import kvpass
 from kvpass.runtime.cache import budget
@@ -53,6 +54,16 @@ def test_any_layout_gives_the_tokens_of_one_process(kind, overrides):
     tiny.assert_parity(optimized, baseline, tiny.prompts(70, 5))
     alone = kvpass.report(kvpass.optimize(baseline))
     assert kvpass.report(optimized).kv_bytes_per_token * RANKS == alone.kv_bytes_per_token
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", KINDS)
+def test_each_kind_of_attention_gives_the_tokens_and_the_cache_of_one_process(name):
+    kind, settings = KINDS[name]
+    optimized, baseline = sharded(kind, **settings)
+    tiny.assert_parity(optimized, baseline, tiny.prompts(70, 5))
+    caches = (tiny.cache_of(tiny.detailed(each, tiny.prompts(9))) for each in (optimized, baseline))
+    torch.testing.assert_close(*(cache.layers[1].keys for cache in caches), rtol=0, atol=1e-3)
 
 
 @pytest.mark.slow

@@ -22,16 +22,21 @@ class AttentionKernel {
       : op_(op),
         step_(step),
         format_(op.kv.bits, op.kv.key_size, op.kv.value_size),
-        group_(op.heads / op.kv.kv_heads),
+        group_(heads_in_unit(op)),
+        groups_(op.heads / group_),
         padded_size_(round_up(op.kv.value_size, kLanes)),
         state_size_(padded_size_ + kLanes),
-        units_(Index(step.tiles.size()) * op.kv.kv_heads),
+        units_(Index(step.tiles.size()) * groups_),
         spans_(most_spans(op, step)),
-        split_(threads > 1 && spans_ > 1 && units_ < 4 * threads),
-        multiplier_(op.kv, most_tokens(step) * group_, own),
+        split_(threads > 1 && spans_ > 1 && units_ < 4 * threads &&
+               units_ * spans_ <= kMostStateFloats / (greater(1, most_tokens(step)) * group_ * state_size_)),
+        multiplier_(op, most_tokens(step) * group_, own),
         most_queries_(multiplier_.padded_queries) {
     span_states_ = split_ ? shared.take<float>(units_ * spans_ * most_queries_ * state_size_) : nullptr;
     queries_ = own.take<float>(most_queries_ * op.kv.key_size);
+    const bool is_latent = op.value_q.var >= 0;
+    value_queries_ = own.take<float>(is_latent * most_queries_ * op.kv.value_size);
+    turned_ = own.take<float>(is_latent * TurnedValues::room_for(op.kv));
     scores_ = own.take<float>(Multiplier::kRows * kSpan);
     work_.stride = BlockProducts::work_width(op.kv, format_);
     work_.data = own.take<float>(kOuterRows * work_.stride);
@@ -72,11 +77,22 @@ class AttentionKernel {
   }
 
  private:
-  // The queries of one tile that share a KV head, token by token.
+  static constexpr Index kMostStateFloats = 1 << 28;
+
+  // The queries of one tile, for some heads that share a KV head, token by token.
   struct Unit {
     const QueryTile& tile;
-    Index kv_head, queries;
+    Index first_head, queries;
   };
+
+  // All of a KV head's. But a latent has up to 128 wide ones, which would leave threads idle and caches full.
+  static Index heads_in_unit(const Attend& op) {
+    const Index all = op.heads / op.kv.kv_heads;
+    for (Index some = 24; op.value_q.var >= 0 && some >= 12; --some) {
+      if (all % some == 0) return some;
+    }
+    return all;
+  }
 
   // What a query adds to its scores in a span.
   struct Bias {
@@ -103,12 +119,12 @@ class AttentionKernel {
 
   // Late tiles have the most to read, so they go first.
   Unit unit_at(Index i) const {
-    const QueryTile& tile = step_.tiles[step_.tiles.size() - 1 - i / op_.kv.kv_heads];
-    return {tile, i % op_.kv.kv_heads, tile.rows * group_};
+    const QueryTile& tile = step_.tiles[step_.tiles.size() - 1 - i / groups_];
+    return {tile, i % groups_ * group_, tile.rows * group_};
   }
 
   Index token_of(const Unit& unit, Index query) const { return unit.tile.first_row + query / group_; }
-  Index head_of(const Unit& unit, Index query) const { return unit.kv_head * group_ + query % group_; }
+  Index head_of(const Unit& unit, Index query) const { return unit.first_head + query % group_; }
 
   // A query's state is its weighted sum of values, then its largest score and its sum of weights.
   float& largest(float* state) const { return state[padded_size_]; }
@@ -152,15 +168,21 @@ class AttentionKernel {
       const Index token = token_of(unit, query);
       rotate(op_.rotary, token, row(op_.q, token) + head_of(unit, query) * size, queries_ + query * size,
              size);
+      if (!op_.value_q.data) continue;
+      const Index latent = op_.kv.value_size;
+      convert_row(row(op_.value_q, token) + head_of(unit, query) * latent, value_queries_ + query * latent,
+                  latent);
     }
   }
 
   void attend(const Unit& unit, Index span, float* states) const {
     const QueryTile& tile = unit.tile;
     const Index* sealed = step_.sealed_table(op_.kv, tile);
-    const BlockProducts blocks{op_.kv, format_,      step_.block_table(op_.kv, tile),
-                               sealed, unit.kv_head, tile.last_position / kBlockSize,
-                               work_,  spread_,      BlockProducts::can_pair(op_)};
+    const Index kv_head = unit.first_head / (op_.heads / op_.kv.kv_heads);
+    TurnedValues turned(op_.kv, turned_, unit.queries > Multiplier::kRows);
+    const BlockProducts blocks{
+        op_.kv, format_, step_.block_table(op_.kv, tile), sealed, kv_head, tile.last_position / kBlockSize,
+        work_,  spread_, BlockProducts::can_pair(op_),    turned};
     multiplier_.for_each_group(blocks, unit.queries, [&](auto& products, Index first, auto rows) {
       attend_rows(products, rows, unit, span, first, {states + first * state_size_, state_size_});
     });
@@ -182,12 +204,14 @@ class AttentionKernel {
     const Index grain = blocks.is_read_whole(first_block) ? kBlockSize : kLanes;
     const Range computed{any.begin / grain * grain, round_up(any.end, kLanes)};
     const PerQuery queries{queries_ + first * op_.kv.key_size, op_.kv.key_size};
+    const PerQuery value_queries{value_queries_ + first * op_.kv.value_size, op_.kv.value_size};
 
     for_each_block(computed, [&](Index start, Range slots) {
       const Index block = span_block + start / kBlockSize;
       const bool is_last = start + kBlockSize >= any.end;
       const void* next = is_last ? blocks.address(first_block, kValues) : blocks.address(block + 1, kKeys);
       blocks.score(rows, queries, block, slots, {scores_ + start, kSpan}, next);
+      if (op_.value_q.data) blocks.score_values(rows, value_queries, block, {scores_ + start, kSpan});
     });
     for (int r = 0; r < rows; ++r) {
       const Index token = token_of(unit, first + r);
@@ -311,11 +335,11 @@ class AttentionKernel {
   const Attend& op_;
   const Step& step_;
   SealedFormat format_;
-  Index group_, padded_size_, state_size_, units_, spans_;
+  Index group_, groups_, padded_size_, state_size_, units_, spans_;
   bool split_;  // too few units to keep the threads busy, so each span is a task
   Multiplier multiplier_;
   Index most_queries_;
-  float *span_states_, *queries_, *scores_, *latest_, *merged_;
+  float *span_states_, *queries_, *value_queries_, *turned_, *scores_, *latest_, *merged_;
   PerQuery work_;
   std::uint8_t* spread_;
 };

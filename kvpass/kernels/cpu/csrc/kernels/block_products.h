@@ -6,10 +6,12 @@
 #include "pair_product.h"
 #include "sealed_record.h"
 #include "store_kv.h"
+#include "turned_values.h"
 
 namespace kvpass::KVPASS_VARIANT {
 
 constexpr Index kSpanBlocks = 4;
+static_assert(kSpanBlocks == TurnedValues::kPlaces);
 
 struct Range {
   Index begin, end;
@@ -38,6 +40,7 @@ class BlockProducts {
   PerQuery work;
   std::uint8_t* spread;  // room for kBlockSize * work_width codes
   bool in_pairs;         // exact blocks are multiplied as bf16
+  TurnedValues& turned;
 
   static bool can_pair(const Attend& op) {
     return kMultipliesPairs<RoundedDot> && op.round_inputs && op.kv.keys.dtype == DType::bf16 &&
@@ -80,6 +83,16 @@ class BlockProducts {
     });
   }
 
+  // scores[query][slot] += query . value, for all slots.
+  template <int Rows>
+  void score_values(Count<Rows>, PerQuery queries, Index block, PerQuery scores) const {
+    if (in_pairs && !is_sealed(block)) return score_pairs<Rows>(queries, turned_pairs(block), scores);
+    const float* values = turned_floats(block);
+    OuterProduct<float>{queries.data,  queries.stride, values, kBlockSize, scores.data,
+                        scores.stride, kv.value_size,  true,   values}
+        .template run<Rows>(kBlockSize);
+  }
+
   // sums[query] += weights[query][slot] * value, over these slots, or over all if it is read whole.
   // The weights are spoilt.
   template <int Rows>
@@ -113,6 +126,29 @@ class BlockProducts {
       auto* rounded = reinterpret_cast<typename Dot::Register*>(work.data);
       PairProduct<Dot>{a.data, a.stride, b, b_stride, out.data, out.stride, depth, add_to_out, next, rounded}
           .template run<Rows>(columns);
+    }
+  }
+
+  const float* turned_pairs(Index block) const {
+    return turned.as_pairs(block, block_values<BF16>(kv, exact_blocks[block], kv_head));
+  }
+
+  const float* turned_floats(Index block) const {
+    if (is_sealed(block)) return turned.unsealed(block, record(block), spread);
+    const float* values = nullptr;
+    with_type(kv.keys.dtype, [&](auto type) {
+      values = turned.as_floats(block, block_values<decltype(type)>(kv, exact_blocks[block], kv_head));
+    });
+    return values;
+  }
+
+  template <int Rows, class Dot = RoundedDot>
+  void score_pairs(PerQuery queries, const float* pairs, PerQuery scores) const {
+    if constexpr (kMultipliesPairs<Dot>) {
+      auto* rounded = reinterpret_cast<typename Dot::Register*>(work.data);
+      PairProduct<Dot>{queries.data,  queries.stride, nullptr, 0,       scores.data,
+                       scores.stride, kv.value_size,  true,    nullptr, rounded}
+          .template add_paired<Rows, kBlockSize / kLanes>(pairs);
     }
   }
 
@@ -212,7 +248,7 @@ struct VectorAttention {
   static constexpr Index kRows = kOuterRows;
   const Index padded_queries;  // the rows that products may write to
 
-  VectorAttention(const LayerKV&, Index most_queries, Carver&) : padded_queries(most_queries) {}
+  VectorAttention(const Attend&, Index most_queries, Carver&) : padded_queries(most_queries) {}
 
   void start() const {}
 

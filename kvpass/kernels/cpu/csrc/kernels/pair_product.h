@@ -25,16 +25,55 @@ struct PairProduct {
 
   template <int Rows>
   void run(Index columns) const {
-    for (Index i = 0; i < depth / kStep; ++i) {
-      KVPASS_UNROLL for (int r = 0; r < Rows; ++r) rounded[i * Rows + r] =
-          Dot::read(a + r * a_stride + i * kStep);
-    }
+    round_rows<Rows>();
     Index column = 0;
     for (; column + 2 * kStep <= columns; column += 2 * kStep) tile<Rows, 2>(column);
     if (column < columns) tile<Rows, 1>(column);
   }
 
+  // In the place of `b`: [pair of rows][column], with just so many vectors of columns.
+  template <int Rows, int Vectors>
+  void add_paired(const float* paired) const {
+    round_rows<Rows>();
+    Vec sums[Rows][Vectors];
+    KVPASS_UNROLL for (int r = 0; r < Rows; ++r) {
+      KVPASS_UNROLL for (int c = 0; c < Vectors; ++c) sums[r][c] = load(out + r * out_stride + c * kLanes);
+    }
+    for (Index i = 0; i < depth / kStep; ++i) {
+      for (Index pair = 0; pair < kStep / 2; ++pair, paired += Vectors * kLanes) {
+        Register right[Vectors];
+        KVPASS_UNROLL for (int c = 0; c < Vectors; ++c) right[c] =
+            in_register(load_as<Register>(paired + c * kLanes));
+        add_pair(sums, i, pair, right);
+      }
+    }
+    KVPASS_UNROLL for (int r = 0; r < Rows; ++r) {
+      KVPASS_UNROLL for (int c = 0; c < Vectors; ++c) store(out + r * out_stride + c * kLanes, sums[r][c]);
+    }
+  }
+
  private:
+  template <int Rows>
+  KVPASS_INLINE void round_rows() const {
+    for (Index i = 0; i < depth / kStep; ++i) {
+      KVPASS_UNROLL for (int r = 0; r < Rows; ++r) rounded[i * Rows + r] =
+          Dot::read(a + r * a_stride + i * kStep);
+    }
+  }
+
+  template <int Rows, int Vectors>
+  KVPASS_INLINE void add_pair(Vec (&sums)[Rows][Vectors], Index step, Index pair,
+                              const Register* right) const {
+    const char* pairs = reinterpret_cast<const char*>(rounded + step * Rows);
+    KVPASS_UNROLL for (int r = 0; r < Rows; ++r) {
+      const Register left =
+          in_register(Register(Ints{} + load_as<std::int32_t>(pairs + r * sizeof(Register) + 4 * pair)));
+      KVPASS_UNROLL for (int c = 0; c < Vectors; ++c) {
+        sums[r][c] = in_register(Dot::accumulate(right[c], left, sums[r][c]));
+      }
+    }
+  }
+
   // Of `Runs` times kStep columns.
   template <int Rows, int Runs>
   KVPASS_INLINE void tile(Index column) const {
@@ -45,7 +84,6 @@ struct PairProduct {
     const BF16* b_rows = b + column;
     Index ahead = column * depth * Index(sizeof(BF16));
     for (Index i = 0; i < depth / kStep; ++i) {
-      const char* pairs = reinterpret_cast<const char*>(rounded + i * Rows);
       for (Index pair = 0; pair < kStep / 2; ++pair, b_rows += 2 * b_stride) {
         Register right[2 * Runs];
         KVPASS_UNROLL for (int c = 0; c < Runs; ++c) {
@@ -54,13 +92,7 @@ struct PairProduct {
           Dot::interleave(Dot::read(b_rows + c * kStep), Dot::read(b_rows + b_stride + c * kStep),
                           right + 2 * c);
         }
-        KVPASS_UNROLL for (int r = 0; r < Rows; ++r) {
-          const Register left =
-              in_register(Register(Ints{} + load_as<std::int32_t>(pairs + r * sizeof(Register) + 4 * pair)));
-          KVPASS_UNROLL for (int c = 0; c < 2 * Runs; ++c) {
-            sums[r][c] = in_register(Dot::accumulate(right[c], left, sums[r][c]));
-          }
-        }
+        add_pair(sums, i, pair, right);
       }
     }
     KVPASS_UNROLL for (int r = 0; r < Rows; ++r) {

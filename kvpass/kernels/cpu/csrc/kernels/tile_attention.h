@@ -14,8 +14,8 @@ namespace kvpass::KVPASS_VARIANT {
 class TileBlockProducts : public BlockProducts {
  public:
   struct Room {
-    RoundedDot::Register *queries, *weights;  // [step][query]
-    float* pairs[2];                          // of keys and of values: [block][pair of rows][column]
+    RoundedDot::Register *queries, *value_queries, *weights;  // [step][query]
+    float* pairs[2];  // of keys and of values: [block][pair of rows][column]
   };
 
   // If several groups of queries will read the blocks, each is interleaved only once.
@@ -36,6 +36,18 @@ class TileBlockProducts : public BlockProducts {
     const BF16* keys = block_keys<BF16>(kv, exact_blocks[block], kv_head);
     multiply(room_.queries, paired(kKeys, block, keys, kv.key_size, kBlockSize, next), kv.key_size,
              kBlockSize, slots, scores, false);
+  }
+
+  void score_values(Index rows, PerQuery queries, Index block, PerQuery scores) {
+    if (is_sealed(block)) {
+      return for_each_few(rows, [&](Index first, auto few) {
+        BlockProducts::score_values(few, queries.from(first), block, scores.from(first));
+      });
+    }
+    if (rounded_value_queries_ != queries.data) round_rows(queries, rows, kv.value_size, room_.value_queries);
+    rounded_value_queries_ = queries.data;
+    multiply(room_.value_queries, turned_pairs(block), kv.value_size, kBlockSize, {0, kBlockSize}, scores,
+             true);
   }
 
   void add_values(Index rows, PerQuery weights, Index block, Range slots, PerQuery sums, const void* next) {
@@ -103,7 +115,7 @@ class TileBlockProducts : public BlockProducts {
   const Room& room_;
   const Index places_;
   Index held_[2][kSpanBlocks] = {};  // one more than the block in each place
-  const float* rounded_queries_ = nullptr;
+  const float *rounded_queries_ = nullptr, *rounded_value_queries_ = nullptr;
 };
 
 class TileAttention {
@@ -114,8 +126,11 @@ class TileAttention {
   static constexpr Index kRows = kSide;
   const Index padded_queries;
 
-  TileAttention(const LayerKV& kv, Index most_queries, Carver& own)
+  TileAttention(const Attend& op, Index most_queries, Carver& own)
       : height_(lesser(most_queries, kRows)), padded_queries(round_up(most_queries, height_)) {
+    const LayerKV& kv = op.kv;
+    room_.value_queries =
+        own.take<RoundedDot::Register>((op.value_q.var >= 0) * kv.value_size / kTileDepth * kRows);
     room_.queries = own.take<RoundedDot::Register>(kv.key_size / kTileDepth * kRows);
     room_.weights = own.take<RoundedDot::Register>(kBlockSize / kTileDepth * kRows);
     room_.pairs[kKeys] = own.take<float>(kSpanBlocks * kBlockSize * kv.key_size / 2);

@@ -32,6 +32,7 @@ struct Checks : Resolver {
     activations(op.q, op.heads * op.kv.key_size);
     activations(op.out, op.heads * op.kv.value_size);
     rotary(op.rotary, op.kv.key_size);
+    if (present(op.value_q)) activations(op.value_q, op.out.width);
     if (present(op.slopes)) repeatable(op.slopes, op.heads);
     if (present(op.sinks)) repeatable(op.sinks, op.heads);
     if (present(op.bias)) {
@@ -106,9 +107,9 @@ void define_attention(nb::module_& m) {
   nb::class_<StoreKV>(m, "StoreKV").def(nb::init<O, O, Rotary, LayerKV>(), "k"_a, "v"_a, "rotary"_a, "kv"_a);
   nb::class_<SealKV>(m, "SealKV").def(nb::init<LayerKV>(), "kv"_a);
   nb::class_<Attend>(m, "Attend")
-      .def(nb::init<O, O, Rotary, LayerKV, O, Index, Index, float, float, bool, bool, O, O>(), "out"_a, "q"_a,
-           "rotary"_a, "kv"_a, "bias"_a, "heads"_a, "window"_a, "scale"_a, "softcap"_a, "round_inputs"_a,
-           "chunked"_a, "slopes"_a, "sinks"_a);
+      .def(nb::init<O, O, Rotary, LayerKV, O, Index, Index, float, float, bool, bool, O, O, O>(), "out"_a,
+           "q"_a, "rotary"_a, "kv"_a, "bias"_a, "heads"_a, "window"_a, "scale"_a, "softcap"_a,
+           "round_inputs"_a, "chunked"_a, "slopes"_a, "sinks"_a, "value_q"_a);
 }
 
 }  // namespace kvpass

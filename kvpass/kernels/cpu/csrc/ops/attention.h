@@ -49,6 +49,7 @@ struct Attend {
   bool chunked;       // the window does not slide: it starts at each multiple of its size
   Operand slopes;     // [1, heads]: a score gains its head's times (key's - query's position)
   Operand sinks;      // [1, heads]: the score of one more key, whose value is zero
+  Operand value_q;    // [tokens, heads * value_size]: a score gains the product of this and the value
 };
 
 using AttentionOp = std::variant<StoreKV, SealKV, Attend>;
