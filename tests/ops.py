@@ -7,11 +7,12 @@ import torch
 
 from kvpass.kernels.cpu.program import CpuProgram
 from kvpass.kernels.ops import Op
-from kvpass.kernels.packed import PackedMatrix, Rounded
+from kvpass.kernels.packed import Format, PackedMatrix, Rounded
 from kvpass.kernels.program import Columns, Pool
 from kvpass.kernels.sealed import SealedFormat
 from kvpass.kernels.selection import make_program
 from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
+from kvpass.weights.checkpoints.float4 import NVFP4
 from kvpass.weights.checkpoints.gguf.blocks import BLOCK_TYPES
 from kvpass.weights.rounding import FORMATS
 
@@ -122,6 +123,9 @@ PACKED_FORMATS = [
     *OWN_FORMATS,
     *(kind.format for kind in BLOCK_TYPES.values()),
     WITH_ZERO_POINTS,
+    NVFP4,
+    *(replace(WITH_ZERO_POINTS, bits=bits, group=group) for bits, group in [(3, 128), (8, 16)]),
+    *(Format(8, group, wide=True, float_codes=True) for group in (16, 128)),
     replace(WITH_ZERO_POINTS, bits=8, group=256, wide=True, reordered=True),
 ]
 
@@ -132,10 +136,19 @@ def random_matrix(form, rows, columns, first_row=0):
     for name, (dtype, count) in form.header.items():
         shape = total, count * -(-columns // 256)
         fields[name] = torch.randint(256, shape) if dtype == torch.uint8 else torch.randn(shape) / 64
+    if form.float_steps:
+        fields["steps"] %= 127
+    if "high_bits" in fields:
+        fields["high_bits"] = torch.randint(-(1 << 31), 1 << 31, fields["high_bits"].shape)
+    codes = torch.randint(256 if form.grid else 1 << form.bits, (total, form.padded(columns))).byte()
+    if form.grid:
+        codes = codes[:, : form.padded(columns) * form.bits // 8]
+    if form.float_codes:
+        codes[codes | 128 == 255] -= 1  # NaN
     if form.powers:
         fields["scales"] = 116 + fields["scales"] % 8
     matrix = PackedMatrix(torch.zeros(form.nbytes(total, columns), dtype=torch.uint8), form, (total, columns))
-    matrix.write(0, Rounded(torch.randint(1 << form.bits, (total, form.padded(columns))).byte(), **fields))
+    matrix.write(0, Rounded(codes, **fields))
     if form.rotated:
         matrix.input_factors.copy_(torch.rand(form.padded(columns)) + 0.5)
     if form.reordered:

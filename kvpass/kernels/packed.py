@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
+import xxhash
 from torch import Tensor
 
 PANEL = 16  # rows that lie side by side
@@ -31,11 +32,21 @@ class Format:
     reordered: bool = False  # each column names the input that it belongs to
     powers: bool = False  # a scale is a byte e that stands for 2 ** (e - 128)
     float_steps: bool = False  # steps are E4M3 floats, not whole numbers
+    float_codes: bool = False  # codes are E4M3 floats, and their own levels
+    # Words of eight 4-bit codes, or of four in the low halves of its bytes. With a grid, a chunk has no
+    # codes, but the low bytes of its indices, and with 2 or 3 `bits` then a word of the codes' top bits.
+    grid: bytes = b""
+    orders: int = 0  # if not 0, a reordered matrix has so many, and each row names its own
 
     def __repr__(self) -> str:
         """It is in the keys of what is stored, so a field that most formats lack shows only if it is set."""
-        fields = (item for index, item in enumerate(vars(self).items()) if index < _USUAL_FIELDS or item[1])
+        values = vars(self) | {"grid": self.grid and xxhash.xxh3_64_hexdigest(self.grid)}
+        fields = (item for index, item in enumerate(values.items()) if index < _USUAL_FIELDS or item[1])
         return f"Format({', '.join(f'{name}={value!r}' for name, value in fields)})"
+
+    @property
+    def index_bits(self) -> int:
+        return (len(self.grid) // 8).bit_length()
 
     def padded(self, columns: int) -> int:
         return round_up(columns, ROTATION if self.rotated else CHUNK)
@@ -44,7 +55,9 @@ class Format:
         return self.prefix_bytes(columns) + round_up(rows, PANEL) // PANEL * self.panel_bytes(columns)
 
     def prefix_bytes(self, columns: int) -> int:
-        return (2 * self.rotated + 4 * self.reordered) * self.padded(columns)
+        return len(self.grid) + (2 * self.rotated + 4 * self.reordered * (self.orders or 1)) * self.padded(
+            columns
+        )
 
     def panel_bytes(self, columns: int) -> int:
         headers = round_up(columns, SLAB) // SLAB * self.header_bytes
@@ -63,6 +76,10 @@ class Format:
             fields["steps"] = torch.uint8, groups
         if self.offsets == "zero_point" or (self.offsets == "minimum" and self.step_bits == 8):
             fields["offset_steps"] = torch.uint8, groups
+        if self.index_bits > 8:
+            fields["high_bits"] = torch.int32, (self.index_bits - 8) * (2 if self.bits == 3 else 1)
+        if self.orders:
+            fields["order_numbers"] = torch.int16, 1
         return fields
 
     @property
@@ -77,10 +94,14 @@ class Format:
 
     def levels_of(self, rounded: "Rounded") -> Tensor:
         """Less the zero."""
-        codes = rounded.codes.long()
+        if self.float_codes:
+            return rounded.codes.view(torch.float8_e4m3fn).float()
+        codes = (_expanded(self, rounded) if self.grid else rounded.codes).long()
         return (codes.new_tensor(self.levels)[codes] if self.levels else codes) - self.zero
 
     def is_finite(self, rounded: "Rounded") -> bool:
+        if self.float_codes and (rounded.codes | 128).max() == 255:
+            return False
         numbers = self.factors(rounded) if self.powers or self.float_steps else rounded[1:3]
         return all(x.isfinite().all() for x in numbers if x is not None)
 
@@ -108,11 +129,13 @@ class Format:
 class Rounded(NamedTuple):
     """Rows in plain order. The fields that a format's header names have a column for each group or slab."""
 
-    codes: Tensor  # uint8, [rows, columns]
+    codes: Tensor  # uint8, [rows, columns], or with a grid the bytes of each row's chunks
     scales: Tensor
     minimums: Tensor | None = None
     steps: Tensor | None = None  # signed bytes, or a scale's step in the low half and a minimum's in the high
     offset_steps: Tensor | None = None  # the zero points, or the minimums' steps
+    high_bits: Tensor | None = None  # of each index into the grid in turn, from the words' lowest bits up
+    order_numbers: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,7 +154,7 @@ class PackedMatrix:
     def cut_to(self, columns: slice) -> "PackedMatrix":
         """A copy of whole slabs, or of all from one on. If it is reordered, they must be all."""
         form, width = self.format, columns.stop - columns.start
-        first, prefix = form.panel_bytes(columns.start), form.prefix_bytes(columns.start)
+        first, prefix = form.panel_bytes(columns.start), 2 * form.rotated * columns.start
         panels = self._panels[:, first : first + form.panel_bytes(width)]
         data = torch.cat([self._prefix[prefix : prefix + form.prefix_bytes(width)], panels.flatten()])
         return dataclasses.replace(self, data=data, shape=(len(self), width))
@@ -142,6 +165,7 @@ class PackedMatrix:
 
     @property
     def order(self) -> Tensor:
+        """Or several, one after another and each padded."""
         return self._prefix.view(torch.int32)
 
     def write(self, start: int, rounded: Rounded) -> None:
@@ -154,8 +178,13 @@ class PackedMatrix:
             by_row = field.view(-1, PANEL, shape[1], count)
             parts.append(by_row.permute(0, 2, 3, 1).reshape(-1).view(torch.uint8).view(shape))
         parts.append(parts[0].new_zeros(*shape[:2], -sum(part.shape[2] for part in parts) % 32))
-        words = _padded(rounded.codes, rows, columns).view(torch.int32).view(-1, PANEL, columns // CHUNK, 8)
-        chunks = torch.cat([_joined(words, *part) for part in self.format.code_parts], -1)
+        if self.format.grid:
+            self._prefix.copy_(_grid_of(self.format).view(torch.uint8))
+        runs = self.format.bits if self.format.grid else 8
+        chunks = _padded(rounded.codes, rows, columns * runs // 8).view(torch.int32)
+        chunks = chunks.view(-1, PANEL, columns // CHUNK, runs)
+        if not self.format.grid:
+            chunks = torch.cat([_joined(chunks, *part) for part in self.format.code_parts], -1)
         parts.append(chunks.permute(0, 2, 3, 1).reshape(-1).view(torch.uint8).view(shape))
         panels = self._panels[start // PANEL :][: shape[0]]
         panels.copy_(torch.cat(parts, -1).flatten(1)[:, : panels.shape[1]])
@@ -171,7 +200,12 @@ class PackedMatrix:
         if form.rotated:
             weights = rotate(weights[:, : form.padded(columns)]) * self.input_factors
         weights = weights[:, :columns]
-        return weights[:, self.order[:columns].argsort()] if form.reordered else weights.contiguous()
+        if not form.reordered:
+            return weights.contiguous()
+        orders = self.order.view(-1, form.padded(columns))[:, :columns]
+        if rounded.order_numbers is not None:
+            orders = orders[rounded.order_numbers[:, 0].long()]
+        return torch.zeros_like(weights).scatter_(1, orders.long().expand_as(weights), weights)
 
     def _read(self, rows: Tensor) -> Rounded:
         form, slabs = self.format, round_up(self.shape[1], SLAB) // SLAB
@@ -190,6 +224,8 @@ class PackedMatrix:
         chunks = field(form.header_bytes, torch.int32, SLAB // CHUNK * form.bits).unflatten(
             1, (-1, form.bits)
         )
+        if form.grid:
+            return Rounded(chunks.flatten(1).view(torch.uint8), **fields)
         words = sum(_separated(chunks[..., at : at + width], width, at) for width, at in form.code_parts)
         return Rounded(torch.as_tensor(words).flatten(1).view(torch.uint8), **fields)
 
@@ -228,6 +264,26 @@ def _hadamard() -> Tensor:
     signs = [[(-1) ** (i & j).bit_count() for j in indices] for i in indices]
     with torch.inference_mode(False):
         return torch.tensor(signs, dtype=torch.float32, device="cpu")
+
+
+def _grid_of(form: Format) -> Tensor:
+    return torch.frombuffer(bytearray(form.grid), dtype=torch.int32)
+
+
+def _expanded(form: Format, rounded: Rounded) -> Tensor:
+    """The 4-bit codes that the indices into a grid stand for."""
+    runs = rounded.codes.unflatten(1, (-1, form.bits, 4))
+    indices = runs[:, :, : 2 if form.bits == 3 else 1].long()
+    if rounded.high_bits is not None:
+        width = form.index_bits - 8
+        shifts = torch.arange(0, 32, width, device=indices.device)
+        indices |= (rounded.high_bits[..., None] >> shifts & (1 << width) - 1).view_as(indices) << 8
+    entries = _grid_of(form).to(indices.device)[indices]
+    words = entries[:, :, 0] | entries[:, :, 1] << 4 if form.bits == 3 else entries[:, :, 0]
+    if form.bits > 1:
+        signs = runs[:, :, -1].contiguous().view(torch.int32)
+        words = words | (signs >> torch.arange(4, dtype=torch.int32, device=words.device) & 0x11111111) << 3
+    return _separated(words, 4, 0).flatten(1).view(torch.uint8)
 
 
 def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:

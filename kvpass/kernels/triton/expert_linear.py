@@ -11,18 +11,20 @@ import triton.language as tl
 from torch import Tensor
 
 from kvpass.kernels import ops
-from kvpass.kernels.packed import SLAB, round_up
+from kvpass.kernels.packed import PANEL, SLAB, round_up
 from kvpass.kernels.triton import rowwise
 from kvpass.kernels.triton.activations import activated
 from kvpass.kernels.triton.launch import Context, Kernels, Launch, Rows, require, tiles_of
 from kvpass.kernels.triton.linear import DTYPES, Factor, load_inputs, load_weights, with_inputs
 from kvpass.kernels.triton.linear_tiles import Tiling
+from kvpass.kernels.triton.packed_weights import inputs_of
 from kvpass.kernels.triton.primitives import (
     await_inputs,
     dot,
     inlined,
     let_next_start,
     loop_end,
+    rounded,
     store,
     sum_of,
     widened,
@@ -66,6 +68,17 @@ def _with_bias(sums: tl.tensor, bias: Rows | None, rows: tl.tensor) -> tl.tensor
     return sums
 
 
+@inlined
+def _reordered_inputs(
+    stack: Factor, row: tl.tensor, tokens: tl.tensor, at: tl.tensor, S: tl.constexpr, P: tl.constexpr
+) -> tl.tensor:
+    """In the order of one of the stack's rows."""
+    columns = at + tl.arange(0, S.depth)[:, None]
+    x = stack.x + tokens.to(tl.int64)[None, :] * stack.x_stride
+    x += inputs_of(stack.data, stack.first_row + row, columns, P)
+    return rounded(tl.load(x, columns < P.columns, other=0), S.dtype)
+
+
 @triton.jit
 def _expert_linear(
     out: Rows,
@@ -80,12 +93,14 @@ def _expert_linear(
     ACTIVATION: tl.constexpr,
     S: tl.constexpr,
     P: tl.constexpr,
+    ORDERED: tl.constexpr,  # rows have orders of their own
     OVERLAP: tl.constexpr,
 ) -> None:
     let_next_start(OVERLAP)
     await_inputs(OVERLAP)
     expert, outputs = tl.program_id(1), tl.program_id(0) * S.outputs + tl.arange(0, S.outputs)
-    rows = tl.minimum(expert, EXPERTS - 1) * (OUTPUTS + OUTPUTS * GATED) + tl.minimum(outputs, OUTPUTS - 1)
+    first = tl.minimum(expert, EXPERTS - 1) * (OUTPUTS + OUTPUTS * GATED)
+    rows, top = first + tl.minimum(outputs, OUTPUTS - 1), first + tl.program_id(0) * S.outputs
     own = lists.data + expert.to(tl.int64) * lists.stride
     count = tl.load(own)
     for start in range(0, loop_end(count), S.tokens):
@@ -94,9 +109,14 @@ def _expert_linear(
         sums = tl.full((S.outputs, S.tokens), 0, tl.float32)
         up_sums = sums
         for at in range(0, S.part, S.depth):
-            x = load_inputs(stack, numbers // SHARING, lists.stride, at + 0 * lanes, S)
+            if ORDERED:
+                x = _reordered_inputs(stack, top, numbers // SHARING, at, S, P)
+            else:
+                x = load_inputs(stack, numbers // SHARING, lists.stride, at + 0 * lanes, S)
             sums = dot(load_weights(stack, rows, at + 0 * rows, S, P), x, sums)
             if GATED:
+                if ORDERED:
+                    x = _reordered_inputs(stack, top + OUTPUTS, numbers // SHARING, at, S, P)
                 up_sums = dot(load_weights(stack, rows + OUTPUTS, at + 0 * rows, S, P), x, up_sums)
         y = activated(_with_bias(sums, bias, rows), ACTIVATION)
         if GATED:
@@ -131,21 +151,22 @@ def expert_linear(ctx: Context, op: ops.ExpertLinear, out: Tensor) -> list[Launc
         *(listed, ctx.operand(op.chosen, choices), total, experts, choices, _SORTED_AT_ONCE),
     )
     dtype = torch.bfloat16 if packing else factor.data.dtype if op.round_inputs else torch.float32
-    tiling = _tiling(factor.inputs, DTYPES[dtype])
+    ordered = bool(packing and packing.orders)
+    tiling = _tiling(factor.inputs, DTYPES[dtype], ordered)
     product = Launch(
         _expert_linear,
         (tiles_of(outputs, tiling.outputs), experts + 1),
         *(ctx.operand(out, choices * outputs), factor, ctx.optional(op.bias, len(stack), 1), listed),
-        *(experts, outputs, choices, sharing, gated, op.activation, tiling, packing),
+        *(experts, outputs, choices, sharing, gated, op.activation, tiling, packing, ordered),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
     return [*copying, *turning, listing, product]
 
 
-def _tiling(inputs: int, dtype: tl.dtype) -> Tiling:
+def _tiling(inputs: int, dtype: tl.dtype, ordered: bool) -> Tiling:
     part = round_up(inputs, SLAB // 2)
-    shape = {"outputs": 16 if dtype == tl.float32 else 64, "tokens": 16, "depth": 64}
+    shape = {"outputs": PANEL if dtype == tl.float32 or ordered else 64, "tokens": 16, "depth": 64}
     return Tiling(
         1, part, part != inputs, dtype, turned=False, together=1, **shape, warps=4, stages=3, ahead=0
     )

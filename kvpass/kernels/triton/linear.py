@@ -211,6 +211,7 @@ def linear(ctx: Context, op: ops.Linear, out: Tensor) -> list[Launch]:
     width = op.out_width()
     ends = ctx.operand(out, width), ctx.optional(op.bias, outputs, 1), ctx.optional(op.residual, width)
     matrices, launches = with_inputs(ctx, x, weights)
+    require(not any(m.packing and m.packing.orders for m in matrices), "only experts may have several orders")
     parts = count_parts(outputs, x.shape[1])
 
     def launch(own: list[_Operands], up: _Operands | None) -> Launch:

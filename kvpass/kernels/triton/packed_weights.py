@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvpass.kernels import packed
-from kvpass.kernels.packed import PackedMatrix
+from kvpass.kernels.packed import PackedMatrix, Rounded
 from kvpass.kernels.triton.launch import Context, Launch, Rows, require, tiles_of
 from kvpass.kernels.triton.primitives import await_inputs, inlined, let_next_start, pick_bytes, store, widened
 
@@ -34,6 +34,9 @@ class Packing:
     reordered: bool
     powers: bool
     float_steps: bool
+    float_codes: bool
+    index_bits: int
+    orders: int
     columns: int
     padded: int
     prefix_bytes: int
@@ -43,6 +46,8 @@ class Packing:
     minimums: int
     steps: int
     offset_steps: int
+    high_bits: int
+    order_numbers: int
 
     @staticmethod
     def of(matrix: PackedMatrix) -> "Packing":
@@ -56,21 +61,22 @@ class Packing:
         )
         sizes = (packed.PANEL * dtype.itemsize * count for dtype, count in form.header.values())
         starts = dict(zip(form.header, accumulate(sizes, initial=0), strict=False))
-        return Packing(
-            *(
-                form.bits,
-                form.code_parts[0][0],
-                form.group,
-                form.zero,
-                form.step_bits,
-                form.offsets != "none",
-            ),
-            *(form.wide, form.rotated, form.reordered, form.powers, form.float_steps),
-            *(columns, form.padded(columns)),
-            *(form.prefix_bytes(columns), form.panel_bytes(columns), form.header_bytes),
-            tuple(np.array(form.levels, np.uint8).view("<i4").tolist()),
-            *(starts.get(name, -1) for name in ("minimums", "steps", "offset_steps")),
-        )
+        given = {name: getattr(form, name) for name in Packing.__annotations__ if hasattr(form, name)}
+        worked_out = {
+            "low_bits": form.code_parts[0][0],
+            "has_offsets": form.offsets != "none",
+            "columns": columns,
+            "padded": form.padded(columns),
+            "prefix_bytes": form.prefix_bytes(columns),
+            "panel_bytes": form.panel_bytes(columns),
+            "levels": tuple(np.array(form.levels, np.uint8).view("<i4").tolist()),
+        }
+        return Packing(**given | worked_out | {name: starts.get(name, -1) for name in Rounded._fields[2:]})
+
+
+@inlined
+def _runs(words: tl.tensor, runs: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    return tl.load(words[:, None] + runs * _PANEL, wanted, other=0)
 
 
 @inlined
@@ -84,9 +90,41 @@ def _code_bits(
 ) -> tl.tensor:
     """WIDTH bits of each code from bit AT on, or its level. `chunks` is how many each row has left."""
     lanes = tl.arange(0, DEPTH // _CHUNK * WIDTH)[None, :]
-    run = lanes // WIDTH * P.bits + AT + lanes % WIDTH
-    held = tl.load(words[:, None] + run * _PANEL, lanes // WIDTH < chunks[:, None], other=0)[:, :, None]
-    inputs = tl.arange(0, 32 // WIDTH)[None, None, :]
+    held = _runs(words, lanes // WIDTH * P.bits + AT + lanes % WIDTH, lanes // WIDTH < chunks[:, None])
+    return _fields(held, AT, WIDTH, P)
+
+
+@inlined
+def _grid_levels(
+    grid: tl.tensor,
+    high_bits: tl.tensor,
+    words: tl.tensor,
+    first_chunk: tl.tensor,
+    chunks: tl.tensor,
+    DEPTH: tl.constexpr,
+    P: tl.constexpr,
+) -> tl.tensor:
+    """The same for a format with a grid. `first_chunk` counts from the slab's start."""
+    RUNS: tl.constexpr = 2 if P.bits == 3 else 1
+    WIDTH: tl.constexpr = P.index_bits - 8
+    eights = tl.arange(0, DEPTH // 8)[None, :]
+    chunk, place = eights // 4, eights % 4
+    exists = chunk < chunks[:, None]
+    held = tl.full(exists.shape, 0, tl.int32)
+    for run in tl.static_range(RUNS):
+        index = _runs(words, chunk * P.bits + run, exists) >> 8 * place & 255
+        if WIDTH > 0:
+            bit = (((first_chunk[:, None] + chunk) * RUNS + run) * 4 + place) * WIDTH
+            index = index | (_runs(high_bits, bit // 32, exists) >> bit % 32 & ((1 << WIDTH) - 1)) << 8
+        held = held | tl.load(grid + index) << 4 * run
+    if P.bits > 1:
+        held = held | (_runs(words, chunk * P.bits + RUNS, exists) >> place & 0x11111111) << 3
+    return _fields(held, 0, 4, P)
+
+
+@inlined
+def _fields(words: tl.tensor, AT: tl.constexpr, WIDTH: tl.constexpr, P: tl.constexpr) -> tl.tensor:
+    held, inputs = words[:, :, None], tl.arange(0, 32 // WIDTH)[None, None, :]
     shifts = inputs % 4 * 8 + inputs // 4 * WIDTH
     if len(P.levels) > 0:
         # Four nibbles at a time are looked up in each half of the levels, and their top bits choose.
@@ -96,7 +134,7 @@ def _code_bits(
         codes = pick_bytes(low, high, (nibbles & 0x8888) >> 1 | 0x3210) >> (shifts & 15) * 2 & 255
     else:
         codes = (held >> shifts & ((1 << WIDTH) - 1)) << AT
-    return tl.reshape(codes, (words.shape[0], DEPTH))
+    return tl.reshape(codes, (words.shape[0], words.shape[1] * (32 // WIDTH)))
 
 
 @inlined
@@ -132,11 +170,18 @@ def unpacked(
         (slabs + P.header_bytes).to(tl.pointer_type(tl.int32)) + within // _CHUNK * P.bits * _PANEL + lanes
     )
     chunks = (P.padded - starts) // _CHUNK
-    codes = _code_bits(words, chunks, 0, P.low_bits, DEPTH, P)
-    if P.bits > P.low_bits:
-        codes = codes | _code_bits(words, chunks, P.low_bits, P.bits - P.low_bits, DEPTH, P)
-    # A float of 2^23 has its integer in its low bits, and this is quicker than a conversion.
-    levels = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + P.zero)
+    if P.index_bits > 0:
+        grid, high_bits = data.to(tl.pointer_type(tl.int32)), (slabs + P.high_bits).to(words.dtype) + lanes
+        codes = _grid_levels(grid, high_bits, words, within // _CHUNK, chunks, DEPTH, P)
+    else:
+        codes = _code_bits(words, chunks, 0, P.low_bits, DEPTH, P)
+        if P.bits > P.low_bits:
+            codes = codes | _code_bits(words, chunks, P.low_bits, P.bits - P.low_bits, DEPTH, P)
+    if P.float_codes:
+        levels = _float8_values(codes)
+    else:
+        # A float of 2^23 has its integer in its low bits, and this is quicker than a conversion.
+        levels = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + P.zero)
 
     RUN: tl.constexpr = min(P.group, DEPTH)
     groups = (within[:, None] + tl.arange(0, DEPTH // RUN)[None, :] * RUN) // P.group
@@ -177,9 +222,15 @@ def _factors(data: tl.tensor, columns: tl.tensor, P: tl.constexpr) -> tl.tensor:
 
 
 @inlined
-def _inputs_of(data: tl.tensor, columns: tl.tensor, P: tl.constexpr) -> tl.tensor:
+def inputs_of(data: tl.tensor, row: tl.tensor, columns: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """The inputs that these columns of a stored row are multiplied with."""
     if P.reordered:
-        named = tl.load(data.to(tl.pointer_type(tl.int32)) + columns, columns < P.columns, other=0)
+        order = data.to(tl.pointer_type(tl.int32))
+        if P.orders > 0:
+            numbers = data + P.prefix_bytes + (row // _PANEL).to(tl.int64) * P.panel_bytes + P.order_numbers
+            number = tl.load(numbers.to(tl.pointer_type(tl.uint16)) + row % _PANEL).to(tl.int64)
+            order += tl.minimum(number, P.orders - 1) * P.padded
+        named = tl.load(order + columns, columns < P.columns, other=0)
         columns = tl.minimum(tl.maximum(named, 0), P.columns - 1)
     return columns
 
@@ -196,13 +247,12 @@ def _look_up(
     let_next_start(OVERLAP)
     await_inputs(OVERLAP)
     row, start, one = tl.program_id(0).to(tl.int64), tl.program_id(1) * _SLAB, tl.arange(0, 1)
-    values = tl.reshape(
-        unpacked(data, one + first_row + tl.load(indices + row), one + start, _SLAB, P), (_SLAB,)
-    )
+    stored = first_row + tl.load(indices + row)
+    values = tl.reshape(unpacked(data, one + stored, one + start, _SLAB, P), (_SLAB,))
     columns = start + tl.arange(0, _SLAB)
     if P.rotated:
         values = _rotated(values) * _factors(data, columns, P)
-    store(out.data + row * out.stride + _inputs_of(data, columns, P), values, columns < P.columns)
+    store(out.data + row * out.stride + inputs_of(data, stored, columns, P), values, columns < P.columns)
 
 
 def look_up_packed(ctx: Context, out: Tensor, table: PackedMatrix, indices: Tensor) -> Launch:
@@ -215,7 +265,7 @@ def look_up_packed(ctx: Context, out: Tensor, table: PackedMatrix, indices: Tens
 def _turn_inputs(out: Rows, x: Rows, data: tl.tensor, P: tl.constexpr, OVERLAP: tl.constexpr) -> None:
     let_next_start(OVERLAP)
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * _SLAB + tl.arange(0, _SLAB)
-    inputs = _inputs_of(data, columns, P)
+    inputs = inputs_of(data, 0, columns, P)
     if P.rotated:
         factors = _factors(data, columns, P)
     await_inputs(OVERLAP)
@@ -226,9 +276,9 @@ def _turn_inputs(out: Rows, x: Rows, data: tl.tensor, P: tl.constexpr, OVERLAP: 
 
 
 def turned_inputs(ctx: Context, x: Tensor, matrix: PackedMatrix, name: object) -> tuple[Tensor, list[Launch]]:
-    """An input for each stored column, and what computes them."""
+    """An input for each stored column, and what computes them. With several orders, the kernel does."""
     packing = Packing.of(matrix)
-    if not (packing.rotated or packing.reordered):
+    if not (packing.rotated or packing.reordered) or packing.orders:
         return x, []
     out = ctx.workspace.scratch(name, (ctx.rows, packing.padded), torch.bfloat16)
     operands = ctx.operand(out, packing.padded), ctx.operand(x, packing.columns), matrix.data

@@ -120,11 +120,13 @@ def _missing_tensors(checkpoint: Checkpoint, names: list[str]) -> KVPassError:
 
 def _copy(source: Quantised, matrix: PackedMatrix, blame: str, release: Callable[[], None]) -> None:
     if source.order is not None:
-        matrix.order.zero_()[: len(source.order)] = source.order
+        matrix.order.zero_().view(-1, source.format.padded(source.shape[1]))[:, : source.shape[1]] = (
+            source.order
+        )
     for run in releasing(row_runs(*source.shape), release):
         rounded = source.read(run)
         if not source.format.is_finite(rounded):
-            raise KVPassError(f"{blame} has scales that are not finite. {DOWNLOAD_AGAIN}")
+            raise KVPassError(f"{blame} has scales or weights that are not finite. {DOWNLOAD_AGAIN}")
         matrix.write(run.start, rounded)
 
 

@@ -21,7 +21,7 @@ class Quantised(NamedTuple):
     format: Format
     shape: tuple[int, int]  # [outputs, inputs]
     read: Callable[[slice], Rounded]  # some of its rows, from a multiple of 32 to another or to the end
-    order: Tensor | None = None  # of a reordered format
+    order: Tensor | None = None  # of a reordered format, or a row for each of its orders
     experts: int = 0
 
 

@@ -21,19 +21,27 @@ def joined(parts: Sequence[Quantised], experts: int = 0) -> Quantised:
     """The rows of one after another. Raises ValueError if no one format holds all their values."""
     if len({part.shape[1] for part in parts}) > 1:
         raise ValueError("its parts differ in their number of inputs")
-    form, order = _common_format({part.format for part in parts}), parts[0].order
-    if any(not _is_same(part.order, order) for part in parts):
-        raise ValueError("its parts group their inputs in different orders")
+    form = _common_format({dataclasses.replace(part.format, reordered=False) for part in parts})
+    orders, numbers = _orders(parts)
+    if len(orders) > 1 and (len(parts) > 2 * experts or any(part.shape[0] % PANEL for part in parts)):
+        raise ValueError(f"only experts of whole {PANEL}s of rows may group their inputs in different orders")
     starts = [0, *accumulate(part.shape[0] for part in parts)]
 
     def read(rows: slice) -> Rounded:
         first, end = bisect_right(starts, rows.start) - 1, bisect_right(starts, rows.stop - 1)
-        return _concatenated(
-            _converted(_span(part, rows.start - at, rows.stop - at), part.format, form)
-            for part, at in zip(parts[first:end], starts[first:end], strict=True)
-        )
+        return _concatenated(read_part(index, rows) for index in range(first, end))
 
-    return Quantised(form, (starts[-1], parts[0].shape[1]), read, order, experts)
+    def read_part(index: int, rows: slice) -> Rounded:
+        part, at = parts[index], starts[index]
+        rounded = _converted(_span(part, rows.start - at, rows.stop - at), part.format, form)
+        if len(orders) < 2:
+            return rounded
+        shape = len(rounded.codes), round_up(part.shape[1], SLAB) // SLAB
+        return rounded._replace(order_numbers=torch.full(shape, numbers[index], device="cpu"))
+
+    ordered = dataclasses.replace(form, reordered=bool(orders), orders=len(orders) if len(orders) > 1 else 0)
+    order = torch.stack(orders) if orders else None
+    return Quantised(ordered, (starts[-1], parts[0].shape[1]), read, order, experts)
 
 
 def picked(source: Quantised, rows: Tensor, experts: int = 0) -> Quantised:
@@ -74,8 +82,18 @@ def _concatenated(pieces: Iterable[Rounded]) -> Rounded:
     return Rounded._make(f[0] if f[0] is None or len(f) == 1 else torch.cat(f) for f in fields)
 
 
-def _is_same(order: Tensor | None, other: Tensor | None) -> bool:
-    return order is other or (order is not None and other is not None and torch.equal(order, other))
+def _orders(parts: Sequence[Quantised]) -> tuple[list[Tensor], list[int]]:
+    """The orders of their inputs, if any has one, and the number of each part's. Neighbours share theirs."""
+    if all(part.order is None for part in parts):
+        return [], []
+    orders: list[Tensor] = []
+    numbers, plain = [], torch.arange(parts[0].shape[1], dtype=torch.int32, device="cpu")
+    for part in parts:
+        order = plain if part.order is None else part.order.int()
+        if not (orders and torch.equal(order, orders[-1])):
+            orders.append(order)
+        numbers.append(len(orders) - 1)
+    return orders, numbers
 
 
 def _common_format(formats: set[Format]) -> Format:
@@ -85,21 +103,18 @@ def _common_format(formats: set[Format]) -> Format:
     levels = [level - form.zero for form in formats for level in form.levels or range(1 << form.bits)]
     group, bits = min(form.group for form in formats), (max(levels) - min(levels)).bit_length()
     bits = 6 if group < CHUNK and 3 < bits < 6 else 8 if bits == 7 else bits
-    if bits > (6 if group < CHUNK else 8):
+    if bits > 8 or any(form.float_codes for form in formats):
         raise ValueError("its parts are quantised in ways that no one format holds")
     offsets = "minimum" if any(form.offsets != "none" for form in formats) else "none"
-    reordered = any(form.reordered for form in formats)
-    return Format(bits, group, -min(levels), offsets=offsets, wide=True, reordered=reordered)  # type: ignore[arg-type]
+    return Format(bits, group, -min(levels), offsets=offsets, wide=True)  # type: ignore[arg-type]
 
 
 def _converted(rounded: Rounded, form: Format, to: Format) -> Rounded:
-    if dataclasses.replace(form, wide=to.wide) == to:
+    if dataclasses.replace(form, wide=to.wide, reordered=False) == to:
         return rounded
     scales, offsets = (
         numbers.repeat_interleave(form.group // to.group, 1) for numbers in form.factors(rounded)
     )
-    groups = round_up(rounded.codes.shape[1], SLAB) // to.group
-    scales, offsets = (torch.nn.functional.pad(x, (0, groups - x.shape[1])) for x in (scales, offsets))
-    return Rounded(
-        (form.levels_of(rounded) + to.zero).to(torch.uint8), scales, None if to.offsets == "none" else offsets
-    )
+    codes = (form.levels_of(rounded) + to.zero).to(torch.uint8)
+    groups = -(-codes.shape[1] // to.group)
+    return Rounded(codes, scales[:, :groups], None if to.offsets == "none" else offsets[:, :groups])

@@ -1,7 +1,8 @@
+import gguf
 import pytest
 import torch
 
-from kvpass.kernels.packed import PackedMatrix, row_runs
+from kvpass.kernels.packed import Format, PackedMatrix, row_runs
 from kvpass.weights.checkpoints.checkpoint import Quantised
 from kvpass.weights.checkpoints.gguf.blocks import BLOCK_TYPES
 from kvpass.weights.checkpoints.joining import joined, joined_by_expert, picked
@@ -12,7 +13,7 @@ COLUMNS = 512
 def source(name, rows, experts=0):
     """Bytes below 60 make finite scales."""
     kind = BLOCK_TYPES[name]
-    inputs = kind.rounded(torch.zeros(1, sum(kind.sizes), dtype=torch.uint8)).codes.shape[1]
+    inputs = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]][0]
     data = torch.randint(60, (rows, COLUMNS // inputs * sum(kind.sizes)), dtype=torch.uint8)
 
     def read(run):
@@ -31,7 +32,8 @@ def values(quantised):
 
 
 @pytest.mark.parametrize(
-    "names", [("Q4_K",) * 3, ("Q4_K", "Q6_K", "Q2_K"), ("Q4_0", "Q8_0", "IQ4_NL"), ("MXFP4", "Q5_1", "Q4_0")]
+    "names",
+    [("Q4_K",) * 3, ("Q4_K", "Q6_K", "Q2_K"), ("Q4_0", "Q8_0", "IQ4_NL"), ("MXFP4", "IQ2_XS", "Q8_0")],
 )
 def test_joined_and_picked_rows_keep_their_values(names):
     parts = [source(name, rows) for name, rows in zip(names, (70, 5, 100), strict=True)]
@@ -49,5 +51,6 @@ def test_stacks_are_joined_expert_by_expert(interleaved):
 
 
 def test_formats_that_no_kernel_holds_together_are_refused():
+    whole = source("Q8_0", 4)
     with pytest.raises(ValueError, match="no one format"):
-        joined([source("Q8_0", 4), source("Q6_K", 4)])
+        joined([whole, whole._replace(format=Format(8, 32, float_codes=True))])

@@ -8,7 +8,9 @@ from kvpass.kernels.program import RoundWeights
 
 
 def packing(form: Format, columns: int) -> Any:
-    return native.Packing(columns, **vars(form) | {"offsets": native.Offsets[form.offsets]})
+    fields = {name: value for name, value in vars(form).items() if name != "grid"}  # the matrix has a copy
+    fields |= {"offsets": native.Offsets[form.offsets], "index_bits": form.index_bits}
+    return native.Packing(columns, **fields)
 
 
 def _linear(op: ops.Product, out: Any) -> Any:

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from gguf.quants import IQ4_NL
 from torch import Tensor
 
 from kvpass.kernels.packed import Format, Rounded
 from kvpass.weights.checkpoints.float4 import MXFP4
+from kvpass.weights.checkpoints.gguf.grid_blocks import GRID_TYPES
 
-_IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_IQ4_LEVELS = tuple(128 + value for value in IQ4_NL.kvalues)
 
 
 class BlockType(NamedTuple):
@@ -80,6 +82,23 @@ def _q6_k(low: Tensor, high: Tensor, steps: Tensor, scale: Tensor) -> Rounded:
     return Rounded(_fields(low, 4, 64) | _fields(high, 2, 32) << 4, _f16(scale), steps=steps)
 
 
+def _iq4_xs(scale: Tensor, high_steps: Tensor, low_steps: Tensor, codes: Tensor) -> Rounded:
+    steps = _fields(low_steps, 4, 1) | _fields(high_steps, 2, 1) << 4
+    return Rounded(_fields(codes, 4, 16), _f16(scale), steps=steps - 32)
+
+
+def _tq1_0(first: Tensor, second: Tensor, last: Tensor, scale: Tensor) -> Rounded:
+    # A byte is a fraction of 256, whose first digits in base 3 are the codes.
+    shifted = [
+        run * 3**digit for run, digits in ((first, 5), (second, 5), (last, 4)) for digit in range(digits)
+    ]
+    return Rounded((torch.cat(shifted, -1).short() * 3 >> 8).byte(), _f16(scale))
+
+
+def _tq2_0(codes: Tensor, scale: Tensor) -> Rounded:
+    return Rounded(_fields(codes, 2, 32), _f16(scale))
+
+
 def _mxfp4(exponent: Tensor, codes: Tensor) -> Rounded:
     return Rounded(_fields(codes, 4, 16), exponent)
 
@@ -95,6 +114,10 @@ BLOCK_TYPES = {
     "Q4_K": BlockType(Format(4, 32, step_bits=8, offsets="minimum"), (2, 2, 4, 4, 4, 128), _q4_k),
     "Q5_K": BlockType(Format(5, 32, step_bits=8, offsets="minimum"), (2, 2, 4, 4, 4, 32, 128), _q5_k),
     "Q6_K": BlockType(Format(6, 16, zero=32, step_bits=8), (128, 64, 16, 2), _q6_k),
-    "IQ4_NL": BlockType(Format(4, 32, zero=128, levels=tuple(128 + v for v in _IQ4_LEVELS)), (2, 16), _q4_0),
+    "IQ4_NL": BlockType(Format(4, 32, zero=128, levels=_IQ4_LEVELS), (2, 16), _q4_0),
     "MXFP4": BlockType(MXFP4, (1, 16), _mxfp4),
+    "IQ4_XS": BlockType(Format(4, 32, zero=128, levels=_IQ4_LEVELS, step_bits=8), (2, 2, 4, 128), _iq4_xs),
+    "TQ1_0": BlockType(Format(2, 256, zero=1), (32, 16, 4, 2), _tq1_0),
+    "TQ2_0": BlockType(Format(2, 256, zero=1), (64, 2), _tq2_0),
+    **{name: BlockType(*description) for name, description in GRID_TYPES.items()},
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../kernels/block_products.h"
-#include "../kernels/linear.h"
+#include "../kernels/float8_products.h"
 
 namespace kvpass::KVPASS_VARIANT {
 
@@ -10,6 +10,9 @@ struct Scope {};
 
 template <class Body>
 bool with_products(const Linear& op, Index, Body body) {
+  bool all_float8 = true;
+  for (const Operand& weight : op.weights) all_float8 &= has_float_codes(weight);
+  if (all_float8 && op.round_inputs) return body(TypeOf<Float8Products<RoundedDot>>{});
   return may_multiply_bf16(op) && body(TypeOf<DenseProducts<RoundedDot, BF16>>{});
 }
 

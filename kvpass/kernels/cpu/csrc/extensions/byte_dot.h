@@ -1,7 +1,7 @@
 // Dot products of bytes: packed weights' products, to the bit as the base variant gives them.
 #pragma once
 
-#include "../kernels/linear.h"
+#include "../kernels/reordered_products.h"
 
 namespace kvpass::KVPASS_VARIANT {
 
@@ -9,7 +9,8 @@ struct Scope {};
 
 template <class Body>
 bool with_products(const Linear& op, Index, Body body) {
-  return op.weights[0].dtype == DType::packed && body(TypeOf<PackedProducts<VectorBand>>{});
+  if (has_orders(op)) return body(TypeOf<ReorderedProducts>{});
+  return multiplies_bytes(op) && body(TypeOf<PackedProducts<VectorBand>>{});
 }
 
 template <class Body>

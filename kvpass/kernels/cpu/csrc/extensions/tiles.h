@@ -13,6 +13,7 @@ using Scope = TileScope;
 template <class Body>
 bool with_products(const Linear& op, Index tokens, Body body) {
   if (op.weights[0].dtype != DType::packed) return may_multiply_bf16(op) && body(TypeOf<TileProducts>{});
+  if (!multiplies_bytes(op)) return false;
   for (const Operand& weight : op.weights) {
     if (!TileBand::reads(*weight.packing) || !TileBand::gains(*weight.packing, tokens)) return false;
   }

@@ -1,6 +1,7 @@
 // Looks rows up in a table, dense or packed. Asked for every row, it unpacks a matrix.
 #pragma once
 
+#include "packed_grids.h"
 #include "rounded_inputs.h"
 
 namespace kvpass::KVPASS_VARIANT {
@@ -13,14 +14,18 @@ inline void unpack_slab(const Operand& table, Index first, Index slab, Vec* valu
   const Ints levels = levels_of(packing);
   Factors factors;
   factors.read(packing, start, lane);
+  ExpandedSlab expanded;
+  const char* chunks =
+      packing.index_bits ? expanded.expand(table, start, count / kChunk) : start + packing.codes_at;
   with_codes(packing, [&](auto codes, auto) {
     for (Index k = 0; k < count; k += 4) {
-      const char* chunk = start + packing.codes_at + k / kChunk * codes.kBits * kWordsBytes + 4 * lane;
+      const char* chunk = chunks + k / kChunk * codes.kBits * kWordsBytes + 4 * lane;
       const Ints four = codes.read(chunk, k % kChunk / 4, levels);
       const Index group = k >> __builtin_ctzll(packing.group);
       KVPASS_UNROLL for (int i = 0; i < 4; ++i) {
         const Ints level = (four >> 8 * i & 255) - std::int32_t(packing.zero);
-        const Vec scaled = factors.scales[group] * __builtin_convertvector(level, Vec);
+        const Vec scaled = factors.scales[group] *
+                           (packing.float_codes ? float8_value(level) : __builtin_convertvector(level, Vec));
         values[k + i] = packing.offsets == Offsets::none ? scaled : scaled + factors.offsets[group];
       }
     }
@@ -28,8 +33,9 @@ inline void unpack_slab(const Operand& table, Index first, Index slab, Vec* valu
   for (Index k = 0; packing.rotated && k < count; k += kRotation) mix_vectors<kRotation>(values + k);
 }
 
-inline void write_lane(const Operand& table, const Vec* values, Index lane, Index slab, float* out) {
+inline void write_lane(const Operand& table, const Vec* values, Index row, Index slab, float* out) {
   const Packing& packing = *table.packing;
+  const Index lane = row % kLanes, order = order_of(table, row);
   const Index start = slab * kSlab, count = lesser(kSlab, packing.columns - start);
   for (Index k = 0; k < count; k += kLanes) {
     Vec y;
@@ -37,7 +43,7 @@ inline void write_lane(const Operand& table, const Vec* values, Index lane, Inde
     if (packing.rotated) y *= input_factors(table, start + k);
     if (!packing.reordered) store(out + start + k, y, count - k);
     for (Index i = 0; packing.reordered && i < lesser(kLanes, count - k); ++i) {
-      out[lesser(input_of(table, start + k + i), packing.columns - 1)] = y[i];
+      out[lesser(input_of(table, order, start + k + i), packing.columns - 1)] = y[i];
     }
   }
 }
@@ -50,7 +56,7 @@ inline void unpack_rows(const Embedding& op, const Index* indices, Index begin, 
     for (Index i = begin, unpacked = -1; i < end; ++i) {
       const Index index = packing.first_row + indices[i], first = index / kLanes * kLanes;
       if (first != unpacked) unpack_slab(op.table, unpacked = first, slab, values);
-      write_lane(op.table, values, index - first, slab, row(op.out, i));
+      write_lane(op.table, values, index, slab, row(op.out, i));
     }
   }
 }

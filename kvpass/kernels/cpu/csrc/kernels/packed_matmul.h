@@ -4,6 +4,7 @@
 // first to last, and then their offsets are. Few tokens and many differ only in where codes are read.
 #pragma once
 
+#include "packed_grids.h"
 #include "rounded_inputs.h"
 
 namespace kvpass::KVPASS_VARIANT {
@@ -13,6 +14,8 @@ constexpr Index kBandPanels = 4, kBand = kBandPanels * kPanel, kBandVectors = kB
 
 // So few tokens that their rounded inputs and their sums stay in the L2 cache.
 constexpr Index kBatchTokens = 135;
+
+constexpr Index kL1LeadBytes = 1024;
 
 // One slab of a band.
 struct BandSlab {
@@ -35,7 +38,7 @@ template <class Codes, class Dot, bool Halves, int Tokens>
                                    Index fetched) {
   constexpr int kVectors = kPackedVectors, kPanels = kVectors / kPanelVectors;
   constexpr int kSteps = Halves ? kChunkSteps / 2 : kChunkSteps;
-  constexpr Index kChunkBytes = Codes::kBits * kWordsBytes, kL1LeadBytes = 1024;
+  constexpr Index kChunkBytes = Codes::kBits * kWordsBytes;
   const Index panel = vector / kPanelVectors;
   Vec* totals = slab.sums[token] + vector;
   const Ints levels = slab.levels;
@@ -121,6 +124,7 @@ struct BandRoom {
   BandSlab slab;
   Ints bytes[kBandPanels][kSlab / 4][kPanelVectors];
   Vec sums[round_up(kBatchTokens, 16)][kBandVectors];
+  ExpandedSlab expanded[kBandPanels];
 
   // Decodes the slab's codes once for all tokens, and points the slab at the bytes that to_byte() makes of
   // them.
@@ -180,6 +184,62 @@ class VectorBand {
   Index tokens_;
 };
 
+// Goes through `count` rows, band by band. For each slab of a band, add(slab) adds its products to the room's
+// sums. Returns the rows' sums, which lie within `sums`. Its rows need kBand columns to spare.
+template <class Add>
+KVPASS_INLINE const float* sweep_bands(const Operand& weight, Index tokens, Index first, Index count,
+                                       float* sums, Index stride, BandRoom& room, Add add) {
+  // With more than two tokens, the reads that are in flight must also last through their arithmetic.
+  constexpr Index kLeadBytes = 3072, kLongLeadBytes = 6144;
+  const Packing& packing = *weight.packing;
+  first += packing.first_row;
+  const Index first_panel = first / kPanel, panels = ceil_div(first + count, kPanel) - first_panel;
+  // A band's panels come from far-apart runs: a few long streams are what a prefetcher follows best.
+  const Index run = ceil_div(panels, kBandPanels);
+  const bool is_straight = streams_into_l1 && tokens <= kPackedTokens;
+  const Index lead = is_straight ? kStraightLeadBytes : tokens > 2 ? kLongLeadBytes : kLeadBytes;
+  const auto start_of = [&](Index p, Index i, Index slab) {
+    return slab_of(weight, first_panel + lesser(p * run + i, panels - 1), slab);
+  };
+  for (Index at = 0; at < lead; at += kCacheLine) {
+    for (Index p = 0; p < kBandPanels; ++p) prefetch_to_l2(start_of(p, 0, 0), at);
+  }
+
+  BandSlab& band = room.slab;
+  band.levels = levels_of(packing);
+  band.sums = room.sums;
+  band.is_straight = is_straight;
+  band.span_chunks = packing.span / kChunk;
+  band.group_shift = __builtin_ctzll(packing.group / packing.span);
+  for (Index token = 0; token < tokens; ++token) {
+    KVPASS_UNROLL for (int v = 0; v < kBandVectors; ++v) room.sums[token][v] = Vec{};
+  }
+  for (Index i = 0; i < run; ++i) {
+    for (Index slab = 0; slab * kSlab < packing.columns; ++slab) {
+      band.chunks = inputs_in(packing, slab) / kChunk;
+      band.bytes = packing.codes_at + band.chunks * packing.bits * kWordsBytes;
+      for (Index p = 0; p < kBandPanels; ++p) {
+        const char* start = start_of(p, i, slab);
+        for (Index v = 0; v < kPanelVectors; ++v) {
+          band.factors[p * kPanelVectors + v].read(packing, start, v * kLanes);
+        }
+        band.codes[p] = packing.index_bits ? room.expanded[p].expand(weight, start, band.chunks)
+                                           : start + packing.codes_at;
+        band.ahead[p] = start + lead;
+      }
+      add(slab);
+    }
+    for (Index token = 0; token < tokens; ++token) {
+      KVPASS_UNROLL for (int v = 0; v < kBandVectors; ++v) {
+        const Index panel = v / kPanelVectors * run + i;
+        store(sums + token * stride + panel * kPanel + v % kPanelVectors * kLanes, room.sums[token][v]);
+        room.sums[token][v] = Vec{};
+      }
+    }
+  }
+  return sums + first % kPanel;
+}
+
 template <class Band>
 class PackedMatmul {
   static_assert(round_up(kBatchTokens, Band::kTokens) <= std::extent_v<decltype(BandRoom::sums)>);
@@ -191,12 +251,12 @@ class PackedMatmul {
   PackedMatmul(const Operand& weight, Index tokens, RoundedSlab* inputs)
       : weight_(weight), packing_(*weight.packing), tokens_(tokens), inputs_(inputs) {}
 
-  void round_inputs(const float* x, Index token) const {
+  void round_inputs(const float* x, Index token, Index order = 0) const {
     Index bias = 0;
     with_codes(packing_, [&](auto codes, auto) { bias = ByteDot<codes.kLargest>::kBias; });
     for (Index slab = 0; slab < slabs_of(packing_.columns); ++slab) {
       for (Index at = 0; at < 4 * kSlab; at += kCacheLine) prefetch(x + (slab + 1) * kSlab, at);
-      inputs_[slab * tokens_ + token].round(x, weight_, slab, packing_.zero - bias);
+      inputs_[slab * tokens_ + token].round(x, weight_, order, slab, packing_.zero - bias);
     }
   }
 
@@ -213,65 +273,20 @@ class PackedMatmul {
     return ahead;
   }
 
-  // Returns the sums of `count` rows, which lie within `sums`. Its rows need kBand columns to spare.
+  // As sweep_bands() has it.
   const float* multiply(Index first, Index count, float* sums, Index stride,
                         typename Band::Room& room) const {
-    first += packing_.first_row;
-    const Index first_panel = first / kPanel, panels = ceil_div(first + count, kPanel) - first_panel;
-    // A band's panels come from far-apart runs: a few long streams are what a prefetcher follows best.
-    const Index run = ceil_div(panels, kBandPanels);
-    const bool is_straight = streams_into_l1 && tokens_ <= kPackedTokens;
-    const Index lead = is_straight ? kStraightLeadBytes : tokens_ > 2 ? kLongLeadBytes : kLeadBytes;
-    const auto start_of = [&](Index p, Index i, Index slab) {
-      return slab_of(weight_, first_panel + lesser(p * run + i, panels - 1), slab);
-    };
-    for (Index at = 0; at < lead; at += kCacheLine) {
-      for (Index p = 0; p < kBandPanels; ++p) prefetch_to_l2(start_of(p, 0, 0), at);
-    }
-
     const Band multiplier(packing_, tokens_);
-    BandSlab& band = room.slab;
-    band.levels = levels_of(packing_);
-    band.sums = room.sums;
-    band.is_straight = is_straight;
-    band.span_chunks = packing_.span / kChunk;
-    band.group_shift = __builtin_ctzll(packing_.group / packing_.span);
-    for (Index token = 0; token < tokens_; ++token) {
-      KVPASS_UNROLL for (int v = 0; v < kBandVectors; ++v) room.sums[token][v] = Vec{};
-    }
-    for (Index i = 0; i < run; ++i) {
-      for (Index slab = 0; slab < slabs_of(packing_.columns); ++slab) {
-        band.chunks = inputs_in(packing_, slab) / kChunk;
-        band.bytes = packing_.codes_at + band.chunks * packing_.bits * kWordsBytes;
-        for (Index p = 0; p < kBandPanels; ++p) {
-          const char* start = start_of(p, i, slab);
-          for (Index v = 0; v < kPanelVectors; ++v) {
-            band.factors[p * kPanelVectors + v].read(packing_, start, v * kLanes);
-          }
-          band.codes[p] = start + packing_.codes_at;
-          band.ahead[p] = start + lead;
-        }
-        const RoundedSlab* x = inputs_ + slab * tokens_;
-        with_codes(packing_, [&](auto codes, auto halves) {
-          multiplier.template add_products<decltype(codes), halves>(room, x);
-        });
-        if (packing_.offsets != Offsets::none) add_offsets(band, x);
-      }
-      for (Index token = 0; token < tokens_; ++token) {
-        KVPASS_UNROLL for (int v = 0; v < kBandVectors; ++v) {
-          const Index panel = v / kPanelVectors * run + i;
-          store(sums + token * stride + panel * kPanel + v % kPanelVectors * kLanes, room.sums[token][v]);
-          room.sums[token][v] = Vec{};
-        }
-      }
-    }
-    return sums + first % kPanel;
+    return sweep_bands(weight_, tokens_, first, count, sums, stride, room, [&](Index slab) {
+      const RoundedSlab* x = inputs_ + slab * tokens_;
+      with_codes(packing_, [&](auto codes, auto halves) {
+        multiplier.template add_products<decltype(codes), halves>(room, x);
+      });
+      if (packing_.offsets != Offsets::none) add_offsets(room.slab, x);
+    });
   }
 
  private:
-  // With more than two tokens, the reads that are in flight must also last through their arithmetic.
-  static constexpr Index kLeadBytes = 3072, kLongLeadBytes = 6144;
-
   void add_offsets(const BandSlab& band, const RoundedSlab* x) const {
     const Index spans = band.chunks * kChunk / packing_.span;
     for (Index token = 0; token < tokens_; ++token) {

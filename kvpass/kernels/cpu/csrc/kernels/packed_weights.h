@@ -41,7 +41,7 @@ template <class Body>
 KVPASS_INLINE void with_codes(const Packing& packing, Body body) {
   constexpr std::true_type halves;
   constexpr std::false_type whole;
-  switch (packing.bits) {
+  switch (packing.code_bits) {
     case 2: return body(Codes<2>{}, halves);
     case 3: return body(Codes<3>{}, halves);
     case 4:
@@ -50,14 +50,27 @@ KVPASS_INLINE void with_codes(const Packing& packing, Body body) {
       return packing.largest < 128 ? body(Codes<4, kSmallLevels>{}, whole) : body(Codes<4, 255>{}, whole);
     case 5: return body(Codes<5>{}, whole);
     case 6: return packing.span < kChunk ? body(Codes<6>{}, halves) : body(Codes<6>{}, whole);
-    default: return body(Codes<8>{}, whole);
+    default: return packing.span < kChunk ? body(Codes<8>{}, halves) : body(Codes<8>{}, whole);
   }
 }
 
-KVPASS_INLINE Ints levels_of(const Packing& packing) {
-  std::uint8_t repeated[sizeof(Ints)];
-  for (Index i = 0; i < Index(sizeof repeated); i += 16) __builtin_memcpy(repeated + i, packing.levels, 16);
-  return load_as<Ints>(repeated);
+// A table for look_up().
+KVPASS_INLINE Ints repeated(const std::uint8_t (&table)[16]) {
+  std::uint8_t bytes[sizeof(Ints)];
+  for (Index i = 0; i < Index(sizeof bytes); i += 16) __builtin_memcpy(bytes + i, table, 16);
+  return load_as<Ints>(bytes);
+}
+
+KVPASS_INLINE Ints levels_of(const Packing& packing) { return repeated(packing.levels); }
+
+inline bool has_float_codes(const Operand& matrix) { return matrix.packing && matrix.packing->float_codes; }
+
+// Whether all its weights are packed, with whole numbers for levels and at most one order.
+inline bool multiplies_bytes(const Linear& op) {
+  for (const Operand& weight : op.weights) {
+    if (!weight.packing || weight.packing->float_codes || weight.packing->orders) return false;
+  }
+  return true;
 }
 
 KVPASS_INLINE const char* slab_of(const Operand& matrix, Index panel, Index slab) {
@@ -75,18 +88,25 @@ KVPASS_INLINE Vec input_factors(const Operand& matrix, Index column) {
   return load(static_cast<const BF16*>(matrix.data) + column);
 }
 
+// Of a reordered matrix: the number of a stored row's order.
+KVPASS_INLINE Index order_of(const Operand& matrix, Index row) {
+  const Packing& packing = *matrix.packing;
+  if (!packing.orders) return 0;
+  const char* numbers = slab_of(matrix, row / kPanel, 0) + packing.order_numbers_at;
+  return lesser(load_as<std::uint16_t>(numbers + 2 * (row % kPanel)), packing.orders - 1);
+}
+
 // Of a reordered matrix: the input that a column is multiplied with. It may be out of range.
-KVPASS_INLINE Index input_of(const Operand& matrix, Index column) {
-  return load_as<std::uint32_t>(static_cast<const char*>(matrix.data) + matrix.packing->order_at +
-                                4 * column);
+KVPASS_INLINE Index input_of(const Operand& matrix, Index order, Index column) {
+  const char* orders = static_cast<const char*>(matrix.data) + matrix.packing->order_at;
+  return load_as<std::uint32_t>(orders + 4 * (order * matrix.packing->padded_columns + column));
 }
 
 // Of an E4M3 float in each lane's low byte.
 KVPASS_INLINE Vec float8_value(Ints byte) {
-  const Ints magnitude = byte & 127;
-  const Vec subnormal = __builtin_convertvector(magnitude, Vec) * 0x1p-9f;
-  return Vec(Bits(magnitude < 8 ? Ints(subnormal) : (magnitude << 20) + (120 << 23)) | Bits(byte & 128)
-                                                                                           << 24);
+  const Ints magnitude = byte & 127, normal = (magnitude << 20) + (120 << 23);
+  const Ints subnormal = Ints(__builtin_convertvector(magnitude, Vec) * 0x1p-9f);
+  return Vec(Bits(magnitude < 8 ? subnormal : normal) | Bits(byte & 128) << 24);
 }
 
 // One vector of rows' factors for each group of a slab.

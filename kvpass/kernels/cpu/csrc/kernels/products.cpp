@@ -2,7 +2,9 @@
 #include KVPASS_SIMD
 #include "embedding.h"
 #include "expert_linear.h"
+#include "float8_products.h"
 #include "linear.h"
+#include "reordered_products.h"
 #include "round_weights.h"
 
 namespace kvpass::KVPASS_VARIANT {
@@ -12,7 +14,9 @@ namespace {
 template <class Body>
 void with_multiplier(const Linear& op, Body body) {
   const DType dtype = op.weights[0].dtype;
-  if (dtype == DType::packed) return body(TypeOf<PackedProducts<VectorBand>>{});
+  if (multiplies_bytes(op)) return body(TypeOf<PackedProducts<VectorBand>>{});
+  if (has_orders(op)) return body(TypeOf<ReorderedProducts>{});
+  if (dtype == DType::packed) return body(TypeOf<Float8Products<FloatDot>>{});
   with_type(dtype, [&](auto type) { body(TypeOf<DenseProducts<FloatDot, decltype(type)>>{}); });
 }
 

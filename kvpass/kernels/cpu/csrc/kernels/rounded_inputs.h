@@ -53,7 +53,7 @@ struct RoundedSlab {
   Span spans[kMostSpans];
 
   // `zero` is the part of the zero level that the products leave in.
-  void round(const float* x, const Operand& matrix, Index slab, std::int32_t zero) {
+  void round(const float* x, const Operand& matrix, Index order, Index slab, std::int32_t zero) {
     const Packing& packing = *matrix.packing;
     const Index count = inputs_in(packing, slab), start = slab * kSlab;
     const Index available = lesser(kSlab, packing.columns - start);
@@ -62,7 +62,7 @@ struct RoundedSlab {
     if (packing.reordered || available < count) {
       float* gathered = reinterpret_cast<float*>(values);
       for (Index k = 0; k < count; ++k) {
-        const Index column = packing.reordered ? input_of(matrix, start + k) : start + k;
+        const Index column = packing.reordered ? input_of(matrix, order, start + k) : start + k;
         gathered[k] = k < available ? x[lesser(column, packing.columns - 1)] : 0;
       }
       inputs = gathered;

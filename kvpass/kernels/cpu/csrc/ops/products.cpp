@@ -28,6 +28,7 @@ struct Checks : Resolver {
       weights(weight);
       require(weight.width == op.x.width, "a weight does not match its input");
       require(weight.dtype == op.weights[0].dtype, "the weights of one linear differ in dtype");
+      require(!weight.packing || !weight.packing->orders, "only experts may have several orders");
       outputs += weight.rows;
     }
     require(!op.gated || (op.weights.size() == 2 && op.weights[0].rows == op.weights[1].rows),
@@ -48,6 +49,10 @@ struct Checks : Resolver {
             "there must be 1 to 65,536 experts, and no more choices than experts");
     const Index choices = op.chosen.width, matrices = op.experts * (linear.gated ? 2 : 1);
     require(stack.rows % matrices == 0, "a weight's rows do not divide among its experts");
+    if (const Packing* packing = stack.packing; packing && packing->orders) {
+      require(packing->first_row % kPanel == 0 && stack.rows / op.experts % kPanel == 0,
+              "experts with orders of their own must start with panels");
+    }
     activations(linear.x, linear.x.width == stack.width ? stack.width : choices * stack.width);
     activations(linear.out, choices * (stack.rows / matrices));
     if (present(linear.bias)) repeatable(linear.bias, stack.rows);
@@ -63,6 +68,15 @@ struct Checks : Resolver {
   }
 };
 
+void construct_packing(Packing* self, Index columns, const Indices& levels, Index bits, Index group,
+                       Index zero, Index step_bits, Offsets offsets, bool wide, bool rotated, bool reordered,
+                       bool powers, bool float_steps, bool float_codes, Index index_bits, Index orders) {
+  Packing packing{columns, bits,      group,  zero,        step_bits,   offsets,    wide,
+                  rotated, reordered, powers, float_steps, float_codes, index_bits, orders};
+  packing.lay_out(levels);
+  new (self) Packing(packing);
+}
+
 }  // namespace
 
 void resolve(ProductsOp& op, const Resolver& resolver) { std::visit(Checks{resolver}, op); }
@@ -73,9 +87,9 @@ void define_products(nb::module_& m) {
       .value("minimum", Offsets::minimum)
       .value("zero_point", Offsets::zero_point);
   nb::class_<Packing>(m, "Packing")
-      .def(nb::init<Index, Index, Index, Index, Indices, Index, Offsets, bool, bool, bool, bool, bool>(),
-           "columns"_a, "bits"_a, "group"_a, "zero"_a, "levels"_a, "step_bits"_a, "offsets"_a, "wide"_a,
-           "rotated"_a, "reordered"_a, "powers"_a, "float_steps"_a);
+      .def("__init__", &construct_packing, "columns"_a, "levels"_a, "bits"_a, "group"_a, "zero"_a,
+           "step_bits"_a, "offsets"_a, "wide"_a, "rotated"_a, "reordered"_a, "powers"_a, "float_steps"_a,
+           "float_codes"_a, "index_bits"_a, "orders"_a);
   nb::class_<Embedding>(m, "Embedding").def(nb::init<O, O, bool>(), "out"_a, "table"_a, "by_position"_a);
   nb::class_<Linear>(m, "Linear")
       .def(nb::init<O, O, Operands, O, O, Activation, bool, bool>(), "out"_a, "x"_a, "weights"_a, "bias"_a,
