@@ -19,12 +19,15 @@ from kvpass.compiler.compile import compile_model
 from kvpass.errors import KVPassError, Unsupported
 from kvpass.hf.causal_lm import causal_lm_in
 from kvpass.text.prompts import Prompt, encode
+from kvpass.upstream.transformers_conversions import as_saved, saved_rows
+from kvpass.upstream.transformers_private import expert_stacks
 from kvpass.weights.activation_stats import with_input_hooks
+from kvpass.weights.awq.experts import ExpertMoments
 from kvpass.weights.awq.folds import folds_of
 from kvpass.weights.awq.scaling import Scaling
-from kvpass.weights.awq.search import best_clipped, best_scales, moments_of
+from kvpass.weights.awq.search import Int4, best_clipped, best_scales, moments_of, stacked
 from kvpass.weights.checkpoints import awq_layout
-from kvpass.weights.matrices import Matrix, matrices_of
+from kvpass.weights.matrices import Matrix, gates_of, matrices_of
 from kvpass.weights.model_tensors import named_tensors, replicate
 from kvpass.weights.packed_tensor import PackedTensor
 
@@ -49,9 +52,9 @@ def quantize(
     original = _quantisable(model)
     every = matrices_of(original)
     group = _group_size(group_size, every)
-    matrices = {name: matrix for name, matrix in every.items() if _fits(matrix, group)}
+    matrices = _chosen(original, every, group)
     windows = _windows(original, tokenizer, texts, max_tokens)
-    left_out = [n.removesuffix(".weight") for n, m in every.items() if n not in matrices and not m.is_table]
+    left_out = _left_out(original, every, matrices)
     target = _new_folder(out)
     with _atomic_folder(target) as folder, torch.no_grad():
         state = _quantised_state(original, matrices, windows, group)
@@ -76,42 +79,70 @@ def _quantised_state(
         raise KVPassError(
             f"kvpass cannot quantise this model: {cause}. Use llm-compressor for it."
         ) from cause
-    moments = _moments(model, matrices, windows, group)
-    tensors = named_tensors(model)
-    scaling = Scaling(tensors, matrices)
-    for fold in tqdm(folds_of(plan, tensors, matrices), desc="kvpass: scaling", leave=False):
+    mixtures = {
+        name: ExpertMoments(module, group)
+        for name, module in model.named_modules()
+        if any(f"{name}.{stack}" in matrices for stack in expert_stacks(module))
+    }
+    moments = _moments(model, matrices, mixtures, windows, group)
+    tensors, dense = named_tensors(model), {name: m for name, m in matrices.items() if not m.experts}
+    scaling = Scaling(tensors, dense)
+    for fold in tqdm(folds_of(plan, tensors, dense), desc="kvpass: scaling", leave=False):
         consumers = [matrices[name].rows for name in fold.consumers]
         scaling.add(fold, best_scales(consumers, moments[fold.consumers[0]], fold.channels))
+
+    def rounded() -> Iterator[tuple[str, Int4]]:
+        for name in dense:
+            yield name, best_clipped(scaling.matrix(name), scaling.moments(name, moments[name]))
+        for name, mixture in mixtures.items():
+            first, second = f"{name}.{mixture.first}", f"{name}.{mixture.second}"
+            yield from zip(
+                (first, second), map(stacked, zip(*mixture.rounded(moments[first]), strict=True)), strict=True
+            )
+        for name, matrix in matrices.items():
+            if matrix.experts and name.rpartition(".")[0] not in mixtures:
+                stack = matrix.weight.detach().mT
+                yield name, stacked([best_clipped(rows.cpu().float(), moments[name]) for rows in stack])
 
     tied = named_tensors(model, remove_duplicate=False).keys() - tensors.keys()
     dropped = {*tied, *matrices}
     state = {name: t.cpu() for name, t in model.state_dict().items() if name not in dropped} | scaling.vectors
-    for name in tqdm(matrices, desc="kvpass: rounding", leave=False):
-        rounded = best_clipped(scaling.matrix(name), scaling.moments(name, moments[name]))
-        if not rounded.scales.isfinite().all():
+    state = {name: tensor.contiguous() for name, tensor in as_saved(model, state).items()}
+    for name, int4 in tqdm(rounded(), total=len(matrices), desc="kvpass: rounding", leave=False):
+        if not int4.scales.isfinite().all():
             raise KVPassError(
                 f"The weight {name!r} is not finite, or too large for fp16. Check the checkpoint."
             )
-        state |= awq_layout.tensors_for(name.removesuffix(".weight"), *(part.flatten(1) for part in rounded))
+        (outputs, inputs), experts = matrices[name].shape, matrices[name].experts
+        shape = (experts, outputs // experts, inputs) if experts else (outputs, inputs)
+        for saved, rows in saved_rows(model, name, shape).items():
+            state |= awq_layout.tensors_for(
+                saved.removesuffix(".weight"), *(part.flatten(1)[rows] for part in int4)
+            )
     return state
 
 
 def _moments(
-    model: PreTrainedModel, matrices: dict[str, Matrix], windows: list[Tensor], group: int
+    model: PreTrainedModel,
+    matrices: dict[str, Matrix],
+    mixtures: dict[str, ExpertMoments],
+    windows: list[Tensor],
+    group: int,
 ) -> dict[str, Tensor]:
+    """The mixtures gather their own meanwhile."""
     # With next to nothing in them, a matrix that no token reaches is rounded as if all inputs were alike.
     moments = {
-        name: 1e-6 * torch.eye(group).repeat(m.rows.shape[1] // group, 1, 1) for name, m in matrices.items()
+        name: 1e-6 * torch.eye(group).repeat(m.shape[1] // group, 1, 1) for name, m in matrices.items()
     }
 
     def note(name: str, x: Tensor) -> None:
         if name in moments:
             moments[name] += moments_of(x, group).cpu()
 
-    run = with_input_hooks(model, matrices_of(model), note)
+    run = with_input_hooks(model, matrices_of(model), note, {name: m.note for name, m in mixtures.items()})
     for window in tqdm(windows, desc="kvpass: calibrating", leave=False):
         run(window)
-    for name, sums in moments.items():
+    for name, sums in (moments | {name: mixture.sums for name, mixture in mixtures.items()}).items():
         if not sums.isfinite().all():
             raise KVPassError(
                 f"The inputs of {name!r} are not finite. Load the model as bfloat16 or float32."
@@ -128,14 +159,43 @@ def _quantisable(model: nn.Module) -> PreTrainedModel:
         )
     if any(hasattr(module, "adapter_layer_names") for module in original.modules()):
         raise KVPassError("This model has an adapter. Merge it first, with merge_and_unload().")
-    if any(matrix.experts for matrix in matrices_of(original).values()):
-        raise KVPassError('quantize cannot write a mixture of experts. Load it with weights="int4".')
     return original
 
 
 def _fits(matrix: Matrix, group: int) -> bool:
-    outputs, inputs = matrix.rows.shape
-    return not matrix.is_table and inputs % group == 0 and outputs % 8 == 0
+    outputs, inputs = matrix.shape
+    # An expert's gate and up may be saved apart.
+    return not matrix.is_table and inputs % group == 0 and outputs % (16 * matrix.experts or 8) == 0
+
+
+def _chosen(model: PreTrainedModel, every: dict[str, Matrix], group: int) -> dict[str, Matrix]:
+    """Gates and routers stay as they are, and a layer's stacks of experts go together."""
+    exact = gates_of(model)
+    for module in model.modules():
+        stacks = [
+            Matrix(s, child.is_transposed, False)
+            for child in module.children()
+            for s in expert_stacks(child).values()
+        ]
+        if not all(_fits(stack, group) for stack in stacks):
+            exact |= {id(stack.weight) for stack in stacks}
+        exact |= {id(p) for p in module.parameters() if stacks and p.shape[:-1] == (stacks[0].experts,)}
+    return {name: m for name, m in every.items() if _fits(m, group) and id(m.weight) not in exact}
+
+
+def _left_out(model: PreTrainedModel, every: dict[str, Matrix], chosen: dict[str, Matrix]) -> list[str]:
+    """Other readers take a router for a linear layer, whatever transformers makes of it."""
+    tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+    plain = {
+        name: parameter.detach()
+        for name, parameter in model.named_parameters()
+        if name not in chosen
+        and id(parameter) not in tables
+        and (not every[name].is_table if name in every else parameter.dim() == 2)
+    }
+    return [
+        name.removesuffix(".weight") for name in as_saved(model, {n: p.to("meta") for n, p in plain.items()})
+    ]
 
 
 def _group_size(wanted: int | None, matrices: dict[str, Matrix]) -> int:

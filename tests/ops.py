@@ -119,11 +119,13 @@ class Sequences:
 
 OWN_FORMATS = [*FORMATS["int4"], FORMATS["int8"][0]]
 WITH_ZERO_POINTS = replace(BLOCK_TYPES["Q4_1"].format, offsets="zero_point", group=128)
+_AS_OTHERS = {"IQ1_S", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ4_XS", "TQ1_0", "TQ2_0"}  # to the kernels
 PACKED_FORMATS = [
     *OWN_FORMATS,
-    *(kind.format for kind in BLOCK_TYPES.values()),
+    *(kind.format for name, kind in BLOCK_TYPES.items() if name not in _AS_OTHERS),
     WITH_ZERO_POINTS,
     NVFP4,
+    replace(BLOCK_TYPES["IQ2_XS"].format, reordered=True),
     *(replace(WITH_ZERO_POINTS, bits=bits, group=group) for bits, group in [(3, 128), (8, 16)]),
     *(Format(8, group, wide=True, float_codes=True) for group in (16, 128)),
     replace(WITH_ZERO_POINTS, bits=8, group=256, wide=True, reordered=True),

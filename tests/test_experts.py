@@ -120,9 +120,3 @@ def test_a_changed_expert_is_noticed():
     for model in (optimized, baseline):
         stacks_of(model)[0].data[2] *= -1
     tiny.assert_parity(optimized, baseline, tiny.prompts(70))
-
-
-def test_quantize_refuses_experts(tmp_path):
-    with pytest.raises(kvpass.KVPassError, match="mixture of experts"):
-        kvpass.quantize(tiny.model(**MIXTRAL), tiny.tokenizer(), "some text " * 100, tmp_path / "out")
-    assert not (tmp_path / "out").exists()

@@ -221,7 +221,7 @@ def quantised_by(method, **settings):
         (configuring(hidden_size="wide"), r"config\.json"),
         (configuring(model_type="t5"), "not a causal language model"),
         (configuring(model_type="unheard_of"), "'unheard_of', which transformers does not know"),
-        (quantised_by("gptq"), "method is gptq"),
+        (quantised_by("hqq"), "method is hqq"),
         (quantised_by("awq", version="GEMV"), "only GEMM"),
         (quantised_by("awq", bits=3), "3 bits"),
     ],

@@ -15,6 +15,7 @@ from kvpass.weights.awq.folds import folds_of
 from kvpass.weights.awq.scaling import Scaling
 from kvpass.weights.matrices import matrices_of
 from kvpass.weights.model_tensors import named_tensors
+from kvpass.weights.packed_tensor import format_of
 
 import tiny
 
@@ -72,6 +73,25 @@ def test_the_checkpoint_is_standard_and_loads_and_the_model_is_unchanged(tmp_pat
     tiny.assert_near(kvpass.load(out, strict=True)[0], model, 0.3)
 
 
+@pytest.mark.parametrize(
+    ("kind", "saved"),
+    [
+        ("mixtral", "block_sparse_moe.experts.7.w3"),
+        ("granitemoe", "block_sparse_moe.input_linear"),
+        pytest.param("gpt_oss", "mlp.experts.down_proj", marks=pytest.mark.slow),
+        pytest.param("llama4_text", "feed_forward.experts.down_proj", marks=pytest.mark.slow),
+    ],
+)
+def test_experts_are_written_under_the_names_that_their_checkpoints_have(tmp_path, kind, saved):
+    sizes = {"num_local_experts": 8, "num_hidden_layers": 1, "intermediate_size_mlp": 64}
+    model = tiny.model(kind, **SIZES | sizes | {"initializer_range": 0.03})
+    out = kvpass.quantize(model, tiny.tokenizer(), TEXTS[0], tmp_path)
+    assert f"model.layers.0.{saved}.qweight" in load_file(out / "model.safetensors")
+    loaded, _ = kvpass.load(out, strict=True)
+    assert all(format_of(p) if p.dim() == 3 else len(p) != 8 or not format_of(p) for p in loaded.parameters())
+    tiny.assert_near(loaded, model, 0.3)
+
+
 def test_it_beats_rounding_to_nearest_where_some_inputs_are_large(tmp_path, monkeypatch):
     model = tiny.model(**SIZES)
     for layer in model.model.layers:
@@ -108,7 +128,7 @@ def test_a_matrix_that_does_not_divide_is_left_out_and_listed(tmp_path):
         ({"max_tokens": 0}, "positive"),
         ({"out": None}, "not a path"),
         ({"model": lambda: tiny.model(vocab_size=50)}, "own tokenizer"),
-        ({"model": lambda: tiny.model("bloom")}, "cannot quantise"),
+        ({"model": lambda: tiny.model(is_causal=False)}, "cannot quantise"),
         ({"model": lambda: tiny.pair(options={"weights": "int8"})[0]}, "packed already"),
     ],
 )

@@ -166,7 +166,7 @@ class PackedMatrix:
     @property
     def order(self) -> Tensor:
         """Or several, one after another and each padded."""
-        return self._prefix.view(torch.int32)
+        return self._prefix[len(self.format.grid) :].view(torch.int32)
 
     def write(self, start: int, rounded: Rounded) -> None:
         """Fills in the rows from `start` on, which is the first of a panel."""
@@ -179,7 +179,7 @@ class PackedMatrix:
             parts.append(by_row.permute(0, 2, 3, 1).reshape(-1).view(torch.uint8).view(shape))
         parts.append(parts[0].new_zeros(*shape[:2], -sum(part.shape[2] for part in parts) % 32))
         if self.format.grid:
-            self._prefix.copy_(_grid_of(self.format).view(torch.uint8))
+            self._prefix[: len(self.format.grid)].copy_(_grid_of(self.format).view(torch.uint8))
         runs = self.format.bits if self.format.grid else 8
         chunks = _padded(rounded.codes, rows, columns * runs // 8).view(torch.int32)
         chunks = chunks.view(-1, PANEL, columns // CHUNK, runs)

@@ -1,8 +1,11 @@
 """How transformers turns a checkpoint's tensors into a model's: it renames them, and stacks experts."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
@@ -12,6 +15,7 @@ from transformers.core_model_loading import (
     WeightRenaming,
     dot_natural_key,
     rename_source_key,
+    revert_weight_conversion,
 )
 
 
@@ -20,6 +24,19 @@ class Destination(NamedTuple):
     is_converted: bool = False  # the tensor is not taken as it is
     part: int | None = None  # of one expert's matrix: which of that expert's matrices in the stack it is
     parts: int = 1
+
+
+def as_saved(model: PreTrainedModel, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Under the names and in the pieces that `save_pretrained` would write."""
+    return revert_weight_conversion(model, state)
+
+
+def saved_rows(model: PreTrainedModel, name: str, shape: tuple[int, ...]) -> dict[str, Tensor]:
+    """For each tensor that a matrix or a stack of this shape is saved as, the numbers of its rows."""
+    numbers = torch.arange(math.prod(shape[:-1]), device="cpu").view(*shape[:-1], 1)
+    pieces = as_saved(model, {name: numbers})
+    is_by_rows = all(piece.shape[-1] == 1 for piece in pieces.values())
+    return {key: piece[..., 0] for key, piece in (pieces if is_by_rows else {name: numbers}).items()}
 
 
 class Conversions:

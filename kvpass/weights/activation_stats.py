@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from kvpass.upstream.transformers_private import expert_stacks
+from kvpass.weights.joined_rows import JoinedRows
 from kvpass.weights.matrices import Matrix, swap_parameters
 from kvpass.weights.model_tensors import replicate
 from kvpass.weights.packed_tensor import PackedTensor
@@ -41,13 +42,16 @@ def input_squares(
 
 
 def with_input_hooks(
-    model: PreTrainedModel, matrices: Mapping[str, Matrix], note: Callable[[str, Tensor], None]
+    model: PreTrainedModel,
+    matrices: Mapping[str, Matrix],
+    note: Callable[[str, Tensor], None],
+    hooks: Mapping[str, Callable[..., None]] | None = None,  # to run before the modules of these names
 ) -> Callable[[Tensor], None]:
     """A function that runs token ids through a copy of the model, noting each matrix's [tokens, inputs]."""
     replica = replicate(model).eval()
     # Held so, 16-bit matrices are multiplied in fp32, which on most CPUs is many times faster.
     dense = {name: m for name, m in matrices.items() if not isinstance(m.weight, PackedTensor)}
-    swap_parameters(replica, {name: matrix.holding(matrix.rows) for name, matrix in dense.items()})
+    swap_parameters(replica, {name: _held(matrix) for name, matrix in dense.items()})
     names = {id(replica.get_parameter(name)): name for name in matrices}
 
     def before(name: str, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -59,12 +63,22 @@ def with_input_hooks(
         if id(first) in names and not isinstance(module, nn.Embedding):
             module.register_forward_pre_hook(functools.partial(before, names[id(first)]))
 
+    for name, hook in (hooks or {}).items():
+        replica.get_submodule(name).register_forward_pre_hook(hook, with_kwargs=True)
+
     def run(token_ids: Tensor) -> None:
         token_ids = token_ids.to(replica.device)
         with torch.no_grad(), torch.autocast(replica.device.type, enabled=False):
             replica(input_ids=token_ids, attention_mask=torch.ones_like(token_ids), use_cache=False)
 
     return run
+
+
+def _held(matrix: Matrix) -> nn.Parameter:
+    """Without a copy, which the rows of a transposed stack would be."""
+    if matrix.experts and matrix.transposed and matrix.weight.is_cpu:
+        return matrix.holding(JoinedRows(matrix.weight.detach().mT.unbind()))
+    return matrix.holding(matrix.rows)
 
 
 def _synthetic_tokens(model: PreTrainedModel) -> Tensor:

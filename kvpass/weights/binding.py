@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvpass.kernels.interpreter import interpret, widen
-from kvpass.kernels.ops import Embedding, Product
+from kvpass.kernels.ops import Embedding, LookUp, Product
 from kvpass.kernels.plan import Plan, Var
 from kvpass.system.sizes import free_memory
 from kvpass.weights.packed_tensor import PackedTensor, Stored
@@ -41,7 +41,7 @@ def bind_weights(
     constants = constants or constants_of(plan, tensors, device)
 
     groups = [op.weights for op in plan.ops(Product)]
-    tables = {op.table for op in plan.ops(Embedding)}
+    tables = {op.table for op in plan.ops(Embedding)} | {op.table for op in plan.ops(LookUp)}
     matrices = tables.union(*groups)
     read = {var for instruction in plan.instructions() for var in instruction.inputs if var in constants}
     bound = {

@@ -16,6 +16,9 @@ class JoinedRows:
     def __len__(self) -> int:
         return self.shape[0]
 
+    def numel(self) -> int:
+        return self.shape[0] * self.shape[1]
+
     @property
     def data(self) -> Tensor:
         """On the meta device."""

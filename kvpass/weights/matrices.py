@@ -11,6 +11,8 @@ from transformers.pytorch_utils import Conv1D
 from kvpass.upstream.transformers_private import expert_stacks
 from kvpass.weights.packed_tensor import PackedTensor, Stored
 
+_GATE_RATIO = 8  # how many times smaller than the largest matrix of its layer
+
 
 class Matrix(NamedTuple):
     """Or a stack of experts' matrices, whose rows then count as those of one."""
@@ -60,9 +62,30 @@ def matrices_of(model: PreTrainedModel) -> dict[str, Matrix]:
         if weight is not None and weight.dim() == 2 and (multiplies or module is embedding):
             matrix = Matrix(weight, isinstance(module, Conv1D), module is embedding or module is head)
             found.setdefault(id(weight), (f"{name}.weight", matrix))
-        for own_name, stack in expert_stacks(module).items():
-            found.setdefault(id(stack), (f"{name}.{own_name}", Matrix(stack, module.is_transposed, False)))
+        for own_name, stack in (expert_stacks(module) or _stacks_for_bmm(module)).items():
+            matrix = Matrix(stack, getattr(module, "is_transposed", True), False)
+            found.setdefault(id(stack), (f"{name}.{own_name}", matrix))
     return dict(found.values())
+
+
+def _stacks_for_bmm(module: nn.Module) -> dict[str, Tensor]:
+    """Experts that their module multiplies by itself, each as [inputs, outputs]."""
+    stacks: dict[str, Tensor] = dict(module.named_parameters(recurse=False))
+    if stacks.keys() != {"gate_up_proj", "down_proj"} or stacks["down_proj"].dim() != 3:
+        return {}
+    experts, inner, width = stacks["down_proj"].shape
+    return stacks if stacks["gate_up_proj"].shape == (experts, width, 2 * inner) else {}
+
+
+def gates_of(model: PreTrainedModel) -> set[int]:
+    """The ids of the small matrices beside a convolution. They set gates, whose errors add up."""
+    gates = set()
+    for module in model.modules():
+        if any(isinstance(child, nn.Conv1d) for child in module.children()):
+            weights = [inner.weight for inner in module.modules() if isinstance(inner, nn.Linear)]
+            largest = max((weight.numel() for weight in weights), default=0)
+            gates |= {id(weight) for weight in weights if _GATE_RATIO * weight.numel() <= largest}
+    return gates
 
 
 def swap_parameters(model: nn.Module, new: Mapping[str, nn.Parameter]) -> dict[str, nn.Parameter]:

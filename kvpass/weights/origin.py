@@ -1,11 +1,12 @@
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
 from kvpass.weights.file_matrix import FileMatrix
 
 _RUNS_AT_ONCE = 16
+Run = TypeVar("Run")
 
 
 class Origin(NamedTuple):
@@ -16,8 +17,8 @@ class Origin(NamedTuple):
     find: Callable[[Tensor], FileMatrix | None] = lambda rows: None  # where its files hold these very rows
 
 
-def releasing(runs: Iterable[slice], release: Callable[[], None]) -> Iterator[slice]:
-    """For reading a matrix, which as a stack of experts can be a large part of the model."""
+def releasing(runs: Iterable[Run], release: Callable[[], None]) -> Iterator[Run]:
+    """For reading a checkpoint bit by bit. Even one stack of experts can be a large part of it."""
     for count, run in enumerate(runs, 1):
         yield run
         if count % _RUNS_AT_ONCE == 0:

@@ -302,6 +302,10 @@ def product_by_runs(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Ten
     return out
 
 
+def _bmm(x: Tensor, stack: Tensor) -> Tensor | None:
+    return torch.stack([x[i] @ stack[i] for i in range(len(x))]) if len(x) == len(stack) else None
+
+
 def grouped_mm(
     x: Tensor, stack: Tensor, offs: Tensor | None = None, *others: Any, **named: Any
 ) -> Tensor | None:
@@ -331,5 +335,6 @@ _PACKED_OPS: dict[OpOverload, Callable[..., Tensor | bool | None]] = {
     aten.index.Tensor: _index,
     aten.mm.default: lambda x, weight: _addmm(None, x, weight),
     aten.addmm.default: _addmm,
+    aten.bmm.default: _bmm,
     aten._grouped_mm.default: grouped_mm,
 }

@@ -212,7 +212,7 @@ def test_weights_that_are_not_finite_are_refused_and_the_model_is_as_it_was():
 
 
 def test_a_model_that_falls_back_keeps_its_weights_and_says_so():
-    model = tiny.model("bloom")
+    model = tiny.model(is_causal=False)
     before = values_of(model)
     with pytest.raises(kvpass.KVPassError, match="strict"):
         kvpass.optimize(model, weights="int4", strict=True)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -62,7 +63,7 @@ class Packing:
         sizes = (packed.PANEL * dtype.itemsize * count for dtype, count in form.header.values())
         starts = dict(zip(form.header, accumulate(sizes, initial=0), strict=False))
         given = {name: getattr(form, name) for name in Packing.__annotations__ if hasattr(form, name)}
-        worked_out = {
+        worked_out: dict[str, Any] = {
             "low_bits": form.code_parts[0][0],
             "has_offsets": form.offsets != "none",
             "columns": columns,
@@ -225,7 +226,7 @@ def _factors(data: tl.tensor, columns: tl.tensor, P: tl.constexpr) -> tl.tensor:
 def inputs_of(data: tl.tensor, row: tl.tensor, columns: tl.tensor, P: tl.constexpr) -> tl.tensor:
     """The inputs that these columns of a stored row are multiplied with."""
     if P.reordered:
-        order = data.to(tl.pointer_type(tl.int32))
+        order = data.to(tl.pointer_type(tl.int32)) + (P.index_bits > 0) * (1 << P.index_bits)
         if P.orders > 0:
             numbers = data + P.prefix_bytes + (row // _PANEL).to(tl.int64) * P.panel_bytes + P.order_numbers
             number = tl.load(numbers.to(tl.pointer_type(tl.uint16)) + row % _PANEL).to(tl.int64)

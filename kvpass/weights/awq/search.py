@@ -76,6 +76,11 @@ def best_clipped(weights: Tensor, moments: Tensor) -> Int4:
         errors = torch.stack([_errors(nearest(groups, clip).values - groups, moments) for clip in _CLIPS], -1)
         best = nearest(groups, torch.tensor(_CLIPS)[errors.argmin(-1, keepdim=True)])
         parts.append(best._replace(codes=best.codes.to(torch.uint8)))
+    return stacked(parts)
+
+
+def stacked(parts: Sequence[Int4]) -> Int4:
+    """The rows of one after another."""
     return Int4(*map(torch.cat, zip(*parts, strict=True)))
 
 

@@ -1,5 +1,6 @@
 """Puts a checkpoint's tensors into a model."""
 
+import functools
 import math
 import re
 from collections.abc import Callable
@@ -13,12 +14,12 @@ from kvpass.errors import KVPassError
 from kvpass.kernels.packed import PackedMatrix, row_runs
 from kvpass.upstream.transformers_conversions import Conversions
 from kvpass.weights.checkpoints.checkpoint import MISMATCH, Checkpoint, Quantised, wrap_errors
-from kvpass.weights.checkpoints.mapped_file import DOWNLOAD_AGAIN
+from kvpass.weights.checkpoints.mapped_file import DOWNLOAD_AGAIN, release_all
 from kvpass.weights.checkpoints.placing import Placed, placed
 from kvpass.weights.file_matrix import FileMatrix
 from kvpass.weights.file_stamp import hides_writes
 from kvpass.weights.joined_rows import JoinedRows
-from kvpass.weights.on_disk import in_files
+from kvpass.weights.on_disk import in_files, stack_joined_rows
 from kvpass.weights.origin import Origin, releasing
 from kvpass.weights.packed_store import packed_matrices
 from kvpass.weights.packed_tensor import PackedTensor
@@ -27,16 +28,12 @@ from kvpass.weights.packed_tensor import PackedTensor
 def origin_of(checkpoint: Checkpoint, keep_packed: bool) -> Origin:
     files = checkpoint.files  # an origin lives as long as its model, and a vocabulary need not
 
-    def release() -> None:
-        for file in files:
-            file.release()
-
     def find(rows: Tensor) -> FileMatrix | None:
         return next((matrix for file in files if (matrix := file.find(rows)) is not None), None)
 
     identity = ascii([file.identity for file in files]) + checkpoint.skeleton.config.to_json_string()
     is_kept = keep_packed and not any(hides_writes(file.path) for file in files)
-    return Origin(identity if is_kept else None, release, find)
+    return Origin(identity if is_kept else None, functools.partial(release_all, files), find)
 
 
 def assemble(
@@ -83,6 +80,8 @@ def assemble(
             origin.release()
         state[name] = value
     conversions.note_on(model := _load_state(checkpoint, state))
+    if not will_pack:
+        stack_joined_rows(model)
     return model
 
 
@@ -126,7 +125,7 @@ def _copy(source: Quantised, matrix: PackedMatrix, blame: str, release: Callable
     for run in releasing(row_runs(*source.shape), release):
         rounded = source.read(run)
         if not source.format.is_finite(rounded):
-            raise KVPassError(f"{blame} has scales or weights that are not finite. {DOWNLOAD_AGAIN}")
+            raise KVPassError(f"{blame} has weights or scales that are not finite. {DOWNLOAD_AGAIN}")
         matrix.write(run.start, rounded)
 
 

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from kvpass.weights.checkpoints.checkpoint import Quantised
-from kvpass.weights.checkpoints.grouped import fields_of, grouped, require_shape
+from kvpass.weights.checkpoints.grouped import Layout, Parts, Settings, fields_of, grouped
 
-MARK = ".qweight"
 # The output that each half byte of a word holds, from the lowest up.
 _OUTPUTS = [0, 2, 4, 6, 1, 3, 5, 7]
 
 
-def check_settings(settings: dict[str, Any]) -> None:
+def check_settings(settings: Settings) -> None:
     # transformers now writes `format` for `version`, and `quant_config.json` has the older names.
     layout = str(settings.get("format") or settings.get("version") or "gemm")
     if layout.lower() != "gemm":
@@ -23,17 +22,18 @@ def check_settings(settings: dict[str, Any]) -> None:
         raise ValueError(f"its AWQ weights have {bits} bits, and only 4 are supported")
 
 
-def take(tensors: dict[str, Any], module: str, settings: dict[str, Any]) -> Quantised:
-    """Removes a module's tensors, and returns the matrix that they hold."""
-    words, zeros, scales = (tensors.pop(f"{module}.{part}") for part in ("qweight", "qzeros", "scales"))
-    inputs, outputs = words.shape[0], 8 * words.shape[1]
-    group = settings.get("group_size", settings.get("q_group_size", 128))
+def _matrix(parts: Parts, settings: Settings) -> Quantised:
+    inputs, outputs = len(parts[".qweight"]), 8 * parts[".qweight"].shape[-1]
+    group: Any = settings.get("group_size", settings.get("q_group_size", 128))
     group = group if group > 0 else inputs
     groups = -(-inputs // group)
-    require_shape(f"{module}.qweight", words, (inputs, outputs // 8), torch.int32)
-    require_shape(f"{module}.qzeros", zeros, (groups, outputs // 8), torch.int32)
-    require_shape(f"{module}.scales", scales, (groups, outputs))
+    words = parts.require(".qweight", (inputs, outputs // 8), torch.int32)
+    zeros = parts.require(".qzeros", (groups, outputs // 8), torch.int32)
+    scales = parts.require(".scales", (groups, outputs))
     return grouped((outputs, inputs), 4, group, partial(_rows, words), scales.T, partial(_rows, zeros))
+
+
+LAYOUT = Layout((".qweight", ".qzeros", ".scales"), _matrix)
 
 
 def _rows(words: Tensor, rows: slice) -> Tensor:
@@ -42,13 +42,13 @@ def _rows(words: Tensor, rows: slice) -> Tensor:
 
 
 def tensors_for(module: str, codes: Tensor, scales: Tensor, zero_points: Tensor) -> dict[str, Tensor]:
-    """Each argument has a row for each output."""
+    """Each argument has a row for each output, and may have a first dimension for experts."""
 
     def words(fields: Tensor) -> Tensor:
-        ordered = fields.to(torch.uint8).T.unflatten(1, (-1, 8))[..., _OUTPUTS].flatten(1)
-        return (ordered[:, 0::2] | ordered[:, 1::2] << 4).contiguous().view(torch.int32)
+        ordered = fields.to(torch.uint8).mT.unflatten(-1, (-1, 8))[..., _OUTPUTS].flatten(-2)
+        return (ordered[..., 0::2] | ordered[..., 1::2] << 4).contiguous().view(torch.int32)
 
-    parts = {"qweight": words(codes), "qzeros": words(zero_points), "scales": scales.half().T.contiguous()}
+    parts = {"qweight": words(codes), "qzeros": words(zero_points), "scales": scales.half().mT.contiguous()}
     return {f"{module}.{name}": tensor for name, tensor in parts.items()}
 
 

@@ -1,6 +1,6 @@
 """What every format's reader yields."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 from kvpass.errors import KVPassError
 from kvpass.kernels.packed import Format, Rounded
 from kvpass.weights.checkpoints.mapped_file import MappedFile
+from kvpass.weights.joined_rows import JoinedRows
 
 MISMATCH = "Check that the config and the weights belong together."
 
@@ -29,7 +30,7 @@ class Quantised(NamedTuple):
 class Checkpoint:
     name: str  # as the user gave it
     skeleton: PreTrainedModel  # with the right config, and no values in its tensors
-    tensors: dict[str, Tensor | Quantised]
+    tensors: Mapping[str, Tensor | Quantised | JoinedRows]
     files: list[MappedFile]
     generation_config: GenerationConfig | None
     read_tokenizer: Callable[[], PreTrainedTokenizerBase]

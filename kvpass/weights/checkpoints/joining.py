@@ -56,15 +56,6 @@ def picked(source: Quantised, rows: Tensor, experts: int = 0) -> Quantised:
     return Quantised(source.format, (len(rows), source.shape[1]), read, source.order, experts)
 
 
-def joined_by_expert(stacks: Sequence[Quantised], interleaved: bool = False) -> Quantised:
-    """Of stacks of one shape. Each expert gets its rows of one after another, or a row of each in turn."""
-    if len({(stack.shape, stack.experts) for stack in stacks}) > 1:
-        raise ValueError("its parts differ in shape")
-    whole, experts = joined(stacks), stacks[0].experts
-    rows = torch.arange(whole.shape[0], dtype=torch.int32, device="cpu").view(len(stacks), experts, -1)
-    return picked(whole, rows.movedim(0, 2 if interleaved else 1).flatten(), experts)
-
-
 def _span(source: Quantised, start: int, stop: int) -> Rounded:
     """Those of these rows that it has."""
     start, stop = max(start, 0), min(stop, source.shape[0])

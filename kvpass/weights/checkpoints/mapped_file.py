@@ -78,3 +78,8 @@ class MappedFile:
         """Takes the pages that were read out of this process's memory. Any edits to them are lost."""
         with contextlib.suppress(AttributeError, OSError):
             self.bytes.madvise(mmap.MADV_DONTNEED)
+
+
+def release_all(files: list[MappedFile]) -> None:
+    for file in files:
+        file.release()

@@ -6,6 +6,7 @@ from kvpass.errors import KVPassError
 from kvpass.weights.checkpoints.checkpoint import Checkpoint
 from kvpass.weights.checkpoints.gguf.file import SPLIT
 from kvpass.weights.checkpoints.gguf.model import read_gguf
+from kvpass.weights.checkpoints.layouts import SETTINGS_FILES
 from kvpass.weights.checkpoints.pretrained import read_pretrained
 from kvpass.weights.checkpoints.safetensors_files import INDEX, WHOLE
 from kvpass.weights.checkpoints.source import Source
@@ -25,6 +26,10 @@ def open_checkpoint(source: Source, dtype: torch.dtype | None) -> Checkpoint:
             )
         return read_pretrained(source, dtype)
     files = source.files()
+    # AutoGPTQ names the file after its settings.
+    weights = [name for name in files if name.endswith(".safetensors")]
+    if SETTINGS_FILES["gptq"] in files and len(weights) == 1 and _ADAPTER not in files:
+        return read_pretrained(source, dtype, weights[0])
     models = [name for name in files if _is_gguf_model(name)]
     if len(models) == 1:
         return read_gguf(source, models[0], dtype)

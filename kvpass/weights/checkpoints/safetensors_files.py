@@ -17,6 +17,8 @@ _DTYPES = {
     "F32": torch.float32,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "I64": torch.int64,
     "I32": torch.int32,
     "I16": torch.int16,
@@ -26,9 +28,9 @@ _DTYPES = {
 }
 
 
-def read_tensors(source: Source) -> tuple[dict[str, Tensor], list[MappedFile]]:
-    if (whole := source.find(WHOLE)) is not None:
-        return tensors_in(file := MappedFile(whole)), [file]
+def read_tensors(source: Source, whole: str) -> tuple[dict[str, Tensor], list[MappedFile]]:
+    if (path := source.find(whole)) is not None:
+        return tensors_in(file := MappedFile(path)), [file]
     index = source.require(INDEX, DOWNLOAD_AGAIN)
     places = read_json(index).get("weight_map")
     if not isinstance(places, dict) or not places or not all(isinstance(v, str) for v in places.values()):
@@ -57,7 +59,7 @@ def tensors_in(file: MappedFile) -> dict[str, Tensor]:
         if entry["dtype"] not in _DTYPES:
             raise KVPassError(
                 f"{file.path} stores {name!r} as {entry['dtype']}, which kvpass cannot read. "
-                "Choose a 16-bit, AWQ or GGUF version of the model."
+                "Choose a 16-bit, FP8 (E4M3), GPTQ, AWQ or GGUF version of the model."
             )
         offset, dtype = start + entry["data_offsets"][0], _DTYPES[entry["dtype"]]
         tensors[name] = file.tensor(name, offset, dtype, tuple(entry["shape"]))

@@ -1,7 +1,10 @@
+from dataclasses import replace
+
 import torch
 
 from ahead import WIDTH, rows
-from kvpass.kernels.packed import PackedMatrix
+from kvpass.kernels.packed import Format, PackedMatrix
+from kvpass.weights.checkpoints.float4 import MXFP4
 from kvpass.weights.checkpoints.gguf.blocks import BLOCK_TYPES
 from kvpass.weights.rounding import FORMATS
 
@@ -29,5 +32,11 @@ def cases():
     yield "linear", 512, product([512], torch.float32)
     yield "gated_linear", 512, product([512, 512], bf16, int4, activation="gelu_tanh")
     yield "linear", 512, product([512], torch.float32, BLOCK_TYPES["Q5_K"].format)
-    for form in (None, int4):
+    yield "linear", 512, product([512], bf16, BLOCK_TYPES["IQ3_S"].format)
+    for form in (
+        None,
+        int4,
+        Format(8, 128, wide=True, float_codes=True),
+        replace(MXFP4, reordered=True, orders=32),
+    ):
         yield "expert_linear", 512, product([2048], bf16, form, chosen=few, experts=16, gated=True)

@@ -11,7 +11,6 @@ import pytest
 import torch
 
 import kvpass
-from kvpass.weights.checkpoints.gguf.blocks import BLOCK_TYPES
 from kvpass.weights.read_only import contents_of
 
 import tiny
@@ -31,8 +30,6 @@ def random_blocks(name):
         count = 2 if name in ("Q4_1", "Q5_1", "Q2_K", "Q4_K", "Q5_K") else 1
         scales = generator.normal(0, 1e-4, (len(blocks), count)).astype(np.float16)
         blocks[:, first : first + 2 * count] = scales.view(np.uint8)
-        if name == "MXFP4":
-            blocks[:, 0] = generator.integers(112, 122, len(blocks))
         return blocks.reshape(len(values), -1), kind
 
     return encode
@@ -52,14 +49,15 @@ def assert_holds_the_files_values(path):
     tiny.assert_near(model, model, 0.03)
 
 
-@pytest.mark.parametrize("name", BLOCK_TYPES)
+# test_blocks.py has every type.
+@pytest.mark.parametrize("name", ["Q4_0", "Q2_K", "Q6_K", "IQ4_XS"])
 def test_any_block_has_the_values_that_gguf_gives_it(tmp_path, name):
     assert_holds_the_files_values(
         write(tmp_path / "a.gguf", llama(num_hidden_layers=1), encode=random_blocks(name))
     )
 
 
-@pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "Q8_0"])
+@pytest.mark.parametrize("name", ["Q4_K", "IQ2_XS", "Q8_0"])
 def test_a_file_streams_with_the_same_bits(tmp_path, name):
     tiny.assert_streams_the_same_bits(
         write(tmp_path / "a.gguf", llama(num_hidden_layers=4), encode=random_blocks(name))
@@ -193,7 +191,7 @@ def with_nan_scales(values):
     ("settings", "complaint"),
     [
         ({"kind": "rwkv9"}, "architecture 'rwkv9'"),
-        ({"encode": random_blocks("IQ2_XS")}, "as IQ2_XS.*Q4_K_M"),
+        ({"encode": random_blocks("Q8_K")}, "as Q8_K.*Q4_K_M"),
         ({"encode": with_nan_scales}, "scales that are not finite"),
         ({"extra": {"blk.0.spare.weight": torch.ones(4)}}, r"blk\.0\.spare\.weight"),
         ({"extra": {"rope_freqs.weight": torch.ones(3)}}, "rotary factors"),

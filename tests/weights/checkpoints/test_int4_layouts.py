@@ -1,4 +1,4 @@
-"""AutoAWQ's and compressed-tensors' layouts, packed here one number at a time as their sources describe."""
+"""AutoAWQ's and compressed-tensors' layouts."""
 
 import json
 
@@ -11,43 +11,10 @@ from kvpass.weights.checkpoints import awq_layout
 from kvpass.weights.packed_tensor import format_of
 
 import tiny
+from quantisers import as_awq, as_compressed, compressed
 
 SIZES = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32, "num_hidden_layers": 1}
 LEFT_OUT = "model.layers.0.self_attn.k_proj"
-
-
-def words(fields, order=range(8), bits=4):
-    runs = fields.long().unflatten(1, (-1, 32 // bits))
-    return (
-        sum(runs[..., index] << bits * place for place, index in zip(range(32 // bits), order, strict=False))
-        .int()
-        .contiguous()
-    )
-
-
-def as_awq(codes, scales, zeros, groups_of, bits):
-    order = [0, 2, 4, 6, 1, 3, 5, 7]
-    return {
-        "qweight": words(codes.T, order),
-        "qzeros": words(zeros.T, order),
-        "scales": scales.T.contiguous(),
-    }
-
-
-def as_compressed(codes, scales, zeros, groups_of, bits):
-    parts = {"packed": words(codes, bits=bits), "scale": scales, "shape": torch.tensor(codes.shape)}
-    if (zeros != 1 << bits - 1).any():
-        parts["zero_point"] = words(zeros.T, bits=bits).T.contiguous()
-    if (groups_of.diff() < 0).any():
-        parts["g_idx"] = groups_of.int()
-    return {f"weight_{name}": part for name, part in parts.items()}
-
-
-def compressed(group, bits=4, symmetric=False, **scheme):
-    weights = {"num_bits": bits, "type": "int", "symmetric": symmetric, "group_size": group}
-    weights["strategy"] = "group" if group else "channel"
-    groups = {"group_0": {"targets": ["Linear"], "weights": weights, **scheme}}
-    return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups}
 
 
 def write(

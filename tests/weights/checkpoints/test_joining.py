@@ -5,12 +5,12 @@ import torch
 from kvpass.kernels.packed import Format, PackedMatrix, row_runs
 from kvpass.weights.checkpoints.checkpoint import Quantised
 from kvpass.weights.checkpoints.gguf.blocks import BLOCK_TYPES
-from kvpass.weights.checkpoints.joining import joined, joined_by_expert, picked
+from kvpass.weights.checkpoints.joining import joined, picked
 
 COLUMNS = 512
 
 
-def source(name, rows, experts=0):
+def source(name, rows):
     """Bytes below 60 make finite scales."""
     kind = BLOCK_TYPES[name]
     inputs = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]][0]
@@ -20,7 +20,7 @@ def source(name, rows, experts=0):
         assert run.start % 32 == 0 and (run.stop % 32 == 0 or run.stop == rows)
         return kind.rounded(data[run])
 
-    return Quantised(kind.format, (rows, COLUMNS), read, experts=experts)
+    return Quantised(kind.format, (rows, COLUMNS), read)
 
 
 def values(quantised):
@@ -40,14 +40,6 @@ def test_joined_and_picked_rows_keep_their_values(names):
     expected, rows = torch.cat(list(map(values, parts))), torch.randint(175, (90,))
     assert torch.equal(values(joined(parts)), expected)
     assert torch.equal(values(picked(joined(parts), rows)), expected[rows])
-
-
-@pytest.mark.parametrize("interleaved", [False, True])
-def test_stacks_are_joined_expert_by_expert(interleaved):
-    stacks = [source("Q4_0", 120, experts=3) for _ in range(2)]
-    expected = torch.stack([values(stack).view(3, 40, -1) for stack in stacks], 2 if interleaved else 1)
-    both = joined_by_expert(stacks, interleaved)
-    assert both.experts == 3 and torch.equal(values(both), expected.flatten(0, 2))
 
 
 def test_formats_that_no_kernel_holds_together_are_refused():

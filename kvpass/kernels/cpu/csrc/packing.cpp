@@ -27,7 +27,7 @@ void Packing::lay_out(const std::vector<Index>& given) {
   require(!float_steps || step_bits == 8, "steps that are floats are bytes");
   require(!float_codes || (bits == 8 && zero == 0 && offsets == Offsets::none && !reordered),
           "codes that are floats are bytes, in order and without offsets");
-  require(!index_bits || (bits >= 1 && bits <= 3 && !reordered), "a grid takes 1 to 3 bits, in order");
+  require(!index_bits || (bits >= 1 && bits <= 3), "a grid takes 1 to 3 bits");
   require(!index_bits || index_bits == 8 || index_bits == 9 || index_bits == 10 || index_bits == 12,
           "a grid's indices have 8, 9, 10 or 12 bits");
   require(orders == 0 || (reordered && orders > 0 && orders <= kMaxOrders), "there are too many orders");
