@@ -57,14 +57,35 @@ _KINDS = {
 # Where a type's default is one, its checkpoints have one too.
 _STAY_ONE = ("n_group", "num_expert_group", "topk_group", "num_experts_per_tok")
 _ALL_HEADS = {"num_key_value_heads": 4, "head_dim": ...}
+_TWO_LATENTS = {
+    **_ALL_HEADS,
+    **dict.fromkeys(("adapter_in_dim", "adapter_out_dim", "adapter_input_size"), 64),
+    "swa_num_attention_heads": 2,
+    "swa_num_key_value_heads": 2,
+    "swa_q_lora_rank": 32,
+    "swa_kv_lora_rank": 48,
+    "swa_head_dim": 32,
+    "swa_qk_nope_head_dim": 24,
+    "swa_v_head_dim": 16,
+}
+_INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 2048}
+_INDEXER |= {"indexer_compress_ratio": 4}
 # For types whose defaults do not run, or whose sizes depend on each other.
 _OF_TYPE: dict[str, dict[str, Any]] = {
     "bailing_hybrid": _ALL_HEADS,
     "big_bird": {"attention_type": "original_full"},
     "bloom": {"n_head": 6, "hidden_size": 96},
+    "cohere_compass_text": {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]},
+            "full_attention": None,
+        },
+    },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8}},
     "dots1": {"n_shared_experts": 1},
-    "dots3_note": _ALL_HEADS,
+    "dots3_note": _TWO_LATENTS,
+    "dots3_note_text": _TWO_LATENTS,
     "falcon_h1": {
         "mamba_d_ssm": 96,
         "mamba_n_heads": 6,
@@ -79,10 +100,13 @@ _OF_TYPE: dict[str, dict[str, Any]] = {
     "inkling2_loop_text": {"num_hidden_layers": 4, "loop_layer_index_start": 1, "loop_layer_index_end": 3},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kimi_linear": _ALL_HEADS,
+    "kolibri1_1": {"index_num_heads": 2, "mlp_only_intermediate_size": 96},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "longcat_flash": {"head_dim": 8, "num_key_value_heads": 4, "zero_expert_num": 2},
     "mamba2": {"num_heads": 8},
     "mpt": {"n_heads": 6, "d_model": 96},
+    "qwen4_exp": _INDEXER,
+    "qwen4_exp_text": _INDEXER,
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_blocks": 2},
@@ -134,7 +158,8 @@ def _shrunk(default: PreTrainedConfig, changes: dict[str, Any]) -> dict[str, Any
     if (least := changes.get("num_hidden_layers", 2)) is not ...:
         wanted |= _few_layers(default, least)
     wanted |= changes
-    shrunk = {name: value for name, value in wanted.items() if name in fields and value is not ...}
+    known = fields.keys() | {name for name in changes if name.startswith("swa_")}  # which no config keeps
+    shrunk = {name: value for name, value in wanted.items() if name in known and value is not ...}
     for name, value in fields.items():
         if isinstance(value, PreTrainedConfig):
             shrunk[name] = (

@@ -121,6 +121,8 @@ def insert(before: Node, result: Any, target: Any, /, *args: Any, **kwargs: Any)
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args, kwargs)
     node.meta["val"] = result
+    if "module" in before.meta:
+        node.meta["module"] = before.meta["module"]
     _note_dependence(node)
     return node
 
