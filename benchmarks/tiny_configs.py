@@ -82,7 +82,7 @@ _OF_TYPE: dict[str, dict[str, Any]] = {
             "full_attention": None,
         },
     },
-    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8}},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8}, "moe_top_k": 3},
     "dots1": {"n_shared_experts": 1},
     "dots3_note": _TWO_LATENTS,
     "dots3_note_text": _TWO_LATENTS,

@@ -89,7 +89,7 @@ def tiny_of(kind, dtype=torch.float32):
     return model
 
 
-_SLOW = ("mpt", "gpt_neo", "gpt_neox_japanese", "xglm", "trocr", "whisper", "roformer", "marian")
+_SLOW = ("mpt", "gpt_neo", "gpt_neox_japanese", "xglm", "trocr", "whisper", "roformer", "marian", "dbrx")
 WITHOUT_THE_INTERFACES = ["bloom", "bart", *(pytest.param(kind, marks=pytest.mark.slow) for kind in _SLOW)]
 
 
@@ -123,6 +123,19 @@ def test_every_call_is_served_without_position_ids_or_the_attention_interface(ki
 def test_a_constant_that_is_joined_to_each_token_is_served():
     model = kvpass.optimize(copy.deepcopy(baseline := tiny_of("roc_bert")), strict=True)
     tiny.assert_parity(model, baseline, tiny.prompts(20, 5), use_cache=False)
+
+
+def test_a_loop_over_experts_is_served_unless_it_does_more_to_a_token():
+    model = kvpass.optimize(copy.deepcopy(baseline := tiny_of("dbrx")), strict=True)
+    tiny.assert_parity(model, baseline, tiny.prompts(20, 5))
+
+    class Clamped(type(mlp := baseline.transformer.blocks[1].ffn.experts.mlp)):
+        def forward(self, *args):
+            return super().forward(*args).clamp(max=1e3)
+
+    mlp.__class__ = Clamped
+    with pytest.raises(kvpass.KVPassError, match="not stacks of matrices"):
+        kvpass.optimize(baseline, strict=True)
 
 
 @pytest.mark.parametrize("kind", WITHOUT_THE_INTERFACES)

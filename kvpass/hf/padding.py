@@ -11,7 +11,8 @@ from kvpass.kernels.plan import Plan, PositionTable
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.request import Request
 
-_REFUSAL = "the prompts are padded, and the model counts the pads when it numbers tokens"
+_CAUSE = "the prompts are padded, and the model counts the pads when it numbers tokens"
+_REMEDY = "Give it prompts of one length, or use generate_batch."
 
 
 @dataclass(eq=False)
@@ -26,18 +27,18 @@ def shifts_for(decoder: Decoder, kept: Tensor, growth: int) -> list[int]:
     """How far each row of the mask moves its tokens in the position table. Raises if no shift will do."""
     plan, table, (rows, length) = decoder.plan, decoder.plan.position_table, kept.shape
     if plan.ops(InputColumn) and not kept.all():
-        raise Unsupported(_REFUSAL)
+        raise Unsupported(_CAUSE, remedy=_REMEDY)
     if kept.all() or not table or not any(isinstance(own.op, InputColumn) for own in table.program):
         return [0] * rows
     if plan.last_position or length + growth > decoder.positions.end:
-        raise Unsupported(_REFUSAL)
+        raise Unsupported(_CAUSE, remedy=_REMEDY)
     if _reads_only_columns(plan, table) and not (kept[:, :-1] & ~kept[:, 1:]).any():
         return (~kept).sum(1).tolist()
     # Some count columns only in steps of thousands, so that a few pads change nothing.
     for row in kept.unique(dim=0).cpu():
         columns = torch.cat([row.nonzero().flatten(), torch.arange(length, length + growth)])
         if not decoder.positions.are_same_in(columns):
-            raise Unsupported(_REFUSAL)
+            raise Unsupported(_CAUSE, remedy=_REMEDY)
     return [0] * rows
 
 

@@ -43,7 +43,8 @@ def requests_for(
     lengths, switches = list(map(len, rows)), [dict[str, Any]()] * len(rows)
     if plan.stable_length and not _rescales(plan) and columns.shape[1] + growth > plan.stable_length:
         raise Unsupported(
-            f"the text may pass {plan.stable_length} tokens, the most that the model is served for"
+            f"the text may pass {plan.stable_length} tokens, the most that the model is served for",
+            remedy="Lower max_new_tokens, or shorten the prompt.",
         )
     if plan.stable_length is not None and max(lengths) + growth > plan.stable_length:
         switches = _switches(model, plan, lengths, columns, call)

@@ -188,7 +188,7 @@ class _EscapeGuard(TorchFunctionMode):
 def _functional_form(op: OpOverload) -> OpOverload:
     """The op itself, or its overload that writes to nothing."""
     if "scaled_dot_product" in op.__name__:
-        raise Unsupported("its attention does not go through transformers' AttentionInterface")
+        raise Unsupported("it calls one of torch's private attention kernels")
     # Before the op runs, so that capturing never draws from the user's generator.
     if torch.Tag.nondeterministic_seeded in op.tags:
         raise Unsupported(

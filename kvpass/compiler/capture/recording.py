@@ -17,6 +17,7 @@ from kvpass.compiler.capture.by_hand.matching import find_attention
 from kvpass.compiler.capture.by_hand.rewriting import rewrite_attention
 from kvpass.compiler.capture.call_trace import traced
 from kvpass.compiler.capture.columns import FARTHEST, number_by_columns, numberings
+from kvpass.compiler.capture.looped_experts import record_looped_experts
 from kvpass.compiler.capture.mixers import record_mixers
 from kvpass.compiler.capture.recorder import Recorder
 from kvpass.compiler.capture.spans import Span, Trace, likely_limits
@@ -38,13 +39,13 @@ _TOKENS, _MORE_TOKENS = 7, 4
 def record(model: PreTrainedModel, tokens: int = _TOKENS) -> Tape:
     """Leaves the model, its config and the random generator as they were."""
     tape, trace = _with_attention(model, tokens)
+    if (layers := attention_layers(tape)) or not any(value.target in MIXERS for value in tape.values):
+        _check_layers(model, layers)
     if counted := len(numberings(tape, tokens)):
         # Something else may have as many places as there are tokens.
         if len(numberings(trace(Span(tokens + _MORE_TOKENS)), tokens + _MORE_TOKENS)) < counted:
             return record(model, tokens + _MORE_TOKENS)
         number_by_columns(tape, tokens, trace, likely_limits(model, tokens, tape.longest or FARTHEST))
-    if (layers := attention_layers(tape)) or not any(value.target in MIXERS for value in tape.values):
-        _check_layers(model, layers)
     return tape
 
 
@@ -93,6 +94,7 @@ def _trace(model: PreTrainedModel, attention: str | None, span: Span) -> Tape:
             module.register_forward_hook(recorder.leave_module)
         _mark_embeddings(replica, recorder, tokens)
         record_mixers(replica, recorder)
+        record_looped_experts(replica, recorder)
         with capturing(recorder, attention_implementation(model.config)):
             logits = plain_forward(replica, token_ids, positions, **arguments).logits
         return recorder.finish(logits)
@@ -127,7 +129,9 @@ def _mark_embeddings(model: PreTrainedModel, recorder: Recorder, tokens: int) ->
 
 def _check_layers(model: PreTrainedModel, layers: list[CausalAttention]) -> None:
     if not layers:
-        raise Unsupported("its attention does not go through transformers' AttentionInterface")
+        raise Unsupported(
+            "its tokens meet in a way that kvpass does not know as attention or as a recurrence"
+        )
     # The trace ran without a cache, and a sliding cache forgets keys whatever the mask says.
     cached = DynamicCache(config=model.config.get_text_config(decoder=True)).layers
     kept: dict[int | None, Any] = {
