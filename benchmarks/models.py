@@ -133,8 +133,8 @@ def _page(verdicts: dict[str, tuple[str, str]]) -> str:
 
 `make models` writes this page. It tries the {len(verdicts)} causal LM types of transformers
 {transformers.__version__} at a tiny size, with random fp32 weights. Each has every kind of layer that its
-type has. The logits have to be the unoptimized model's: for a left-padded batch, on a cache hit, and past a
-sliding window.
+type has, and the odd sizes of real configs. The logits have to be the unoptimized model's: for a left-padded
+batch, on a cache hit, and past a window, a chunk and a block.
 
 **{counts[NATIVE] + counts[PARTLY]} are accelerated, {counts[WRONG]} are wrong, and {counts[CRASHES]} crash.**
 A checkpoint with other settings may fare otherwise, as its `report` will say."""

@@ -1,6 +1,5 @@
 """Every feature on each well-known family, and on the language model inside a multimodal one."""
 
-import contextlib
 import copy
 import runpy
 from pathlib import Path
@@ -52,12 +51,7 @@ def test_a_text_only_call_to_a_multimodal_model_is_served(kind):
     if kind == "gemma4":
         config.text_config.num_kv_shared_layers = 0  # as in its larger checkpoints; the others fall back
     baseline = AutoModelForImageTextToText.from_config(config, dtype=torch.float32).eval()
-    with (
-        pytest.warns(kvpass.FallbackWarning, match="no kernel")
-        if kind == "gemma4"
-        else contextlib.nullcontext()
-    ):
-        optimized = kvpass.optimize(copy.deepcopy(baseline))
+    optimized = kvpass.optimize(copy.deepcopy(baseline), strict=True)
     tiny.assert_parity(optimized, baseline, tiny.prompts(20, 5), use_cache=False, eos_token_id=None)
 
 
@@ -100,7 +94,7 @@ def test_every_call_is_served_without_position_ids_or_the_attention_interface(ki
     inputs, prompt = tiny.prompts(70, 9), tiny.text(40) * 4
     tiny.assert_parity(model, baseline, inputs, num_beams=2, max_new_tokens=4)
     embeddings = baseline.get_input_embeddings()(inputs["input_ids"]).detach()
-    with contextlib.suppress(kvpass.KVPassError):  # some scale what they look up
+    if kind != "trocr":  # whose original code needs the ids
         tiny.assert_parity(model, baseline, {"inputs_embeds": embeddings, **inputs, "input_ids": None})
 
     def second_turn(made):
@@ -129,7 +123,9 @@ def test_a_loop_over_experts_is_served_unless_it_does_more_to_a_token():
     model = kvpass.optimize(copy.deepcopy(baseline := tiny_of("dbrx")), strict=True)
     tiny.assert_parity(model, baseline, tiny.prompts(20, 5))
 
-    class Clamped(type(mlp := baseline.transformer.blocks[1].ffn.experts.mlp)):
+    mlp = baseline.transformer.blocks[1].ffn.experts.mlp
+
+    class Clamped(type(mlp)):
         def forward(self, *args):
             return super().forward(*args).clamp(max=1e3)
 

@@ -23,8 +23,9 @@ _RANGES = (aten.arange.default, aten.arange.start, aten.arange.start_step)
 
 def numberings(tape: Tape, tokens: int) -> list[Value]:
     """The constants that count up through as many places as there are tokens."""
-    needed = needed_for([tape.result])
-    return [value for value in tape.values if value in needed and _counts(value, tokens)]
+    found = [value for value in tape.values if _counts(value, tokens)]
+    needed = needed_for([tape.result] if found else [])
+    return [value for value in found if value in needed]
 
 
 def _counts(value: Value, tokens: int) -> bool:
