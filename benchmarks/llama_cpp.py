@@ -148,7 +148,7 @@ def _configure() -> None:
 def gguf_file(source: str, file_type: str) -> Path:
     if not _SOURCE.exists():
         _configure()
-    target = WORK / f"{source.strip('/').replace('/', '--')}.{file_type}.gguf"
+    target = WORK / f"{source.removeprefix(str(WORK)).strip('/').replace('/', '--')}.{file_type}.gguf"
     partial = target.with_suffix(".partial")
     if not target.exists() and file_type not in ("bf16", "f16", "f32"):
         output_of(_build("llama-quantize"), gguf_file(source, "bf16"), partial, file_type)

@@ -229,10 +229,10 @@ def in_blocks(*types):
 
     def encode(values):
         codes, kind = (values / STEP).astype(np.int8).reshape(-1, 32), next(turns)
-        if kind.name != "Q8_0":
+        if kind.name == "Q4_0":
             codes = (codes[:, :16] + 8) | (codes[:, 16:] + 8) << 4
-        numbers = np.tile(np.float16([STEP, -8 * STEP][: 1 + (kind.name == "Q4_1")]), (len(codes), 1))
-        return np.hstack([numbers.view(np.int8), codes]).view(np.uint8).reshape(*values.shape[:-1], -1), kind
+        scales = np.full((len(codes), 1), STEP, np.float16).view(np.int8)
+        return np.hstack([scales, codes]).view(np.uint8).reshape(*values.shape[:-1], -1), kind
 
     return encode
 
@@ -251,11 +251,11 @@ def assert_is_the_original(path, original):
     return model
 
 
-@pytest.mark.parametrize("case", sorted(CASES.keys() - {"llama4_text"}))
+@pytest.mark.parametrize("case", CASES)
 def test_a_quantised_file_is_the_model_that_was_converted_and_stays_packed(tmp_path, case):
     original = original_of(case)
     model = assert_is_the_original(
-        file_of(tmp_path, case, original, encode=in_blocks("Q4_1", "Q4_0")), original
+        file_of(tmp_path, case, original, encode=in_blocks("Q8_0", "Q4_0")), original
     )
     floats = [name for name, p in model.named_parameters() if p.numel() > 2048 and not format_of(p)]
     assert all("kv_b_proj" in name for name in floats)
@@ -281,6 +281,21 @@ def test_a_file_of_floats_is_the_model_that_was_converted(tmp_path, case):
 def test_a_quantised_file_is_accelerated(tmp_path, case):
     path = file_of(tmp_path, case, original := original_of(case), encode=in_blocks("Q8_0"))
     tiny.assert_near(kvpass.load(path, strict=True)[0], original, 0.1)
+
+
+def test_experts_in_mxfp4_are_the_originals(tmp_path):
+    def encode(values):
+        kind = gguf.GGMLQuantizationType.MXFP4
+        return (gguf.quantize(values, kind), kind) if values.ndim == 3 else (values.astype(np.float16), None)
+
+    original = original_of("gpt_oss")
+    assert_is_the_original(file_of(tmp_path, "gpt_oss", original, encode=encode), original)
+
+
+@pytest.mark.parametrize("weights", [None, "int8"])
+def test_experts_in_floats_are_run_or_packed(tmp_path, weights):
+    path = file_of(tmp_path, "mixtral", original := original_of("mixtral"))
+    tiny.assert_near(kvpass.load(path, weights=weights, strict=True)[0], original, 0.1 if weights else 1e-4)
 
 
 def fused(tensors, name, *parts, axis=0):

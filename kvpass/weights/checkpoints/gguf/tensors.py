@@ -14,17 +14,18 @@ from kvpass.weights.checkpoints.gguf.file import FileTensor, GgufFile
 from kvpass.weights.checkpoints.gguf.names import names_in_file, parts_of, stem_of
 from kvpass.weights.checkpoints.gguf.orders import column_order, row_order
 from kvpass.weights.checkpoints.joining import joined, picked
+from kvpass.weights.joined_rows import JoinedRows
 from kvpass.weights.matrices import matrices_of
 
 
 def model_tensors(
     file: GgufFile, stored: Mapping[str, FileTensor], skeleton: PreTrainedModel, architecture: Architecture
-) -> dict[str, Tensor | Quantised]:
+) -> dict[str, Tensor | Quantised | JoinedRows]:
     """Raises ValueError for a tensor that has no use or the wrong size. A missing one is left out."""
     names, expected = names_in_file(file.metadata["general.architecture"], skeleton), skeleton.state_dict()
     stored = _split(stored, {name: expected[own].shape for own in names for name in names[own]})
     packable, unused = _packable(skeleton), dict.fromkeys(stored)
-    tensors: dict[str, Tensor | Quantised] = {}
+    tensors: dict[str, Tensor | Quantised | JoinedRows] = {}
     for own, like in expected.items():
         ways = ((name, sources) for name in names[own] for sources in ([name], parts_of(name)) if sources)
         name, sources = next((way for way in ways if all(each in stored for each in way[1])), ("", []))
@@ -43,6 +44,10 @@ def model_tensors(
             tensors[own] = _quantised(parts, rows, columns)._replace(experts=shape[0] if is_stack else 0)
         elif is_stack and any(part.blocks for part in parts):
             raise ValueError(f"kvpass cannot keep the experts of {sources[0]!r} as they are quantised")
+        elif (
+            is_stack and own in packable and rows is None and len({p.data.dtype for p in parts}) < len(parts)
+        ):
+            tensors[own] = JoinedRows([part.data[expert] for expert in range(shape[0]) for part in parts])
         else:
             values = _floats(parts, rows, columns).reshape(shape)
             tensors[own] = values.mT if is_transposed else values
