@@ -1,6 +1,7 @@
 """Sinks, chunks, shared KV and latents, through every feature."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -154,3 +155,33 @@ def test_a_latent_whose_expansion_has_a_bias_is_cached_expanded():
     model = optimized(baseline)
     tiny.assert_near(model, baseline, 1e-4)
     assert kvpass.report(model).kv_bytes_per_token == 2 * 4 * 28 * 4
+
+
+def indexed():
+    return tiny.model("deepseek_v32", **LATENT, index_topk=20, index_n_heads=2, index_head_dim=12)
+
+
+@pytest.mark.parametrize("build", [indexed, pytest.param(lambda: tiny.model(sliding_window=20), marks=slow)])
+def test_attention_that_leaves_out_keys_of_long_texts_is_served_for_short_ones(build):
+    baseline, inputs = build(), tiny.prompts(15, 4)
+    model = kvpass.optimize(copy.deepcopy(baseline))
+    tiny.assert_parity(model, baseline, inputs, max_new_tokens=6, use_cache=False)
+    with pytest.warns(kvpass.FallbackWarning, match="may pass 20 tokens"):
+        tiny.assert_parity(model, baseline, inputs, False, max_new_tokens=7, use_cache=False)
+
+
+@slow
+def test_a_cache_that_would_lack_the_indexers_keys_is_left_to_the_original():
+    model = kvpass.optimize(copy.deepcopy(baseline := indexed()))
+    with pytest.warns(kvpass.FallbackWarning, match="layout of its own"):
+        tiny.assert_parity(model, baseline, tiny.prompts(9), False, max_new_tokens=2)
+
+
+@slow
+def test_an_indexer_that_leaves_places_empty_falls_back(monkeypatch):
+    baseline = tiny.model("deepseek_v32", **LATENT, index_topk=200, index_n_heads=2, index_head_dim=12)
+    file = sys.modules[type(baseline).__module__]
+    select = file.select_topk_indices
+    monkeypatch.setattr(file, "select_topk_indices", lambda scores, budget: select(scores, budget - 1))
+    with pytest.warns(kvpass.FallbackWarning, match="an indexer selects"):
+        kvpass.optimize(baseline)

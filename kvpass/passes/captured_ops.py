@@ -23,6 +23,8 @@ class CausalAttention(Op):
     slopes: Operand | None = None  # a constant with a value for each head, of any shape, as are the sinks
     sinks: Operand | None = None
     value_q: Operand | None = None  # as in `Attend`
+    longest: int = 0  # if not 0, the model computes this only for texts of up to so many tokens
+    indexed: bool = False  # in longer ones, an indexer selects the keys
 
     def out_width(self) -> int:
         return self.q.shape[-1] * self.v.shape[-1] // self.k.shape[-1]

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedConfig
 from transformers.integrations.moe import ExpertsInterface
 
 from kvpass.compiler.capture.call_trace import traced
@@ -22,6 +22,8 @@ from kvpass.passes.captured_ops import CausalAttention
 IMPLEMENTATION = "kvpass_capture"
 # Arguments that reach attention without bearing on its result. The mask alone decides the window.
 _HARMLESS = {"position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep", "sliding_window"}
+# A model that could be served only for shorter texts could not be checked.
+_SHORTEST = 8
 
 
 @dataclass
@@ -42,6 +44,7 @@ class _Capture:
     original: str | None  # the model's own implementation
     fills: Fills = field(default_factory=Fills)
     masks: list[_Mask] = field(default_factory=list)
+    kept: dict[int, dict[int, int]] = field(default_factory=dict)  # by a config's id, and then by layer
 
 
 _capture: ContextVar[_Capture] = ContextVar("capture")
@@ -84,6 +87,7 @@ def _attention(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    indices: Tensor | None = None,  # [1, tokens, places]: the keys that an indexer has selected
     **others: Any,
 ) -> tuple[Tensor, None]:
     if dropout:
@@ -96,7 +100,7 @@ def _attention(
     if len(query) != 1 or key.shape[:3] != value.shape[:3] or key.shape[2] != query.shape[2]:
         raise Unsupported("its attention reads other keys than those of its tokens")
 
-    window = _window(attention_mask, query.device)
+    window = _window(attention_mask, query.device) if indices is None else Window(0)
     layer = getattr(module, "layer_idx", None)
     q, k, v = (x.transpose(1, 2).flatten(2) for x in (query, key, value))
     op = CausalAttention(
@@ -113,10 +117,37 @@ def _attention(
     )
     if window.chunked:
         op = changed(op, chunked=True)
+    if indices is not None:
+        op = changed(op, indexed=True, longest=_longest_unselected(indices, attention_mask))
+    elif not window.size and (kept := _kept_by_cache(module, op.cache_index)) >= _SHORTEST:
+        op = changed(op, window=kept, longest=kept)
     # transformers' sdpa ignores them.
     if s_aux is not None and _capture.get().original != "sdpa":
         op = changed(op, sinks=s_aux)
     return _capture.get().recorder.call_opaque(op).unflatten(2, (query.shape[1], -1)), None
+
+
+def _longest_unselected(indices: Tensor, mask: Tensor | None) -> int:
+    """The length up to which an indexer has places for all keys. The self-check sees that it fills them."""
+    with _capture.get().recorder.paused():
+        is_causal = mask is not None and torch.equal(
+            mask == 0, torch.ones_like(mask, dtype=torch.bool).tril()
+        )
+    if not is_causal or indices.shape[-1] < _SHORTEST:
+        raise Unsupported("its attention reads only the keys that an indexer selects")
+    return indices.shape[-1]
+
+
+def _kept_by_cache(module: nn.Module, layer: int | None) -> int:
+    """How many keys the model's own cache gives a query, whatever the mask shows. 0 for all."""
+    capture, config = _capture.get(), getattr(module, "config", None)
+    if layer is None or not isinstance(config, PreTrainedConfig):
+        return 0
+    if id(config) not in capture.kept:
+        with capture.recorder.paused():
+            layers = DynamicCache(config=config).layers
+        capture.kept[id(config)] = {i: getattr(own, "sliding_window", 0) for i, own in enumerate(layers)}
+    return capture.kept[id(config)].get(layer, 0)
 
 
 def _window(tensor: Tensor | None, device: torch.device) -> Window:

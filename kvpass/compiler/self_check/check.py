@@ -12,6 +12,7 @@ from kvpass.compiler.capture.call_trace import collecting_calls
 from kvpass.compiler.capture.recording import attention_layers
 from kvpass.compiler.capture.tape import Tape
 from kvpass.compiler.self_check.check_cache import cached_check
+from kvpass.compiler.self_check.indexers import check_selects_all
 from kvpass.compiler.self_check.original import Original, Text
 from kvpass.compiler.self_check.patches import check_patches
 from kvpass.compiler.self_check.plan_on_torch import run_plan
@@ -60,7 +61,7 @@ class SelfCheck:
         decoder = self._decoder
         subject = [signature.encode(), self.original_ops.encode(), to_text(plan)]
         blank = bytes(_is_constant(decoder.tensors[name]) for name in plan.weights)
-        check_plan = functools.partial(self._check_plan, plan)
+        check_plan = functools.partial(self._check_plan, plan, tape)
         decoder.matches_own_cache = cached_check(check_plan, [*subject, blank], ranks)
         decoder.own_cache = self._cache_layout
         # The kernels always run. Only the original's answer to the very same logits is spared.
@@ -68,8 +69,14 @@ class SelfCheck:
         check_kernels = functools.partial(self._check_kernels, logits)
         cached_check(check_kernels, [*subject, logits.cpu().numpy().tobytes()], ranks)
 
-    def _check_plan(self, plan: Plan) -> bool:
+    def _check_plan(self, plan: Plan, tape: Tape) -> bool:
         """Returns whether the plan's KV is what the model's own cache would hold."""
+        if lengths := [layer.longest for layer in attention_layers(tape) if layer.indexed]:
+            check_selects_all(self._model, min(lengths))
+        # That also holds an indexer's keys, which no plan computes.
+        return self._compare_texts(plan) and not lengths
+
+    def _compare_texts(self, plan: Plan) -> bool:
         # Some models magnify fp32's rounding past the tolerance. A fault stays in fp64 too.
         with contextlib.suppress(Unsupported):
             return all([self._compare(plan, text, torch.float32) for text in self._texts])  # noqa: C419
