@@ -162,8 +162,9 @@ def _with_exact_block(
     S: tl.constexpr,
 ) -> _Softmax:
     channels, lanes = tl.arange(0, H.key_lanes)[:, None], tl.arange(0, H.value_lanes)[None, :]
-    for start in tl.static_range(0, BLOCK, S.slots):
-        places = start + tl.arange(0, S.slots)
+    SLOTS: tl.constexpr = S.slots
+    for start in range(0, BLOCK, SLOTS):
+        places = start + tl.arange(0, SLOTS)
         slots = places if path is None else tl.load(path + places)
         keys = keys_of(pools, block, queries.kv_head, H) + channels * BLOCK + slots[None, :]
         values = values_of(pools, block, queries.kv_head, H) + slots[:, None] * H.value_size + lanes
@@ -184,8 +185,9 @@ def _with_sealed_block(
     H: tl.constexpr,
     S: tl.constexpr,
 ) -> _Softmax:
-    for start in tl.static_range(0, BLOCK, S.slots):
-        places = start + tl.arange(0, S.slots)
+    SLOTS: tl.constexpr = S.slots
+    for start in range(0, BLOCK, SLOTS):
+        places = start + tl.arange(0, SLOTS)
         keys, values = unsealed(record, places, H)
         k, v = rounded(keys, queries.q.dtype), rounded(values, queries.q.dtype)
         softmax = _with_keys(softmax, queries, k, v, places + index * BLOCK, bias, False, S)
