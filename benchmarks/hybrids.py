@@ -80,9 +80,13 @@ def editing(model: Any, args: argparse.Namespace) -> None:
             for calls, speculate in ((plain, "off"), (drafted, "auto")):
                 kvpass.optimize(model, speculate=speculate, strict=True)  # anew, so that nothing is left
                 calls.append(_ask(model, prompt, len(text) - len(prompt), logits_processor=[follow])[1])
-        ratios = [ours.tokens_per_s / theirs.tokens_per_s for ours, theirs in zip(drafted, plain, strict=True)]
+        ratios = [
+            ours.tokens_per_s / theirs.tokens_per_s for ours, theirs in zip(drafted, plain, strict=True)
+        ]
         speeds = (f"{median(call.tokens_per_s for call in calls):.1f}" for calls in (plain, drafted))
-        print_row(kind, *speeds, median_and_range(ratios), f"{median(c.tokens_per_step for c in drafted):.1f}")
+        print_row(
+            kind, *speeds, median_and_range(ratios), f"{median(c.tokens_per_step for c in drafted):.1f}"
+        )
 
 
 def chats(model: Any, args: argparse.Namespace) -> None:
@@ -97,7 +101,10 @@ def chats(model: Any, args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser, parts = Parser(__doc__, model=None, rounds=5), {"reuse": reuse, "editing": editing, "chats": chats}
+    parser, parts = (
+        Parser(__doc__, model=None, rounds=5),
+        {"reuse": reuse, "editing": editing, "chats": chats},
+    )
     parser.add_argument("--model", default="qwen3.5-0.8b", help=f"a trained one, or of {', '.join(RANDOM)}")
     parser.add_choices("--parts", parts)
     parser.add_argument("--document", type=count, default=3000, help="its tokens")
@@ -106,7 +113,9 @@ def main() -> None:
     parser.add_argument("--cache-memory", default="2GiB", help="for those")
     args = parser.start()
     random.seed(0)
-    model, _ = kvpass.load(source_of(args.model) if args.model in RANDOM else args.model, dtype=torch.bfloat16)
+    model, _ = kvpass.load(
+        source_of(args.model) if args.model in RANDOM else args.model, dtype=torch.bfloat16
+    )
     for part in args.parts:
         parts[part](model, args)
 

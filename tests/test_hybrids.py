@@ -10,6 +10,7 @@ from transformers import DynamicCache, GenerationConfig
 
 import kvpass
 from kvpass.runtime.decoder import Decoder
+from kvpass.runtime.speculation.drafter import Candidate, Drafter, Source
 from kvpass.runtime.texts import score
 from kvpass.upstream.cache_states import states_in
 
@@ -200,3 +201,18 @@ def test_a_later_patch_to_a_mixers_function_is_noticed(name, monkeypatch):
     monkeypatch.setattr(file, name, lambda x, *rest, **named: original(x + 1, *rest, **named))
     with pytest.warns(kvpass.FallbackWarning):
         tiny.assert_parity(optimized, baseline, tiny.prompts(9), accelerated=False)
+
+
+@pytest.mark.usefixtures("cheap_nodes")
+def test_a_draft_token_that_overflows_spoils_no_state(monkeypatch):
+    class Poison(Drafter):
+        def candidates(self, requests, paths):
+            return [[Candidate(2, Source("poison", 50.0))] for _ in requests]
+
+    monkeypatch.setattr("kvpass.hf.speculation.default_drafters", lambda: [Poison()])
+    model, logits = hybrids.model(), []
+    model.get_input_embeddings().weight.data[2] = torch.inf
+    for speculate in ("auto", "off"):
+        kvpass.optimize(model, speculate=speculate, strict=True)
+        logits.append(tiny.answer(model, tiny.text(60), 12, suppress_tokens=[2])[1])
+    assert torch.equal(*logits)

@@ -2,6 +2,7 @@
 
 import secrets
 
+import hybrids
 import pytest
 import torch
 
@@ -218,3 +219,11 @@ def test_a_job_that_is_not_ready_holds_up_no_other():
     assert other.has_ended
     run(batcher)
     assert slow.has_ended
+
+
+def test_clients_share_a_hybrids_whole_blocks_and_get_the_bits_of_a_cold_run():
+    model, cold = hybrids.warm_and_cold()
+    run(batcher := model.generate.batcher(4), first := Client(SECRET, 40))
+    jobs = Client(SECRET[:KNOWN]), Client(SECRET + first.reply + [5])
+    assert run(batcher, *jobs) == [64, 128]
+    assert torch.equal(jobs[1].logits[0], tiny.answer(cold, jobs[1].prompt, 1)[1][0])

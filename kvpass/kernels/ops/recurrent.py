@@ -28,28 +28,37 @@ class Mixer(Op):
         """With its elements in the order that transformers keeps them in."""
         return state.mT
 
-    def advance(self, state: Tensor, row: int) -> tuple[Tensor, Tensor]:
-        """The state after this row, and the row's result."""
+    def by_row(self) -> list[Tensor]:
+        """The arguments of `advance`, each for all rows."""
         raise NotImplementedError
 
+    def advance(self, state: Tensor, *of_row: Tensor) -> tuple[Tensor, Tensor]:
+        """The state after a row, and the row's result."""
+        raise NotImplementedError
+
+    def finish(self, y: Tensor) -> Tensor:  # [tokens, width]
+        return y
+
     def reference(self) -> Tensor:
-        first = getattr(self, self.inputs[0])
+        first, rows = (
+            getattr(self, self.inputs[0]),
+            list(zip(*(x.unbind() for x in self.by_row()), strict=True)),
+        )
         state = zeros = torch.zeros(self.shape, dtype=torch.float32, device=first.device)
-        whole = [[Visit(row) for row in range(first.shape[-2])]]
         results = {}
-        for visits in whole if self.state is None else self.step.visits:
+        for visits in [list(map(Visit, range(len(rows))))] if self.state is None else self.step.visits:
             for row, load, store in visits:
                 state = state if load == CARRIED else zeros if load == ZEROS else self.state[load]
-                state, results[row] = self.advance(state, row)
+                state, results[row] = self.advance(state, *rows[row])
                 if store != NOWHERE:
                     self.state[store] = state
-        rows = torch.stack([results[row] for row in range(first.shape[-2])])
-        return rows.view(*first.shape[:-1], -1).to(first.dtype)
+        y = self.finish(torch.stack([results[row] for row in range(len(rows))]).flatten(1))
+        return y.view(*first.shape[:-1], -1).to(first.dtype)
 
-    def _by_head(self, x: Tensor, row: int, size: int) -> Tensor:
-        """[heads, size]. Where `x` has fewer heads, neighbours share one."""
-        runs = x[..., row, :].float().reshape(-1, size)
-        return runs.repeat_interleave(self.shape[0] // len(runs), 0)
+    def _by_head(self, x: Tensor, size: int = -1) -> Tensor:
+        """[tokens, heads, 1, size]. Where `x` has fewer heads, neighbours share one."""
+        runs = x.float().reshape(x.shape[-2], self.shape[0] if size < 0 else -1, 1, size)
+        return runs.repeat_interleave(self.shape[0] // runs.shape[1], 1)
 
 
 class CausalConv(Mixer):
@@ -61,10 +70,15 @@ class CausalConv(Mixer):
     bias: Operand | None = None
     activation: str = "identity"
 
-    def advance(self, state: Tensor, row: int) -> tuple[Tensor, Tensor]:
-        state = torch.cat([state[:, 1:], self.x[..., row, :].float().view(1, 1, -1)], 1)
-        y = (state[0] * self.weight).sum(0)
-        return state, ACTIVATIONS[self.activation](y if self.bias is None else y + self.bias)
+    def by_row(self) -> list[Tensor]:
+        return [self._by_head(self.x)]
+
+    def advance(self, state: Tensor, *of_row: Tensor) -> tuple[Tensor, Tensor]:
+        state = torch.cat([state[:, 1:], *of_row], 1)
+        return state, (state * self.weight).sum(1)
+
+    def finish(self, y: Tensor) -> Tensor:
+        return ACTIVATIONS[self.activation](y if self.bias is None else y + self.bias)
 
 
 class DeltaRule(Mixer):
@@ -81,15 +95,21 @@ class DeltaRule(Mixer):
     def in_cache_order(self, state: Tensor) -> Tensor:
         return state
 
-    def advance(self, state: Tensor, row: int) -> tuple[Tensor, Tensor]:
-        heads, key_size, value_size = self.shape
-        q, k = (self._by_head(x, row, key_size)[..., None] for x in (self.q, self.k))
-        state = state * self.gate[..., row, :].float().reshape(heads, -1, 1).exp()
-        change = (self._by_head(self.v, row, value_size) - (k * state).sum(1)) * self._by_head(
-            self.beta, row, 1
-        )
-        state = state + k * change[:, None]
-        return state, (q * state).sum(1)
+    def by_row(self) -> list[Tensor]:
+        q, k = (self._by_head(x, self.shape[1]) for x in (self.q, self.k))
+        return [
+            q,
+            k,
+            self._by_head(self.v),
+            self._by_head(self.gate).exp().mT,
+            (k * self._by_head(self.beta)).mT,
+        ]
+
+    def advance(self, state: Tensor, *of_row: Tensor) -> tuple[Tensor, Tensor]:
+        q, k, v, decay, scaled_k = of_row
+        state = state * decay
+        state = torch.addcmul(state, scaled_k, torch.baddbmm(v, k, state, alpha=-1))
+        return state, torch.bmm(q, state)
 
 
 class SelectiveScan(Mixer):
@@ -107,14 +127,18 @@ class SelectiveScan(Mixer):
     c: Operand
     skip: Operand | None = None  # [channels]
 
-    def advance(self, state: Tensor, row: int) -> tuple[Tensor, Tensor]:
-        heads, state_size, head_size = self.shape
-        b, c = (self._by_head(x, row, state_size)[..., None] for x in (self.b, self.c))
-        x, dt = self._by_head(self.x, row, head_size), self.dt[..., row, :].float().reshape(heads, 1, -1)
-        a = self.a.float().unflatten(1, (heads, -1)).transpose(0, 1)
-        state = state * (dt * a).exp() + b * (dt * x[:, None])
-        y = (c * state).sum(1)
-        return state, y if self.skip is None else y + self.skip.view(heads, -1) * x
+    def by_row(self) -> list[Tensor]:
+        b, c = (self._by_head(x, self.shape[1]) for x in (self.b, self.c))
+        dt, a = self._by_head(self.dt), self.a.float().unflatten(1, (self.shape[0], -1)).transpose(0, 1)
+        return [(dt * a).exp(), b.mT, dt * self._by_head(self.x), c]
+
+    def advance(self, state: Tensor, *of_row: Tensor) -> tuple[Tensor, Tensor]:
+        decay, b, change, c = of_row
+        state = torch.addcmul(state * decay, b, change)
+        return state, torch.bmm(c, state)
+
+    def finish(self, y: Tensor) -> Tensor:
+        return y if self.skip is None else y + self.skip * self.x.reshape(y.shape)
 
 
 MIXERS = CausalConv, DeltaRule, SelectiveScan

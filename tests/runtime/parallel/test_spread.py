@@ -1,6 +1,7 @@
 """Layers on several devices. To torch, cpu:0 and cpu:1 are two."""
 
 import accelerate
+import hybrids
 import pytest
 import torch
 
@@ -15,8 +16,8 @@ DEEP = {"num_hidden_layers": 4}
 
 @pytest.fixture
 def spread_and_whole(monkeypatch):
-    def make(kind="llama", stretch=2, **options):
-        whole, spread = tiny.pair(kind, options=options | {"strict": True}, **DEEP)
+    def make(kind="llama", stretch=2, settings=DEEP, **options):
+        whole, spread = tiny.pair(kind, options=options | {"strict": True}, **settings)
 
         def devices_of(bound, main):
             return [torch.device("cpu", index // stretch % 2) for index in range(len(bound.segments))]
@@ -62,6 +63,17 @@ def test_blocks_on_disk_are_the_same_as_on_one_device(spread_and_whole, tmp_path
     kvpass.cache(writer).flush()
     assert torch.equal(tiny.answer(reader, tiny.text(150))[1], written)
     assert tiny.reuse_of(reader).disk_tokens == 149
+
+
+@pytest.mark.usefixtures("cheap_nodes")
+def test_a_hybrids_states_are_replayed_and_stored_on_all_devices(spread_and_whole, tmp_path):
+    spread, whole = spread_and_whole("qwen3_5_text", 1, hybrids.SETTINGS["qwen3_5_text"], cache_dir=tmp_path)
+    tiny.answer(spread, tiny.text(60), 12)
+    text, drafted = tiny.answer(spread, tiny.text(60), 12)
+    assert kvpass.report(spread).last.steps < 6
+    kvpass.cache(spread).flush()
+    assert torch.equal(tiny.answer(whole, text[:70], 2)[1], drafted[10:])
+    assert tiny.reuse_of(whole).disk_tokens == 64
 
 
 @pytest.mark.parametrize("stretch", [1, 2])

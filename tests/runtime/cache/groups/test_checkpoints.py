@@ -147,3 +147,13 @@ def test_a_state_whose_kv_is_gone_is_not_used(tmp_path):
     second = kvpass.optimize(hybrids.model(), cache_dir=tmp_path)
     assert torch.equal(tiny.answer(second, prompt)[1], tiny.answer(cold, prompt)[1])
     assert tiny.reuse_of(second).tokens == 192
+
+
+def test_states_that_a_gpu_evicts_come_back_from_host_memory(monkeypatch):
+    monkeypatch.setattr("kvpass.runtime.setup._has_own_memory", lambda device: True)
+    model, cold = hybrids.warm_and_cold(options={"cache_memory": "160KiB", "speculate": "off"})
+    for seed in range(5):
+        tiny.answer(model, tiny.text(140, seed))
+    assert kvpass.cache(model).stats().evicted_blocks
+    assert torch.equal(*(tiny.answer(made, tiny.text(140))[1] for made in (model, cold)))
+    assert tiny.reuse_of(model).tokens == 128

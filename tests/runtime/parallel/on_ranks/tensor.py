@@ -7,6 +7,7 @@ import random
 import time
 
 import accelerate
+import hybrids
 import pytest
 import torch
 import torch.distributed as dist
@@ -189,6 +190,16 @@ def test_a_block_on_disk_counts_only_if_all_ranks_have_theirs(tmp_path):
     optimized, baseline = sharded(options={"cache_dir": tmp_path})
     cache, prompt = kvpass.cache(optimized), tiny.prompts(150)
     for loses_files, from_disk in ((False, 0), (False, 149), (RANK == 1, 0)):
+        cache.flush()
+        cache.clear(disk=loses_files)
+        tiny.assert_parity(optimized, baseline, prompt)
+        assert tiny.reuse_of(optimized).disk_tokens == from_disk
+
+
+def test_a_hybrids_state_on_disk_counts_only_if_all_ranks_have_theirs(tmp_path):
+    optimized, baseline = sharded("qwen3_5_text", {"cache_dir": tmp_path}, **hybrids.SETTINGS["qwen3_5_text"])
+    cache, prompt = kvpass.cache(optimized), tiny.prompts(150)
+    for loses_files, from_disk in ((False, 0), (False, 128), (RANK == 1, 0)):
         cache.flush()
         cache.clear(disk=loses_files)
         tiny.assert_parity(optimized, baseline, prompt)
