@@ -3,11 +3,28 @@
 #include "state_walk.h"
 
 namespace kvpass::KVPASS_VARIANT {
-namespace {
 
-// A head's run of an operand that may have fewer heads.
-KVPASS_INLINE const float* of_head(const Operand& operand, Index token, const LayerState& state, Index head) {
-  return row(operand, token) + head / (state.heads * state.rows / operand.width) * state.rows;
+template <class S>
+KVPASS_INLINE void prepare(const CausalConv& op, const S& strip, Index token) {
+  strip.will_use(op.x, token), strip.will_use(op.out, token);
+}
+
+template <class S>
+KVPASS_INLINE void prepare(const DeltaRule& op, const S& strip, Index token) {
+  const Index rows = op.state.rows, gates = op.gate.width == op.state.heads ? 1 : rows;
+  strip.will_use(op.v, token), strip.will_use(op.out, token);
+  prefetch_run(row(op.q, token) + strip.key_head * rows, rows);
+  prefetch_run(row(op.k, token) + strip.key_head * rows, rows);
+  prefetch_run(row(op.gate, token) + strip.head * gates, gates);
+}
+
+template <class S>
+KVPASS_INLINE void prepare(const SelectiveScan& op, const S& strip, Index token) {
+  const Index rows = op.state.rows;
+  strip.will_use(op.x, token), strip.will_use(op.out, token);
+  if (op.dt.width == op.x.width) strip.will_use(op.dt, token);
+  prefetch_run(row(op.b, token) + strip.key_head * rows, rows);
+  prefetch_run(row(op.c, token) + strip.key_head * rows, rows);
 }
 
 // S = decay(i, v) S + k u, and then y = q S.
@@ -17,32 +34,41 @@ KVPASS_INLINE void update(const S strip, Index rows, Decay decay, const float* k
   KVPASS_UNROLL for (int v = 0; v < S::kVectors; ++v) y[v] = Vec{};
   for (Index i = 0; i < rows; ++i) {
     const Vec key = splat(k[i]), query = splat(q[i]);
+    // All loads first, as the compiler cannot tell that a store leaves them alone.
+    Vec next[S::kVectors];
+    KVPASS_UNROLL for (int v = 0; v < S::kVectors; ++v) next[v] =
+        madd(key, u[v], decay(i, v) * strip.before(i, v));
     KVPASS_UNROLL for (int v = 0; v < S::kVectors; ++v) {
-      const Vec next = madd(key, u[v], decay(i, v) * strip.before(i, v));
-      strip.after(i, v, next);
-      y[v] = madd(query, next, y[v]);
+      strip.after(i, v, next[v]);
+      y[v] = madd(query, next[v], y[v]);
     }
   }
 }
 
 template <class S>
-void advance(const CausalConv& op, const S strip, Index token, float*) {
+KVPASS_INLINE void advance(const CausalConv& op, const S strip, Index token, float*) {
   const Index taps = op.state.rows;
-  for (int v = 0; v < S::kVectors; ++v) {
-    Vec sum = op.bias.data ? strip.of(op.bias, 0, v) : Vec{};
-    for (Index i = 0; i < taps; ++i) {
-      const Vec x = i + 1 < taps ? strip.before(i + 1, v) : strip.of(op.x, token, v);
+  const float *inputs = row(op.x, token) + strip.column, *weights = row(op.weight, 0) + strip.column;
+  const Index weight_stride = op.weight.stride;
+  Vec sums[S::kVectors];
+  KVPASS_UNROLL for (int v = 0; v < S::kVectors; ++v) sums[v] =
+      op.bias.data ? strip.of(op.bias, 0, v) : Vec{};
+  for (Index i = 0; i < taps; ++i) {
+    const float* next = i + 1 < taps ? strip.from + (i + 1) * strip.from_stride : inputs;
+    KVPASS_UNROLL for (int v = 0; v < S::kVectors; ++v) {
+      const Vec x = strip.get(next, v);
       strip.after(i, v, x);
-      sum = madd(x, strip.of(op.weight, i, v), sum);
+      sums[v] = madd(x, strip.get(weights + i * weight_stride, v), sums[v]);
     }
-    strip.put(row(op.out, token) + strip.column, v, activate(op.activation, sum));
   }
+  float* out = row(op.out, token) + strip.column;
+  for (int v = 0; v < S::kVectors; ++v) strip.put(out, v, activate(op.activation, sums[v]));
 }
 
 template <class S>
-void advance(const DeltaRule& op, const S strip, Index token, float* factors) {
+KVPASS_INLINE void advance(const DeltaRule& op, const S strip, Index token, float* factors) {
   const Index rows = op.state.rows, head = strip.head;
-  const float *k = of_head(op.k, token, op.state, head), *gates = row(op.gate, token);
+  const float *k = row(op.k, token) + strip.key_head * rows, *gates = row(op.gate, token);
   float *decays = factors, *decayed_keys = factors + round_up(rows, kLanes);
   const bool has_one_gate = op.gate.width == op.state.heads;
   Vec decay = exp(splat(gates[head]));
@@ -59,12 +85,12 @@ void advance(const DeltaRule& op, const S strip, Index token, float* factors) {
   const float beta = row(op.beta, token)[head];
   KVPASS_UNROLL for (int v = 0; v < S::kVectors; ++v) u[v] = (strip.of(op.v, token, v) - u[v]) * beta;
   const auto decay_of = [&](Index i, int) { return splat(decays[i]); };
-  update(strip, rows, decay_of, k, u, of_head(op.q, token, op.state, head), y);
+  update(strip, rows, decay_of, k, u, row(op.q, token) + strip.key_head * rows, y);
   KVPASS_UNROLL for (int v = 0; v < S::kVectors; ++v) strip.put(row(op.out, token) + strip.column, v, y[v]);
 }
 
 template <class S>
-void advance(const SelectiveScan& op, const S strip, Index token, float*) {
+KVPASS_INLINE void advance(const SelectiveScan& op, const S strip, Index token, float*) {
   const Index rows = op.state.rows, head = strip.head;
   const bool by_head = op.a.rows == 1 && op.a.width == op.state.heads;
   Vec dt[S::kVectors], u[S::kVectors], y[S::kVectors];
@@ -72,7 +98,7 @@ void advance(const SelectiveScan& op, const S strip, Index token, float*) {
     dt[v] = by_head ? splat(row(op.dt, token)[head]) : strip.of(op.dt, token, v);
     u[v] = dt[v] * strip.of(op.x, token, v);
   }
-  const float *b = of_head(op.b, token, op.state, head), *c = of_head(op.c, token, op.state, head);
+  const float *b = row(op.b, token) + strip.key_head * rows, *c = row(op.c, token) + strip.key_head * rows;
   if (by_head) {
     const Vec decay = exp(dt[0] * row(op.a, 0)[head]);
     update(strip, rows, [&](Index, int) { return decay; }, b, u, c, y);
@@ -85,6 +111,8 @@ void advance(const SelectiveScan& op, const S strip, Index token, float*) {
   }
 }
 
+namespace {
+
 template <class Op>
 Scratch room_for(const Op& op) {
   return walk_scratch(op.state);
@@ -94,8 +122,7 @@ Scratch room_for(const StoreRows&) { return {}; }
 
 template <class Op>
 void run(const Op& op, const Step& step, Worker& worker) {
-  walk(op.state, step, worker,
-       [&](const auto& strip, Index token, float* factors) { advance(op, strip, token, factors); });
+  walk(op, step, worker);
 }
 
 void run(const StoreRows& op, const Step& step, Worker& worker) {
