@@ -39,12 +39,17 @@ def keeps_weights_in_files(options: Options) -> bool:
 
 def check_shardable(model: PreTrainedModel, ranks: Ranks) -> None:
     """Before any packing and compiling."""
-    if ranks.count > 1 and is_dispatched(model):
+    if ranks.count == 1:
+        return
+    if is_dispatched(model):
         raise KVPassError(
             'parallel="tensor" cannot shard a model that a device_map has spread or offloaded. '
             "Load it with no device_map, and give weight_memory if a rank's share does not fit."
         )
     config = model.config.get_text_config()
+    # A config whose layers differ raises when it is asked. Sharding checks each layer anyway.
+    if getattr(config, "is_heterogeneous", False):
+        return
     if isinstance(heads := getattr(config, "num_attention_heads", None), int):
         kv_heads = getattr(config, "num_key_value_heads", None)
         check_heads(heads, kv_heads if isinstance(kv_heads, int) else heads, ranks.count)
