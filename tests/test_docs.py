@@ -157,14 +157,16 @@ def test_the_example_of_a_pass_runs_and_changes_no_answer(monkeypatch, captures,
     assert before != after
 
 
-def test_a_pass_that_fails_is_named(monkeypatch, captures):
+def test_a_pass_that_fails_is_named_in_the_debug_output(monkeypatch, captures, capsys):
     class Broken(defined_in("docs/internals/compiler.md", "SwapFactors")):
         def rewrite(self, node):
             raise KeyError("val")
 
     monkeypatch.setattr(compiler, "DECODER_PASSES", (Broken,))
-    with pytest.raises(kvpass.KVPassError, match=r"KeyError: 'val' \(in Broken\)"):
+    monkeypatch.setenv("KVPASS_DEBUG", "fallbacks")
+    with pytest.raises(kvpass.KVPassError, match="could not compile"):
         kvpass.optimize(tiny.model(), strict=True)
+    assert "KeyError: 'val' (in Broken)" in capsys.readouterr().err
 
 
 def test_the_example_of_a_tier_gives_an_evicted_text_back(monkeypatch):
