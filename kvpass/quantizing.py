@@ -170,13 +170,10 @@ def _fits(matrix: Matrix, group: int) -> bool:
 
 def _chosen(model: PreTrainedModel, every: dict[str, Matrix], group: int) -> dict[str, Matrix]:
     """Gates and routers stay as they are, and a layer's stacks of experts go together."""
-    exact = gates_of(model)
+    exact, of_experts = gates_of(model), {id(m.weight): m for m in every.values() if m.experts}
     for module in model.modules():
-        stacks = [
-            Matrix(s, child.is_transposed, False)
-            for child in module.children()
-            for s in expert_stacks(child).values()
-        ]
+        held = (id(p) for child in module.children() for p in child.parameters(recurse=False))
+        stacks = [of_experts[key] for key in held if key in of_experts]
         if not all(_fits(stack, group) for stack in stacks):
             exact |= {id(stack.weight) for stack in stacks}
         exact |= {id(p) for p in module.parameters() if stacks and p.shape[:-1] == (stacks[0].experts,)}
