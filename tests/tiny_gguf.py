@@ -119,6 +119,7 @@ def converted(model, kind):
         name = names.get_name(
             published.removeprefix("transformer." * (kind == "bloom")), (".weight", ".bias")
         )
+        name = "output.weight" if own == "lm_head.weight" else name
         for ending, new in NAMES.items():
             name = f"blk.{own.split('.')[2]}.{new}" if own.endswith(ending) else name
         if "shared_mlp" in own and not model.config.num_local_experts:

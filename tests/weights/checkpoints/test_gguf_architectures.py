@@ -128,7 +128,12 @@ CASES = {
         ({"rope_parameters": YARN | {"truncate": False}}, YARN_KEYS),
     ),
     "deepseek_v2": ("deepseek2", DEEPSEEK, ({"topk_method": "group_limited_greedy"}, {})),
-    "deepseek_v3": ("deepseek2", DEEPSEEK, SIGMOID, ({"q_lora_rank": 32}, {"attention.q_lora_rank": 32})),
+    "deepseek_v3": (
+        "deepseek2",
+        DEEPSEEK,
+        SIGMOID,
+        ({"q_lora_rank": 32, "num_hidden_layers": 4}, {"attention.q_lora_rank": 32}),
+    ),
     "glm4_moe": (
         "glm4moe",
         SCALED,
@@ -165,7 +170,7 @@ CASES = {
     "lfm2_moe": (
         "lfm2moe",
         LFM,
-        experts("num_experts", num_dense_layers=1, **MOE),
+        experts("num_experts", num_dense_layers=1, tie_word_embeddings=False, **MOE),
         ({}, {"leading_dense_block_count": 1, "expert_gating_func": 2}),
     ),
     "granitemoehybrid": ("granitehybrid", GRANITE_H, experts("num_local_experts")),
@@ -296,6 +301,23 @@ def test_experts_in_mxfp4_are_the_originals(tmp_path):
 def test_experts_in_floats_are_run_or_packed(tmp_path, weights):
     path = file_of(tmp_path, "mixtral", original := original_of("mixtral"))
     tiny.assert_near(kvpass.load(path, weights=weights, strict=True)[0], original, 0.1 if weights else 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["deepseek_v3", "qwen3_5_moe_text", "gpt_oss"])
+def test_a_quantised_file_streams_with_the_same_bits_and_can_be_saved(tmp_path, case):
+    path = file_of(tmp_path, case, original := original_of(case, torch.bfloat16), encode=in_blocks("Q4_0"))
+    tiny.assert_streams_the_same_bits(path)
+    model, _ = kvpass.load(path, strict=True)
+    tiny.assert_near(model, original, 0.1)
+    tiny.assert_near(kvpass.load(tiny.saved(model, tmp_path / "saved"))[0], original, 0.1)
+
+
+def test_llama_4s_rotary_factors_are_applied(tmp_path):
+    original, factors = original_of("llama4_text"), torch.tensor([1.0] * 3 + [16.0] * 5)
+    path = file_of(tmp_path, "llama4_text", original, extra={"rope_freqs.weight": factors})
+    original.model.rotary_emb.inv_freq /= factors
+    assert_is_the_original(path, original)
 
 
 def fused(tensors, name, *parts, axis=0):

@@ -30,7 +30,10 @@ class FileTensor(NamedTuple):
     def values(self) -> Tensor:
         if self.blocks is None:
             return self.data
-        return torch.from_numpy(dequantize(self.data.numpy(), GGMLQuantizationType(self.kind)))
+        values = torch.from_numpy(dequantize(self.data.numpy(), GGMLQuantizationType(self.kind)))
+        if not values.isfinite().all():
+            raise ValueError(f"a tensor of the shape {list(self.shape)} has scales that are not finite")
+        return values
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,8 @@ def names_in_file(kind: str, skeleton: PreTrainedModel) -> dict[str, list[str]]:
             for ending, names in _IN_LAYERS.items():
                 if own.endswith(f".{ending}"):
                     return [f"blk.{layer[1]}.{name}" for name in names.split()]
+        if own == "lm_head.weight":
+            return ["output.weight"]
         inner = own.removeprefix(f"{skeleton.base_model_prefix}.")
         found = (table.get_name(name, (".weight", ".bias")) for name in (own, inner, f"backbone.{inner}"))
         return [next(filter(None, found), own)]

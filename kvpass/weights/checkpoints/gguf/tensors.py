@@ -44,9 +44,7 @@ def model_tensors(
             tensors[own] = _quantised(parts, rows, columns)._replace(experts=shape[0] if is_stack else 0)
         elif is_stack and any(part.blocks for part in parts):
             raise ValueError(f"kvpass cannot keep the experts of {sources[0]!r} as they are quantised")
-        elif (
-            is_stack and own in packable and rows is None and len({p.data.dtype for p in parts}) < len(parts)
-        ):
+        elif is_stack and rows is None and parts[1:] and parts[0].data.dtype == parts[1].data.dtype:
             tensors[own] = JoinedRows([part.data[expert] for expert in range(shape[0]) for part in parts])
         else:
             values = _floats(parts, rows, columns).reshape(shape)
