@@ -35,6 +35,7 @@ class Format:
     float_codes: bool = False  # codes are E4M3 floats, and their own levels
     # Words of eight 4-bit codes, or of four in the low halves of its bytes. With a grid, a chunk has no
     # codes, but the low bytes of its indices, and with 2 or 3 `bits` then a word of the codes' top bits.
+    # A step s then takes half a byte, and stands for (2s + 1) / 8.
     grid: bytes = b""
     orders: int = 0  # if not 0, a reordered matrix has so many, and each row names its own
 
@@ -73,7 +74,7 @@ class Format:
         if self.offsets == "minimum":
             fields["minimums"] = numbers
         if self.step_bits:
-            fields["steps"] = torch.uint8, groups
+            fields["steps"] = torch.uint8, groups // 2 if self.grid else groups
         if self.offsets == "zero_point" or (self.offsets == "minimum" and self.step_bits == 8):
             fields["offset_steps"] = torch.uint8, groups
         if self.index_bits > 8:
@@ -108,6 +109,8 @@ class Format:
     def factors(self, rounded: "Rounded") -> tuple[Tensor, Tensor]:
         """Each group's scale and offset, in fp32."""
         steps, offset_steps = rounded.steps, rounded.offset_steps
+        if steps is not None and self.grid:
+            steps = torch.stack([steps & 15, steps >> 4], -1).flatten(1)
 
         def of_groups(numbers: Tensor | None) -> Tensor:
             assert numbers is not None
@@ -116,7 +119,9 @@ class Format:
             return numbers.float().repeat_interleave(SLAB // self.group, 1)[:, : steps.shape[1]]
 
         scales = powers_of_two(rounded.scales) / 2 if self.powers else of_groups(rounded.scales)
-        if steps is not None and self.step_bits == 4:
+        if steps is not None and self.grid:
+            scales = scales * ((2 * steps + 1) / 8)
+        elif steps is not None and self.step_bits == 4:
             scales, offset_steps = scales * (steps & 15), steps >> 4
         elif steps is not None:
             scales = scales * steps.view(torch.float8_e4m3fn if self.float_steps else torch.int8).float()

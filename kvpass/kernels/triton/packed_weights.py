@@ -190,7 +190,12 @@ def unpacked(
     of_number = lanes[:, None] if P.step_bits > 0 else of_group
     scales = _numbers(header, of_number, exists, P)
     offsets = _numbers(header + P.minimums, of_number, exists, P) if P.minimums >= 0 else -scales
-    if P.step_bits > 0:
+    if P.index_bits > 0:
+        pairs = tl.load(header + P.steps + groups // 2 * _PANEL + lanes[:, None], exists, other=0).to(
+            tl.int32
+        )
+        scales = scales * ((pairs >> groups % 2 * 4 & 15).to(tl.float32) * 0.25 + 0.125)
+    elif P.step_bits > 0:
         steps = tl.load(header + P.steps + of_group, exists, other=0)
         if P.step_bits == 4:
             scales, offsets = scales * (steps & 15).to(tl.float32), offsets * (steps >> 4).to(tl.float32)

@@ -27,4 +27,4 @@ def test_any_bytes_have_the_values_that_gguf_gives_them_in_little_more_room(name
     assert torch.equal(matrix.unpack(torch.arange(ROWS))[finite], expected[finite])
     native_ops().unpack(matrix, list(range(ROWS)), found := torch.empty(ROWS, COLUMNS))
     torch.testing.assert_close(found[finite], expected[finite], rtol=0, atol=2.0**-123)
-    assert form.panel_bytes(COLUMNS) <= 1.25 * data[:16].nbytes
+    assert form.panel_bytes(COLUMNS) <= (1.25 if name == "TQ1_0" else 1.09) * data[:16].nbytes

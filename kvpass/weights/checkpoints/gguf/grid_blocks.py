@@ -12,9 +12,9 @@ from kvpass.kernels.packed import Format, Rounded
 _SIGN = 8  # the bit of a code that negates its level
 
 
-def _signed(kind: Any, bits: int, group: int) -> Format:
-    """The grid has magnitudes, and each weight a sign of its own."""
-    magnitudes = [*kind.grid_map, *[0] * _SIGN][:_SIGN]
+def _signed(kind: Any, bits: int, group: int, factor: int = 1) -> Format:
+    """The grid has magnitudes, and each weight a sign. `factor` makes eighths of the type's steps."""
+    magnitudes = [*(factor * value for value in kind.grid_map), *[0] * _SIGN][:_SIGN]
     return _format(_codes_of(kind), [*magnitudes, *(-value for value in magnitudes)], bits, group)
 
 
@@ -33,8 +33,7 @@ def _codes_of(kind: Any) -> np.ndarray:
 def _format(codes: np.ndarray, values: list[int], bits: int, group: int) -> Format:
     words = codes[:, :4] | codes[:, 4:] << 4 if codes.shape[1] == 8 else codes
     levels = tuple(value - min(values) for value in values)
-    # Scales are wide as they take over a factor of an eighth or a quarter, which fp16 could round.
-    return Format(bits, group, -min(values), levels, step_bits=8, wide=True, grid=words.tobytes())
+    return Format(bits, group, -min(values), levels, step_bits=4, grid=words.tobytes())
 
 
 def _as(data: Tensor, dtype: torch.dtype) -> Tensor:
@@ -69,55 +68,52 @@ def _sign_words(signs: Tensor) -> Tensor:
 
 
 def _rounded(
-    scales: Tensor, steps: Tensor, indices: Tensor, width: int, signs: Tensor | None = None
+    scale: Tensor, steps: Tensor, indices: Tensor, width: int, signs: Tensor | None = None
 ) -> Rounded:
-    """A step s stands for 2s + 1. `width` is the number of each index's bits above its low byte."""
+    """`width` is the number of each index's bits above its low byte."""
     # Where a word of codes has two indices, those of the first fours come first.
     by_chunk = indices.unflatten(-1, (8, 4, -1)).mT.flatten(-2)
     chunks = by_chunk.byte() if signs is None else torch.cat([by_chunk.byte(), _sign_words(signs)], -1)
     high_bits = _merged(by_chunk.flatten(-2) >> 8, width) if width else None
-    return Rounded(chunks, scales, steps=(2 * steps + 1).byte(), high_bits=high_bits)
-
-
-def _scales(data: Tensor, divisor: int) -> Tensor:
-    return _as(data, torch.float16).float() / divisor
+    pairs = (steps[..., 0::2] | steps[..., 1::2] << 4).byte()
+    return Rounded(chunks, _as(scale, torch.float16), steps=pairs, high_bits=high_bits)
 
 
 def _iq2_xxs(scale: Tensor, chunks: Tensor) -> Rounded:
     indices, rest = (part.flatten(-2) for part in chunks.unflatten(-1, (8, 2, 4)).unbind(-2))
     words = _as(rest, torch.int32)
-    return _rounded(_scales(scale, 8), words >> 28 & 15, indices, 0, _with_parity(_split(words, 7, 4)))
+    return _rounded(scale, words >> 28 & 15, indices, 0, _with_parity(_split(words, 7, 4)))
 
 
 def _iq2_xs(scale: Tensor, pairs: Tensor, steps: Tensor) -> Rounded:
     both = _as(pairs, torch.int16)
-    return _rounded(_scales(scale, 8), _split(steps, 4, 2), both & 511, 1, _with_parity(both >> 9 & 127))
+    return _rounded(scale, _split(steps, 4, 2), both & 511, 1, _with_parity(both >> 9 & 127))
 
 
 def _iq2_s(scale: Tensor, low: Tensor, signs: Tensor, high: Tensor, steps: Tensor) -> Rounded:
-    return _rounded(_scales(scale, 8), _split(steps, 4, 2), _split(high, 2, 4).short() << 8 | low, 2, signs)
+    return _rounded(scale, _split(steps, 4, 2), _split(high, 2, 4).short() << 8 | low, 2, signs)
 
 
 def _iq3_xxs(scale: Tensor, indices: Tensor, rest: Tensor) -> Rounded:
     words = _as(rest, torch.int32)
-    return _rounded(_scales(scale, 4), words >> 28 & 15, indices, 0, _with_parity(_split(words, 7, 4)))
+    return _rounded(scale, words >> 28 & 15, indices, 0, _with_parity(_split(words, 7, 4)))
 
 
 def _iq3_s(scale: Tensor, low: Tensor, high: Tensor, signs: Tensor, steps: Tensor) -> Rounded:
-    return _rounded(_scales(scale, 1), _split(steps, 4, 2), _split(high, 1, 8).short() << 8 | low, 1, signs)
+    return _rounded(scale, _split(steps, 4, 2), _split(high, 1, 8).short() << 8 | low, 1, signs)
 
 
 def _iq1_s(scale: Tensor, low: Tensor, rest: Tensor) -> Rounded:
     words = _as(rest, torch.int16)
     high = _split(words, 3, 4) | (words >> 15 & 1).repeat_interleave(4, -1) << 3
-    return _rounded(_scales(scale, 8), words >> 12 & 7, high << 8 | low, 4)
+    return _rounded(scale, words >> 12 & 7, high << 8 | low, 4)
 
 
 def _iq1_m(low: Tensor, high: Tensor, rest: Tensor) -> Rounded:
     # The scale lies in the top four bits of the four words of steps.
     words, tops = _as(rest, torch.int16), rest[..., 1::2] >> 4
     scale = tops[..., 0::2] | tops[..., 1::2] << 4
-    return _rounded(_scales(scale, 8), _split(words, 3, 4), _split(high, 4, 2).short() << 8 | low, 4)
+    return _rounded(scale, _split(words, 3, 4), _split(high, 4, 2).short() << 8 | low, 4)
 
 
 GRID_TYPES: dict[str, Any] = {
@@ -126,6 +122,6 @@ GRID_TYPES: dict[str, Any] = {
     "IQ2_XXS": (_signed(quants.IQ2_XXS, 2, 32), (2, 64), _iq2_xxs),
     "IQ2_XS": (_signed(quants.IQ2_XS, 2, 16), (2, 64, 8), _iq2_xs),
     "IQ2_S": (_signed(quants.IQ2_S, 2, 16), (2, 32, 32, 8, 8), _iq2_s),
-    "IQ3_XXS": (_signed(quants.IQ3_XXS, 3, 32), (2, 64, 32), _iq3_xxs),
-    "IQ3_S": (_signed(quants.IQ3_S, 3, 32), (2, 64, 8, 32, 4), _iq3_s),
+    "IQ3_XXS": (_signed(quants.IQ3_XXS, 3, 32, 2), (2, 64, 32), _iq3_xxs),
+    "IQ3_S": (_signed(quants.IQ3_S, 3, 32, 8), (2, 64, 8, 32, 4), _iq3_s),
 }

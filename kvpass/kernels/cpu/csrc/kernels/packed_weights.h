@@ -128,6 +128,14 @@ struct Factors {
       for (Index g = 0; g < groups; ++g) scales[g] = Vec(load_bytes(slab + g * kPanel + lane) << 23) * 0.5f;
       return;
     }
+    if (packing.index_bits) {
+      const Vec eighth = number(slab, 0) * 0.125f;
+      for (Index g = 0; g < groups; g += 2) {
+        const Ints both = load_bytes(steps + g / 2 * kPanel);
+        scales[g] = eighth * widen(2 * (both & 15) + 1), scales[g + 1] = eighth * widen(both >> 3 | 1);
+      }
+      return;
+    }
     if (packing.step_bits == 4) {
       const Vec scale = number(slab, 0), minimum = number(minimums, 0);
       for (Index g = 0; g < groups; ++g) {
