@@ -14,6 +14,7 @@ from kvpass.errors import KVPassError
 from kvpass.kernels.packed import PackedMatrix, row_runs
 from kvpass.upstream.transformers_conversions import Conversions
 from kvpass.weights.checkpoints.checkpoint import MISMATCH, Checkpoint, Quantised, wrap_errors
+from kvpass.weights.checkpoints.joining import readings_of
 from kvpass.weights.checkpoints.mapped_file import DOWNLOAD_AGAIN, release_all
 from kvpass.weights.checkpoints.placing import Placed, placed
 from kvpass.weights.file_matrix import FileMatrix
@@ -32,6 +33,7 @@ def origin_of(checkpoint: Checkpoint, keep_packed: bool) -> Origin:
         return next((matrix for file in files if (matrix := file.find(rows)) is not None), None)
 
     identity = ascii([file.identity for file in files]) + checkpoint.skeleton.config.to_json_string()
+    identity += readings_of(checkpoint.tensors.values())
     is_kept = keep_packed and not any(hides_writes(file.path) for file in files)
     return Origin(identity if is_kept else None, functools.partial(release_all, files), find)
 

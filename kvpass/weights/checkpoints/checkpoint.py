@@ -24,6 +24,7 @@ class Quantised(NamedTuple):
     read: Callable[[slice], Rounded]  # some of its rows, from a multiple of 32 to another or to the end
     order: Tensor | None = None  # of a reordered format, or a row for each of its orders
     experts: int = 0
+    reading: str = ""  # the settings that decide its values, and that its format does not show
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,9 @@ def matrix(parts: Parts, blocks: Sequence[Sequence[int]]) -> Quantised:
             codes[rows], _values(own)[:, torch.arange(0, inputs, group, device="cpu") // width][of_rows]
         )
 
-    return Quantised(Format(8, group, wide=True, float_codes=True), (outputs, inputs), read)
+    return Quantised(
+        Format(8, group, wide=True, float_codes=True), (outputs, inputs), read, reading=f"{height}x{width} "
+    )
 
 
 def _values(scales: Tensor) -> Tensor:

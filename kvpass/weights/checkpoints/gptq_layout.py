@@ -16,10 +16,10 @@ def check_settings(settings: Settings) -> None:
     if (words := settings.get("pack_dtype") or "int32") not in ("int32", "torch.int32"):
         raise ValueError(f"its words are {words}, not int32")
     for bits, group in _schemes(settings):
-        if bits not in (2, 3, 4, 8):
-            raise ValueError(f"its GPTQ weights have {bits} bits, not 2, 3, 4 or 8")
+        if not isinstance(bits, int) or bits not in (2, 3, 4, 8):
+            raise ValueError(f"its GPTQ weights have {bits!r} bits, not 2, 3, 4 or 8")
         if not isinstance(group, int):
-            raise ValueError(f"its group_size is {group!r}")
+            raise ValueError(f"its group_size is {group!r}, not a whole number")
 
 
 def _layout_of(settings: Settings) -> str:
@@ -51,10 +51,11 @@ def _matrix(parts: Parts, settings: Settings) -> Quantised:
     parts.require(".qweight", (-(-inputs * bits // 32), outputs), torch.int32)
     zeros = parts.require(".qzeros", (groups, -(-outputs * bits // 32)), torch.int32)
     scales = parts.require(".scales", (groups, outputs))
+    convention = _convention(bits, settings)
 
     def read_zero_points(rows: slice) -> Tensor:
         own = zeros[:, rows.start * bits // 32 : -(-rows.stop * bits // 32)]
-        return _zero_points(own, bits, settings).T[: rows.stop - rows.start]
+        return _zero_points(own, bits, convention).T[: rows.stop - rows.start]
 
     is_centred = settings.get("sym", True) and (read_zero_points(slice(0, outputs)) == 1 << bits - 1).all()
     is_plain = groups_of is None or torch.equal(groups_of.long(), torch.arange(inputs, device="cpu") // group)
@@ -66,16 +67,21 @@ def _matrix(parts: Parts, settings: Settings) -> Quantised:
         scales.T,
         None if is_centred else read_zero_points,
         None if is_plain else order_of(f"{parts.stem}.g_idx", groups_of, inputs, group),
-    )
+    )._replace(reading=f"{convention} {group} ")
 
 
-def _zero_points(words: Tensor, bits: int, settings: Settings) -> Tensor:
+def _convention(bits: int, settings: Settings) -> str:
     """The first format stores one less. For a zero point of 0, GPTQModel borrows from the next field."""
     if _layout_of(settings) == "gptq_v2":
-        return fields_of(words, bits)
-    if bits != 3 and "gptqmodel" in str(settings.get("meta")).lower():
-        return fields_of(words + 0xFFFFFFFF // ((1 << bits) - 1), bits)
-    return fields_of(words, bits) + 1 & (1 << bits) - 1
+        return "as it is"
+    return "borrowed" if bits != 3 and "gptqmodel" in str(settings.get("meta")).lower() else "wrapped"
+
+
+def _zero_points(words: Tensor, bits: int, convention: str) -> Tensor:
+    top = (1 << bits) - 1
+    if convention == "wrapped":
+        return fields_of(words, bits) + 1 & top
+    return fields_of(words + 0xFFFFFFFF // top if convention == "borrowed" else words, bits)
 
 
 LAYOUT = Layout((".qweight", ".qzeros", ".scales", ".g_idx"), _matrix)

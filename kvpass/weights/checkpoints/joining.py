@@ -41,7 +41,7 @@ def joined(parts: Sequence[Quantised], experts: int = 0) -> Quantised:
 
     ordered = dataclasses.replace(form, reordered=bool(orders), orders=len(orders) if len(orders) > 1 else 0)
     order = torch.stack(orders) if orders else None
-    return Quantised(ordered, (starts[-1], parts[0].shape[1]), read, order, experts)
+    return Quantised(ordered, (starts[-1], parts[0].shape[1]), read, order, experts, readings_of(parts))
 
 
 def picked(source: Quantised, rows: Tensor, experts: int = 0) -> Quantised:
@@ -53,7 +53,11 @@ def picked(source: Quantised, rows: Tensor, experts: int = 0) -> Quantised:
         pieces = (_taken(_span(source, int(c[0]), int(c[-1]) + 1), c - c[0]) for c in clusters)
         return _taken(_concatenated(pieces), places)
 
-    return Quantised(source.format, (len(rows), source.shape[1]), read, source.order, experts)
+    return source._replace(shape=(len(rows), source.shape[1]), read=read, experts=experts)
+
+
+def readings_of(tensors: Iterable[object]) -> str:
+    return "".join(dict.fromkeys(tensor.reading for tensor in tensors if isinstance(tensor, Quantised)))
 
 
 def _span(source: Quantised, start: int, stop: int) -> Rounded:

@@ -12,6 +12,7 @@ import kvpass
 from kvpass.kernels.cpu.variants import native_backends
 from kvpass.kernels.ops import ExpertLinear
 from kvpass.loading import checkpoint_at, unoptimized
+from kvpass.weights.checkpoints.assembly import origin_of
 from kvpass.weights.packed_tensor import format_of
 
 import tiny
@@ -110,10 +111,7 @@ def test_a_mixture_keeps_its_values(tmp_path, case, model):
 
 @pytest.mark.parametrize(
     "case",
-    [
-        pytest.param(case, marks=[pytest.mark.slow] * (case not in ("gptq v2", "fp8 blocks")))
-        for case in CASES
-    ],
+    [pytest.param(case, marks=[pytest.mark.slow] * (case != "gptq v2")) for case in CASES],
 )
 def test_a_mixture_gives_the_logits_of_its_values_and_streams(tmp_path, case):
     expected = write(tmp_path, *CASES[case], MIXTRAL | {"num_local_experts": 2, "num_hidden_layers": 3})
@@ -122,7 +120,7 @@ def test_a_mixture_gives_the_logits_of_its_values_and_streams(tmp_path, case):
 
 
 @pytest.mark.parametrize("backend", [*tiny.NATIVE_BACKENDS, pytest.param("triton", marks=pytest.mark.triton)])
-@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("gated", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_each_expert_takes_its_inputs_in_its_own_order(tmp_path, backend, gated):
     write(tmp_path, *CASES["gptq v2"], MIXTRAL | {"hidden_size": 160, "intermediate_size": 96})
     stack = unoptimized(checkpoint_at(tmp_path)).model.layers[0].mlp.experts.gate_up_proj
@@ -152,6 +150,14 @@ def test_gptq_has_settings_in_a_file_of_its_own_with_overrides_and_a_quantised_h
     (tmp_path / "quantize_config.json").write_text(json.dumps(settings | GPTQMODEL))
     (tmp_path / "model.safetensors").rename(tmp_path / "gptq_model-4bit-32g.safetensors")
     assert_holds(tmp_path, expected)
+
+
+def test_packed_weights_are_not_found_again_once_the_settings_read_them_otherwise(tmp_path, monkeypatch):
+    monkeypatch.setattr("kvpass.weights.checkpoints.assembly.hides_writes", lambda path: False)
+    write(tmp_path, *CASES["gptq"])
+    before = origin_of(checkpoint_at(tmp_path), keep_packed=True).identity
+    (tmp_path / "quantize_config.json").write_text(json.dumps({"checkpoint_format": "gptq_v2"}))
+    assert before != origin_of(checkpoint_at(tmp_path), keep_packed=True).identity
 
 
 @pytest.mark.parametrize("model", [GPT_OSS, {"kind": "gpt2"}], ids=["stack", "matrix"])
@@ -200,6 +206,28 @@ def test_mxfp4_has_transformers_values_far_beyond_the_range_of_fp16(tmp_path):
         assert torch.equal(stack.clone(), expected.get_parameter(name)) and (
             format_of(stack) or "bias" in name
         )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["fp8 blocks", "gptq v2"])
+def test_latent_attention_and_shared_experts_give_the_logits_of_their_values(tmp_path, case):
+    sizes = {
+        "kv_lora_rank": 32,
+        "q_lora_rank": 32,
+        "qk_rope_head_dim": 16,
+        "qk_nope_head_dim": 16,
+        "v_head_dim": 16,
+    }
+    experts = {
+        "n_routed_experts": 4,
+        "n_group": 2,
+        "topk_group": 1,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+    }
+    model = {"kind": "deepseek_v3", "first_k_dense_replace": 0, "num_key_value_heads": 4} | sizes | experts
+    expected = write(tmp_path, *CASES[case], model)
+    tiny.assert_near(kvpass.load(tmp_path, strict=True)[0], expected, 0.05)
 
 
 def test_gpt_oss_gives_the_logits_of_its_values(tmp_path):
