@@ -184,6 +184,11 @@ def test_a_changed_cache_and_one_without_recurrent_layers_run_on_the_original_co
         optimized.generate(**tiny.prompts(9), cache=DynamicCache(), max_new_tokens=2)
 
 
+def test_a_kv_cache_refuses_recurrent_layers_by_name():
+    with pytest.raises(kvpass.KVPassError, match="recurrent layers"):
+        hybrids.model().generate(**tiny.prompts(4), cache=kvpass.KVCache(kv="int8"), max_new_tokens=1)
+
+
 def test_time_steps_that_only_a_prompt_limits_fall_back():
     with pytest.warns(kvpass.FallbackWarning, match="time steps"):
         hybrids.pair("granitemoehybrid", options={"strict": False}, time_step_limit=(0.5, 1.0))

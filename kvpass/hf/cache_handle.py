@@ -18,7 +18,7 @@ from kvpass.runtime.cache.prefix import count_tokens
 from kvpass.runtime.cache.tiers.disk import remove_files
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.longrope import request_for
-from kvpass.runtime.setup import disk_of, tiers_of
+from kvpass.runtime.setup import disk_of
 from kvpass.runtime.texts import warm
 from kvpass.system.sizes import format_size
 
@@ -128,7 +128,7 @@ class CacheHandle:
             return CacheStats()
         # Without the lock, as the disk's takes long.
         of_tiers: Counter[str] = Counter()
-        for name, value in (item for tier in tiers_of(engine) for item in tier.stats().items()):
+        for name, value in (item for tier in engine.lookup.cache.all_tiers for item in tier.stats().items()):
             # States and KV have tiers of their own, but one folder.
             of_tiers[name] = value + of_tiers[name] * (name not in ("disk_bytes", "disk_limit"))
         with engine.exclusive() as cache:

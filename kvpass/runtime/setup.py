@@ -79,13 +79,9 @@ def make_engine(decoder: Decoder, options: Options, note: Note) -> Engine:
     return RankEngine(decoder, lookup) if isinstance(decoder, ShardedDecoder) else Engine(decoder, lookup)
 
 
-def tiers_of(engine: Engine) -> list[Tier]:
-    cache = engine.lookup.cache
-    return [*cache.tiers, *(cache.recurrent.checkpoints.tiers if cache.recurrent else ())]
-
-
 def disk_of(engine: Engine | None) -> DiskTier | None:
-    return next((tier for tier in tiers_of(engine) if isinstance(tier, DiskTier)), None) if engine else None
+    tiers = engine.lookup.cache.all_tiers if engine else ()
+    return next((tier for tier in tiers if isinstance(tier, DiskTier)), None)
 
 
 def _tiers(decoder: Decoder, options: Options, note: Note) -> _Tiers:

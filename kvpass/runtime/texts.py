@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvpass.errors import OutOfRoom
 from kvpass.kernels.plan import Plan
 from kvpass.runtime.cache.prefix_cache import PrefixCache
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.longrope import request_for
 from kvpass.runtime.request import Request
+from kvpass.system.sizes import format_size
 
 
 class AllLogits:
@@ -50,6 +52,12 @@ def warm(engine: Engine, tokens: list[int], salt: str | None, pin: bool) -> None
     with engine.serving([request]), with_kv(engine, request) as cache:
         if entries := cache.release(request):
             entries[-1].warmed = True
+        if pin and entries and cache.recurrent and entries[-1] not in cache.recurrent.checkpoints.of:
+            state = format_size(cache.storage.state_bytes)
+            raise OutOfRoom(
+                f"A pin needs room for two recurrent states of {state} beside its KV, but cache_memory is "
+                f"{format_size(cache.budget.limit())}. Raise cache_memory, or unpin other prompts."
+            )
         if pin:
             cache.pins.add(request, entries)
 

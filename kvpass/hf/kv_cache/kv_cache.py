@@ -1,7 +1,7 @@
 import copy
 import functools
 import operator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ class KVCache(Cache):
     """A transformers cache in any `kv` format, with or without a model. See docs/reference/api.md.
 
     Keys and values are [batch, kv_heads, tokens, head_size]. A size that is left out is taken from what is
-    stored, or has no limit, so `KVCache(kv="int8")` suits any model. Memory is taken as it is needed.
+    stored, or has no limit, so `KVCache(kv="int8")` needs no config. Memory is taken as it is needed.
     """
 
     def __init__(
@@ -109,6 +109,14 @@ class KVCache(Cache):
 
     def get_max_length(self, layer_idx: int | None = None) -> int:
         return self.max_length or -1
+
+    def get_conv_state(self, *_: Any, **__: Any) -> NoReturn:
+        raise KVPassError(
+            "A KVCache holds keys and values, but this model has recurrent layers too. "
+            'Leave it out, and call kvpass.optimize(model, kv="int8").'
+        )
+
+    get_recurrent_state = update_conv_state = has_previous_state = get_conv_state
 
     def _layer(self, index: int) -> BlockLayer:
         grows = self.layer_class_to_replicate is not None

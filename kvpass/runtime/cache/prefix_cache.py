@@ -40,6 +40,7 @@ class SequenceState:
     entries: list[Entry] = field(default_factory=list)
     is_restored: bool = False  # some of its prefix came from a lossy tier
     approximate: Approximate | None = None
+    known: int = 0  # tokens whose blocks are cached, though it has to compute them again
 
 
 def place_of(request: Request, index: int) -> Place:
@@ -59,6 +60,7 @@ class PrefixCache:
         state_tiers: Sequence[Tier] = (),  # for recurrent layers' checkpoints
     ) -> None:
         self.storage, self.tiers, self.fingerprint = storage, tiers, fingerprint
+        self.all_tiers = [*tiers, *state_tiers]
         self.index, self.budget = PrefixIndex(), Budget(storage, limit, tiers)
         self.paged = [
             SlidingWindow(n, self.budget, self.index, window)
@@ -118,6 +120,8 @@ class PrefixCache:
             and max(end, reserved) // BLOCK_SIZE == request.computed // BLOCK_SIZE
         ):
             return
+        # It will swap its own blocks for those as it goes.
+        reserved *= request.computed >= self.sequences[request].known
         self._make_room([group.needs(request, end, reserved) for group in self.groups], evicts)
         for group in self.groups:
             group.allocate(request, end, reserved)
@@ -212,7 +216,7 @@ class PrefixCache:
         for request in self.sequences:
             request.computed, request.verified = 0, None
         self.sequences = {}
-        for tier in self.tiers:
+        for tier in self.all_tiers:  # first, as they may still be reading blocks
             tier.reset()
         if not keep:
             self.pins.clear()
@@ -266,6 +270,8 @@ class PrefixCache:
         while any(needs) and not budget.has_free(needs):
             if not evicts or budget.held_bytes + sum(needs) > budget.limit_bytes:
                 raise Shortage
+            if self.recurrent and self.recurrent.checkpoints.evict_spare():
+                continue
             if not any(tier.shrink(budget.limit_bytes, must=not budget.idle_bytes) for tier in self.tiers):
                 self._evict(*self.index.next_to_evict())
 

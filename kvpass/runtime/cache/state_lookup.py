@@ -42,6 +42,7 @@ class StateLookup(Lookup):
         from_disk = start - in_memory * BLOCK_SIZE if loaded and loaded.is_from_disk else 0
         if len(known) * BLOCK_SIZE > start:
             self._group.want(request, len(known))
+            cache.sequences[request].known = len(known) * BLOCK_SIZE
             return Reuse(start, from_disk, "state", start)
         parent, tokens = cache.parent_of(request, len(known)), block_tokens(request.tokens, len(known))
         is_evicted = (

@@ -22,7 +22,7 @@ class _Planned(NamedTuple):
     """A checkpoint that the running step makes."""
 
     block: int
-    uses: int
+    is_spare: bool
 
 
 @dataclass
@@ -33,6 +33,7 @@ class _Live:
     log: list[int] = field(default_factory=list)  # a block for each node of a draft, but the root
     wanted: set[int] = field(default_factory=set)  # where another text parts from it
     planned: dict[int, _Planned] = field(default_factory=dict)
+    own: list[Entry] = field(default_factory=list)  # checkpoints whose age counts from its end
     of_reply: dict[int, Entry] = field(default_factory=dict)  # checkpoints that thin out as it grows
     saved_block: int = NULL_BLOCK  # of the state that it may go back to
     saved_tokens: int = 0
@@ -63,10 +64,12 @@ class Recurrent(StateGroup):
     def keep_state(self, request: Request, entry: Entry) -> None:
         """As the checkpoint of the entry that the request has just come to."""
         if self._has_room(self._state_bytes, True):
-            self.checkpoints.add(entry, self._copy_of(self.block_of(request)), uses=1)
+            self.checkpoints.add(entry, self._copy_of(self.block_of(request)), is_spare=False)
+            self._adopt(request, entry)
 
     def first_block(self, request: Request, position: int) -> int:
-        return max(0, position // BLOCK_SIZE - 1)
+        """A pin also holds the checkpoint before its last, for a prompt that rewrites its end."""
+        return max(0, position // BLOCK_SIZE - 2)
 
     def serves(self, request: Request, entries: Sequence[Entry]) -> int:
         return next((n for n in range(len(entries), 0, -1) if entries[n - 1] in self.checkpoints.of), 0)
@@ -78,16 +81,21 @@ class Recurrent(StateGroup):
             return
         # KV is of no use without its checkpoint, so it counts only the uses that this does. A chat's next
         # turn is not one of them, or old turns would outlast new ones.
-        checkpoints.hits[last] += request.reuse is None
-        checkpoints.rank(last, uses := max(1, checkpoints.hits[last]))
+        checkpoints.of[last].uses += request.reuse is None
+        checkpoints.spare.pop(last, None)
         for entry in entries:
-            entry.uses = max(entry.uses - 1, uses)
+            entry.uses = max(1, entry.uses - 1, checkpoints.of[last].uses)
         checkpoints.hold([last])
         has_room = self._has_room(self._state_bytes, True)
         checkpoints.let_go([last])
         if not has_room and checkpoints.is_held(last):
             raise Shortage
         live.block = self._copy_of(checkpoints.of[last].blocks[0]) if has_room else checkpoints.take(last)
+        self._adopt(request, last)
+
+    def _adopt(self, request: Request, entry: Entry) -> None:
+        self._live[request].own.append(entry)
+        self.checkpoints.touch(entry, is_running=entry not in self.checkpoints.spare)
 
     def needs(self, request: Request, end: int, reserved: int) -> int:
         return 0 if self._live[request].block else self._state_bytes
@@ -113,17 +121,17 @@ class Recurrent(StateGroup):
     def add_to(self, step: Step, request: Request, rows: range) -> None:
         live, known = self._live[request], step.parents[rows.start : rows.stop].count(-1)
         step.visits.append(
-            [*self._text(request, rows[:known]), *_tree(step.parents, rows[known:], live.block)]
+            [*self._plan_visits(request, rows[:known]), *_tree(step.parents, rows[known:], live.block)]
         )
         step.logs += [NOWHERE] * known + live.log[: len(rows) - known]
 
     def keep_draft(self, request: Request, root: int, path: list[int]) -> None:
         if logged := [self._live[request].log[node - 1] for node in path[1:]]:
-            count, visits = len(logged), self._text(request, range(len(logged)))
+            count, visits = len(logged), self._plan_visits(request, range(len(logged)))
             self.states.replay(Step(logged, [0] * count, [count], [], [], visits=[visits]))
 
-    def _text(self, request: Request, rows: range) -> list[Visit]:
-        """The visits of the request's next tokens. It plans the checkpoints among them."""
+    def _plan_visits(self, request: Request, rows: range) -> list[Visit]:
+        """Those of the request's next tokens. It takes blocks for the states that they save."""
         live, start = self._live[request], request.computed
         stores, end = [NOWHERE] * len(rows), start + len(rows)
         if start <= request.rewinds_to < end and request.rewinds_to and self._can_save(live):
@@ -151,9 +159,10 @@ class Recurrent(StateGroup):
         needed = blocks in live.wanted or (
             is_needed(blocks, length) if is_prompt else blocks == length // BLOCK_SIZE
         )
-        if not ((needed or is_useful(blocks, length)) and self._has_room(self._state_bytes, needed)):
+        evicts = needed or self.checkpoints.may_evict_for_spare(len(live.planned))
+        if not ((needed or is_useful(blocks, length)) and self._has_room(self._state_bytes, evicts)):
             return NOWHERE
-        live.planned[blocks] = _Planned(self._budget.allocate(self._number, STATE), uses=int(needed))
+        live.planned[blocks] = _Planned(self._budget.allocate(self._number, STATE), is_spare=not needed)
         return live.planned[blocks].block
 
     def publish(self, request: Request, index: int, entry: Entry) -> None:
@@ -164,6 +173,7 @@ class Recurrent(StateGroup):
             self._storage.copy(self._number, STATE, live.block, planned.block)
         is_new = entry not in self.checkpoints.of
         self.checkpoints.add(entry, *planned)
+        self._adopt(request, entry)
         if request.logits is not None:
             self._thin_out(live, request.computed)
             live.of_reply |= {blocks: entry} if is_new and blocks not in live.wanted else {}
@@ -171,17 +181,21 @@ class Recurrent(StateGroup):
     def _thin_out(self, live: _Live, tokens: int) -> None:
         checkpoints = self.checkpoints
         for blocks, entry in list(live.of_reply.items()):
-            if entry not in checkpoints.of or checkpoints.hits[entry] or checkpoints.is_held(entry):
+            if entry not in checkpoints.of or checkpoints.of[entry].uses or checkpoints.is_held(entry):
                 del live.of_reply[blocks]
             elif is_useful(blocks, tokens):
-                checkpoints.rank(entry, uses=0)
+                checkpoints.spare[entry] = None
+                checkpoints.touch(entry)
             else:
                 checkpoints.evict(live.of_reply.pop(blocks))
 
     def advance(self, request: Request, filled: range) -> None:
-        planned = self._live[request].planned
-        while planned:  # their blocks were not published
-            self._budget.free(self._number, STATE, planned.popitem()[1].block)
+        self._drop_planned(self._live[request])
+
+    def _drop_planned(self, live: _Live) -> None:
+        """Those that are left have not been published."""
+        while live.planned:
+            self._budget.free(self._number, STATE, live.planned.popitem()[1].block)
 
     def rewind(self, request: Request, length: int) -> int:
         live = self._live[request]
@@ -206,9 +220,11 @@ class Recurrent(StateGroup):
 
     def release(self, request: Request) -> None:
         self.shrink(request)
-        self.advance(request, range(0))
-        if block := self._live.pop(request).block:
-            self._budget.free(self._number, STATE, block)
+        self._drop_planned(live := self._live.pop(request))
+        for entry in live.own:
+            self.checkpoints.touch(entry)
+        if live.block:
+            self._budget.free(self._number, STATE, live.block)
 
     def hold(self, entries: Iterable[Entry]) -> None:
         self.checkpoints.hold(entries)

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import time
 
 import hybrids
 import pytest
@@ -10,6 +11,7 @@ import torch
 import kvpass
 from kvpass.kernels.cpu.program import CpuProgram
 from kvpass.kernels.step import BLOCK_SIZE
+from kvpass.runtime.cache.tiers import block_file
 from kvpass.runtime.request import Request
 from kvpass.runtime.texts import warm
 
@@ -87,6 +89,56 @@ def test_a_pinned_texts_state_is_not_evicted():
     for seed in range(1, 9):
         chat(engine, text(300, seed))
     assert chat(engine, [*pinned, 1]) == 128
+
+
+def filled(limit):
+    engine = fake_model.engine(limit, recurs=True)
+    for seed in range(100, 130):
+        chat(engine, text(500, seed))
+    return engine
+
+
+@pytest.mark.parametrize("question", [20, 100, 300])
+def test_a_full_cache_makes_room_for_a_second_question(question):
+    engine, document = filled(500), text(3000)
+    chat(engine, document + text(question, seed=1), text(150, seed=2))
+    assert 3000 - chat(engine, document + text(20, seed=3)) < 2 * BLOCK_SIZE
+
+
+def test_a_running_prompts_state_outlasts_other_traffic():
+    engine, prompt = filled(500), text(3000)
+    with engine.serving([request := Request(prompt.copy())]):
+        engine.run([request])
+        for seed in range(200, 230):
+            chat(engine, text(200, seed))
+    chat(engine, text(200, seed=1))
+    assert chat(engine, prompt[:-4] + text(30, seed=2)) == 2944
+
+
+@pytest.mark.parametrize(("shared", "reused"), [(1022, 960), (700, 0)])
+def test_a_prompt_that_parts_from_a_pin_needs_no_second_copy_of_it(shared, reused):
+    engine, pinned = fake_model.engine(110, recurs=True), text(1027)
+    warm(engine, pinned, None, pin=True)
+    for seed in range(1, 9):
+        chat(engine, text(200, seed))
+    assert chat(engine, pinned[:shared] + text(20, seed=9)) == reused
+
+
+def test_a_pin_that_could_keep_no_state_is_refused():
+    engine = fake_model.engine(3 * fake_model.EXACT_BYTES + 9, recurs=True)
+    with pytest.raises(kvpass.KVPassError, match="two recurrent states"):
+        warm(engine, text(140), None, pin=True)
+    assert chat(engine, text(140)) == 0
+
+
+@pytest.mark.parametrize("kind", hybrids.FEW)
+def test_clearing_memory_waits_until_states_are_written(kind, tmp_path, monkeypatch):
+    model, write = kvpass.optimize(hybrids.model(kind), cache_dir=tmp_path), block_file.write
+    monkeypatch.setattr(block_file, "write", lambda *args, **named: (time.sleep(0.05), write(*args, **named)))
+    expected = tiny.answer(model, tiny.text(70))[1]
+    kvpass.cache(model).clear(disk=False)
+    kvpass.cache(model).flush()
+    assert torch.equal(tiny.answer(model, tiny.text(70))[1], expected) and tiny.reuse_of(model).disk_tokens
 
 
 def test_an_interrupted_step_costs_only_a_recomputation(monkeypatch):
