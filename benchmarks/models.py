@@ -73,7 +73,8 @@ def judge(model_type: str) -> tuple[str, str]:
     report = kvpass.report(model)
     # What follows from a cause is in the heading, and where it was found does not matter.
     causes = (re.sub(r", so .*| in \S+(?= mixes)", "", reason) for reason in report.fallbacks)
-    verdict = FALLS_BACK if report.backend == "transformers" else PARTLY if report.fallbacks else NATIVE
+    is_served = report.last is not None and report.last.accelerated
+    verdict = FALLS_BACK if not is_served else PARTLY if report.fallbacks else NATIVE
     return verdict, "; ".join(causes)
 
 
@@ -137,7 +138,8 @@ type has, and the odd sizes of real configs. The logits have to be the unoptimiz
 batch, on a cache hit, and past a window, a chunk and a block.
 
 **{counts[NATIVE] + counts[PARTLY]} are accelerated, {counts[WRONG]} are wrong, and {counts[CRASHES]} crash.**
-A checkpoint with other settings may fare otherwise, as its `report` will say."""
+A checkpoint with other settings may fare otherwise, as its `report` will say.
+Sparse attention is served only for texts in which it selects every key, and these texts are that short."""
     lines = [introduction]
     for verdict in filter(counts.get, _MEANING):
         lines.append(f"\n## {verdict} ({counts[verdict]})\n\n{_MEANING[verdict]}\n")
