@@ -9,7 +9,9 @@ from attention_kinds import KINDS, LATENT, MORE_KINDS
 
 import kvpass
 from kvpass.kernels import ops
+from kvpass.runtime import decoder
 from kvpass.runtime.cache.compact import basis_file, fitting, sampling
+from kvpass.weights.packed_tensor import format_of
 
 import tiny
 
@@ -185,3 +187,33 @@ def test_an_indexer_that_leaves_places_empty_falls_back(monkeypatch):
     monkeypatch.setattr(file, "select_topk_indices", lambda scores, budget: select(scores, budget - 1))
     with pytest.warns(kvpass.FallbackWarning, match="an indexer selects"):
         kvpass.optimize(baseline)
+
+
+@slow
+def test_queries_that_are_scaled_by_their_column_are_served_unless_pads_change_the_scale():
+    model = kvpass.optimize(copy.deepcopy(baseline := made("chunks", floor_scale=30, attn_scale=1.0)))
+    tiny.assert_parity(model, baseline, tiny.prompts(110))
+    tiny.assert_parity(model, baseline, tiny.prompts(15, 4))
+    with pytest.warns(kvpass.FallbackWarning, match="counts the pads"):
+        tiny.assert_parity(model, baseline, tiny.prompts(110, 70), accelerated=False)
+
+
+@slow
+def test_layers_may_lie_on_several_devices_unless_they_share_kv(monkeypatch):
+    def devices_of(bound, main):
+        return [torch.device("cpu", index % 2) for index in range(len(bound.segments))]
+
+    monkeypatch.setattr(decoder, "devices_of", devices_of)
+    tiny.assert_parity(optimized(baseline := made("latent")), baseline, tiny.prompts(70, 5))
+    with pytest.warns(kvpass.FallbackWarning, match="lie on different devices"):
+        kvpass.optimize(made("shared"))
+
+
+@slow
+def test_a_latent_is_absorbed_from_a_quantised_checkpoint(tmp_path):
+    sizes = {"kv_lora_rank": 64, "q_lora_rank": 64, "v_head_dim": 16, "intermediate_size": 128}
+    baseline, texts = made("latent", initializer_range=0.05, **sizes), ["".join(map(chr, tiny.text(200)))]
+    model, _ = kvpass.load(kvpass.quantize(baseline, tiny.tokenizer(), texts, tmp_path / "out"), strict=True)
+    assert format_of(model.model.layers[0].self_attn.kv_b_proj.weight)
+    assert kvpass.report(model).kv_bytes_per_token == 2 * (64 + 6) * 4
+    tiny.assert_near(model, baseline, 0.3)

@@ -69,7 +69,7 @@ class Decoder:
         for var, tensor in weights.for_steps.items():
             self.backend.bind(var, tensor)
         rows = (var for op in bound.plan.ops(Attend) for var in (op.slopes, op.sinks) if var)
-        self._head_rows: dict[Any, Tensor] = {var: weights.for_steps[var] for var in rows}
+        self._head_rows: dict[Any, Any] = {var: weights.for_steps[var] for var in rows}
         self.weight_bytes = weights.nbytes
         # Whether the pool holds what the model's own transformers cache would. The self-check finds out.
         self.matches_own_cache = False

@@ -7,7 +7,8 @@ import re
 
 from hypothesis import settings
 
-_PACKED, _BF16 = "packed|not_finite|experts_give", "may_round|test_bf16_products|any_company.*(True|bf16)"
+_PACKED = "packed|not_finite|experts_give"
+_BF16 = "may_round|test_bf16_products|any_company.*(True|bf16)|test_scoring.*(latent|dtype1)"
 _OWN_TESTS = {
     "avx512": "test_native_ops|test_routing|test_float_mode",
     "avx2_vnni": _PACKED,

@@ -49,12 +49,12 @@ class AbsorbLatent(Pass):
         )
         # The latent is a source only so that there is a row for each token.
         numbering = insert_literal(node, torch.arange(heads, dtype=torch.float32, device="cpu")[None])
-        chosen = ops.Gather(sources=[numbering, latent], columns=list(range(heads)))
-        each = {"chosen": insert(node, shaped([tokens, heads]), chosen), "experts": heads}
+        in_order = ops.Gather(sources=[numbering, latent], columns=list(range(heads)))
+        chosen = insert(node, shaped([tokens, heads]), in_order)
 
         def product(x: Node, expansion: _Expansion, transposed: bool) -> ops.HeadLinear:
-            stack = _stack(node, expansion, heads, transposed)
-            return ops.HeadLinear(x=x, weights=[stack], round_inputs=expansion.linear.round_inputs, **each)
+            stack, rounds = _stack(node, expansion, heads, transposed), expansion.linear.round_inputs
+            return ops.HeadLinear(x=x, weights=[stack], round_inputs=rounds, chosen=chosen, experts=heads)
 
         wide = shaped([tokens, heads * width(latent)])
         value_q = insert(node, wide, product(own.insert(node), of_keys, transposed=True))

@@ -36,10 +36,11 @@ class InjectPagedAttention(Pass):
                 attend = ops.changed(attend, chunked=True)
             if op.value_q:
                 attend = ops.changed(attend, value_q=op.value_q)
-            for name in ("slopes", "sinks"):
-                if (constant := getattr(op, name)) is not None:
-                    row = _row_of_heads(node, constant, width(op.q) // val(keys).shape[2])
-                    attend = ops.changed(attend, **{name: row})
+            heads = width(op.q) // val(keys).shape[2]
+            if op.slopes:
+                attend = ops.changed(attend, slopes=_row_of_heads(node, op.slopes, heads))
+            if op.sinks:
+                attend = ops.changed(attend, sinks=_row_of_heads(node, op.sinks, heads))
             replace(node, attend)
 
 
