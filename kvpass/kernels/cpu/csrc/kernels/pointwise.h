@@ -6,9 +6,11 @@
 
 namespace kvpass::KVPASS_VARIANT {
 
+// The second load starts one early, so as to end at the last value that is wanted.
 template <int... Lane>
-KVPASS_INLINE Vec even_lanes(Vec low, Vec high, std::integer_sequence<int, Lane...>) {
-  return Vec{(2 * Lane < kLanes ? low : high)[2 * Lane % kLanes]...};
+KVPASS_INLINE Vec load_every_other(const float* from, std::integer_sequence<int, Lane...>) {
+  const Vec low = load(from), high = load(from + kLanes - 1);
+  return Vec{(2 * Lane < kLanes ? low[2 * Lane % kLanes] : high[(2 * Lane + 1) % kLanes])...};
 }
 
 KVPASS_INLINE void copy_strided(const float* from, Index stride, float* to, Index count) {
@@ -18,11 +20,8 @@ KVPASS_INLINE void copy_strided(const float* from, Index stride, float* to, Inde
   } else if (stride == 1) {
     for (; j + kLanes <= count; j += kLanes) store(to + j, load(from + j));
   } else if (stride == 2) {
-    // Not to the very end: the second load takes one value more than it needs.
-    for (; j + kLanes < count; j += kLanes) {
-      const float* pairs = from + 2 * j;
-      store(to + j, even_lanes(load(pairs), load(pairs + kLanes), std::make_integer_sequence<int, kLanes>{}));
-    }
+    constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
+    for (; j + kLanes <= count; j += kLanes) store(to + j, load_every_other(from + 2 * j, lanes));
   }
   for (; j < count; ++j) to[j] = from[j * stride];
 }
@@ -51,7 +50,8 @@ inline void read_strip(const Read& read, const float* source, Index first, Index
   }
 }
 
-inline void compute_strip(const Term& term, const float (*values)[kStrip], Index count, float* to) {
+__attribute__((flatten)) inline void compute_strip(const Term& term, const float (*values)[kStrip],
+                                                   Index count, float* to) {
   const auto each = [&](auto function) {
     const float *a = values[term.a], *b = values[term.b], *c = values[term.c];
     for (Index j = 0; j < count; j += kLanes) store(to + j, function(load(a + j), load(b + j), load(c + j)));
