@@ -44,11 +44,8 @@ class UnrollProducts(Pass):
             unrolled, is_turned = _by_heads, is_constant(a)
         else:
             return
-        product = (
-            _turned(node, unrolled(node, _turned(node, b), _turned(node, a)))
-            if is_turned
-            else unrolled(node, a, b)
-        )
+        a, b = (_turned(node, b), _turned(node, a)) if is_turned else (a, b)
+        product = _turned(node, unrolled(node, a, b)) if is_turned else unrolled(node, a, b)
         if terms:
             replace(node, aten.add.Tensor, product, *terms)
         else:
@@ -60,7 +57,7 @@ def _turned(before: Node, x: Node) -> Node:
     return insert(before, shaped(val(x).shape).mT, aten.permute.default, x, order)
 
 
-def _by_terms(before: Node, a: Node, b: Node) -> Node:
+def _by_terms(before: Node, a: Node, b: Node, /) -> Node:
     def part(x: Node, dim: int, i: int) -> Node:
         return insert(before, val(x).narrow(dim, i, 1), aten.slice.Tensor, x, dim, i, i + 1)
 
@@ -68,7 +65,7 @@ def _by_terms(before: Node, a: Node, b: Node) -> Node:
     return insert_formula(before, sum_of(products), [*val(a).shape[:2], val(b).shape[2]])
 
 
-def _by_heads(before: Node, x: Node, weights: Node) -> Node:
+def _by_heads(before: Node, x: Node, weights: Node, /) -> Node:
     def head(whole: Node, i: int) -> Node:
         return insert(before, shaped(val(whole).shape[1:]), aten.select.int, whole, 0, i)
 
