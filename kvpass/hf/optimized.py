@@ -132,9 +132,14 @@ class OptimizedGenerate:
             None if unsupported_reason(self.model) else self.current_engine()
         )
 
-    def batcher(self, max_running: int) -> Batcher:
-        """For a model that will not change while it is served."""
+    def batcher(self, max_running: int, context: int = 0) -> Batcher:
+        """For a model that will not change while it is served, and texts of up to `context` tokens."""
         if (engine := self.current_engine()) is None:
+            return OriginalBatcher(self.model, self)
+        if not ((plan := engine.decoder.plan).rescales or plan.serves(context)):
+            cause = f"the model's attention is served only up to {plan.stable_length} tokens"
+            remedy = f"Pass --max-context {plan.stable_length} for continuous batching."
+            self.note_fallback(Unsupported(cause, remedy=remedy), "requests run one at a time")
             return OriginalBatcher(self.model, self)
         speculator = self.speculation.for_call(engine, {}, self.note_fallback, in_lockstep=False)
         request_for = functools.partial(request_for_job, self.model, engine.decoder)

@@ -41,7 +41,7 @@ def requests_for(
         raise Unsupported("return_dict_in_generate returns a cache, and this model's has a layout of its own")
 
     lengths, switches = list(map(len, rows)), [dict[str, Any]()] * len(rows)
-    if plan.stable_length and not _rescales(plan) and columns.shape[1] + growth > plan.stable_length:
+    if plan.stable_length and not plan.rescales and columns.shape[1] + growth > plan.stable_length:
         raise Unsupported(
             f"the text may pass {plan.stable_length} tokens, the most that the model is served for",
             remedy="Lower max_new_tokens, or shorten the prompt.",
@@ -86,11 +86,6 @@ def _unpadded(columns: Tensor, mask: Tensor | None, plan: Plan) -> list[Tensor]:
     if plan.ops(Mixer) and (kept[:, :-1] & ~kept[:, 1:]).any():
         raise Unsupported("the attention mask has holes, which the model's recurrent layers count as tokens")
     return [row[keep] for row, keep in zip(columns, kept.to(columns.device), strict=True)]
-
-
-def _rescales(plan: Plan) -> bool:
-    """Whether that is why it has a stable length. If not, its attention was only checked so far."""
-    return any(instruction.op.name == "last_position" for instruction in plan.constants)
 
 
 def _switches(

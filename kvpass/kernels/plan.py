@@ -113,6 +113,11 @@ class Plan:
     last_position: Var | None = None
     embeddings: Var | None = None  # the tokens' embeddings, if nothing else is computed from their ids
 
+    @property
+    def rescales(self) -> bool:
+        """Whether that is why it has a stable length. If not, its attention is served only so far."""
+        return any(instruction.op.name == "last_position" for instruction in self.constants)
+
     def serves(self, length: int) -> bool:
         return self.last_position is not None or length <= (self.stable_length or length)
 

@@ -17,7 +17,7 @@ from kvpass.errors import KVPassError
 from kvpass.serve.access import Access
 from kvpass.serve.app import make_app
 from kvpass.serve.limits import Limits
-from kvpass.serve.service import Service
+from kvpass.serve.service import Service, trained_context
 from kvpass.serve.worker import Worker
 
 _BACKLOG = 2048
@@ -49,7 +49,7 @@ def serve(
     on_ready: Callable[[int], None],  # is told the context's length
 ) -> None:
     """Returns after SIGTERM or Ctrl-C, once all requests are answered. A second one does not wait."""
-    batcher = optimized_generate(model).batcher(limits.running)
+    batcher = optimized_generate(model).batcher(limits.running, limits.context or trained_context(model))
     service, worker = Service(name, model, tokenizer, batcher, limits.context), Worker(batcher, limits.queue)
     app = make_app(service, worker, limits, access)
     config = uvicorn.Config(

@@ -138,11 +138,16 @@ def _tool_choice(body: ChatBody) -> ToolChoice | None:
     return ToolChoice(functions, choice != "auto", body.parallel_tool_calls and not isinstance(choice, Tool))
 
 
+def trained_context(model: PreTrainedModel) -> int:
+    """0 if the config does not say."""
+    trained = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return max(0, trained) if isinstance(trained, int) else 0
+
+
 def _context(model: PreTrainedModel, longest: int, wanted: int | None) -> int:
     if longest < (wanted or 2):
         raise KVPassError(
             f"The model and its KV cache have room for a context of {longest} tokens. "
             "Raise --cache-memory, pass --kv int8, or lower --max-context."
         )
-    trained = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    return wanted or min(longest, trained if isinstance(trained, int) and trained > 0 else longest)
+    return wanted or min(longest, trained_context(model) or longest)

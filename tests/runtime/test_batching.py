@@ -2,6 +2,7 @@ import random
 
 import pytest
 import torch
+from attention_kinds import LATENT
 
 import kvpass
 from kvpass.runtime.batching.batcher import Job
@@ -171,3 +172,12 @@ def test_a_model_that_falls_back_serves_its_jobs_in_turn():
         for job in jobs
     )
     assert baseline.generation_config.repetition_penalty == 2.0
+
+
+def test_a_context_past_what_sparse_attention_is_served_for_is_not_cut_short():
+    model = kvpass.optimize(
+        tiny.model("deepseek_v32", **LATENT, index_topk=20, index_n_heads=2, index_head_dim=12)
+    )
+    assert model.generate.batcher(4, context=20).longest_text == 20
+    with pytest.warns(kvpass.FallbackWarning, match="--max-context 20"):
+        assert model.generate.batcher(4, context=50).longest_text >= 50

@@ -65,7 +65,10 @@ class SelfCheck:
         decoder.matches_own_cache = cached_check(check_plan, [*subject, blank], ranks)
         decoder.own_cache = self._cache_layout
         # The kernels always run. Only the original's answer to the very same logits is spared.
-        logits = self._kernel_logits(self._short)
+        try:
+            logits = self._kernel_logits(self._short)
+        except ValueError as error:  # their checks name the limit
+            raise Unsupported(f"the kernels refuse its sizes ({error})") from error
         check_kernels = functools.partial(self._check_kernels, logits)
         cached_check(check_kernels, [*subject, logits.cpu().numpy().tobytes()], ranks)
 
