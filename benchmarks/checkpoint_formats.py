@@ -108,7 +108,8 @@ def _skeleton(fields: dict[str, Any], layers: int) -> Any:
 
 
 def write_safetensors(folder: Path, name: str, layers: int) -> Path:
-    (quantise, settings), tensors = LAYOUTS[name], {}
+    quantise, settings = LAYOUTS[name]
+    tensors: dict[str, Tensor] = {}
     skeleton = _skeleton(GPT_OSS if name == "mxfp4" else QWEN, layers)
     for key, like in as_saved(skeleton, dict(skeleton.named_parameters())).items():
         if quantise and key.endswith("_proj.weight"):

@@ -72,7 +72,8 @@ class Packing:
             "panel_bytes": form.panel_bytes(columns),
             "levels": tuple(np.array(form.levels, np.uint8).view("<i4").tolist()),
         }
-        return Packing(**given | worked_out | {name: starts.get(name, -1) for name in Rounded._fields[2:]})
+        worked_out |= {name: starts.get(name, -1) for name in Rounded._fields[2:]}
+        return Packing(**given | worked_out)
 
 
 @inlined
