@@ -6,11 +6,13 @@ import sys
 import pytest
 import torch
 from attention_kinds import KINDS, LATENT, MORE_KINDS
+from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention
 
 import kvpass
 from kvpass.kernels import ops
 from kvpass.runtime import decoder
 from kvpass.runtime.cache.compact import basis_file, fitting, sampling
+from kvpass.upstream.transformers_private import CACHE_ARGUMENT
 from kvpass.weights.packed_tensor import format_of
 
 import tiny
@@ -159,6 +161,36 @@ def test_a_latent_whose_expansion_has_a_bias_is_cached_expanded():
     assert kvpass.report(model).kv_bytes_per_token == 2 * 4 * 28 * 4
 
 
+class CachingHeads(DeepseekV3Attention):
+    """As remote code does."""
+
+    def forward(self, *args, **kwargs):
+        cache, twin = kwargs.pop(CACHE_ARGUMENT, None), copy.copy(self)
+
+        def expand_kv(*latent):
+            heads = self.expand_kv(*latent)
+            return heads if cache is None else cache.update(*heads, self.layer_idx)
+
+        twin.expand_kv = expand_kv
+        return DeepseekV3Attention.forward(twin, *args, **kwargs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=slow)], ids=str)
+def test_a_latent_is_expanded_for_a_model_whose_own_cache_holds_heads(dtype):
+    baseline = made("interleaved latent", dtype)
+    for layer in baseline.model.layers:
+        layer.self_attn.__class__ = CachingHeads
+    model = optimized(baseline)
+    ours, theirs = (
+        tiny.cache_of(tiny.detailed(m, tiny.prompts(70), max_new_tokens=1)) for m in (model, baseline)
+    )
+    for own, expected in zip(ours.layers, theirs.layers, strict=True):
+        for x, y in (own.keys, expected.keys), (own.values, expected.values):
+            assert x.shape == y.shape and x.dtype == y.dtype
+            assert (x - y).norm() < (1e-5 if dtype == torch.float32 else 0.1) * y.norm()
+    assert kvpass.report(model).kv_bytes_per_token == 2 * (32 + 6) * dtype.itemsize
+
+
 def indexed():
     return tiny.model("deepseek_v32", **LATENT, index_topk=20, index_n_heads=2, index_head_dim=12)
 
@@ -199,14 +231,15 @@ def test_queries_that_are_scaled_by_their_column_are_served_unless_pads_change_t
 
 
 @slow
-def test_layers_may_lie_on_several_devices_unless_they_share_kv(monkeypatch):
+@pytest.mark.parametrize("name", ["latent", "shared"])
+def test_layers_may_lie_on_several_devices(name, monkeypatch):
     def devices_of(bound, main):
         return [torch.device("cpu", index % 2) for index in range(len(bound.segments))]
 
     monkeypatch.setattr(decoder, "devices_of", devices_of)
-    tiny.assert_parity(optimized(baseline := made("latent")), baseline, tiny.prompts(70, 5))
-    with pytest.warns(kvpass.FallbackWarning, match="lie on different devices"):
-        kvpass.optimize(made("shared"))
+    model = optimized(baseline := made(name))
+    tiny.assert_parity(model, baseline, tiny.prompts(70, 5), prefill_chunk_size=33)
+    assert len(model.generate.current_engine().decoder.backend.parts) > 1
 
 
 @slow

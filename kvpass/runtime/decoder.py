@@ -18,6 +18,7 @@ from kvpass.kernels.step import Step
 from kvpass.runtime.bound_plan import BoundPlan
 from kvpass.runtime.cache.state_storage import add_logs
 from kvpass.runtime.cache.storage import BlockTable, KVStorage, windows_of
+from kvpass.runtime.latent import expand_latent
 from kvpass.runtime.parallel.spread import SpreadBackend, devices_of
 from kvpass.runtime.position_table import PositionRows
 from kvpass.runtime.queries import Queries
@@ -68,12 +69,11 @@ class Decoder:
         weights = bind_weights(bound.plan, tensors, device, backend != "torch", bound.constants)
         for var, tensor in weights.for_steps.items():
             self.backend.bind(var, tensor)
-        rows = (var for op in bound.plan.ops(Attend) for var in (op.slopes, op.sinks) if var)
-        self._head_rows: dict[Any, Any] = {var: weights.for_steps[var] for var in rows}
         self.weight_bytes = weights.nbytes
         # Whether the pool holds what the model's own transformers cache would. The self-check finds out.
         self.matches_own_cache = False
         self.own_cache = CacheLayout([], [])
+        self.expands_latents = False  # for that cache, as remote code keeps heads in it
         self.recorded: tuple[str, ...] = ()  # digests of the ops that the model called when it was compiled
         self.probes: dict[object, Any] = {}  # what has since been found out by running its original code
         self.positions = PositionRows(self.backend, weights.for_position_table, bound.constants)
@@ -99,7 +99,7 @@ class Decoder:
             rotated = changed(op, cos=cos, sin=sin).rotate(q.unflatten(1, (-1, size)))
             if op.value_q:
                 rotated = with_values(rotated, self.backend.read(op.value_q, step))
-            slopes, sinks = map(self._head_rows.get, (op.slopes, op.sinks))
+            slopes, sinks = (var and self.backend.bound(var) for var in (op.slopes, op.sinks))
             scoring = op.scoring._replace(slopes=slopes, sinks=sinks)
             seen.append(Queries(rotated.to(torch.float32, copy=True), scoring))
 
@@ -136,11 +136,17 @@ class Decoder:
 
     def read_kv(self, layer: int, tables: Sequence[BlockTable], length: int) -> tuple[Tensor, Tensor]:
         """One layer's keys and values for one text, as the model's own cache has them."""
-        keys, values = self.kv.read(layer, tables, length)
-        return (values, keys) if self.is_latent(layer) else (keys, values)
+        return self.as_cached(layer, *self.kv.read(layer, tables, length))
+
+    def as_cached(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """From the pool's form to that of the model's own cache."""
+        if not self.is_latent(layer):
+            return keys, values
+        if self.expands_latents:
+            return expand_latent(self.plan, self.tensors, self.plan.first_readers()[layer], keys, values)
+        return values, keys  # transformers caches the latent as the keys
 
     def is_latent(self, layer: int) -> bool:
-        """Its values are then the latent, which transformers caches as the keys."""
         return self._before_attention[layer][1].value_q is not None
 
     def over_all_heads(self, partial_sum: Tensor) -> Tensor:

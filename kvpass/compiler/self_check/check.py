@@ -63,6 +63,10 @@ class SelfCheck:
         blank = bytes(_is_constant(decoder.tensors[name]) for name in plan.weights)
         check_plan = functools.partial(self._check_plan, plan, tape)
         decoder.matches_own_cache = cached_check(check_plan, [*subject, blank], ranks)
+        has_latents = any(op.value_q for op in plan.ops(Attend))
+        if has_latents and not decoder.matches_own_cache and not _indexed_lengths(tape):
+            decoder.expands_latents = True
+            decoder.matches_own_cache = cached_check(check_plan, [*subject, blank, b"expanded"], ranks)
         decoder.own_cache = self._cache_layout
         # The kernels always run. Only the original's answer to the very same logits is spared.
         try:
@@ -74,7 +78,7 @@ class SelfCheck:
 
     def _check_plan(self, plan: Plan, tape: Tape) -> bool:
         """Returns whether the plan's KV is what the model's own cache would hold."""
-        if lengths := [layer.longest for layer in attention_layers(tape) if layer.indexed]:
+        if lengths := _indexed_lengths(tape):
             check_selects_all(self._model, min(lengths))
         # That also holds an indexer's keys, which no plan computes.
         return self._compare_texts(plan) and not lengths
@@ -100,7 +104,7 @@ class SelfCheck:
         at = rows.index(short - 2)
         if generated is not None and not _logits_agree(ours.logits[at : at + 2], generated, _PLAN_TOLERANCE):
             raise Unsupported("its generate gives forward other inputs than the tokens and their positions")
-        kv = [pair[::-1] if self._decoder.is_latent(layer) else pair for layer, pair in enumerate(ours.kv)]
+        kv = [self._decoder.as_cached(layer, *pair) for layer, pair in enumerate(ours.kv)]
         return _kv_agrees(kv, theirs.kv) and _states_agree(ours.states, theirs.states)
 
     def _check_kernels(self, logits: Tensor) -> bool:
@@ -142,6 +146,10 @@ def _text(vocabulary: int, end: int) -> Text:
 def _spread(count: int) -> list[int]:
     """Distinct numbers below 73, of which any few lie far apart."""
     return [(5 + 28 * i) % 73 for i in range(count)]
+
+
+def _indexed_lengths(tape: Tape) -> list[int]:
+    return [layer.longest for layer in attention_layers(tape) if layer.indexed]
 
 
 def _check_windows(plan: Plan, tape: Tape) -> None:

@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch.fx import Graph, Node
 
@@ -32,16 +34,16 @@ class InjectPagedAttention(Pass):
             keys, values = stores[contents].keys, stores[contents].values
             attend = ops.Attend(q=op.q, keys=keys, values=values, step=step, scale=op.scale, window=op.window)
             attend = ops.changed(attend, softcap=op.softcap, round_inputs=op.kv_dtype != torch.float32)
-            if op.chunked:
-                attend = ops.changed(attend, chunked=True)
-            if op.value_q:
-                attend = ops.changed(attend, value_q=op.value_q)
             heads = width(op.q) // val(keys).shape[2]
-            if op.slopes:
-                attend = ops.changed(attend, slopes=_row_of_heads(node, op.slopes, heads))
-            if op.sinks:
-                attend = ops.changed(attend, sinks=_row_of_heads(node, op.sinks, heads))
-            replace(node, attend)
+            slopes, sinks = (x and _row_of_heads(node, x, heads) for x in (op.slopes, op.sinks))
+            kinds: dict[str, Any] = {
+                "chunked": op.chunked,
+                "value_q": op.value_q,
+                "slopes": slopes,
+                "sinks": sinks,
+            }
+            # Only those in use, as an op's arguments are in the plan's text, and so in the KV's fingerprint.
+            replace(node, ops.changed(attend, **{name: value for name, value in kinds.items() if value}))
 
 
 def _identity(flat: Node) -> object:

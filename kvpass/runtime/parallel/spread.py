@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import statistics
 from collections import Counter
 from typing import Any
 
@@ -10,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
-from kvpass.errors import Unsupported
 from kvpass.kernels.backend import WHOLE, Backend, Bounds
+from kvpass.kernels.ops import PagedOp
 from kvpass.kernels.plan import Instruction, Plan, Var
 from kvpass.kernels.selection import make_backend
 from kvpass.kernels.step import Step
@@ -33,15 +34,25 @@ def devices_of(bound: BoundPlan, main: torch.device) -> list[torch.device]:
     return devices[1:]
 
 
+def _near_their_pools(bound: BoundPlan, devices: list[torch.device]) -> list[torch.device]:
+    """A pool has one stage. The layers from its first reader to its last go where most of them lie."""
+    readers: dict[Var, list[int]] = {}
+    for index, segment in enumerate(bound.segments):
+        for op in (i.op for i in segment if isinstance(i.op, PagedOp)):
+            readers.setdefault(op.keys, []).append(index)
+    tied = {index for own in readers.values() for index in range(own[0] + 1, own[-1] + 1)}
+    starts = [index for index in range(len(devices) + 1) if index not in tied]
+    runs = (devices[start:end] for start, end in itertools.pairwise(starts))
+    return [statistics.mode(run) for run in runs for _ in run]
+
+
 class SpreadBackend(Backend):
     def __init__(self, name: str, bound: BoundPlan, devices: list[torch.device]) -> None:
         super().__init__(name, bound.plan, devices[0])
         self._in_transit: dict[Var, Any] = {}
-        runs = itertools.groupby(range(len(devices)), devices.__getitem__)
+        runs = itertools.groupby(range(len(devices)), _near_their_pools(bound, devices).__getitem__)
         stages = [(device, list(indices)) for device, indices in runs]
         self.parts = [make_backend(name, self._part(bound, *stage), stage[0]) for stage in stages]
-        if sum(len(part.plan.layers) for part in self.parts) > len(bound.layers):
-            raise Unsupported("layers that share their keys and values lie on different devices")
         self._stage_of: dict[Var | None, int] = {
             i.out: stage for stage, (_, own) in enumerate(stages) for at in own for i in bound.segments[at]
         }
