@@ -88,8 +88,8 @@ class CacheHandle:
             return  # it runs on its original code, as a warning has said
         if not (plan := engine.decoder.plan).serves(max(map(len, prompts))):
             raise KVPassError(
-                f"Past {plan.stable_length} tokens this model runs on its original code, and no KV is reused. "
-                "Warm a shorter text."
+                f"Past {plan.stable_length} tokens this model runs on its original code, "
+                "and no KV is reused. Warm a shorter text."
             )
         for prompt in prompts:
             warm(engine, prompt, cache_salt, pin)
