@@ -71,7 +71,7 @@ def test_a_cache_that_is_off_or_absent_says_so():
 def test_a_text_past_the_length_where_positions_are_rescaled_is_not_warmed():
     rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
     model, _ = tiny.pair(rope_parameters=rope, max_position_embeddings=100)
-    with pytest.raises(kvpass.KVPassError, match="Past 100 tokens"):
+    with pytest.raises(kvpass.KVPassError, match="Warm a shorter text"):
         kvpass.cache(model).warm(text(150))
 
 
