@@ -101,7 +101,7 @@ def _tiny_model(model_type: str) -> tuple[PreTrainedModel, list[torch.Tensor]]:
 
 
 def _logits(model: PreTrainedModel) -> list[torch.Tensor]:
-    """For a left-padded batch, and then for its longer prompt alone, which the cache has."""
+    """For a left-padded batch, for its longer prompt alone, which the cache then has, and for scoring."""
     ids = torch.randint(5, VOCABULARY, (2, _LENGTH), generator=torch.Generator().manual_seed(0))
     mask = (torch.arange(_LENGTH) >= torch.tensor([[0], [9]])).long()
     settings = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": None, "forced_eos_token_id": None}
@@ -113,7 +113,8 @@ def _logits(model: PreTrainedModel) -> list[torch.Tensor]:
 
     for rows in (2, 1):
         model.generate((ids * mask)[:rows], attention_mask=mask[:rows], logits_processor=[note], **settings)
-    return logits
+    with torch.no_grad():
+        return [*logits, model(ids[:1]).logits[0]]
 
 
 def _quieten(home: str) -> None:
@@ -135,7 +136,7 @@ def _page(verdicts: dict[str, tuple[str, str]]) -> str:
 `make models` writes this page. It tries the {len(verdicts)} causal LM types of transformers
 {transformers.__version__} at a tiny size, with random fp32 weights. Each has every kind of layer that its
 type has, and the odd sizes of real configs. The logits have to be the unoptimized model's: for a left-padded
-batch, on a cache hit, and past a window, a chunk and a block.
+batch, on a cache hit, in scoring, and past a window, a chunk and a block.
 
 **{counts[NATIVE] + counts[PARTLY]} are accelerated, {counts[WRONG]} are wrong, and {counts[CRASHES]} crash.**
 A checkpoint with other settings may fare otherwise, as its `report` will say.

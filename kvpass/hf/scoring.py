@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, nll_loss, pad
 from transformers import DynamicCache, PreTrainedModel
 
+from kvpass.compiler.capture.recording import plain_forward
 from kvpass.errors import KVPassError
 from kvpass.hf.optimized import OptimizedGenerate
 from kvpass.hf.returned_cache import fill_cache, keeps_whole_text
@@ -30,6 +31,7 @@ class _Output(NamedTuple):
     kind: type
     dtype: torch.dtype
     has_usual_loss: bool
+    has_usual_cache: bool
 
 
 class Scoring(CallInterceptor):
@@ -63,13 +65,13 @@ def _scored(model: PreTrainedModel, given: dict[str, Any]) -> Any:
     use_cache = given.get("use_cache", getattr(model.config.get_text_config(), "use_cache", False))
     if (
         not engine.decoder.plan.serves(length)
-        or (use_cache and not engine.decoder.matches_own_cache)
+        or (use_cache and not (output.has_usual_cache and engine.decoder.matches_own_cache))
         or (labels is not None and not output.has_usual_loss)
     ):
         return None
 
     scored = AllLogits(ids.tolist(), min(length, given.get("logits_to_keep") or length), output.dtype)
-    cache = DynamicCache(config=model.config.get_text_config(decoder=True)) if use_cache else None
+    cache = _usual_cache(model) if use_cache else None
     keeps_all_kv = cache is not None and keeps_whole_text(cache, engine.decoder)
     for request in (requests := scored.requests(engine.decoder.plan)):
         request.keeps_all_kv = keeps_all_kv
@@ -101,16 +103,31 @@ def _is_plain_call(model: PreTrainedModel, given: dict[str, Any]) -> bool:
 
 
 def _output_of(model: PreTrainedModel, engine: Engine) -> _Output | None:
-    """From one short pass of the original code. None if that returns more than kvpass can."""
     if _output_of not in (probes := engine.decoder.probes):
-        probes[_output_of] = None
-        ids = torch.arange(3, device=model.device)[None] % engine.decoder.vocabulary
+        probes[_output_of] = None  # so that the probe's own calls go to the original code
         with suppress(Exception):  # such as from a model that takes no labels
-            own = model.forward(input_ids=ids, labels=ids, use_cache=False, return_dict=True)
-            if own.keys() == {"loss", "logits"}:
-                is_usual = torch.allclose(_loss(model, own.logits, ids), own.loss.float(), rtol=1e-6, atol=0)
-                probes[_output_of] = _Output(type(own), own.logits.dtype, is_usual)
+            probes[_output_of] = _probed_output(model, engine.decoder.vocabulary)
     return probes.get(_output_of)
+
+
+def _probed_output(model: PreTrainedModel, vocabulary: int) -> _Output | None:
+    """From short passes of the original code. None if that returns more than kvpass can, or other logits."""
+    pad_id = getattr(model.config.get_text_config(), "pad_token_id", None) or 0
+    ids = torch.tensor([[3, pad_id, 4]], device=model.device) % vocabulary
+    own = model.forward(input_ids=ids, labels=ids, use_cache=True, return_dict=True)
+    if own.keys() - {CACHE_ARGUMENT} != {"loss", "logits"}:
+        return None
+    # A plan has the positions and the mask of `generate`. Given none, RoBERTa makes others from the ids.
+    planned = plain_forward(model, ids, torch.arange(3, device=ids.device)[None], use_cache=True)
+    if not torch.allclose(own.logits, planned.logits, rtol=1e-5, atol=1e-5):
+        return None
+    has_usual_loss = torch.allclose(_loss(model, own.logits, ids), own.loss.float(), rtol=1e-6, atol=0)
+    has_usual_cache = len(getattr(own.get(CACHE_ARGUMENT), "layers", ())) == len(_usual_cache(model).layers)
+    return _Output(type(own), own.logits.dtype, has_usual_loss, has_usual_cache)
+
+
+def _usual_cache(model: PreTrainedModel) -> DynamicCache:
+    return DynamicCache(config=model.config.get_text_config(decoder=True))
 
 
 def _loss(model: PreTrainedModel, logits: Tensor, labels: Tensor) -> Tensor:

@@ -132,6 +132,30 @@ def test_any_other_call_gets_the_original_with_no_warning(steps, call):
     assert kvpass.report(optimized).fallbacks == []
 
 
+@pytest.mark.parametrize("only_pads", [False, True])
+def test_a_model_that_numbers_tokens_otherwise_without_position_ids_gives_its_own_logits(only_pads):
+    baseline = tiny.model("roberta", is_decoder=True, pad_token_id=1)
+    if only_pads:
+        embeddings = baseline.roberta.embeddings
+
+        class CountsPadsLater(type(embeddings)):
+            def create_position_ids_from_input_ids(self, ids, pad, past):
+                return torch.arange(ids.shape[1]) + past + (ids == pad)
+
+        embeddings.__class__ = CountsPadsLater
+    optimized, ids = kvpass.optimize(copy.deepcopy(baseline), strict=True), IDS.where(IDS > 30, 1)
+    torch.testing.assert_close(optimized(ids).logits, baseline(ids).logits, rtol=0, atol=1e-3)
+
+
+def test_a_cache_has_as_many_layers_as_the_models_own(steps):
+    """Whisper's config counts the encoder's."""
+    optimized, _ = tiny.pair("whisper", num_hidden_layers=3, decoder_layers=1, decoder_attention_heads=4)
+    steps.clear()
+    assert len(tiny.cache_of(optimized(IDS)).layers) == 1
+    optimized(IDS, use_cache=False)
+    assert steps == [90]
+
+
 def test_bad_input_gets_the_originals_error():
     optimized, _ = tiny.pair()
     with pytest.raises(IndexError):
