@@ -23,16 +23,25 @@ class ShiftedRequest(Request):
         return [position + self.pads for position in positions]
 
 
+def has_holes(kept: Tensor) -> bool:  # [rows, length]
+    return bool((kept[:, :-1] & ~kept[:, 1:]).any())
+
+
 def shifts_for(decoder: Decoder, kept: Tensor, growth: int) -> list[int]:
     """How far each row of the mask moves its tokens in the position table. Raises if no shift will do."""
     plan, table, (rows, length) = decoder.plan, decoder.plan.position_table, kept.shape
-    if plan.ops(InputColumn) and not kept.all():
-        raise Unsupported(_CAUSE, remedy=_REMEDY)
-    if kept.all() or not table or not any(isinstance(own.op, InputColumn) for own in table.program):
+    if kept.all():
         return [0] * rows
-    if plan.last_position or length + growth > decoder.positions.end:
+    if plan.ops(InputColumn):  # outside the table
         raise Unsupported(_CAUSE, remedy=_REMEDY)
-    if _reads_only_columns(plan, table) and not (kept[:, :-1] & ~kept[:, 1:]).any():
+    if not table or not any(isinstance(own.op, InputColumn) for own in table.program):
+        return [0] * rows
+    if plan.last_position:
+        raise Unsupported(_CAUSE, remedy=_REMEDY)
+    if length + growth > (end := decoder.positions.end):
+        cause = f"the padded texts may pass the model's {end} positions, of which pads take some"
+        raise Unsupported(cause, remedy="Lower max_new_tokens, or shorten the prompts.")
+    if _reads_only_columns(plan, table) and not has_holes(kept):
         return (~kept).sum(1).tolist()
     # Some count columns only in steps of thousands, so that a few pads change nothing.
     for row in kept.unique(dim=0).cpu():

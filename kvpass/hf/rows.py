@@ -1,6 +1,7 @@
 """From the rows of a `generate` call to requests. Raises Unsupported where the answer would change."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,12 +10,12 @@ from transformers import DynamicCache, GenerationConfig, GenerationMixin, PreTra
 
 from kvpass.compiler.self_check.padding import check_ignores_pads
 from kvpass.errors import KVPassError, Unsupported
-from kvpass.hf.padding import ShiftedRequest, shifts_for
+from kvpass.hf.padding import ShiftedRequest, has_holes, shifts_for
 from kvpass.kernels.ops import Attend
 from kvpass.kernels.ops.recurrent import Mixer
 from kvpass.kernels.plan import Plan
 from kvpass.runtime.batching.batcher import Job
-from kvpass.runtime.cache.prefix import refined
+from kvpass.runtime.cache.prefix import Salt, refined
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.longrope import request_for
 from kvpass.runtime.request import Request
@@ -51,10 +52,11 @@ def requests_for(
     requests = []
     for row, switch, shift in zip(rows, switches, shifts, strict=True):
         fields = {"max_length": len(row) + growth, "max_step_tokens": config.prefill_chunk_size, **switch}
-        own = refined(salt, f"after {shift} pads".encode()) if shift else salt
-        make = (
-            functools.partial(ShiftedRequest, pads=shift) if shift else functools.partial(request_for, plan)
-        )
+        own: Salt = salt
+        make: Callable[..., Request] = functools.partial(request_for, plan)
+        if shift:
+            own = refined(salt, f"after {shift} pads".encode())
+            make = functools.partial(ShiftedRequest, pads=shift)
         if row.dim() == 1:
             requests.append(make(row.tolist(), salt=own, allows_chunks=not shift, **fields))
         else:
@@ -78,14 +80,18 @@ def _unpadded(columns: Tensor, mask: Tensor | None, plan: Plan) -> list[Tensor]:
         raise KVPassError("A prompt in the batch is empty: its attention mask is all zeros. Leave it out.")
     if not kept[:, -1].all():
         raise Unsupported("the prompts are padded on the right (set the tokenizer's padding_side to 'left')")
-    if any(op.slopes for op in plan.ops(Attend)) and (kept[:, :-1] & ~kept[:, 1:]).any():
-        raise Unsupported("the attention mask has holes, which the model's ALiBi may count as distance")
-    # A window counts columns, masked or not.
-    if any(layer.window for layer in plan.layers) and (kept[:, :-1] & ~kept[:, 1:]).any():
-        raise Unsupported("the attention mask has holes, and the model has a sliding window")
-    if plan.ops(Mixer) and (kept[:, :-1] & ~kept[:, 1:]).any():
-        raise Unsupported("the attention mask has holes, which the model's recurrent layers count as tokens")
+    if has_holes(kept):
+        _check_ignores_holes(plan)
     return [row[keep] for row, keep in zip(columns, kept.to(columns.device), strict=True)]
+
+
+def _check_ignores_holes(plan: Plan) -> None:
+    if any(op.slopes for op in plan.ops(Attend)):
+        raise Unsupported("the attention mask has holes, which the model's ALiBi may count as distance")
+    if any(layer.window for layer in plan.layers):  # it counts columns, masked or not
+        raise Unsupported("the attention mask has holes, and the model has a sliding window")
+    if plan.ops(Mixer):
+        raise Unsupported("the attention mask has holes, which the model's recurrent layers count as tokens")
 
 
 def _switches(

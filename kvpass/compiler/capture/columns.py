@@ -10,7 +10,7 @@ from contextlib import suppress
 import torch
 
 from kvpass.compiler.capture.evaluation import Evaluator
-from kvpass.compiler.capture.spans import Span, Trace
+from kvpass.compiler.capture.spans import SPAN_ERRORS, Span, Trace
 from kvpass.compiler.capture.tape import Tape, Value, needed_for
 from kvpass.errors import Unsupported
 from kvpass.kernels.input_column import InputColumn
@@ -47,12 +47,15 @@ def number_by_columns(tape: Tape, tokens: int, trace: Trace, limits: Iterable[in
     changed = [index for index, value in enumerate(given) if column_readers & needed_for([value])]
     for limit in limits:
         span = Span(tokens, past=limit - tokens)
-        with suppress(IndexError, RuntimeError):  # past a table's end
+        with suppress(*SPAN_ERRORS):
             ours = list(map(Evaluator(tape, span), (given[index] for index in changed)))
             break
     else:
         raise Unsupported("the model picks tokens by their place in the input")
-    far = trace(span)
+    try:
+        far = trace(span)
+    except SPAN_ERRORS as error:
+        raise Unsupported("it does not run with transformers' usual cache", detail=repr(error)) from error
     theirs, evaluate = _given_to_tokens(far), Evaluator(far, span)
     if len(theirs) != len(given) or not all(map(torch.equal, ours, (evaluate(theirs[i]) for i in changed))):
         raise Unsupported("the model numbers tokens by their place in the input, not by position_ids")

@@ -45,7 +45,8 @@ def record(model: PreTrainedModel, tokens: int = _TOKENS) -> Tape:
         # Something else may have as many places as there are tokens.
         if len(numberings(trace(Span(tokens + _MORE_TOKENS)), tokens + _MORE_TOKENS)) < counted:
             return record(model, tokens + _MORE_TOKENS)
-        number_by_columns(tape, tokens, trace, likely_limits(model, tokens, tape.longest or FARTHEST))
+        longest = min([FARTHEST, *(layer.longest for layer in layers if layer.longest)])
+        number_by_columns(tape, tokens, trace, likely_limits(model, tokens, max(tokens, longest)))
     return tape
 
 
@@ -64,15 +65,9 @@ def _with_attention(model: PreTrainedModel, tokens: int) -> tuple[Tape, Trace]:
     # Code that attends by hand needs the masks that it was written for.
     own = functools.partial(_trace, model, attention_implementation(model.config))
     with traced():
-        patterns, longest = proven_patterns(
-            tape := own(span), span, own, likely_limits(model, _TOKENS, LONGEST)
-        )
-
-    def rewritten(tape: Tape) -> Tape:
-        rewrite_attention(tape, patterns)
-        tape.longest = longest
-        return tape
-
+        tape = own(span)
+        patterns, longest = proven_patterns(tape, span, own, likely_limits(model, tokens, LONGEST))
+    rewritten = functools.partial(rewrite_attention, patterns=patterns, longest=longest)
     return rewritten(tape), lambda span: rewritten(own(span))
 
 

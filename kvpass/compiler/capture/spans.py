@@ -35,6 +35,8 @@ class Span:
 
 
 Trace = Callable[[Span], Tape]
+# What a model's code raises for a span that it does not take, such as one past the end of a table.
+SPAN_ERRORS = (IndexError, RuntimeError, ValueError, AssertionError)
 
 
 def likely_limits(model: PreTrainedModel, least: int, most: int) -> list[int]:

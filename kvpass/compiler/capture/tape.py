@@ -67,7 +67,6 @@ class Tape:
     def __init__(self) -> None:
         self.values: list[Value] = []
         self.result: Any = None
-        self.longest: int | None = None  # if it is known to hold only for texts of up to so many tokens
 
     def input(self, role: str) -> Value:
         return next(value for value in self.values if value.role == role)
@@ -108,7 +107,7 @@ class Tape:
             (name_of(v.target), v.args, v.kwargs) if v.role is None else (v.role, _layout_of(v.like))
             for v in self.values
         ]
-        return repr((lines, self.result, self.longest))
+        return repr((lines, self.result))
 
     def graph(self) -> Graph:
         graph, nodes = Graph(), list[Node]()
@@ -127,8 +126,6 @@ class Tape:
             if value.module is not None:
                 nodes[-1].meta["module"] = value.module
         end.args = (node_of(self.result),)
-        if self.longest:
-            end.meta |= {"stable_length": self.longest, "switches_once": False}
         return graph
 
 

@@ -23,6 +23,10 @@ def neo(window, **overrides):
     return tiny.model("gpt_neo", attention_types=[[["global", "local"], 1]], window_size=window, **overrides)
 
 
+def longest_of(model):
+    return attention_layers(record(model))[0].longest
+
+
 def served(baseline):
     return kvpass.optimize(copy.deepcopy(baseline), strict=True)
 
@@ -53,7 +57,7 @@ def test_a_long_window_is_read_from_a_buffer_and_follows_its_changes():
 def test_a_chunk_is_not_taken_for_a_window():
     model, places = neo(8, max_position_embeddings=1024), torch.arange(1024)
     model.transformer.h[0].attn.attention.bias &= places[:, None] // 512 == places // 512
-    assert record(model).longest <= 512
+    assert longest_of(model) <= 512
 
 
 def test_a_bias_is_served_only_as_far_as_it_is_linear(monkeypatch):
@@ -150,4 +154,4 @@ def trimmed(_, q, k, v, mask):
 
 @pytest.mark.parametrize("attend", [scaled_by_length, trimmed])
 def test_what_python_does_only_for_a_long_text_is_found(attend):
-    assert record(attending(attend)).longest == 256
+    assert longest_of(attending(attend)) == 256

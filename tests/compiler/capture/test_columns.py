@@ -63,3 +63,8 @@ def test_a_count_that_python_stops_is_refused():
 def test_a_range_that_is_as_long_as_the_recording_by_chance_stays_a_constant():
     baseline = scaled_by(lambda tokens, past: torch.arange(7.0).mean()[None])
     tiny.assert_parity(kvpass.optimize(copy.deepcopy(baseline), strict=True), baseline, tiny.prompts(20, 9))
+
+
+def test_a_model_with_a_cache_of_its_own_kind_is_told_so():
+    with pytest.raises(kvpass.KVPassError, match="usual cache"):
+        kvpass.optimize(tiny.model("minimax"), strict=True)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from kvpass.compiler.capture.by_hand.matching import find_attention
 from kvpass.compiler.capture.by_hand.scores import Pattern, Scores
 from kvpass.compiler.capture.evaluation import Evaluator
-from kvpass.compiler.capture.spans import Span, Trace
+from kvpass.compiler.capture.spans import SPAN_ERRORS, Span, Trace
 from kvpass.compiler.capture.tape import Tape, needed_for
 from kvpass.errors import Unsupported
 from kvpass.passes.graph import Depends, aten
@@ -17,7 +17,6 @@ from kvpass.passes.graph import Depends, aten
 LONGEST = 1 << 15
 _LONGEST_WITHOUT_CACHE = 1 << 9  # as all its queries are recorded at once
 _PADDED, _PADS = 6, 2
-_MODELS_ERRORS = (IndexError, RuntimeError, ValueError, AssertionError)
 
 
 def proven_patterns(tape: Tape, span: Span, trace: Trace, limits: Iterable[int]) -> tuple[list[Pattern], int]:
@@ -29,7 +28,7 @@ def proven_patterns(tape: Tape, span: Span, trace: Trace, limits: Iterable[int])
     if not _follow(probe.scores(_PADDED, _PADS), first, _PADS):
         raise Unsupported("its attention does not mask padding")
     for limit in limits:
-        with suppress(*_MODELS_ERRORS, Unsupported):  # such as past the end of a table
+        with suppress(*SPAN_ERRORS, Unsupported):
             far = probe.scores(limit)
             patterns = [
                 own.pattern()._replace(scale=near.scale) for own, near in zip(far, first, strict=True)
@@ -50,7 +49,7 @@ class _Probe:
     def __init__(self, tape: Tape, trace: Trace) -> None:
         self._trace, self._outline = trace, _outline(tape)
         self._has_cache = False
-        with suppress(*_MODELS_ERRORS):  # the mask is then too long for its one key
+        with suppress(*SPAN_ERRORS):  # the mask is then too long for its one key
             step = find_attention(trace(Span(1, past=_PADDED - 1, reads_past=True)))
             self._has_cache = any(attention.product.like.shape[2] > 1 for attention in step)
 

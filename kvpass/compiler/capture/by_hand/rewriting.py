@@ -14,13 +14,15 @@ from kvpass.passes.graph import aten
 from kvpass.upstream.torch_private import TO_COPY
 
 
-def rewrite_attention(tape: Tape, patterns: list[Pattern]) -> None:
+def rewrite_attention(tape: Tape, patterns: list[Pattern], longest: int) -> Tape:
+    """In place."""
     for index, (attention, pattern) in enumerate(zip(find_attention(tape), patterns, strict=True)):
         with tape.replacing(attention.result):
-            _add_attention(tape, attention, pattern, index)
+            _add_attention(tape, attention, pattern, index, longest)
+    return tape
 
 
-def _add_attention(tape: Tape, attention: Attention, pattern: Pattern, index: int) -> None:
+def _add_attention(tape: Tape, attention: Attention, pattern: Pattern, index: int, longest: int) -> None:
     (q, k, v), result = attention.operands, attention.result.like
     heads, tokens, value_size = result.shape
     group = math.gcd(_group_size(k), _group_size(v))
@@ -41,6 +43,7 @@ def _add_attention(tape: Tape, attention: Attention, pattern: Pattern, index: in
         softcap=0.0,
         kv_dtype=torch.promote_types(_narrowest_dtype(k), _narrowest_dtype(v)),
         cache_index=index,
+        longest=longest,
     )
     if pattern.slopes.any():
         op = changed(op, slopes=tape.add_literal(pattern.slopes))
