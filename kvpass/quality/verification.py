@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvpass.api import optimized_generate
+from kvpass.compiler.capture.recording import plain_inputs
 from kvpass.errors import KVPassError
 from kvpass.hf.causal_lm import causal_lm_in
 from kvpass.hf.settings import GREEDY
@@ -228,4 +229,6 @@ def _first_difference(
 
 @torch.no_grad()
 def _logits_of(model: PreTrainedModel, text: Tensor) -> Tensor:
-    return model.forward(text[:, :-1].to(device_of(model)), use_cache=False, return_dict=True).logits[0]
+    ids = text[:, :-1].to(device_of(model))
+    inputs = plain_inputs(model, ids, torch.arange(ids.shape[1], device=ids.device)[None])
+    return model.forward(**inputs, use_cache=False, return_dict=True).logits[0]

@@ -37,6 +37,11 @@ def test_a_16_bit_model_is_judged_by_its_distance_from_fp32(tokenizer, dtype):
     assert against_a_copy.comparisons[0].error == pytest.approx(verdict.comparisons[0].error, rel=1e-3)
 
 
+def test_transformers_own_error_is_taken_at_the_positions_of_generate(tokenizer):
+    optimized, _ = tiny.pair("roberta", torch.float16, is_decoder=True)
+    assert kvpass.verify(optimized, tokenizer, "Hello").comparisons[0].baseline_error < 0.1
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_wrong_logits_fail_and_show_the_first_token_with_its_margin(tokenizer, monkeypatch, dtype):
     optimized, _ = tiny.pair(dtype=dtype)

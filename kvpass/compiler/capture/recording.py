@@ -138,9 +138,13 @@ def _check_layers(model: PreTrainedModel, layers: list[CausalAttention]) -> None
 
 
 def plain_forward(model: PreTrainedModel, token_ids: Tensor, positions: Tensor, **settings: Any) -> Any:
+    return model(**plain_inputs(model, token_ids, positions) | settings, return_dict=True)
+
+
+def plain_inputs(model: PreTrainedModel, token_ids: Tensor, positions: Tensor) -> dict[str, Tensor]:
     # With no mask, transformers would search the positions for packed sequences.
     mask = torch.ones(token_ids.shape, dtype=torch.long, device=token_ids.device)
     inputs = {"input_ids": token_ids, "attention_mask": mask}
     if "position_ids" in inspect.signature(model.forward).parameters:
         inputs["position_ids"] = positions
-    return model(**inputs | settings, return_dict=True)
+    return inputs
