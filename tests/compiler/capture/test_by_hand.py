@@ -143,8 +143,12 @@ def test_attention_that_does_more_or_less_is_refused(attend, cause):
         record(attending(attend))
 
 
-def scaled_by_length(_, q, k, v, mask):
-    return F.scaled_dot_product_attention(q * max(1.0, k.shape[2] / 1000), k, v, mask, enable_gqa=True)
+def scaled_by_length(kind):
+    def attend(_, q, k, v, mask):
+        factor = kind(max(1.0, k.shape[2] / 1000))
+        return F.scaled_dot_product_attention(q * factor, k, v, mask, enable_gqa=True)
+
+    return attend
 
 
 def trimmed(_, q, k, v, mask):
@@ -152,6 +156,6 @@ def trimmed(_, q, k, v, mask):
     return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
 
 
-@pytest.mark.parametrize("attend", [scaled_by_length, trimmed])
+@pytest.mark.parametrize("attend", [*map(scaled_by_length, (float, int, torch.tensor)), trimmed])
 def test_what_python_does_only_for_a_long_text_is_found(attend):
     assert longest_of(attending(attend)) == 256

@@ -6,12 +6,15 @@ So single steps are recorded far into a text, and the plan serves only as far as
 from collections.abc import Iterable
 from contextlib import suppress
 
+import torch
+
 from kvpass.compiler.capture.by_hand.matching import find_attention
 from kvpass.compiler.capture.by_hand.scores import Pattern, Scores
 from kvpass.compiler.capture.evaluation import Evaluator
 from kvpass.compiler.capture.spans import SPAN_ERRORS, Span, Trace
-from kvpass.compiler.capture.tape import Tape, needed_for
+from kvpass.compiler.capture.tape import Tape, Value, needed_for
 from kvpass.errors import Unsupported
+from kvpass.kernels import constants
 from kvpass.passes.graph import Depends, aten
 
 LONGEST = 1 << 15
@@ -80,10 +83,20 @@ def _outline(tape: Tape) -> list[object]:
     operands = [operand for attention in layers for operand in attention.operands]
     needed = needed_for([tape.result, *operands], given={attention.result for attention in layers})
     return [
-        value.role or (value.target, *(a for a in value.args if isinstance(a, float)))
+        value.role or (value.target, *_factors(value))
         for value in tape.values
         if value in needed
         and not getattr(value.target, "is_view", False)
         and value.target is not aten.clone.default
-        and (value.depends != Depends.WEIGHTS or value.role or any(isinstance(a, float) for a in value.args))
+        and (value.depends != Depends.WEIGHTS or value.role or _factors(value))
     ]
+
+
+def _factors(value: Value) -> list[float]:
+    """Its numbers, but for those that may be sizes or places."""
+    if value.target is constants.literal:
+        return [] if value.like.shape else value.kwargs["values"]
+    acts_on_tokens = value.depends == Depends.TOKENS and torch.Tag.pointwise in getattr(
+        value.target, "tags", ()
+    )
+    return [a for a in value.args if isinstance(a, float | int if acts_on_tokens else float)]
