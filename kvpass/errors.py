@@ -1,9 +1,5 @@
 """What kvpass raises and warns. Every layer may import this."""
 
-import re
-
-_OP_NAME = re.compile(r"(the op )?\baten\.[\w.]*\w")
-
 
 class KVPassError(Exception):
     """The base of every error that kvpass raises on purpose."""
@@ -25,10 +21,8 @@ class Unsupported(KVPassError):
         part: str | None = None,
         detail: str | None = None,
     ) -> None:
-        plain = _OP_NAME.sub("an operation", cause)
-        super().__init__(plain)
-        self.remedy, self.part = remedy, part
-        self.detail = detail or (cause if plain != cause else None)
+        super().__init__(cause)
+        self.remedy, self.part, self.detail = remedy, part, detail
 
 
 class OutOfRoom(KVPassError):

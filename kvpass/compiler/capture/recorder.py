@@ -125,7 +125,7 @@ class Recorder(TorchDispatchMode):
                 if isinstance(item, Tensor):
                     self._track(item, self._tape.add(shape_of(item), operator.getitem, value, index))
         elif result is not None:
-            raise Unsupported(f"the model's Python code reads the result of {op}")
+            raise Unsupported("the model's Python code reads a value that it has computed", detail=str(op))
         return result
 
     def _write(self, tensor: Tensor, value: Value) -> None:
@@ -192,14 +192,16 @@ def _functional_form(op: OpOverload) -> OpOverload:
     # Before the op runs, so that capturing never draws from the user's generator.
     if torch.Tag.nondeterministic_seeded in op.tags:
         raise Unsupported(
-            f"the model draws random numbers ({op}), as dropout does until model.eval() is called"
+            "the model draws random numbers, as dropout does until model.eval() is called", detail=str(op)
         )
     if torch.Tag.dynamic_output_shape in op.tags and op is not aten.index.Tensor:
-        raise Unsupported(f"the op {op} mixes tokens outside attention")
+        raise Unsupported("a layer picks out tokens by their values", detail=str(op))
     if not mutates(op):
         return op
     name, _, overload = op.__name__.partition(".")
     functional = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
     if functional is None or mutates(functional):
-        raise Unsupported(f"the model changes a tensor in place with {op}")
+        raise Unsupported(
+            "the model changes a tensor in place in a way that kvpass cannot follow", detail=str(op)
+        )
     return functional
