@@ -126,7 +126,9 @@ def test_the_report_prints_and_is_json_ready():
         "restored_tokens",
     )
     assert data["last"].pop("reuse") == [dict.fromkeys(counts, 0) | {"stop": "new"}]
-    assert data["last"].pop("approximate_tokens") == data.pop("streamed_bytes") == 0
+    assert (
+        data["last"].pop("approximate_tokens") == data.pop("streamed_bytes") == data.pop("state_bytes") == 0
+    )
     assert data == {
         "backend": tiny.BACKENDS[0],
         "fallbacks": [],

@@ -11,6 +11,7 @@ import kvpass
 from kvpass.cli import main
 from kvpass.compiler import compile as compiler
 from kvpass.hf import speculation as speculation_setup
+from kvpass.runtime.setup import _Tiers
 
 import tiny
 import tiny_gguf
@@ -171,7 +172,9 @@ def test_a_pass_that_fails_is_named_in_the_debug_output(monkeypatch, captures, c
 
 def test_the_example_of_a_tier_gives_an_evicted_text_back(monkeypatch):
     attic = defined_in("docs/internals/adding-a-tier.md", "Attic")
-    monkeypatch.setattr("kvpass.runtime.setup._tiers", lambda decoder, *_: (b"", [attic(decoder.kv)]))
+    monkeypatch.setattr(
+        "kvpass.runtime.setup._tiers", lambda decoder, *_: _Tiers(b"", [attic(decoder.kv)], [])
+    )
     model = kvpass.optimize(tiny.model(), cache_memory=4 * tiny.BLOCK_BYTES)
     first, _, again = (tiny.answer(model, tiny.text(250, seed))[1] for seed in (0, 1, 0))
     assert torch.equal(first, again) and tiny.reuse_of(model).tokens == 192

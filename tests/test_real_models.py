@@ -97,6 +97,7 @@ def test_the_document_example_answers_alike_from_disk(capsys, monkeypatch, tmp_p
     assert cold[0] == hit[0] and "from disk" in hit[1] and "from disk" not in cold[1]
 
 
+@pytest.mark.slow
 def test_the_quantised_example_passes_verify(capsys, monkeypatch):
     assert "kvpass verify: ok" in output_of("quantised.py", capsys, monkeypatch)
 

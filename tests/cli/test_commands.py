@@ -259,7 +259,8 @@ def test_doctor_names_what_is_wrong_and_its_remedy(run, folder, tmp_path, monkey
     assert "room for 128 tokens" in found["KV cache"]["detail"]
     assert "--cache-memory" in found["KV cache"]["remedy"]
     assert (
-        "original code" in findings(tiny.saved_for_chat(tmp_path / "mamba", "mamba"))[1]["compiles"]["detail"]
+        "original code"
+        in findings(tiny.saved_for_chat(tmp_path / "both-ways", is_causal=False))[1]["compiles"]["detail"]
     )
     assert findings(tmp_path / "nowhere")[0] == 1
     monkeypatch.setattr(checks, "free_memory", lambda device: 1000)

@@ -84,7 +84,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", [pytest.param(f, marks=[pytest.mark.slow] * (f == "int8")) for f in FORMS])
 def test_every_planted_fault_is_caught(captures, monkeypatch, form):
     dtype, weights = FORMS[form]
     model = kvpass.optimize(tiny.model("qwen2", dtype, **SETTINGS), weights=weights, strict=True)

@@ -242,7 +242,7 @@ def test_options_that_need_optimize_are_named():
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("cache", ["static", "int4"])
+@pytest.mark.parametrize("cache", ["static", pytest.param("int4", marks=pytest.mark.slow)])
 def test_the_triton_kernels_serve_a_compiled_forward(monkeypatch, cache):
     from kvpass.kernels.triton.program import TritonProgram
 

@@ -161,7 +161,7 @@ def test_a_prompt_goes_on_beside_a_stream_after_the_cache_is_cleared():
 
 
 def test_a_model_that_falls_back_serves_its_jobs_in_turn():
-    baseline = tiny.model("mamba", initializer_range=0.1)
+    baseline = tiny.model(dtype=torch.float64)
     truth = tiny.logits(baseline, tiny.batch([tiny.text(9)]), max_new_tokens=5)[0]
     baseline.generation_config.repetition_penalty = 2.0  # which is the job's matter
     with pytest.warns(kvpass.FallbackWarning):

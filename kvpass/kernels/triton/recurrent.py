@@ -33,7 +33,7 @@ class States(NamedTuple):
 @inlined
 def _strip(
     states: States, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr
-) -> tuple[Any, ...]:
+) -> tuple[tl.tensor, ...]:
     """The program's head, rows and columns, the last counted through all heads, and which of them exist."""
     let_next_start(OVERLAP)
     await_inputs(OVERLAP)
@@ -44,15 +44,15 @@ def _strip(
 
 
 @inlined
-def _walk(states: States) -> tuple[Any, Any]:
+def _walk(states: States) -> tuple[tl.tensor, tl.tensor]:
     walk = states.walks + 2 * tl.program_id(0)
     return loop_end(tl.load(walk)), loop_end(tl.load(walk + 1))
 
 
 @inlined
 def _before(
-    states: States, visit: Any, carried: tl.tensor, places: tl.tensor, exists: tl.tensor
-) -> tuple[Any, Any]:
+    states: States, visit: tl.tensor, carried: tl.tensor, places: tl.tensor, exists: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """The visit's row, and the state before it."""
     row, block = tl.load(states.visits + visit).to(tl.int64), tl.load(states.visits + visit + 1).to(tl.int64)
     if block != _CARRIED:
@@ -62,7 +62,7 @@ def _before(
 
 
 @inlined
-def _keep(states: States, visit: Any, state: tl.tensor, places: tl.tensor, exists: tl.tensor) -> None:
+def _keep(states: States, visit: tl.tensor, state: tl.tensor, places: tl.tensor, exists: tl.tensor) -> None:
     block = tl.load(states.visits + visit + 2).to(tl.int64)
     if block >= 0:
         tl.debug_barrier()  # another thread may not have loaded these values yet
@@ -70,7 +70,7 @@ def _keep(states: States, visit: Any, state: tl.tensor, places: tl.tensor, exist
 
 
 @inlined
-def _read(operand: Rows, row: Any, columns: tl.tensor, exists: tl.tensor) -> tl.tensor:
+def _read(operand: Rows, row: tl.tensor, columns: tl.tensor, exists: tl.tensor) -> tl.tensor:
     return tl.load(operand.data + row * operand.stride + columns, exists, 0.0)
 
 
@@ -220,8 +220,8 @@ def selective_scan(ctx: Context, op: SelectiveScan, out: Tensor) -> list[Launch]
 def _store_rows(
     log: Rows,
     logs: tl.tensor,
-    sources: tuple[Rows, ...],
-    starts: tuple[int, ...],
+    sources: tl.tuple,
+    starts: tl.tuple,
     RUN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
