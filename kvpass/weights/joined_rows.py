@@ -1,20 +1,28 @@
 """Matrices of floats that count as one, and stay where they are until it is packed or written to a file."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+# In bytes. Reading even one row can map a huge page.
+_RELEASE_AFTER, _LEAST_MAPPED = 32 << 20, 2 << 20
+
 
 class JoinedRows:
-    def __init__(self, parts: Sequence[Tensor]) -> None:
+    def __init__(self, parts: Sequence[Tensor], release: Callable[[], None] = lambda: None) -> None:
+        """`release` gives back the pages of their files that have been read."""
+        self._release, self._mapped = release, 0
         self._parts, self._starts = parts, [0, *accumulate(map(len, parts))]
         self.shape, self.dtype = (self._starts[-1], parts[0].shape[1]), parts[0].dtype
 
     def __len__(self) -> int:
         return self.shape[0]
+
+    def releasing(self, release: Callable[[], None]) -> "JoinedRows":
+        return JoinedRows(self._parts, release)
 
     def numel(self) -> int:
         return self.shape[0] * self.shape[1]
@@ -29,6 +37,10 @@ class JoinedRows:
 
     def narrowed(self, start: int, rows: int) -> Tensor:
         """A copy, unless one part has them all."""
+        if self._mapped >= _RELEASE_AFTER:
+            self._release()
+            self._mapped = 0
+        self._mapped += max(_LEAST_MAPPED, rows * self.shape[1] * self.dtype.itemsize)
         first, end = bisect_right(self._starts, start) - 1, bisect_right(self._starts, start + rows - 1)
         places = zip(self._parts[first:end], self._starts[first:end], strict=True)
         pieces = [part[max(0, start - at) : start + rows - at] for part, at in places]
@@ -37,4 +49,4 @@ class JoinedRows:
     def __getitem__(self, rows: slice | Tensor) -> Tensor:
         if isinstance(rows, slice):
             return self.narrowed(rows.start, rows.stop - rows.start)
-        return torch.cat([self.narrowed(row, 1) for row in rows.tolist()])
+        return torch.cat([self.narrowed(row, 1).clone() for row in rows.tolist()])

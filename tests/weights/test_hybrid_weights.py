@@ -89,6 +89,12 @@ def test_experts_are_not_stacked_before_they_are_packed(tmp_path, monkeypatch):
     assert format_of(model.model.layers[0].mlp.experts.down_proj)
 
 
+def test_the_pages_of_experts_are_given_back_while_their_stack_is_read():
+    released, stack = [], torch.randn(64, 4, 8)
+    rows = JoinedRows(stack.unbind(), lambda: released.append(True))
+    assert torch.equal(rows[torch.arange(0, 256, 4)], stack[:, 0]) and len(released) == 3
+
+
 @pytest.mark.filterwarnings("ignore::kvpass.FallbackWarning")
 def test_a_mixture_that_falls_back_has_its_own_experts_and_saves_them_as_they_were(tmp_path):
     model = tiny.model("mixtral", num_local_experts=4, is_causal=False)

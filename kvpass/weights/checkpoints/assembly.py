@@ -69,7 +69,7 @@ def assemble(
         stored |= in_files(floats, origin, None if widens or keeps_dtypes else skeleton.dtype)
     else:
         stored |= {
-            name: rows
+            name: rows.releasing(origin.release) if isinstance(rows, JoinedRows) else rows
             for name, rows in floats.items()
             if isinstance(rows, JoinedRows) or (keeps_dtypes and rows.dtype != skeleton.dtype)
         }
