@@ -157,6 +157,7 @@ def test_the_store_is_capped_and_can_be_done_without(folder, packings, monkeypat
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.slow
 def test_packing_never_holds_the_whole_checkpoint(tmp_path):
     sizes = {
         "hidden_size": 1024,

@@ -116,7 +116,7 @@ def test_a_prompt_longer_than_one_step_is_prefilled_in_chunks():
 
 @pytest.mark.parametrize("backend", tiny.NATIVE_BACKENDS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", pytest.param("gpt2", marks=pytest.mark.slow)])
 def test_logits_are_the_same_bits_in_any_batch_chunking_and_thread_count(kind, dtype, backend):
     model = tiny.model(kind, dtype, **tiny.ODD, **{"sliding_window": 100} if kind == "gemma2" else {})
     kvpass.optimize(model, backend=backend, reuse="off", strict=True)

@@ -74,6 +74,7 @@ def output_of(example, capsys, monkeypatch, *arguments):
     return capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_batch_example_runs(capsys, monkeypatch):
     assert "kvpass verify: ok" in output_of("batch.py", capsys, monkeypatch)
 
@@ -102,6 +103,7 @@ def test_the_quantised_example_passes_verify(capsys, monkeypatch):
     assert "kvpass verify: ok" in output_of("quantised.py", capsys, monkeypatch)
 
 
+@pytest.mark.slow
 def test_the_streaming_example_runs(capsys, monkeypatch):
     assert re.search("Newton.*each step streams", output_of("streaming.py", capsys, monkeypatch), re.DOTALL)
 
@@ -118,6 +120,7 @@ def test_the_data_parallel_example_gives_each_rank_a_document():
     assert len(reused) == 2 and min(map(int, reused.values())) > 150 and output.count("\n> ") == 6
 
 
+@pytest.mark.slow
 def test_the_device_map_example_streams(capsys, monkeypatch):
     assert "each step streams" in output_of("launch/device_map.py", capsys, monkeypatch)
 

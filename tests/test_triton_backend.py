@@ -25,8 +25,8 @@ SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size"
     [
         ("llama", {}),
         ("gemma2", {"sliding_window": 5, "attn_implementation": "eager"}),
-        ("gpt2", {"n_inner": 64}),
-        ("qwen3", {}),
+        pytest.param("gpt2", {"n_inner": 64}, marks=pytest.mark.slow),
+        pytest.param("qwen3", {}, marks=pytest.mark.slow),
     ],
 )
 def test_an_fp32_model_gives_the_baselines_tokens(kind, settings):
@@ -45,7 +45,7 @@ def test_a_16_bit_model_is_at_least_as_close_to_fp32_as_transformers(dtype):
     assert (ours - exact).abs().mean() <= (baseline(ids).logits[0] - exact).abs().mean()
 
 
-@pytest.mark.parametrize("kv", [None, "int4"])
+@pytest.mark.parametrize("kv", [pytest.param(None, marks=pytest.mark.slow), "int4"])
 def test_a_cache_hit_gives_the_bits_of_a_miss(kv):
     model, twin = tiny.pair(options=TRITON | {"kv": kv}, **SMALL)
     _, cold = tiny.answer(model, tiny.text(135), new=2)

@@ -137,7 +137,7 @@ def test_ctrl_c_while_tensors_are_being_swapped_leaves_nothing_half_bound(monkey
     assert_recovered(optimized, baseline)
 
 
-@pytest.mark.parametrize("kv", [None, "int4"])
+@pytest.mark.parametrize("kv", [pytest.param(None, marks=pytest.mark.slow), "int4"])
 def test_ctrl_c_at_any_line_of_the_caches_bookkeeping_loses_no_block_and_no_pin(kv, tmp_path):
     options = {"kv": kv, "cache_memory": 11 * tiny.BLOCK_BYTES, "cache_dir": tmp_path}
     warm, cold = tiny.warm_and_cold(options=options)

@@ -42,7 +42,7 @@ def assert_streams_like(offloaded, resident):
     assert report.last.accelerated and report.streamed_bytes > 0
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "phi3"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", pytest.param("phi3", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("on_disk", [later_layers, nearly_all])
 def test_what_from_pretrained_left_on_disk_is_streamed(tmp_path, kind, tied, on_disk):

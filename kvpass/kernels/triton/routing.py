@@ -108,7 +108,7 @@ def take(ctx: Context, op: ops.Take, out: Tensor) -> list[Launch]:
 
 
 @triton.jit(do_not_specialize=["count"])
-def _look_up(
+def _look_up_places(
     out: Rows,
     count: tl.tensor,
     width: tl.tensor,
@@ -132,7 +132,7 @@ def look_up(ctx: Context, op: ops.LookUp, out: Tensor) -> list[Launch]:
     length, size = op.table.shape
     require(op.places.shape[1] * size == out.shape[1], "the result has not one row for each place")
     operands = ctx.operand(op.table, size, 1), ctx.operand(op.places, op.places.shape[1])
-    return by_tiles(_look_up, ctx, out, *operands, length, size)
+    return by_tiles(_look_up_places, ctx, out, *operands, length, size)
 
 
 @triton.jit(do_not_specialize=["count"])

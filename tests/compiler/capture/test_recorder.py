@@ -63,7 +63,7 @@ def _reshape_in_place_under_a_view(x):
         (_write_to_a_diagonal, "through a view"),
         (_reshape_in_place_under_a_view, "through a view"),
         (lambda x: x * x.tolist()[0][0], "tolist"),
-        (lambda x: x * torch.equal(x, x), "reads the result"),
+        (lambda x: x * torch.equal(x, x), "reads a value"),
         (lambda x: x[: len(x.nonzero())], "picks out tokens"),
         (lambda x: torch.add(x, x, out=x.clone()), "in place"),
     ],

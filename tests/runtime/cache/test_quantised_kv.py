@@ -68,7 +68,7 @@ def test_key_channels_of_a_hundred_times_the_rest_do_no_harm(kv, outlier):
 
 @pytest.mark.parametrize("backend", tiny.NATIVE_BACKENDS)
 @pytest.mark.parametrize("kv", ["int8", "int4"])
-@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.parametrize("kind", [pytest.param("llama", marks=pytest.mark.slow), "gemma2"])
 def test_logits_are_the_same_bits_in_any_batch_chunking_and_thread_count(kind, kv, backend):
     model = tiny.model(
         kind, torch.bfloat16, head_dim=24, **{"sliding_window": 100} if kind == "gemma2" else {}

@@ -43,7 +43,7 @@ def test_streamed_logits_have_the_resident_models_bits(backend, weights):
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "phi3", "qwen2", "gemma2", "opt"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [pytest.param(torch.float32, marks=pytest.mark.slow), torch.bfloat16])
 def test_any_model_streams(kind, dtype):
     # GPT-2's table of positions is never streamed, and would outweigh these few layers.
     sizes = {"num_hidden_layers": 5, "max_position_embeddings": 128}

@@ -94,6 +94,7 @@ kvpass.cache(kvpass.optimize(model, cache_dir=folder)).warm(tiny.text(300))
     assert reuse_of(later).disk_tokens == 299
 
 
+@pytest.mark.slow
 def test_processes_share_a_folder_within_its_cap_and_survive_one_being_killed_mid_write(tmp_path):
     cap = 20 * BLOCK_BYTES
     script = f"""

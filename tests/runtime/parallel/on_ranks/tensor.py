@@ -41,10 +41,10 @@ def assert_same_on_all(value):
         ("llama", {"attention_bias": True, "mlp_bias": True, "intermediate_size": 101}),
         ("gpt2", {"num_key_value_heads": 2 * RANKS}),
         pytest.param("gpt_neox", {"num_key_value_heads": 2 * RANKS}, marks=pytest.mark.slow),
-        ("phi3", {}),
+        pytest.param("phi3", {}, marks=pytest.mark.slow),
         pytest.param("phi", {}, marks=pytest.mark.slow),
         pytest.param("qwen3", {}, marks=pytest.mark.slow),
-        ("olmo2", {}),
+        pytest.param("olmo2", {}, marks=pytest.mark.slow),
         ("mixtral", {}),
         pytest.param("gemma2", {"sliding_window": 16}, marks=pytest.mark.slow),
         ("opt", {"num_key_value_heads": 2 * RANKS, "ffn_dim": 200, "word_embed_proj_dim": 24}),
@@ -84,6 +84,7 @@ def test_generate_batch_gives_all_ranks_the_same_replies_and_a_manager_is_refuse
         optimized.init_continuous_batching()
 
 
+@pytest.mark.slow
 def test_generate_batch_stays_in_step_whatever_each_ranks_clock_memory_and_cache_say(monkeypatch):
     optimized, baseline = sharded()
     noise, record = random.Random(RANK), StepCosts.record
@@ -260,6 +261,7 @@ def test_heads_that_do_not_divide_are_refused_by_name():
         kvpass.optimize(made, **TENSOR)
 
 
+@pytest.mark.slow
 def test_a_loaded_model_verifies(tmp_path):
     # transformers saves on the first rank only.
     dist.broadcast_object_list(
@@ -274,6 +276,7 @@ def test_a_model_with_a_device_map_is_refused(tmp_path):
         kvpass.optimize(offloaded, **TENSOR)
 
 
+@pytest.mark.slow
 def test_a_change_on_one_rank_compiles_again_on_all():
     optimized, baseline = sharded()
     if RANK == 0:
@@ -293,6 +296,7 @@ def test_a_rank_that_cannot_load_ends_the_others_call(tmp_path):
         kvpass.load(tmp_path / "missing" if RANK == 1 else folder[0], **TENSOR)
 
 
+@pytest.mark.slow
 def test_embeddings_are_served_and_chunks_are_repaired_alike_on_all_ranks():
     optimized, alone = sharded(options={"reuse": "chunks", "recompute": 0.5}, num_hidden_layers=3)
     width = alone.config.hidden_size
