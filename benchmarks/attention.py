@@ -1,4 +1,4 @@
-"""Latent attention and shared KV on long prompts, against transformers: `python -m benchmarks.attention`."""
+"""Latent attention and shared KV on long prompts, against transformers: `make bench-attention`."""
 
 import argparse
 import copy
