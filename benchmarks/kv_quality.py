@@ -13,7 +13,7 @@ from benchmarks.arguments import MODEL, Parser, count
 from benchmarks.prompts import read_text
 from benchmarks.tables import print_header, print_row
 from kvpass.kernels.sealed import BITS
-from kvpass.runtime.texts import score
+from kvpass.runtime.scoring import score
 
 _MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", MODEL]
 

@@ -22,7 +22,7 @@ from benchmarks.prompts import REFERENCE, read_text
 from benchmarks.tables import median_ratio, print_header, print_row
 from kvpass import quantizing
 from kvpass.quality.metrics import Metrics
-from kvpass.runtime.texts import score
+from kvpass.runtime.scoring import score
 from kvpass.weights.awq import search
 
 _WINDOW = 512

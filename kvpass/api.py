@@ -9,9 +9,9 @@ from transformers import PreTrainedModel
 from kvpass.errors import KVPassError
 from kvpass.hf.batching import methods as batch_methods
 from kvpass.hf.cache_handle import CacheHandle
-from kvpass.hf.causal_lm import causal_lm_in
+from kvpass.hf.causal_lm import causal_lm_in, is_pipeline
 from kvpass.hf.optimized import OptimizedGenerate
-from kvpass.hf.scoring import Scoring
+from kvpass.hf.scoring.forward import Scoring
 from kvpass.options import Options
 from kvpass.reporting import Report
 from kvpass.runtime.parallel.setup import ranks_for, share_cores
@@ -19,26 +19,30 @@ from kvpass.upstream.transformers_private import drop_decoding_loops, support_de
 from kvpass.weights.conversion import set_ddp_ignored, support_packed, unpack_weights
 from kvpass.weights.origin import Origin
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model")
 
 
 def optimize(model: Model, **options: Any) -> Model:
     """Makes `generate`, `generate_batch` and plain scoring run on kvpass, in place, and returns the model.
 
-    The options are the fields of `kvpass.Options`. Calling it again starts afresh with the new
-    options. If it raises, the model is as it was before.
+    Given a pipeline, it optimizes its model and returns the pipeline. The options are the fields of
+    `kvpass.Options`. Calling it again starts afresh with the new options. If it raises, the model is as it
+    was before.
     """
+    if is_pipeline(model):
+        optimize(model.model, **options)  # type: ignore[attr-defined]
+        return model
     chosen = Options(**options)
     share_cores()
     with ranks_for(chosen).together("optimizing a model"):
         switch_on(causal_lm_in(model), chosen, Origin())
     _set_ddp_ignored_through_peft(model, ignore_packed=True)
     if not hasattr(model, "generate"):  # as with what `accelerator.prepare` returns
-        model.generate = functools.partial(_generate_within, model)  # type: ignore[assignment]
+        model.generate = functools.partial(_generate_within, model)  # type: ignore[attr-defined]
     return model
 
 
-def _set_ddp_ignored_through_peft(model: nn.Module, ignore_packed: bool) -> None:
+def _set_ddp_ignored_through_peft(model: Any, ignore_packed: bool) -> None:
     """The parameters have other names there."""
     if hasattr(type(model), "get_base_model"):
         set_ddp_ignored(model, ignore_packed)
@@ -82,16 +86,16 @@ def restore(model: Model) -> Model:
         if generate.replaced is not None:
             target.generate = generate.replaced
     if getattr(vars(model).get("generate"), "func", None) is _generate_within:
-        del model.generate
+        del model.generate  # type: ignore[attr-defined]
     return model
 
 
-def report(model: nn.Module) -> Report:
+def report(model: Any) -> Report:
     """The backend, what fell back and why, the memory used, and the figures of the latest call."""
     return optimized_generate(model).report()
 
 
-def cache(model: nn.Module) -> CacheHandle:
+def cache(model: Any) -> CacheHandle:
     """The model's KV cache: to warm, pin, flush, clear or inspect."""
     optimized_generate(model)
     return CacheHandle(functools.partial(optimized_generate, model))

@@ -27,7 +27,7 @@ from kvpass.weights.awq.folds import folds_of
 from kvpass.weights.awq.scaling import Scaling
 from kvpass.weights.awq.search import Int4, best_clipped, best_scales, moments_of, stacked
 from kvpass.weights.checkpoints import awq_layout
-from kvpass.weights.matrices import Matrix, gates_of, matrices_of
+from kvpass.weights.matrices import Matrix, gates_of, matrices_of, of_other_modalities
 from kvpass.weights.model_tensors import named_tensors, replicate
 from kvpass.weights.packed_tensor import PackedTensor
 
@@ -169,8 +169,11 @@ def _fits(matrix: Matrix, group: int) -> bool:
 
 
 def _chosen(model: PreTrainedModel, every: dict[str, Matrix], group: int) -> dict[str, Matrix]:
-    """Gates and routers stay as they are, and a layer's stacks of experts go together."""
-    exact, of_experts = gates_of(model), {id(m.weight): m for m in every.values() if m.experts}
+    """Gates, routers and towers stay as they are, and a layer's stacks of experts go together."""
+    exact, of_experts = (
+        gates_of(model) | of_other_modalities(model),
+        {id(m.weight): m for m in every.values() if m.experts},
+    )
     for module in model.modules():
         held = (id(p) for child in module.children() for p in child.parameters(recurse=False))
         stacks = [of_experts[key] for key in held if key in of_experts]

@@ -16,7 +16,8 @@ EXACT_BYTES, STATE_BYTES = 4, 6
 
 
 class Storage:
-    order, gives_back = StreamOrder(torch.device("cpu")), True
+    device = torch.device("cpu")
+    order, gives_back = StreamOrder(device), True
 
     def __init__(self, quantised, windows, recurs=False):
         self.is_quantised, self.windows = quantised, windows

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 import kvpass
 from benchmarks.tiny_configs import tiny_configs
-from kvpass.runtime.texts import score
+from kvpass.runtime.scoring import score
 from kvpass.weights.packed_tensor import PackedTensor
 
 import tiny

@@ -9,7 +9,7 @@ import torch
 
 import kvpass
 from kvpass.kernels.step import Step
-from kvpass.runtime.texts import score
+from kvpass.runtime.scoring import score
 
 import tiny
 

@@ -10,8 +10,8 @@ from transformers import DynamicCache, GenerationConfig
 
 import kvpass
 from kvpass.runtime.decoder import Decoder
+from kvpass.runtime.scoring import score
 from kvpass.runtime.speculation.drafter import Candidate, Drafter, Source
-from kvpass.runtime.texts import score
 from kvpass.upstream.cache_states import states_in
 
 import tiny

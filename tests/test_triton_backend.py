@@ -10,7 +10,7 @@ import kvpass
 from kvpass.compiler.compile import compile_model
 from kvpass.kernels.step import Step
 from kvpass.runtime.cache.storage import BlockTable
-from kvpass.runtime.texts import score
+from kvpass.runtime.scoring import score
 
 import tiny
 

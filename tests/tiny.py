@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 import kvpass
 from kvpass.kernels.cpu.variants import native_backends
-from kvpass.runtime.texts import score
+from kvpass.runtime.scoring import score
 from kvpass.system.sizes import parse_size
 from kvpass.upstream.transformers_private import CACHE_ARGUMENT
 from kvpass.weights.dispatched import device_of
@@ -24,7 +24,7 @@ PAD, BOS = 0, 1
 KV_FORMATS = [None, "int8", "int4"]
 BLOCK_BYTES = 32 << 10  # of an exact block of the default model
 
-_COMMON = {
+COMMON = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -49,7 +49,7 @@ ODD = {
 
 
 def model(kind="llama", dtype=torch.float32, seed=0, device="cpu", **overrides):
-    settings = _COMMON | overrides
+    settings = COMMON | overrides
     if kind == "falcon":
         del settings["head_dim"]  # a read-only property there
     kinds = list(dict.fromkeys(getattr(AutoConfig.for_model(kind), "layer_types", None) or ()))

@@ -26,7 +26,7 @@ from kvpass.errors import KVPassError
 from kvpass.hf.settings import GREEDY
 from kvpass.options import Options
 from kvpass.quality.verification import lossy_parts
-from kvpass.runtime.texts import score
+from kvpass.runtime.scoring import score
 from kvpass.text.prompts import encode
 
 # Open questions, as drafts would make an edit or a repeat several times faster.

@@ -2,15 +2,26 @@ import contextlib
 import importlib
 import io
 import json
+import os
+import shlex
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 from kvpass.cli.decoding import Decoding
 from kvpass.cli.flags import Loading, Model, with_groups
+from kvpass.cli.images import Images, read_images
 from kvpass.cli.output import AsJson, log, show, write
 from kvpass.cli.prompting import System, check_arguments
 from kvpass.errors import KVPassError
 from kvpass.options import Options
+
+_HELP = """A line is a turn. These are not:
+  /image FILE  adds an image to your next turn
+  /reset       starts over
+  /help        shows this
+  /exit        ends, as Ctrl-D does
+Ctrl-C drops a reply."""
 
 
 @with_groups
@@ -20,40 +31,49 @@ def chat(
     options: Options,
     loading: Loading,
     system: System = None,
+    images: Images = None,
     as_json: AsJson = False,
 ) -> None:
-    """Chats, a line a turn. /reset starts over, Ctrl-C drops a reply, and /exit or Ctrl-D ends."""
+    """Chats, a line a turn. /help lists its commands."""
     check_arguments(system)
     if options.parallel:
         raise KVPassError("chat reads from one terminal, and so cannot use --parallel. Use generate.")
-    loaded, tokenizer = loading.optimized(model, options)
-    from kvpass.cli.replying import Replier
-    from kvpass.text.prompts import encode
+    pictures = read_images(images or ())
+    loaded, processor = loading.with_processor(model, options)
+    from kvpass.cli.conversation import Conversation
 
-    if not tokenizer.chat_template:
-        raise KVPassError(
-            f"{model} has no chat template. Use an instruction-tuned model, or kvpass generate."
-        )
-    replier, is_person = Replier(loaded, tokenizer, decoding), sys.stdin.isatty()
-    history = opening = [] if system is None else [{"role": "system", "content": system}]
+    conversation, is_person = Conversation(loaded, processor, decoding, system), sys.stdin.isatty()
+    if pictures:
+        conversation.attach(pictures)
     for line in filter(str.strip, _typed_lines() if is_person else _piped_lines()):
-        if line.strip() in ("/exit", "/quit"):
-            break
-        if line.strip() == "/reset":
-            history = opening
-            continue
-        asked = [*history, {"role": "user", "content": line}]
+        command, _, argument = line.strip().partition(" ")
         try:
             check_arguments(line)
-            reply = replier.reply(encode(tokenizer, asked)[0].tolist(), None if as_json else write)
+            if line.strip() in ("/exit", "/quit"):
+                break
+            if line.strip() == "/help":
+                log(_HELP)
+            elif line.strip() == "/reset":
+                conversation.reset()
+            elif command == "/image":
+                conversation.attach(read_images([_path_in(argument)]))
+            else:
+                show(conversation.reply(line, None if as_json else write), "", as_json)
         except (KeyboardInterrupt, KVPassError) as error:
             if not is_person:
                 raise
             write("\n")
             log(f"{error} That turn is dropped. /reset starts over.")
-        else:
-            show(reply, "", as_json)
-            history = [*asked, {"role": "assistant", "content": reply["text"]}]
+
+
+def _path_in(argument: str) -> Path:
+    """A terminal quotes the name of a file that is dropped on it, or escapes its spaces."""
+    if not (name := argument.strip()):
+        raise KVPassError("/image needs a file, as in /image photo.jpg.")
+    with contextlib.suppress(ValueError):
+        if not os.path.exists(name) and len(words := shlex.split(name)) == 1:  # noqa: PTH110
+            return Path(words[0])
+    return Path(name)
 
 
 def _typed_lines() -> Iterator[str]:

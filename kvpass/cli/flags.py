@@ -31,6 +31,12 @@ _loading = functools.partial(typer.Option, rich_help_panel="Loading")
 @dataclass(frozen=True)
 class Loading:
     gguf_file: Annotated[str | None, _loading(metavar="name", help="Which of several GGUF files.")] = None
+    adapter: Annotated[
+        list[str] | None,
+        _loading(
+            metavar="name", help="A PEFT adapter's folder or hub id. serve takes several, as [NAME=]ADAPTER."
+        ),
+    ] = None
     tokenizer: Annotated[
         str | None, _loading(metavar="name", help="A hub id or a folder. By default the checkpoint's.")
     ] = None
@@ -73,29 +79,46 @@ class Loading:
         self.start()
         from kvpass.loading import checkpoint_at
 
-        return checkpoint_at(source, **self._of_checkpoint)
+        return checkpoint_at(source, **self._of_checkpoint())
 
     def optimized(self, source: str, options: Options) -> tuple["PreTrainedModel", "PreTrainedTokenizerBase"]:
+        model, processor = self.with_processor(source, options)
+        from kvpass.text.images import tokenizer_of
+
+        return model, tokenizer_of(processor)
+
+    def with_processor(
+        self, source: str, options: Options, adapters: dict[str, str] | None = None
+    ) -> tuple["PreTrainedModel", Any]:
+        """Or with its tokenizer, if it takes no images. `adapters` take the place of the flag's."""
+        given = self._of_checkpoint(adapters)
         self.start()
         if self.device == "cpu":
-            return kvpass.load(source, **self._of_checkpoint, **vars(options))
+            return kvpass.load(source, **given, **vars(options))
         # Weights are packed on the CPU, and move packed.
-        model, tokenizer = kvpass.load(
-            source, **self._of_checkpoint, weights=options.weights, weight_memory=options.weight_memory
+        model, processor = kvpass.load(
+            source, **given, weights=options.weights, weight_memory=options.weight_memory
         )
-        return kvpass.optimize(model.to(self.device), **vars(options)), tokenizer
+        return kvpass.optimize(model.to(self.device), **vars(options)), processor
 
-    def original(self, source: str) -> tuple["PreTrainedModel", "PreTrainedTokenizerBase"]:
-        """With ordinary parameters, even from a quantised checkpoint."""
+    def original(self, source: str) -> tuple["PreTrainedModel", Any]:
+        """With ordinary parameters, even from a quantised checkpoint. With its processor or its tokenizer."""
         checkpoint = self.checkpoint(source)
         from kvpass.loading import unoptimized
 
-        return kvpass.restore(unoptimized(checkpoint)).to(self.device), checkpoint.read_tokenizer()
+        model, tokenizer = (
+            kvpass.restore(unoptimized(checkpoint)).to(self.device),
+            checkpoint.read_tokenizer(),
+        )
+        return model, checkpoint.read_processor(tokenizer) or tokenizer
 
-    @property
-    def _of_checkpoint(self) -> dict[str, Any]:
+    def _of_checkpoint(self, adapters: dict[str, str] | None = None) -> dict[str, Any]:
+        if not adapters and len(self.adapter or ()) > 1:
+            raise KVPassError("Only serve takes several adapters. Give one --adapter.")
         names = "gguf_file", "tokenizer", "revision", "dtype", "trust_remote_code"
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in names} | {
+            "adapter": adapters or next(iter(self.adapter or ()), None)
+        }
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

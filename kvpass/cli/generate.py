@@ -7,6 +7,7 @@ from tqdm import tqdm
 
 from kvpass.cli.decoding import Decoding
 from kvpass.cli.flags import Loading, Model, with_groups
+from kvpass.cli.images import Images, read_images
 from kvpass.cli.output import AsJson, show, write
 from kvpass.cli.prompting import Prompting
 from kvpass.errors import KVPassError
@@ -20,22 +21,28 @@ def generate(
     decoding: Decoding,
     options: Options,
     loading: Loading,
+    images: Images = None,
     batch_size: Annotated[int, typer.Option(min=1, metavar="count", help="Prompts that run together.")] = 16,
     as_json: AsJson = False,
 ) -> None:
     """Streams the reply to a prompt, or answers a batch of them as JSON Lines."""
     entries = prompting.read()
-    loaded, tokenizer = loading.optimized(model, options)
+    if images and prompting.is_batch:
+        raise KVPassError("--image goes with one prompt. Leave out the JSON Lines, or the image.")
+    pictures = read_images(images or ())
+    loaded, processor = loading.with_processor(model, options)
     from kvpass.cli.replying import Replier
     from kvpass.runtime.parallel.setup import ranks_for
+    from kvpass.text.images import ProcessedImages, tokenizer_of
 
-    prompts = [prompting.tokens_of(entry, tokenizer) for entry in entries]
+    tokenizer, processed = tokenizer_of(processor), ProcessedImages(processor, pictures) if pictures else None
+    prompts = [prompting.tokens_of(entry, tokenizer, processed) for entry in entries]
     replier = Replier(
         loaded, tokenizer, decoding, continues_prompts=prompting.raw or not tokenizer.chat_template
     )
     speaks = ranks_for(options).rank == 0
     if not prompting.is_batch:
-        reply = replier.reply(prompts[0], write if speaks and not as_json else None)
+        reply = replier.reply(prompts[0], write if speaks and not as_json else None, processed)
         if speaks:
             show(reply, "", as_json)
         return

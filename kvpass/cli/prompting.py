@@ -13,6 +13,8 @@ from kvpass.errors import KVPassError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+    from kvpass.text.images import ProcessedImages
+
 System = Annotated[str | None, typer.Option(metavar="text", help="A system prompt.")]
 
 
@@ -64,10 +66,13 @@ class Prompting:
         ]
         return [Entry("\n\n".join(filter(None, parts)))]
 
-    def tokens_of(self, entry: Entry, tokenizer: "PreTrainedTokenizerBase") -> list[int]:
+    def tokens_of(
+        self, entry: Entry, tokenizer: "PreTrainedTokenizerBase", images: "ProcessedImages | None" = None
+    ) -> list[int]:
+        from kvpass.text.images import IMAGE
         from kvpass.text.prompts import encode
 
-        prompt = entry.prompt
+        prompt = IMAGE * len(images.texts) + str(entry.prompt) if images else entry.prompt
         if isinstance(prompt, str) and (
             self.system is not None or (tokenizer.chat_template and not self.raw)
         ):
@@ -75,7 +80,7 @@ class Prompting:
         if isinstance(prompt, list) and self.system is not None and prompt[0]["role"] != "system":
             prompt = [{"role": "system", "content": self.system}, *prompt]
         try:
-            if not (tokens := encode(tokenizer, prompt)[0].tolist()):
+            if not (tokens := encode(tokenizer, prompt, images=images)[0].tolist()):
                 raise KVPassError("The tokenizer makes no token of it. Give it more text.")
         except KVPassError as error:
             raise KVPassError(f"{entry.place}: {error}") from None

@@ -14,6 +14,7 @@ from kvpass.hf.batching.runner import Runner, ranks_of
 from kvpass.hf.choosing import Chooser
 from kvpass.runtime.sampler import generator_for
 from kvpass.runtime.stop_matcher import StopMatcher
+from kvpass.text.images import ProcessedImages
 from kvpass.text.prompts import end_tokens
 from kvpass.text.stream import Detokenizer, TextStream
 
@@ -54,7 +55,9 @@ class Replier:
         self._detokenizer, self._ends = Detokenizer(tokenizer), end_tokens(model, tokenizer)
         torch.seed() if decoding.seed is None else torch.manual_seed(decoding.seed)
 
-    def reply(self, prompt: list[int], on_text: Callable[[str], None] | None) -> dict[str, Any]:
+    def reply(
+        self, prompt: list[int], on_text: Callable[[str], None] | None, images: ProcessedImages | None = None
+    ) -> dict[str, Any]:
         reply, stops = self._begin(prompt, on_text)
         reasons: list[str | None] = []
 
@@ -62,7 +65,12 @@ class Replier:
             reasons.append(stops.finish_reason(int(ids[0, -1]), len(reasons) + 1))
             return torch.tensor([bool(reasons[-1])], device=ids.device)
 
-        self._model.generate(**self._call(prompt), stopping_criteria=[has_stopped])
+        given = (
+            {name: own.to(self._model.device) for name, own in images.inputs_for(prompt).items()}
+            if images
+            else {}
+        )
+        self._model.generate(**self._call(prompt), **given, stopping_criteria=[has_stopped])
         last = kvpass.report(self._model).last
         assert last is not None
         figures = {name: getattr(last, name) for name in ("accelerated", "ttft_s", "tokens_per_s")}

@@ -12,7 +12,7 @@ from kvpass.cli.output import AsJson, log, show
 from kvpass.errors import KVPassError
 from kvpass.options import Options
 from kvpass.serve.access import Access
-from kvpass.serve.limits import Limits
+from kvpass.serve.limits import IMAGE_BODY_BYTES, Limits
 from kvpass.system.sizes import parse_size
 
 _EXTRA = ("fastapi", "llguidance", "prometheus_client", "pydantic", "uvicorn")
@@ -44,8 +44,11 @@ def serve(
         str | None, typer.Option(metavar="text", help="What clients call the model. By default MODEL.")
     ] = None,
     max_body: Annotated[
-        str, _limit(metavar="size", help="Of a request. Beyond it: 413.")
-    ] = f"{Limits.body_bytes >> 20}MiB",
+        str | None,
+        _limit(
+            metavar="size", help="Of a request: 4MiB, or 48MiB if the model takes images. Beyond it: 413."
+        ),
+    ] = None,
     max_context: Annotated[
         int | None, _limit(min=2, help="Tokens in prompt and reply. Beyond it: 400.")
     ] = None,
@@ -58,13 +61,14 @@ def serve(
         raise KVPassError(f"The server needs {', '.join(missing)}. Run: pip install 'kvpass[serve]'")
     if options.parallel:
         raise KVPassError("The server is one process, and cannot use --parallel. Start one for each device.")
-    if (body_bytes := parse_size(max_body)) is None:
+    if (body_bytes := parse_size(max_body)) is None and max_body is not None:
         raise KVPassError(f"--max-body {max_body} is not a size. Give bytes, or a text such as 4MiB.")
     # An empty variable is likelier a secret that did not arrive than a wish for no key.
     if (key := os.environ.get("KVPASS_API_KEY") if api_key is None else api_key) is not None:
         key = key.strip()
         if not (key and key.isascii() and key.isprintable()):
             raise KVPassError("The API key is empty, or not plain ASCII. Give another, or leave it out.")
+    adapters = _adapters_by_name(loading.adapter or [], name or model)
     with _bind(host, port) as bound:
         address, port = bound.getsockname()[:2]
         is_loopback = ipaddress.ip_address(address).is_loopback
@@ -74,15 +78,36 @@ def serve(
         if key is None and not is_loopback:
             log(f"warning: anyone who can reach {address} may use this server. Pass --api-key.")
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
-        loaded, tokenizer = loading.optimized(model, options)
+        # PEFT takes only some names.
+        own_names = {public: f"adapter_{number}" for number, public in enumerate(adapters)}
+        loaded, processor = loading.with_processor(
+            model, options, {own_names[n]: place for n, place in adapters.items()}
+        )
         from kvpass.serve import listening
 
         def announce(context: int) -> None:
-            result = {"url": url, "model": name or model, "context": context}
-            show(result, f"Serving {name or model} at {url}, with a context of {context} tokens.", as_json)
+            result = {"url": url, "model": name or model, "context": context} | (
+                {"adapters": [*adapters]} if adapters else {}
+            )
+            names = ", ".join([name or model, *adapters])
+            show(result, f"Serving {names} at {url}, with a context of {context} tokens.", as_json)
 
-        limits = Limits(body_bytes, max_context, max_running, max_queue)
-        listening.serve(loaded, tokenizer, name or model, bound, limits, access, announce)
+        usual = IMAGE_BODY_BYTES if hasattr(processor, "image_processor") else Limits.body_bytes
+        limits = Limits(body_bytes or usual, max_context, max_running, max_queue)
+        listening.serve(loaded, processor, name or model, own_names, bound, limits, access, announce)
+
+
+def _adapters_by_name(given: list[str], model: str) -> dict[str, str]:
+    """As NAME=ADAPTER, or else by what was given."""
+    adapters: dict[str, str] = {}
+    for text in given:
+        name, _, place = (text, "", text) if "=" not in text or os.path.exists(text) else text.partition("=")  # noqa: PTH110
+        if not name or name in (model, *adapters):
+            raise KVPassError(
+                f"--adapter {text} has no name of its own. Give it one, as in --adapter legal={place}."
+            )
+        adapters[name] = place
+    return adapters
 
 
 def missing_for_server() -> list[str]:

@@ -2,11 +2,11 @@
 
 import functools
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.fx import GraphModule
 from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
@@ -33,13 +33,19 @@ from kvpass.runtime.parallel.setup import ranks_for, sample_of_weights
 from kvpass.runtime.streaming.rewrite import ONLY_THE_RING
 from kvpass.system import debug
 from kvpass.system.sizes import parse_size, total_memory
+from kvpass.weights.digest import digest_of
 from kvpass.weights.dispatched import is_dispatched, is_offloaded
 from kvpass.weights.model_tensors import named_tensors, replicate
 from kvpass.weights.packed_tensor import file_matrix_of
 from kvpass.weights.pages import trim_heap
 
 
-def compile_model(model: PreTrainedModel, backend: str, options: Options | None = None) -> Decoder:
+def compile_model(
+    model: PreTrainedModel,
+    backend: str,
+    options: Options | None = None,
+    make: Callable[..., Decoder] = Decoder,
+) -> Decoder:
     """Raises Unsupported, with the cause, if the model has to stay on its original code."""
     options = options or Options()
     ranks, budget = ranks_for(options), parse_size(options.weight_memory)
@@ -47,25 +53,34 @@ def compile_model(model: PreTrainedModel, backend: str, options: Options | None 
     with ranks.together("compiling a model"), _recorded(model) as (model, tape):
         signature = signature_of(tape)
         checked_decoder = functools.partial(
-            _checked_decoder, model, tape, signature, backend, options, budget
+            _checked_decoder, model, tape, signature, backend, options, budget, make
         )
         tensors = named_tensors(model)
         stored = None if debug.enabled("graphs") else plan_cache.load(signature, tensors)
         if stored is not None:
             with suppress(Unsupported), _any_failure_falls_back():
-                return checked_decoder(stored)
+                return checked_decoder(*stored)
         plan, evaluated = _make_plan(tape)
         _free_temporaries(model, has_cycles=True)
-        decoder = checked_decoder(plan)
+        decoder = checked_decoder(plan, evaluated)
         plan_cache.store(signature, plan, {name: tensors[name] for name in evaluated})
         return decoder
 
 
-def runs_as_compiled(model: PreTrainedModel, decoder: Decoder) -> bool:
-    """Whether the model's code, with its settings as they are now, calls the ops that it called then."""
-    with suppress(Unsupported), _recorded(model) as (model, tape):
-        return decoder.recorded == (signature_of(tape), SelfCheck(model, decoder).original_ops)
-    return False
+def decoder_for(model: PreTrainedModel, decoders: Sequence[Decoder]) -> Decoder | None:
+    """The one that was compiled from the ops that the model's code calls with its present settings."""
+    if decoders:
+        with suppress(Unsupported), _recorded(model) as (model, tape):
+            signature = signature_of(tape)
+            for decoder in (decoder for decoder in decoders if decoder.recorded[0] == signature):
+                if decoder.recorded[1] == SelfCheck(model, decoder).original_ops:
+                    return decoder
+    return None
+
+
+def still_holds_for(decoder: Decoder, tensors: Mapping[str, Tensor], changed: Set[str]) -> bool:
+    """Whether its plan and its self-check hold for these weights' new values too."""
+    return all(digest_of([tensors[name]]) == decoder.fixed[name] for name in changed & decoder.fixed.keys())
 
 
 def explain_torch_ops(model: PreTrainedModel, names: list[str]) -> Unsupported:
@@ -119,7 +134,9 @@ def _checked_decoder(
     backend: str,
     options: Options,
     budget: int | None,
+    make: Callable[..., Decoder],
     plan: Plan,
+    evaluated: list[str],
 ) -> Decoder:
     sealed = plan if options.kv is None else with_sealed_blocks(plan, BITS[options.kv])
     total = total_memory(model.device)
@@ -133,10 +150,11 @@ def _checked_decoder(
     )
     with ranks.together("sharding a model", subject):
         with torch.inference_mode():
-            make = functools.partial(ShardedDecoder, ranks) if ranks.count > 1 else Decoder
+            make = functools.partial(ShardedDecoder, ranks) if ranks.count > 1 else make
             decoder = make(sealed, named_tensors(model), backend, model.device, max_kv_bytes, budget)
         (check := SelfCheck(model, decoder)).run(plan, tape, signature, ranks)
     decoder.recorded = signature, check.original_ops
+    decoder.fixed = check.fixed | {name: digest_of([decoder.tensors[name]]) for name in evaluated}
     _free_temporaries(model, has_cycles=False)
     return decoder
 

@@ -18,7 +18,6 @@ class Fallbacks:
     def __init__(self, strict: bool) -> None:
         self._strict = strict
         self._warned: set[str] = set()
-        self.of_model: list[str] = []  # replaced when the model is compiled again
         self.of_calls: list[str] = []
 
     def add(self, record: list[str], cause: Unsupported | str, consequence: str) -> None:

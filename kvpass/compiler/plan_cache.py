@@ -28,7 +28,8 @@ def folder() -> Path:
     return home.folder("plans")
 
 
-def load(signature: str, tensors: Mapping[str, Tensor]) -> Plan | None:
+def load(signature: str, tensors: Mapping[str, Tensor]) -> tuple[Plan, list[str]] | None:
+    """With the names of the weights for whose values alone it holds."""
     path = folder() / f"{signature}.plan"
     try:
         with path.open("rb") as file:
@@ -40,7 +41,7 @@ def load(signature: str, tensors: Mapping[str, Tensor]) -> Plan | None:
         _log.debug("No plan from %s: %s", path, error)
         return None
     home.mark_used(path)
-    return plan if isinstance(plan, Plan) else None
+    return (plan, list(header["evaluated"])) if isinstance(plan, Plan) else None
 
 
 def store(signature: str, plan: Plan, evaluated: Mapping[str, Tensor]) -> None:

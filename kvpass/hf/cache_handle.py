@@ -108,7 +108,8 @@ class CacheHandle:
 
     def flush(self) -> None:
         """Waits until the KV of all finished calls is in `cache_dir`."""
-        if disk := disk_of(self._engine()):
+        self._engine()
+        for disk in filter(None, map(disk_of, self._generate().engines)):
             disk.flush()
 
     def clear(self, *, disk: bool = True) -> None:
@@ -117,7 +118,8 @@ class CacheHandle:
         With `disk`, also removes this model's files from `cache_dir`, those from before a change to it too.
         """
         (generate := self._generate()).speculation.forget_texts()
-        if engine := self._engine():
+        generate.own_engine()
+        for engine in generate.engines:
             with engine.exclusive():
                 engine.scheduler.reset(keep=False)
         if disk and generate.options.cache_dir and generate.disk_names:

@@ -1,13 +1,16 @@
 """Which `generate` calls the engine serves. Anything not known to be servable falls back."""
 
 import inspect
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache, GenerationConfig, GenerationMixin, PreTrainedModel
 
+from kvpass.compiler.self_check.images import check_ignores_types
 from kvpass.errors import KVPassError, Unsupported
+from kvpass.hf.images.inputs import TOKEN_TYPES, has_tower, pixels_among
 from kvpass.hf.returned_cache import PassedCache
 from kvpass.hf.settings import BEAM_MODES, check_config
 from kvpass.runtime.decoder import Decoder
@@ -17,7 +20,6 @@ from kvpass.upstream.transformers_private import (
     has_original_loop,
     merged_config,
 )
-from kvpass.weights.dispatched import device_of
 
 _NAMED = [
     name for name in inspect.signature(GenerationMixin.generate).parameters if name not in ("self", "kwargs")
@@ -29,6 +31,7 @@ _HARMLESS = {
     "trust_remote_code",
     "logits_to_keep",
     "inputs_embeds",
+    "labels",  # Seq2SeqTrainer passes them, and transformers drops them
 }
 FOR_ASSISTANT = ("assistant_model", "assistant_tokenizer")
 _CACHE_NAMES = ("past_key_values", CACHE_ARGUMENT)
@@ -76,7 +79,9 @@ def check_token_ids(arguments: dict[str, Any]) -> None:
         )
 
 
-def check_settings(model: PreTrainedModel, arguments: dict[str, Any]) -> GenerationConfig:
+def check_settings(
+    model: PreTrainedModel, arguments: dict[str, Any], served: Collection[str] = ()
+) -> GenerationConfig:
     """Returns the call's settings, or raises Unsupported. Must come before the streamer gets the prompt."""
     for name in ("custom_generate", "synced_gpus"):
         if arguments.get(name) not in (None, False):
@@ -84,14 +89,12 @@ def check_settings(model: PreTrainedModel, arguments: dict[str, Any]) -> Generat
     rest = {name: value for name, value in arguments.items() if name not in (*_NAMED, *FOR_ASSISTANT)}
     config, for_model = merged_config(model, arguments.get("generation_config"), rest)
     for name, value in for_model.items():
-        if value is not None and name not in _HARMLESS and not _is_served(name, value, config):
+        if value is not None and name not in (*_HARMLESS, *served) and not _is_served(name, value, config):
             check_model_argument(model, name, value)  # a misspelt name is an error, not a fallback
             raise Unsupported(f"the call passes {name}")
     check_config(config)
     if config.get_generation_mode() in BEAM_MODES and not has_original_loop(model, has_beams=True):
         raise Unsupported("the call uses beam search, and the model's class has its own")
-    if torch.is_autocast_enabled(device_of(model).type):
-        raise Unsupported("the call runs under autocast")
     return config
 
 
@@ -112,6 +115,35 @@ def check_embeddings(model: PreTrainedModel, arguments: dict[str, Any], decoder:
         raise Unsupported(f"the call passes inputs_embeds that are not {wanted}")
     if passed and passed.cache.get_seq_length():
         raise Unsupported("the call passes inputs_embeds together with a filled cache")
+
+
+def check_images(model: PreTrainedModel, arguments: dict[str, Any], decoder: Decoder) -> list[str]:
+    """Returns the names of the arguments that belong to the call's images, or that say that it has none."""
+    pixels, prompt = pixels_among(model, arguments), prompt_of(arguments)
+    types = [name for name in TOKEN_TYPES if arguments.get(name) is not None] if has_tower(model) else []
+    if pixels and (prompt is None or arguments.get("inputs_embeds") is not None):
+        raise Unsupported("the call passes images without token ids")
+    for name in types:
+        if not isinstance(given := arguments[name], Tensor) or given.shape != getattr(prompt, "shape", None):
+            raise Unsupported(f"the call passes {name} of another shape than its ids")
+        if not pixels:
+            if given.any():
+                raise Unsupported(f"the call passes {name} that mark something other than an image")
+            check_model_argument(model, name, given)
+            check_ignores_types(model, decoder, name)
+    return [*pixels, *types]
+
+
+class AfterPrompt:
+    """A streamer that has had the prompt, for a `generate` that begins again."""
+
+    def __init__(self, streamer: Any) -> None:
+        self._streamer, self._is_first, self.end = streamer, True, streamer.end
+
+    def put(self, tokens: Tensor) -> None:
+        if not self._is_first:
+            self._streamer.put(tokens)
+        self._is_first = False
 
 
 def passed_cache(arguments: dict[str, Any]) -> PassedCache | None:

@@ -1,3 +1,4 @@
+import sys
 from typing import Any
 
 from torch import nn
@@ -8,8 +9,14 @@ from kvpass.errors import KVPassError
 from kvpass.upstream.torch_private import without_compile_wrapper
 
 
+def is_pipeline(given: Any) -> bool:
+    """Without importing them all, which takes a second."""
+    return isinstance(given, getattr(sys.modules.get("transformers.pipelines.base"), "Pipeline", ()))
+
+
 def causal_lm_in(model: Any, role: str = "kvpass") -> PreTrainedModel:
-    """The model whose `generate` does the work, inside any wrappers from `torch.compile`, DDP or PEFT."""
+    """The model whose `generate` does the work, inside a pipeline, `torch.compile`, DDP or PEFT."""
+    model = model.model if is_pipeline(model) else model
     if isinstance(model, nn.Module):
         model = without_compile_wrapper(model)
         if isinstance(model, DistributedDataParallel):
@@ -20,6 +27,6 @@ def causal_lm_in(model: Any, role: str = "kvpass") -> PreTrainedModel:
     if not is_generative or model.config.is_encoder_decoder:
         raise KVPassError(
             f"{role} needs a transformers causal language model, but got {type(model).__name__}. "
-            "Load one with AutoModelForCausalLM.from_pretrained."
+            "Load one with AutoModelForCausalLM or AutoModelForImageTextToText."
         )
     return model

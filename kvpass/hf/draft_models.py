@@ -1,6 +1,5 @@
 """From a draft model, its name or "self" to an engine that can draft for a target."""
 
-import functools
 import os
 from contextlib import suppress
 from typing import Any
@@ -44,14 +43,14 @@ class CompiledDraft:
         self._origin = origin
         self.mismatch: str | None = None
         if isinstance(source, str) and source == "self":
-            self._tracked = TrackedEngine(target, functools.partial(self._compile_copy, target))
+            self._tracked = TrackedEngine(target, lambda _: self._compile_copy(target))
         else:
             model = (
                 _load(source, device_of(target))
                 if isinstance(source, str)
                 else causal_lm_in(source, "A draft")
             )
-            self._tracked = TrackedEngine(model, functools.partial(self._compile, model))
+            self._tracked = TrackedEngine(model, lambda _: self._compile(model), rebinds=True)
             self.mismatch = _vocabulary_mismatch(model, target)
         self.obstacle = self.mismatch
 
@@ -59,7 +58,7 @@ class CompiledDraft:
         return None if self.mismatch else self._tracked.current()
 
     def clear(self) -> None:
-        if engine := self._tracked.latest:
+        for engine in self._tracked.engines:
             with engine.exclusive():
                 engine.scheduler.reset(keep=False)
 

@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,16 +15,16 @@ from kvpass.compiler.fallbacks import Fallbacks
 from kvpass.compiler.self_check.embeddings import check_takes_embeddings
 from kvpass.errors import Unsupported
 from kvpass.hf import calls
-from kvpass.hf.generate import EngineLoop
-from kvpass.hf.original_batcher import OriginalBatcher
-from kvpass.hf.rows import request_for_job
+from kvpass.hf.generate import Declined, EngineLoop
+from kvpass.hf.images.inputs import PIXELS, pixels_among
+from kvpass.hf.images.prompts import ImagePrompts
+from kvpass.hf.serving import batcher_for
 from kvpass.hf.speculation import Speculation
 from kvpass.hf.tracked_engine import TrackedEngine
 from kvpass.kernels.selection import choose_backend, why_no_kernels
 from kvpass.options import Options
 from kvpass.reporting import Call, Report
 from kvpass.runtime.batching.batcher import Batcher
-from kvpass.runtime.batching.continuous import ContinuousBatcher
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.parallel.setup import check_shardable, keeps_weights_in_files, ranks_for
 from kvpass.runtime.setup import disk_of, make_engine
@@ -45,7 +46,8 @@ class OptimizedGenerate:
         self.replaced = replaced  # the model's own instance attribute `generate`, if it had one
         self._fallbacks = Fallbacks(options.strict)
         self._ranks = ranks_for(options)
-        self._tracked = TrackedEngine(model, self._compile, self._ranks)
+        rebinds = not (options.cache_codec or keeps_weights_in_files(options))
+        self._tracked = TrackedEngine(model, self._compile, self._ranks, rebinds)
         self.speculation = Speculation(model, options)
         self._last: Call | None = None
         self.disk_names: set[str] = set()  # of each state of the model that has used cache_dir
@@ -69,17 +71,25 @@ class OptimizedGenerate:
         calls.check_salt(cache_salt)
         arguments = calls.by_name(args, kwargs)
         calls.check_not_empty(arguments)
-        loop = self._loop_for(arguments, cache_salt)
-        if loop is not None:
-            own = {name: value for name, value in arguments.items() if name not in calls.FOR_ASSISTANT}
-            output = type(self.model).generate(self.model, **own | {"custom_generate": loop})
-        else:
-            original = self.replaced or functools.partial(type(self.model).generate, self.model)
-            output = original(*args, **kwargs)
-        if loop is not None and (progress := loop.progress) is not None:
-            self._last = progress.call(started, progress.rounds / max(1, progress.steps))
-        else:
-            self._last = _original_call(arguments, output, started)
+        if loop := self._loop_for(arguments, cache_salt):
+            # Without the pixels, transformers leaves the vision tower to the loop.
+            own = {
+                name: value for name, value in arguments.items() if name not in (*calls.FOR_ASSISTANT, PIXELS)
+            }
+            try:
+                output = type(self.model).generate(self.model, **own | {"custom_generate": loop})
+            except Declined as declined:
+                self._note_original_call(declined.cause)
+                if (streamer := arguments.get("streamer")) is not None:
+                    args, kwargs = (), arguments | {"streamer": calls.AfterPrompt(streamer)}
+            else:
+                progress = loop.progress
+                assert progress is not None
+                self._last = progress.call(started, progress.rounds / max(1, progress.steps))
+                return output
+        original = self.replaced or functools.partial(type(self.model).generate, self.model)
+        output = original(*args, **kwargs)
+        self._last = _original_call(arguments, output, started)
         return output
 
     def prepare(self, origin: Origin) -> None:
@@ -118,32 +128,27 @@ class OptimizedGenerate:
 
     def current_engine(self) -> Engine | None:
         """The engine for the model as it is now, or None if the model has to run on its original code."""
-        return self._tracked.current()
+        if disk := disk_of(engine := self._tracked.current()):
+            self.disk_names.add(disk.name)
+        return engine
 
     def own_engine(self) -> Engine | None:
         """The same, for what one rank may do alone. Compiling again would need all of them."""
-        return self.current_engine() if self._ranks.count == 1 else self._tracked.latest
+        return self.current_engine() if self._ranks.count == 1 else self._tracked.latest.engine
+
+    @property
+    def engines(self) -> list[Engine]:
+        """Those of the model's other adapters too."""
+        return self._tracked.engines
 
     def engine_for_scoring(self) -> Engine | None:
-        """A hook is no reason to warn here, and a rank may score alone."""
-        if self._ranks.count > 1:
-            return None
-        return self._tracked.unchanged() or (
-            None if unsupported_reason(self.model) else self.current_engine()
-        )
+        if self._ranks.count == 1:
+            return self.current_engine()
+        self.note_fallback("a rank may call the model alone", "scoring runs on the original code")
+        return None
 
-    def batcher(self, max_running: int, context: int = 0) -> Batcher:
-        """For a model that will not change while it is served, and texts of up to `context` tokens."""
-        if (engine := self.current_engine()) is None:
-            return OriginalBatcher(self.model, self)
-        if not ((plan := engine.decoder.plan).rescales or plan.serves(context)):
-            cause = f"the model's attention is served only up to {plan.stable_length} tokens"
-            remedy = f"Pass --max-context {plan.stable_length} for continuous batching."
-            self.note_fallback(Unsupported(cause, remedy=remedy), "requests run one at a time")
-            return OriginalBatcher(self.model, self)
-        speculator = self.speculation.for_call(engine, {}, self.note_fallback, in_lockstep=False)
-        request_for = functools.partial(request_for_job, self.model, engine.decoder)
-        return ContinuousBatcher(request_for, engine, speculator, max_running)
+    def batcher(self, max_running: int, context: int = 0, adapters: Sequence[str] = ()) -> Batcher:
+        return batcher_for(self, max_running, context, adapters)
 
     def note_fallback(self, cause: Unsupported | str, consequence: str) -> None:
         self._fallbacks.add(self._fallbacks.of_calls, cause, consequence)
@@ -158,9 +163,9 @@ class OptimizedGenerate:
     def report(self) -> Report:
         with self._tracked.lock:
             # Only a copy that has never run needs compiling here, and a report should not raise.
-            is_new_copy = not self._tracked.is_made and not self._fallbacks.of_model
-            engine = self.own_engine() if is_new_copy else self._tracked.latest
-        fallbacks = [*self._fallbacks.of_model, *self._fallbacks.of_calls]
+            is_new_copy = not self._tracked.is_made and not self._tracked.latest.fallbacks
+            engine = self.own_engine() if is_new_copy else self._tracked.latest.engine
+        fallbacks = [*self._tracked.latest.fallbacks, *self._fallbacks.of_calls]
         if engine is None:
             weight_bytes = sum(contents_of(p).nbytes for p in self.model.parameters())
             return Report("transformers", fallbacks, weight_bytes, 0, self._last)
@@ -180,10 +185,9 @@ class OptimizedGenerate:
             if (value := getattr(self.options, name)) is not None:
                 self.note_fallback(cause, f"{name}={value!r} was not applied")
 
-    def _compile(self) -> Engine | None:
-        self._fallbacks.of_model.clear()
+    def _compile(self, fallbacks: list[str]) -> Engine | None:
         self.speculation.start_afresh()
-        note = functools.partial(self._fallbacks.add, self._fallbacks.of_model)
+        note = functools.partial(self._fallbacks.add, fallbacks)
         device = device_of(self.model)
         backend = choose_backend(self.options.backend, device)
         try:
@@ -201,16 +205,18 @@ class OptimizedGenerate:
             note(explain_torch_ops(self.model, ops), "that part alone runs on torch, more slowly")
         if backend == "torch" and self.options.backend == "auto":
             note(why_no_kernels(device), "the torch backend runs the model")
-        if disk := disk_of(engine := make_engine(decoder, self.options, note)):
-            self.disk_names.add(disk.name)
-        return engine
+        return make_engine(decoder, self.options, note)
 
     def _loop_for(self, arguments: dict[str, Any], salt: str | None) -> EngineLoop | None:
         engine = self.current_engine()
         if engine is None:
             return None
         try:
-            config = calls.check_settings(self.model, arguments)
+            config = calls.check_settings(
+                self.model, arguments, calls.check_images(self.model, arguments, engine.decoder)
+            )
+            if (pixels := pixels_among(self.model, arguments)) and self._ranks.count > 1:
+                raise Unsupported('the call passes images, which parallel="tensor" does not serve')
             if arguments.get("inputs_embeds") is not None:
                 calls.check_embeddings(self.model, arguments, engine.decoder)
                 check_takes_embeddings(self.model, engine.decoder)
@@ -223,9 +229,11 @@ class OptimizedGenerate:
                 "the call sets guidance_scale", "its unconditional pass runs on the original code"
             )
         speculator = self.speculation.for_call(engine, arguments, self.note_fallback)
-        return EngineLoop(
-            engine, self._ranks, speculator, salt, calls.passed_cache(arguments), self._note_original_call
-        )
+        images = functools.partial(self.images(engine).overlays, pixels, salt=salt) if pixels else None
+        return EngineLoop(engine, self._ranks, speculator, salt, calls.passed_cache(arguments), images)
+
+    def images(self, engine: Engine, follows_model: bool = True) -> ImagePrompts:
+        return ImagePrompts(self._tracked, engine, follows_model)
 
     def _note_original_call(self, cause: Unsupported) -> None:
         cause.remedy = cause.remedy or "Calls without that are accelerated."

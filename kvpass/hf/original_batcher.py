@@ -38,6 +38,10 @@ class OriginalBatcher(Batcher):
             while self.running:
                 self.running.pop().end(failure)
 
+    def arguments_for(self, jobs: list[Job]) -> dict[str, Any]:
+        """Beside their ids and settings. One that has images runs alone."""
+        return {name: tensor.to(self._model.device) for name, tensor in jobs[0].images.items()}
+
     @torch.no_grad()
     def _run(self, jobs: list[Job]) -> None:
         def choose(job: Job, logits: Tensor) -> int:
@@ -56,6 +60,7 @@ class OriginalBatcher(Batcher):
 
         if not jobs:
             return
+        given = self.arguments_for(jobs)
         rows = [torch.tensor(job.prompt, device=self._model.device) for job in jobs]
         for job, row in zip(jobs, rows, strict=True):
             if job.scores_prompt and len(row) > 1:
@@ -66,4 +71,6 @@ class OriginalBatcher(Batcher):
         unset = dict.fromkeys(name for name in own if name not in _KEPT and name[0] != "_")
         settings = unset | GREEDY | {"max_new_tokens": max(job.max_tokens for job in jobs) + 1}
         mask, processors = (ids >= 0).long(), [leave_only_the_choices]
-        self._generate(ids.clamp(min=0), attention_mask=mask, logits_processor=processors, **settings)
+        self._generate(
+            ids.clamp(min=0), attention_mask=mask, logits_processor=processors, **settings, **given
+        )

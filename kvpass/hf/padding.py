@@ -1,7 +1,5 @@
 """Padded rows, for a model that numbers tokens by their columns, so that the pads count."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
@@ -9,18 +7,9 @@ from kvpass.errors import Unsupported
 from kvpass.kernels.input_column import InputColumn
 from kvpass.kernels.plan import Plan, PositionTable
 from kvpass.runtime.decoder import Decoder
-from kvpass.runtime.request import Request
 
 _CAUSE = "the prompts are padded, and the model counts the pads when it numbers tokens"
 _REMEDY = "Give it prompts of one length, or use generate_batch."
-
-
-@dataclass(eq=False)
-class ShiftedRequest(Request):
-    pads: int = 0  # its salt has to name them
-
-    def table_rows(self, positions: list[int]) -> list[int]:
-        return [position + self.pads for position in positions]
 
 
 def has_holes(kept: Tensor) -> bool:  # [rows, length]

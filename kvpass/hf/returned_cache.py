@@ -20,6 +20,8 @@ from transformers.cache_utils import (
 )
 
 from kvpass.errors import Unsupported
+from kvpass.hf.padding import has_holes
+from kvpass.hf.right_padding import RightPadded
 from kvpass.kernels.plan import LayerKV
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.engine import Engine
@@ -39,11 +41,16 @@ class PassedCache(NamedTuple):
 
 
 def fill_cache(
-    cache: Cache, engine: Engine, requests: Sequence[Request], mask: Tensor | None, length: int
+    cache: Cache,
+    engine: Engine,
+    requests: Sequence[Request],
+    mask: Tensor | None,
+    length: int,
+    is_continued: bool = True,
 ) -> None:
     """Appends each request's KV, in the columns of its tokens. Masked columns are zero.
 
-    Recurrent layers get the states after its last token.
+    Recurrent layers get the states after its last token. If it `is_continued`, `generate` can go on from it.
     """
     device, start = engine.decoder.backend.device, int(cache.get_seq_length())
     is_token = torch.ones(len(requests), length, dtype=torch.bool, device=device)
@@ -56,9 +63,9 @@ def fill_cache(
         states = [
             torch.empty(len(requests), *at.shape, dtype=at.dtype, device=device) for at in own_cache.states
         ]
-    counts, has_holes = new.sum(1).tolist(), bool((new[:, :-1] & ~new[:, 1:]).any())
+    counts, is_scattered = new.sum(1).tolist(), has_holes(new)
     for row, (request, count) in enumerate(zip(requests, counts, strict=True)):
-        columns = new[row] if has_holes else slice(length - start - count, None)
+        columns = new[row] if is_scattered else slice(length - start - count, None)
         with with_kv(engine, request) as own:
             for layer in range(len(engine.decoder.plan.layers)):
                 pair = engine.decoder.read_kv(layer, own.tables_of(request), request.computed)
@@ -77,7 +84,11 @@ def fill_cache(
         both.clear()
     for place in own_cache.states:
         write_state(cache, place, states.pop(0), length)
-    if type(cache) is DynamicCache and requests[0].embeddings is None:
+    if (
+        is_continued
+        and type(cache) is DynamicCache
+        and not any(r.overlay.patches or isinstance(r, RightPadded) for r in requests)
+    ):
         ids = torch.full(is_token.shape, _MASKED, device="cpu")
         ids[is_token.cpu()] = ids.new_tensor([token for request in requests for token in request.tokens])
         # Plain values, so that a copy of the cache is known too, and a saved one loads without kvpass.

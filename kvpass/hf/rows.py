@@ -1,7 +1,6 @@
 """From the rows of a `generate` call to requests. Raises Unsupported where the answer would change."""
 
-import functools
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,17 +9,21 @@ from transformers import DynamicCache, GenerationConfig, GenerationMixin, PreTra
 
 from kvpass.compiler.self_check.padding import check_ignores_pads
 from kvpass.errors import KVPassError, Unsupported
-from kvpass.hf.padding import ShiftedRequest, has_holes, shifts_for
+from kvpass.hf.padding import has_holes, shifts_for
+from kvpass.hf.right_padding import right_padded
 from kvpass.kernels.ops import Attend
 from kvpass.kernels.ops.recurrent import Mixer
 from kvpass.kernels.plan import Plan
+from kvpass.kernels.step import Patch
 from kvpass.runtime.batching.batcher import Job
 from kvpass.runtime.cache.prefix import Salt, refined
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.longrope import request_for
+from kvpass.runtime.overlay import NO_OVERLAY, Overlay
 from kvpass.runtime.request import Request
 from kvpass.upstream.transformers_private import CACHE_ARGUMENT
 
+_PAD_LEFT = "Set the tokenizer's padding_side to 'left', and mask nothing else."
 _PLAIN_CALL = {"generation_config": GenerationConfig(use_cache=True)}
 
 
@@ -31,10 +34,14 @@ def requests_for(
     growth: int,  # how many more tokens may be computed
     salt: str | None,
     call: dict[str, Any],
+    images: list[Overlay] | None = None,  # for each row
 ) -> list[Request]:
     """One for each row, with its real tokens alone."""
     config, plan, mask = call["generation_config"], decoder.plan, call.get("attention_mask")
-    rows = _unpadded(columns, mask, plan)
+    rows = unpadded(columns, mask)
+    if mask is not None and has_holes(mask.bool()):
+        _check_ignores_holes(plan, columns.shape[1] + growth)
+    ends_in_pad = [False] * len(rows) if mask is None else (mask[:, -1] == 0).tolist()
     shifts = [0] * len(rows) if mask is None else shifts_for(decoder, mask.bool(), growth)
     if decoder.kv.states and any(len(row) < columns.shape[1] for row in rows):
         check_ignores_pads(model, decoder)
@@ -49,28 +56,61 @@ def requests_for(
         )
     if plan.stable_length is not None and max(lengths) + growth > plan.stable_length:
         switches = _switches(model, plan, lengths, columns, call)
+    overlays = images or [NO_OVERLAY] * len(rows)
+    is_renumbered = any(ends_in_pad) or any(overlay.table_rows for overlay in overlays)
+    if is_renumbered and any(switches):
+        raise Unsupported("the call has images or right padding, and the model may rescale its positions")
+    if (images or any(ends_in_pad)) and _has_filled_cache(call):
+        raise Unsupported("the call has images or right padding, and passes a filled cache")
+    if any(ends_in_pad) and (any(shifts) or call.get("position_ids") is None):
+        raise Unsupported(
+            "the prompts are padded on the right, and the model numbers tokens itself", remedy=_PAD_LEFT
+        )
+    if config.prefill_chunk_size and any(overlay.spans for overlay in overlays):
+        raise Unsupported("prefill_chunk_size may cut an image whose tokens see each other")
     requests = []
-    for row, switch, shift in zip(rows, switches, shifts, strict=True):
-        fields = {"max_length": len(row) + growth, "max_step_tokens": config.prefill_chunk_size, **switch}
-        own: Salt = salt
-        make: Callable[..., Request] = functools.partial(request_for, plan)
-        if shift:
-            own = refined(salt, f"after {shift} pads".encode())
-            make = functools.partial(ShiftedRequest, pads=shift)
-        if row.dim() == 1:
-            requests.append(make(row.tolist(), salt=own, allows_chunks=not shift, **fields))
-        else:
+    for index, (row, switch, shift, overlay) in enumerate(zip(rows, switches, shifts, overlays, strict=True)):
+        own: Salt = refined(salt, f"after {shift} pads".encode()) if shift else salt
+        overlay = replace(overlay, table_rows=[shift]) if shift else overlay
+        if row.dim() == 2 and plan.embeddings:
             own = refined(own, row.detach().float().contiguous().cpu().numpy().data)
-            requests.append(make([0] * len(row), salt=own, embeddings=row.detach(), **fields))
+            overlay = replace(overlay, patches=[Patch(plan.embeddings, 0, row.detach())])
+        tokens = row.tolist() if row.dim() == 1 else [0] * len(row)
+        for _, start, values, _ in (patch for patch in overlay.patches if patch.var == plan.embeddings):
+            tokens[start : start + len(values)] = [0] * len(values)  # a placeholder may have no embedding
+        fields = {"max_length": len(row) + growth, "max_step_tokens": config.prefill_chunk_size, **switch}
+        request = request_for(
+            plan, tokens, salt=own, overlay=overlay, allows_chunks=overlay is NO_OVERLAY, **fields
+        )
+        if ends_in_pad[index]:
+            request = right_padded(
+                plan, request, columns[index, -1], _position_of_pad(call["position_ids"], index)
+            )
+        requests.append(request)
     return requests
+
+
+def _has_filled_cache(call: dict[str, Any]) -> bool:
+    return (cache := call.get(CACHE_ARGUMENT)) is not None and bool(cache.get_seq_length())
+
+
+def _position_of_pad(positions: Tensor, row: int) -> int:
+    """In the last column. They may have several axes."""
+    if len(found := set(positions[..., row, -1].flatten().tolist())) > 1:
+        raise Unsupported(
+            "the prompts are padded on the right, at positions of several axes", remedy=_PAD_LEFT
+        )
+    return found.pop()
 
 
 def request_for_job(model: PreTrainedModel, decoder: Decoder, job: Job) -> Request:
     ids, growth = torch.tensor([job.prompt], device="cpu"), max(0, job.max_tokens - 1)
-    return requests_for(model, decoder, ids, growth, job.salt, _PLAIN_CALL)[0]
+    return requests_for(
+        model, decoder, ids, growth, job.salt, _PLAIN_CALL, [job.overlay] if job.overlay else None
+    )[0]
 
 
-def _unpadded(columns: Tensor, mask: Tensor | None, plan: Plan) -> list[Tensor]:
+def unpadded(columns: Tensor, mask: Tensor | None) -> list[Tensor]:
     if mask is None:
         return list(columns)
     if mask.shape != columns.shape[:2] or not ((mask == 0) | (mask == 1)).all():
@@ -78,30 +118,28 @@ def _unpadded(columns: Tensor, mask: Tensor | None, plan: Plan) -> list[Tensor]:
     kept = mask.bool()
     if not kept.any(1).all():
         raise KVPassError("A prompt in the batch is empty: its attention mask is all zeros. Leave it out.")
-    if not kept[:, -1].all():
-        raise Unsupported("the prompts are padded on the right (set the tokenizer's padding_side to 'left')")
-    if has_holes(kept):
-        _check_ignores_holes(plan)
     return [row[keep] for row, keep in zip(columns, kept.to(columns.device), strict=True)]
 
 
-def _check_ignores_holes(plan: Plan) -> None:
+def _check_ignores_holes(plan: Plan, columns: int) -> None:
+    """Pads on the right are holes too, once the reply follows them."""
+    cause = "the attention mask has holes or right padding"
     if any(op.slopes for op in plan.ops(Attend)):
-        raise Unsupported("the attention mask has holes, which the model's ALiBi may count as distance")
-    if any(layer.window for layer in plan.layers):  # it counts columns, masked or not
-        raise Unsupported("the attention mask has holes, and the model has a sliding window")
+        raise Unsupported(f"{cause}, which the model's ALiBi may count as distance", remedy=_PAD_LEFT)
+    if any(0 < layer.window < columns for layer in plan.layers):  # it counts columns, masked or not
+        raise Unsupported(f"{cause}, and the text may pass the model's sliding window", remedy=_PAD_LEFT)
     if plan.ops(Mixer):
-        raise Unsupported("the attention mask has holes, which the model's recurrent layers count as tokens")
+        raise Unsupported(f"{cause}, which the model's recurrent layers count as tokens", remedy=_PAD_LEFT)
 
 
 def _switches(
     model: PreTrainedModel, plan: Plan, lengths: list[int], columns: Tensor, call: dict[str, Any]
 ) -> list[dict[str, Any]]:
     """All rows switch in the step in which the longest passes the stable length."""
-    config, cache = call["generation_config"], call.get(CACHE_ARGUMENT)
+    config = call["generation_config"]
     left = (plan.stable_length or 0) - max(lengths)
     # In these the original has parts of the prompt, or of the reply, from before the switch.
-    is_in_parts = config.prefill_chunk_size or (cache is not None and cache.get_seq_length())
+    is_in_parts = config.prefill_chunk_size or _has_filled_cache(call)
     if not plan.last_position or is_in_parts or (left >= 0 and columns.dim() == 3):
         raise Unsupported(
             f"the text may pass {plan.stable_length} tokens, where the model rescales its positions"

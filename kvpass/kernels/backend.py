@@ -55,6 +55,11 @@ class Backend(ABC):
     def read(self, var: Var, step: Step) -> Tensor:
         """Between two ranges: an activation that the second will read. It is no copy."""
 
+    def write(self, var: Var, step: Step, values: Tensor) -> None:
+        """Before a step's first range, which begins after this activation."""
+        self.run(step, bounds=Bounds(var, var))
+        self.read(var, step).copy_(values)
+
     @abstractmethod
     def logits(self, step: Step) -> Tensor:
         """After the last range of a step that wants rows: their logits, until the next step."""

@@ -1,7 +1,7 @@
 """A lowered model: plain data that every backend shares. Tensors appear only as numbered variables."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -124,6 +124,14 @@ class Plan:
     def reads_position_table(self, op: Op) -> bool:
         """Such a lookup goes by the step's `table_rows`."""
         return isinstance(op, Embedding) and op.table == (self.position_table and self.position_table.var)
+
+    def derived_from(self, weights: Iterable[Var]) -> set[Var]:
+        """Those, and the constants that are computed from them."""
+        derived = set(weights)
+        for instruction in self.constants:
+            if not derived.isdisjoint(instruction.inputs):
+                derived.add(instruction.out)
+        return derived
 
     def first_readers(self) -> list[Attend]:
         """Of each of the `layers`. Later attention may read the same KV."""

@@ -107,7 +107,14 @@ class SingleOps:
         ]
 
     def masked_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        causal: bool,
+        scale: float | None,
+        round_inputs: bool = False,
     ) -> Tensor:
         batch, heads, tokens, key_size = q.shape
         _, kv_heads, length, value_size = v.shape
@@ -142,7 +149,11 @@ class SingleOps:
             scale = key_size**-0.5 if scale is None else scale
             out = q.new_empty(batch, tokens, heads * value_size, dtype=call.dtype_for(q))
             call.run(
-                ops.Attend(q=queries, keys=keys, values=values, scale=scale, bias=added), out, step(last_read)
+                ops.Attend(
+                    q=queries, keys=keys, values=values, scale=scale, bias=added, round_inputs=round_inputs
+                ),
+                out,
+                step(last_read),
             )
         return out.to(q.dtype).unflatten(2, (heads, value_size)).transpose(1, 2)
 

@@ -3,9 +3,12 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from kvpass.kernels.plan import Var
 
 BLOCK_SIZE = 64
 # In the place of a block that is loaded, and of one that is stored to.
@@ -19,6 +22,15 @@ class Visit(NamedTuple):
     row: int
     load: int = CARRIED
     store: int = NOWHERE
+
+
+class Patch(NamedTuple):
+    """Rows of one of a plan's activations that do not follow from the tokens alone."""
+
+    var: "Var"
+    start: int  # a step's row, or a text's position
+    values: Tensor  # [rows, width]
+    adds: bool = False  # to what is there, and else they take its place
 
 
 @dataclass(slots=True)
@@ -38,14 +50,18 @@ class Step:
     sealed_blocks: list[list[int]] = field(default_factory=list)
     # With drafts: for each draft token the row that it follows, and -1 for every other token.
     parents: list[int] = field(default_factory=list)
-    # For the decoder: from each of these rows on, [tokens, width] in the place of what the ids would give.
-    embeddings: list[tuple[int, Tensor]] = field(default_factory=list)
+    patches: list[Patch] = field(default_factory=list)  # for the decoder
+    # If it is a list, the decoder adds the wanted rows' hidden states to it, where it can tell those.
+    hidden: list[Tensor] | None = None
     # The row of the position table that each token reads. If empty, the positions.
     table_rows: list[int] = field(default_factory=list)
     # With recurrent layers: each sequence's visits. They take every row, and those of a tree may repeat some.
     visits: list[list[Visit]] = field(default_factory=list)
     # With drafts too: for each row, the block that keeps what it gave to those layers, or NOWHERE.
     logs: list[int] = field(default_factory=list)
+    # The last position that each token's query reads, whose KV this step or an earlier one has stored.
+    # If empty, the positions. A window still counts from the token's own.
+    horizons: list[int] = field(default_factory=list)
 
     @property
     def slots(self) -> list[int]:
@@ -55,6 +71,10 @@ class Step:
             if parent >= 0:
                 slots[row] = slots[row - 1] + 1
         return slots
+
+    @property
+    def last_read(self) -> list[int]:
+        return self.horizons or self.positions
 
     def slots_read_by(self, row: int) -> list[int]:
         """The slot of each position up to a row's own."""
@@ -79,6 +99,7 @@ class Step:
             list(range(len(wanted))),
             self.sealed_blocks,
             [new_rows[self.parents[row]] for row in wanted if self.parents],
+            horizons=[self.horizons[row] for row in wanted if self.horizons],
         )
 
     def sequences(self, group: int = 0) -> Iterator[tuple[slice, list[int]]]:

@@ -47,5 +47,8 @@ class TorchBackend(Backend):
     def read(self, var: Var, step: Step) -> Tensor:
         return self._values[var]
 
+    def write(self, var: Var, step: Step, values: Tensor) -> None:
+        self._values[var] = values
+
     def logits(self, step: Step) -> Tensor:
         return self._values.pop(self.plan.logits)

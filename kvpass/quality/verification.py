@@ -19,7 +19,8 @@ from kvpass.hf.settings import GREEDY
 from kvpass.kernels.interpreter import NARROW_DTYPES
 from kvpass.quality.baselines import before_rounding, fp32_logits, rounded_by_kvpass
 from kvpass.quality.metrics import Metrics, divergence
-from kvpass.runtime.texts import score
+from kvpass.runtime.scoring import score
+from kvpass.text.images import tokenizer_of
 from kvpass.text.prompts import Prompt, encode
 from kvpass.weights.dispatched import device_of
 from kvpass.weights.packed_tensor import format_of
@@ -143,7 +144,7 @@ def verify(
 
     comparisons, metrics = [], Metrics()
     for prompt in prompts:
-        ids = encode(tokenizer, prompt).to(device_of(generate.model))
+        ids = encode(tokenizer := tokenizer_of(tokenizer), prompt).to(device_of(generate.model))
         # A salt of its own makes the first run cold without clearing the user's cache.
         salted = functools.partial(generate, cache_salt=f"verify {secrets.token_hex()}")
         # To the engine, `use_cache` says only whether to return a copy of the KV.

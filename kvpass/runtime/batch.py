@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from kvpass.kernels.step import Step
 from kvpass.runtime.cache.groups.group import StateGroup
 from kvpass.runtime.draft import Draft, Proposer
+from kvpass.runtime.overlay import NO_OVERLAY
 from kvpass.runtime.request import Request
 
 
@@ -14,25 +17,30 @@ class Batch:
     ends: dict[Request, int]  # how many of each request's tokens are computed afterwards
     drafts: dict[Request, Draft] = field(default_factory=dict)
     proposers: dict[Proposer, list[Request]] = field(default_factory=dict)  # that were asked
+    hidden: list[Tensor] = field(default_factory=list)  # as in its step
 
     def step(self, groups: Sequence[StateGroup]) -> Step:
         """Logits are wanted from `logits_from` on, after a request's last token, and after draft tokens."""
-        step = Step([], [], [], [], [], [], [], [], [])
+        step = Step([], [], [], [], [])
         for request, end in self.ends.items():
             start, first = request.computed, len(step.token_ids)
             positions = list(range(start, end))
             step.token_ids += request.tokens[start:end]
             step.parents += [-1] * (end - start)
-            if request.embeddings is not None and start < len(request.embeddings):
-                step.embeddings.append((first, request.embeddings[start:end]))
             if draft := self.drafts.get(request):
                 step.token_ids += draft.tokens[1:]
                 step.parents += [first + parent for parent in draft.parents[1:]]
                 positions += [start + depth for depth in draft.depths[1:]]
             step.positions += positions
             step.table_rows += request.table_rows(positions)
+            if request.overlay is not NO_OVERLAY:
+                request.overlay.add_to(step, first, start)
+            if request.on_logits:
+                step.hidden = self.hidden
             step.lengths.append(len(positions))
             step.wanted += range(first + first_wanted(request, end) - start, first + len(positions))
+        if step.horizons:
+            step.horizons += step.positions[len(step.horizons) :]
         for group in groups:
             end = 0
             for request, length in zip(self.ends, step.lengths, strict=True):

@@ -1,14 +1,16 @@
 """A plan bound to weights and a backend: the function from a step to its logits."""
 
+import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from kvpass.errors import Unsupported
 from kvpass.kernels.backend import WHOLE, Backend, Bounds
 from kvpass.kernels.ops import Attend, Embedding, PagedOp, changed
 from kvpass.kernels.ops.attention import with_values
@@ -19,6 +21,7 @@ from kvpass.runtime.bound_plan import BoundPlan
 from kvpass.runtime.cache.state_storage import add_logs
 from kvpass.runtime.cache.storage import BlockTable, KVStorage, windows_of
 from kvpass.runtime.latent import expand_latent
+from kvpass.runtime.overlay import apply_patches
 from kvpass.runtime.parallel.spread import SpreadBackend, devices_of
 from kvpass.runtime.position_table import PositionRows
 from kvpass.runtime.queries import Queries
@@ -27,6 +30,8 @@ from kvpass.system.debug import OpTimes
 from kvpass.system.forks import cached_property
 from kvpass.upstream.cache_states import StatePlace
 from kvpass.weights.binding import bind_weights, constants_of
+
+Answer = TypeVar("Answer")
 
 
 class CacheLayout(NamedTuple):
@@ -48,6 +53,7 @@ class Decoder:
     ) -> None:
         self.plan = plan  # as it is stored; the backend has it rewritten
         bound = BoundPlan(plan, constants_of(plan, tensors, device))
+        own = set(bound.constants)
         # Its fingerprint reads these, and an offloaded model does not have them itself.
         self.tensors = tensors
         lookups = plan.ops(Embedding)
@@ -59,6 +65,7 @@ class Decoder:
         _assign_groups(bound)
         add_logs(bound)
         self.embedding_width = next((i.width for i in bound if i.out == bound.embeddings), None)
+        self.logits_width = next(i.width for i in plan.instructions() if i.out == plan.logits)
         self.backend: Backend
         if set(devices := devices_of(bound, device)) != {device}:
             self.backend = spread = SpreadBackend(backend, bound, devices)
@@ -66,18 +73,43 @@ class Decoder:
         else:
             self.backend = make_backend(backend, bound.plan, device)
             self.kv = KVStorage([self.backend], max_kv_bytes)
-        weights = bind_weights(bound.plan, tensors, device, backend != "torch", bound.constants)
-        for var, tensor in weights.for_steps.items():
-            self.backend.bind(var, tensor)
-        self.weight_bytes = weights.nbytes
+        # Then the backend reads the plan's own constants, and not shards of them, or a ring's buffers.
+        self.is_plain = own == bound.constants.keys() and not isinstance(self.backend, SpreadBackend)
+        self._rewritten, self._device, self.backend_name = bound.plan, device, backend
+        self._saved: dict[Var, int] = {}
+        self._places: dict[Var, object] = {}
+        self._bind(bound.constants, None)
         # Whether the pool holds what the model's own transformers cache would. The self-check finds out.
         self.matches_own_cache = False
         self.own_cache = CacheLayout([], [])
         self.expands_latents = False  # for that cache, as remote code keeps heads in it
         self.recorded: tuple[str, ...] = ()  # digests of the ops that the model called when it was compiled
+        self.fixed: dict[str, bytes] = {}  # digests of the weights for whose values alone it is known to hold
         self.probes: dict[object, Any] = {}  # what has since been found out by running its original code
-        self.positions = PositionRows(self.backend, weights.for_position_table, bound.constants)
         self.times: OpTimes | None = None  # for the debug output
+
+    def rebind(self, tensors: Mapping[str, Tensor], changed: Set[str]) -> None:
+        """Takes new values for a plain decoder's weights. Raises Unsupported if the code branches on one."""
+        self.tensors = tensors
+        weights = {var: tensors[name] for name, var in self.plan.weights.items() if name in changed}
+        derived = self.plan.derived_from(weights)
+        # Most are read where they lie, so an optimizer's step leaves nothing to do for them.
+        if stale := {v for v in derived if v not in weights or self._places.get(v) != _place(weights[v])}:
+            self._bind(constants_of(self.plan, tensors, self._device), stale)
+
+    def _bind(self, constants: Mapping[Var, Any], only: Set[Var] | None) -> None:
+        is_native = self.backend_name != "torch"
+        weights = bind_weights(self._rewritten, self.tensors, self._device, is_native, constants, only)
+        for var, tensor in weights.for_steps.items():
+            self.backend.bind(var, tensor)
+        self._saved = {var: size for var, size in self._saved.items() if var not in weights.for_steps}
+        self.weight_bytes = weights.nbytes - sum(self._saved.values())
+        self._saved |= weights.saved
+        if only is None or not only.isdisjoint(weights.for_position_table):
+            self.positions = PositionRows(self.backend, weights.for_position_table, constants)
+        self._places |= {
+            v: _place(t) for v, t in weights.for_steps.items() if v not in weights.for_position_table
+        }
 
     def _rewrite(
         self, bound: BoundPlan, backend: str, device: torch.device, weight_memory: int | None
@@ -87,7 +119,31 @@ class Decoder:
 
     def __call__(self, step: Step) -> Tensor:
         """Writes the step's KV, which must have room. The wanted rows' logits last until the next step."""
-        return self._run(step, {})
+        if step.hidden is None or not step.wanted or (var := self.head_input) is None:
+            return self._run(step, {})
+        return self._run(step, {var: lambda: step.hidden.append(self.backend.read(var, step).clone())})  # type: ignore[union-attr]
+
+    def head(self, hidden: Tensor) -> Tensor:
+        """The logits of a step's hidden states, with that step's bits. They last until the next step."""
+        assert self.head_input is not None
+        rows = len(hidden)
+        step = Step([0] * rows, [0] * rows, [rows], [[]], list(range(rows)))
+        self.backend.write(self.head_input, step, hidden)
+        self.backend.run(step, bounds=Bounds(self.head_input))
+        return self.backend.logits(step)
+
+    @cached_property
+    def head_input(self) -> Var | None:
+        """The last activation from which alone a product gives the logits."""
+        turns, read, has_product = self._turns, set[Var](), False
+        for var, (_, instruction) in reversed(turns.items()) if self.is_plain else ():
+            if not instruction.on_wanted or isinstance(instruction.op, PagedOp):
+                break
+            if has_product and read == {var} and instruction.width:
+                return var
+            read = read - {var} | {own for own in instruction.inputs if own in turns}
+            has_product |= bool(instruction.factors) and instruction.width >= self.vocabulary
+        return None
 
     def watch(self, step: Step, layers: range) -> tuple[Tensor, list[Queries]]:
         """A copy of those, with these layers' queries."""
@@ -113,9 +169,12 @@ class Decoder:
     def _run(self, step: Step, pauses: Mapping[Var, Callable[[], None]]) -> Tensor:
         """Each of the `pauses`, which are in the plan's order, is called once its var is computed."""
         self.positions.reserve(max(step.table_rows or step.positions) + 1)
-        plan, after = self.backend.plan, None
-        if step.embeddings and plan.embeddings:
-            pauses = {plan.embeddings: functools.partial(self._overwrite, plan.embeddings, step), **pauses}
+        after = None
+        if step.patches:
+            patched: dict[Var, Callable[[], None]] = {
+                patch.var: functools.partial(self._patch, patch.var, step) for patch in step.patches
+            }
+            pauses = dict(sorted({**patched, **pauses}.items(), key=lambda pause: self._turns[pause[0]][0]))
         for var, pause in pauses.items():
             self.backend.run(step, self.times, Bounds(after, var))
             pause()
@@ -123,10 +182,25 @@ class Decoder:
         self.backend.run(step, self.times, Bounds(after) if after else WHOLE)
         return self.backend.logits(step) if step.wanted else torch.empty(0, 0)
 
-    def _overwrite(self, embeddings: Var, step: Step) -> None:
-        activation = self.backend.read(embeddings, step)
-        for row, values in step.embeddings:
-            activation[row : row + len(values)] = values
+    def _patch(self, var: Var, step: Step) -> None:
+        if not (instruction := self._turns[var][1]).on_wanted or step.wanted:
+            apply_patches(step, instruction, self.backend.read(var, step))
+
+    @cached_property
+    def _turns(self) -> dict[Var, tuple[int, Instruction]]:
+        return {i.out: (turn, i) for turn, i in enumerate(self.backend.plan.instructions())}
+
+    def probe(self, *question: object, run: Callable[[], Answer]) -> Answer:
+        """What `run` finds out about the original code. It runs once, even if it is Unsupported."""
+        if question not in self.probes:
+            try:
+                self.probes[question] = run()
+            except Unsupported as cause:
+                self.probes[question] = copy.copy(cause)  # without the frames, and all that they hold
+                raise
+        if isinstance(answer := self.probes[question], Unsupported):
+            raise copy.copy(answer)
+        return answer
 
     @cached_property
     def _before_attention(self) -> list[tuple[Instruction, Attend]]:
@@ -152,6 +226,10 @@ class Decoder:
     def over_all_heads(self, partial_sum: Tensor) -> Tensor:
         """From a sum over the heads that `kv` holds."""
         return partial_sum
+
+
+def _place(tensor: Any) -> object:
+    return (tensor.data_ptr(), tensor.dtype) if type(tensor) in (Tensor, torch.nn.Parameter) else object()
 
 
 def _assign_groups(bound: BoundPlan) -> None:

@@ -4,7 +4,8 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 
@@ -33,13 +34,17 @@ class Engine:
     def __init__(self, decoder: Decoder, lookup: Lookup) -> None:
         self.decoder, self.lookup = decoder, lookup
         self.scheduler = Scheduler(lookup, decoder.step_tokens)
-        self.name = secrets.token_hex(16)  # that no other engine has; a fork's copy is the same one
-        self._cache = lookup.cache
+        self.rename()
+        self._cache, self._device = lookup.cache, lookup.cache.storage.device.type
         self._lock = forks.new_lock()
         # Ctrl-C can land on any line of the bookkeeping, which is then rebuilt from the index.
         self._needs_repair = False
         self._stepped_at = time.monotonic()
         forks.repair_in_child(self, Engine._forget_other_threads)
+
+    def rename(self) -> None:
+        """No other engine has its name, nor had it with other weights. A fork's copy is the same one."""
+        self.name = secrets.token_hex(16)
 
     def add(self, requests: Sequence[Request]) -> None:
         """They have new tokens. If each one's was in its verified draft, they are ready with no step."""
@@ -56,6 +61,9 @@ class Engine:
 
         False if nothing can run until the caller goes on with those of them that are ready, or removes them.
         """
+        if torch.is_autocast_enabled(self._device):
+            with self._without_autocast():
+                return Engine.step(self, own, policy)
         # Not through `exclusive`, which would add a percent to a small model's step.
         with self._lock, InferenceMode(True):
             try:
@@ -123,8 +131,17 @@ class Engine:
         # Always inference mode, as tensors made in it cannot be written outside it.
         with self._lock, torch.inference_mode(), reporting_memory(), torch_on_the_same_threads():
             self._begin()
-            yield self._cache
+            with self._without_autocast():
+                yield self._cache
             self._needs_repair = False
+
+    def _without_autocast(self) -> AbstractContextManager[Any]:
+        """It would round what torch computes here, so that KV depended on who had asked first."""
+        return (
+            torch.autocast(self._device, enabled=False)
+            if torch.is_autocast_enabled(self._device)
+            else nullcontext()
+        )
 
     def _begin(self) -> None:
         if self._needs_repair:

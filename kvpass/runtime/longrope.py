@@ -20,7 +20,8 @@ class LongRopeRequest(Request):
     starts_over: bool = True  # at the switch, all its KV is computed again with that table
 
     def table_rows(self, positions: list[int]) -> list[int]:
-        return [position + self.second_table * (position >= self.switch) for position in positions]
+        rows = zip(self.overlay.rows_for(positions), positions, strict=True)
+        return [row + self.second_table * (position >= self.switch) for row, position in rows]
 
     def draft_limit(self) -> int:
         return min(self.max_length, self.switch) if len(self.tokens) <= self.switch else self.max_length

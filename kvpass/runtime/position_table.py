@@ -58,6 +58,12 @@ class PositionRows:
         self._backend.bind(self._table.var, self.rows)
         self._bound_rows = len(self.rows)
 
+    def first_rows(self, count: int) -> Tensor:
+        """At least so many. It binds nothing, so it needs no lock."""
+        rows = self.rows
+        runs = [self._compute(start, start + _RUN).to(rows.device) for start in range(len(rows), count, _RUN)]
+        return torch.cat([rows, *runs]) if runs else rows
+
     def are_same_in(self, columns: Tensor) -> bool:
         """Whether the first positions have their usual rows, if their tokens stand in these columns."""
         return all(

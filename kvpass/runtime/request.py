@@ -9,6 +9,7 @@ from torch import Tensor
 from kvpass.runtime.cache.prefix import Salt
 from kvpass.runtime.cache.reuse import Reuse
 from kvpass.runtime.draft import Proposer, VerifiedDraft
+from kvpass.runtime.overlay import NO_OVERLAY, Overlay
 
 if TYPE_CHECKING:
     from kvpass.runtime.cache.prefix_cache import PrefixCache
@@ -28,15 +29,14 @@ class Request:
     # A random name for a sender who has no salt, and so does not trust the others who have none. Requests of
     # different clients share whole blocks and whole texts, and no drafts: a guess at one token shows nothing.
     client: bytes | None = None
-    # [tokens, width], in the place of its first ids, which are then 0. Its salt has to name them.
-    embeddings: Tensor | None = None
+    overlay: Overlay = NO_OVERLAY
     allows_chunks: bool = False  # its prompt may take approximate KV
     keeps_all_kv: bool = False  # even behind a window, as its owner will read that
     rewinds_to: int = 0  # its owner may yet change its tokens from here on
     proposer: Proposer | None = None
-    # `on_logits(position, logits)` gets those of each position from `logits_from` on, until the next step.
+    # `on_logits(position, logits, hidden states)` gets those from `logits_from` on, until the next step.
     logits_from: int = sys.maxsize
-    on_logits: Callable[[int, Tensor], None] | None = None
+    on_logits: Callable[[int, Tensor, Tensor | None], None] | None = None
 
     # The engine sets the rest.
     arrival: int = field(default_factory=itertools.count().__next__, init=False)  # the younger gives way
@@ -68,7 +68,7 @@ class Request:
 
     def table_rows(self, positions: list[int]) -> list[int]:
         """The row of the position table for each of these."""
-        return positions
+        return self.overlay.rows_for(positions)
 
     def draft_limit(self) -> int:
         """The length that a draft may take it to."""

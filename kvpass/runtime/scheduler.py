@@ -58,7 +58,8 @@ class Scheduler:
         for request, end in batch.ends.items():
             start, draft = first_wanted(request, end), batch.drafts.get(request)
             if request.on_logits and max(start, request.logits_from) < end:
-                request.on_logits(start, logits[row : row + end - start])
+                scored = slice(row, row + end - start)
+                request.on_logits(start, logits[scored], batch.hidden[0][scored] if batch.hidden else None)
                 request.logits_from = end
             row += end - start
             self._cache.advance(request, end)
@@ -181,13 +182,18 @@ class Scheduler:
 
     def _add_tokens(self, batch: Batch, request: Request, count: int) -> None:
         """As many as have room. If none has, it waits for the older requests, or preempts the youngest."""
-        cache, end = self._cache, request.computed + count
+        cache, start = self._cache, request.computed
+        end = request.overlay.step_end(start, start + count)
         while request not in batch.ends:
             try:
                 self._allocate(request, end)
                 batch.ends[request] = end
             except Shortage:
-                if (fewer := (end - 1) // BLOCK_SIZE * BLOCK_SIZE) > request.computed:
+                if (
+                    start
+                    < (fewer := request.overlay.step_end(start, (end - 1) // BLOCK_SIZE * BLOCK_SIZE))
+                    < end
+                ):
                     end = fewer
                     continue
                 self._is_full = True

@@ -2,11 +2,12 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Set
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from kvpass.errors import Unsupported
 from kvpass.options import Options
@@ -77,6 +78,17 @@ def make_engine(decoder: Decoder, options: Options, note: Note) -> Engine:
             # With every token computed again there is nothing to borrow, and the KV is exact.
             lookup = borrowing if share < 1 else lookup
     return RankEngine(decoder, lookup) if isinstance(decoder, ShardedDecoder) else Engine(decoder, lookup)
+
+
+def rebind(engine: Engine, tensors: Mapping[str, Tensor], changed: Set[str]) -> None:
+    """Gives an engine with a plain decoder and no codec new values for these weights. It loses its KV."""
+    with engine.exclusive() as cache:
+        engine.scheduler.reset(keep=False)
+        engine.rename()
+        engine.decoder.rebind(tensors, changed)
+        if disk := disk_of(engine):
+            disk.fingerprint.read(tensors)
+            cache.fingerprint = disk.fingerprint.digest
 
 
 def disk_of(engine: Engine | None) -> DiskTier | None:

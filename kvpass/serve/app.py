@@ -6,6 +6,7 @@ import json
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -29,6 +30,7 @@ from kvpass.serve.service import Service
 from kvpass.serve.worker import Worker
 from kvpass.system.sizes import format_size
 
+_MAX_WITH_IMAGES = 32  # each holds its body meanwhile
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 408: {"Connection": "close"}}
 
 
@@ -67,13 +69,19 @@ class _Routes:
         self._service, self._worker, self._limits, self._api_key = service, worker, limits, api_key
         self._metrics = Metrics(worker.batcher)
         self._watchers: set[asyncio.Task[None]] = set()  # the event loop holds a task only weakly
-        self._card = {
-            "id": service.name,
+        card = {
             "object": "model",
             "created": int(time.time()),
             "owned_by": "kvpass",
             "max_model_len": service.context,
         }
+        self._cards = {
+            name: {"id": name, **card} | ({"parent": service.name} if adapter else {})
+            for name, adapter in service.adapters.items()
+        }
+        # One request at a time, which bounds their memory. On one thread, as OpenMP has a pool for each.
+        self._for_images = ThreadPoolExecutor(1, thread_name_prefix="kvpass images")
+        self._with_images = 0  # requests that wait for it
 
     async def check_key(self, request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
@@ -91,11 +99,11 @@ class _Routes:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def models(self) -> Response:
-        return JSONResponse({"object": "list", "data": [self._card]})
+        return JSONResponse({"object": "list", "data": [*self._cards.values()]})
 
     async def model(self, name: str) -> Response:
         self._service.check_model(name)
-        return JSONResponse(self._card)
+        return JSONResponse(self._cards[name or self._service.name])
 
     async def chat(self, request: Request) -> Response:
         return await self._counted(request, ChatBody, self._service.chat, ChatReply)
@@ -121,21 +129,46 @@ class _Routes:
         def prepare(data: bytes) -> tuple[ChatBody | CompletionBody, list[Choice]]:
             body = parse(kind, data, self._service.context)
             self._worker.check_room(body.n)
-            return body, choices_for(body)
+            return body, [] if _has_images(body) else choices_for(body)
 
         arrived_at = time.perf_counter()
         body, choices = await asyncio.to_thread(prepare, await _body_of(request, self._limits))
+        if _has_images(body):
+            choices = await self._with_its_images(request, functools.partial(choices_for, body))
         deltas = self._worker.submit(choices, functools.partial(self._metrics.count, arrived_at))
         self._watchers.add(watcher := asyncio.create_task(_cancel_when_gone(request, choices)))
         watcher.add_done_callback(self._watchers.discard)
         has_logprobs = body.logprobs is not None and body.logprobs is not False
-        reply = form(self._service.name, body, choices, has_logprobs, self._service.grammars.bytes_of)
+        reply = form(
+            body.model or self._service.name, body, choices, has_logprobs, self._service.grammars.bytes_of
+        )
         if not body.stream:
             return Response(await reply.whole(deltas), media_type="application/json")
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(
             _events(reply.chunks(deltas)), headers=headers, media_type="text/event-stream"
         )
+
+    async def _with_its_images(self, request: Request, make: Callable[[], list[Choice]]) -> list[Choice]:
+        """One whose client leaves before its turn costs nothing."""
+        if self._with_images >= _MAX_WITH_IMAGES:
+            message = f"{self._with_images} requests with images are waiting already. Try again shortly."
+            raise Refusal(message, code="queue_full", status=429)
+        self._with_images += 1
+        work: asyncio.Future[Any] = asyncio.wrap_future(self._for_images.submit(make))
+        gone = asyncio.create_task(_cancel_when_gone(request, []))
+        try:
+            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
+            if work.cancel():
+                raise Refusal("The client has left.", status=408)
+            return work.result()
+        finally:
+            gone.cancel()
+            self._with_images -= 1
+
+
+def _has_images(body: ChatBody | CompletionBody) -> bool:
+    return isinstance(body, ChatBody) and any(message.images for message in body.messages)
 
 
 async def _body_of(request: Request, limits: Limits) -> bytes:

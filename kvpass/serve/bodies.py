@@ -3,10 +3,13 @@
 A list's or a dict's first error is its only one, as a million of them would take seconds to build.
 """
 
+import itertools
 import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from kvpass.text.images import IMAGE
 
 MAX_CHOICES, MAX_STOPS, LONGEST_STOP, MAX_LOGPROBS, MAX_TOOLS = 128, 16, 1024, 20, 128
 MAX_FIELDS, LONGEST_NAME = 256, 1024
@@ -41,16 +44,33 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _url_in(part: Any) -> str | None:
+    """If it is an image. Its `detail` is left to the model's processor."""
+    if not (isinstance(part, dict) and part.get("type") == "image_url"):
+        return None
+    url = image.get("url") if isinstance(image := part.get("image_url"), dict) else image
+    return url if isinstance(url, str) else None
+
+
 def _joined_parts(content: Any) -> Any:
+    """A mark stands for each image."""
     if not isinstance(content, list):
         return content
     kinds = [part.get("type") if isinstance(part, dict) else None for part in content]
-    if others := [kind for kind in kinds if kind not in ("text", "refusal")]:
-        raise ValueError(f"a part of the type {str(others[0])[:40]!r} is not supported. Send only text parts")
-    texts = [part.get(kind) for part, kind in zip(content, kinds, strict=True)]
+    if others := [kind for kind in kinds if kind not in ("text", "refusal", "image_url")]:
+        raise ValueError(
+            f"a part of the type {str(others[0])[:40]!r} is not supported. Send texts and images"
+        )
+    texts = [
+        part.get(kind) if _url_in(part) is None else IMAGE for part, kind in zip(content, kinds, strict=True)
+    ]
     if not all(isinstance(text, str) for text in texts):
-        raise ValueError('a part must be like {"type": "text", "text": "Hello"}')
-    return "\n".join(texts)
+        raise ValueError(
+            'a part must be like {"type": "text", "text": "Hello"} '
+            'or {"type": "image_url", "image_url": {"url": "data:..."}}'
+        )
+    runs = itertools.groupby(texts, lambda text: text is IMAGE)
+    return "".join(("" if are_images else "\n").join(run) for are_images, run in runs)
 
 
 def _prompts(prompt: Any) -> Any:
@@ -86,6 +106,15 @@ class Message(Tolerant):
     tool_call_id: Name | None = None
     audio: None = None
     function_call: None = None
+    images: list[str] = Field([], exclude=True)  # the URLs in its content
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_images(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        parts = content if isinstance(content := given.get("content"), list) else []
+        return given | {"images": [url for url in map(_url_in, parts) if url is not None]}
 
     @model_validator(mode="after")
     def _says_something(self) -> "Message":

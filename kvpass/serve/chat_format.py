@@ -17,6 +17,7 @@ from kvpass.serve.context import Context
 from kvpass.serve.parsing import JsonReader
 from kvpass.serve.refusal import Refusal
 from kvpass.text.control_tokens import Chat, ControlTokens
+from kvpass.text.images import ProcessedImages, with_parts
 from kvpass.text.prompts import render
 
 RENDERING_SECONDS = 30
@@ -40,7 +41,11 @@ class ChatFormat:
         self._knows_system = "Ω" in (self._probe(probe, None) or "")
 
     def encode(
-        self, messages: Sequence[Message], tools: Sequence[Tool], variables: dict[str, Any]
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        variables: dict[str, Any],
+        images: ProcessedImages | None = None,
     ) -> list[int]:
         """`variables` are the template's own."""
         if taken := variables.keys() & {
@@ -61,6 +66,7 @@ class ChatFormat:
             ([_for_template(message, reader) for message in messages], described or None),
             variables | {"add_generation_prompt": True},
             lambda text: self._context.check_text(text, "messages"),
+            images,
         )
 
     def _render(self, chat: Chat, variables: dict[str, Any]) -> str:
@@ -72,7 +78,9 @@ class ChatFormat:
 
     def _probe(self, messages: Messages, tools: list[dict[str, Any]] | None) -> str | None:
         try:
-            return self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+            return self._tokenizer.apply_chat_template(
+                with_parts(self._tokenizer, messages), tools=tools, tokenize=False
+            )
         except Exception:  # a template may raise anything at what it does not expect
             return None
 

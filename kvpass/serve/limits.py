@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+IMAGE_BODY_BYTES = 48 << 20  # holds the largest image, in base64
+
 
 @dataclass(frozen=True)
 class Limits:

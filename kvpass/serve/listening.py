@@ -6,10 +6,11 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import uvicorn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from kvpass.api import optimized_generate
@@ -41,16 +42,22 @@ class _Connection(H11Protocol, asyncio.BufferedProtocol):
 
 def serve(
     model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
+    processor: Any,  # or a tokenizer
     name: str,
+    adapters: Mapping[str, str],  # the model's own name for each that clients may ask for
     bound: socket.socket,
     limits: Limits,
     access: Access,
     on_ready: Callable[[int], None],  # is told the context's length
 ) -> None:
     """Returns after SIGTERM or Ctrl-C, once all requests are answered. A second one does not wait."""
-    batcher = optimized_generate(model).batcher(limits.running, limits.context or trained_context(model))
-    service, worker = Service(name, model, tokenizer, batcher, limits.context), Worker(batcher, limits.queue)
+    batcher = optimized_generate(model).batcher(
+        limits.running, limits.context or trained_context(model), [*adapters.values()]
+    )
+    service, worker = (
+        Service(name, model, processor, batcher, limits.context, adapters),
+        Worker(batcher, limits.queue),
+    )
     app = make_app(service, worker, limits, access)
     config = uvicorn.Config(
         app,

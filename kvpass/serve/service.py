@@ -2,8 +2,10 @@
 
 import itertools
 import secrets
+from collections.abc import Mapping
+from typing import Any
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
 from kvpass.errors import KVPassError
 from kvpass.runtime.batching.batcher import Batcher
@@ -13,9 +15,12 @@ from kvpass.serve.chat_format import ChatFormat
 from kvpass.serve.choice import Choice
 from kvpass.serve.context import Context
 from kvpass.serve.grammars import Grammars, ToolChoice
+from kvpass.serve.images import image_files
 from kvpass.serve.output import OutputOptions, OutputProcessor, Prompt
 from kvpass.serve.refusal import Refusal
 from kvpass.serve.sampling import sampling_params
+from kvpass.text.image_files import decode_images
+from kvpass.text.images import ProcessedImages, tokenizer_of
 from kvpass.text.prompts import end_tokens
 from kvpass.text.stream import Detokenizer
 from kvpass.upstream.transformers_private import disable_word_cache
@@ -30,11 +35,13 @@ class Service:
         self,
         name: str,
         model: PreTrainedModel,
-        tokenizer: PreTrainedTokenizerBase,
+        processor: Any,  # or a tokenizer
         batcher: Batcher,
         context: int | None,
+        adapters: Mapping[str, str] | None = None,  # the model's own name for each that clients may ask for
     ) -> None:
-        self.name = name
+        self.name, self._processor, tokenizer = name, processor, tokenizer_of(processor)
+        self.adapters: dict[str, str | None] = {name: None, **(adapters or {})}  # by the name of each model
         self.context = _context(model, batcher.longest_text, context)
         self._tokenizer, self._batcher, self._config = tokenizer, batcher, model.generation_config
         self._end_tokens = [
@@ -56,11 +63,21 @@ class Service:
         if body.top_logprobs and not body.logprobs:
             raise Refusal("top_logprobs needs logprobs to be true.", "top_logprobs")
         tools = _tool_choice(body)
-        prompt = self._chat.encode(body.messages, body.tools if tools else (), body.chat_template_kwargs)
+        files = image_files(body.messages)
+        images = ProcessedImages(self._processor, decode_images(files)) if files else None
+        prompt = self._chat.encode(
+            body.messages, body.tools if tools else (), body.chat_template_kwargs, images
+        )
         max_tokens = self._max_tokens(prompt, body.max_completion_tokens or body.max_tokens, "messages")
-        return self._choices(
+        choices = self._choices(
             body, [Prompt(prompt, max_tokens)], body.top_logprobs if body.logprobs else None, tools
         )
+        if images:
+            choices[0].images = images.inputs_for(prompt)
+            self._batcher.prepare(choices[0])
+            for choice in choices[1:]:
+                choice.images, choice.overlay = choices[0].images, choices[0].overlay
+        return choices
 
     def completion(self, body: CompletionBody) -> list[Choice]:
         self.check_model(body.model)
@@ -72,8 +89,9 @@ class Service:
         return self._choices(body, prompts, body.logprobs, None)
 
     def check_model(self, name: str | None) -> None:
-        if name and name != self.name:
-            message = f"The model {name[:200]!r} is not served here. Ask for {self.name!r}."
+        if name and name not in self.adapters:
+            served = " or ".join(map(repr, self.adapters))
+            message = f"The model {name[:200]!r} is not served here. Ask for {served}."
             raise Refusal(message, "model", "model_not_found", 404)
 
     def _prompt(self, given: str | list[int], body: CompletionBody) -> Prompt:
@@ -122,6 +140,7 @@ class Service:
             output = OutputProcessor(len(choices), prompt, options)
             sampler = Sampler(params, prompt.tokens, generator_for(body.seed, number))
             choices.append(Choice(output, sampler, constraint and constraint.fork(), body.cache_salt, client))
+            choices[-1].adapter = self.adapters[body.model or self.name]
         return choices
 
 

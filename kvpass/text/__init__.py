@@ -1,4 +1,4 @@
-"""Texts and chats to tokens, and tokens to a stream of text.
+"""Texts, chats and their images to tokens, and tokens to a stream of text.
 
-It imports no other layer but `errors`.
+It imports no other layer but `errors` and `system`.
 """

@@ -15,6 +15,7 @@ from tokenizers import AddedToken, Tokenizer
 from transformers import PreTrainedTokenizerBase
 
 from kvpass.errors import KVPassError
+from kvpass.text.images import ProcessedImages
 
 Chat = tuple[list[dict[str, Any]], list[dict[str, Any]] | None]  # messages and tools
 Render = Callable[[Chat, dict[str, Any]], str]  # with the template's variables
@@ -62,6 +63,7 @@ class ControlTokens:
         chat: Chat,
         variables: dict[str, Any],
         check: Callable[[str], None] = lambda text: None,
+        images: ProcessedImages | None = None,
     ) -> list[int]:
         """What `render` adds to the chat is trusted. `check` may refuse the text before it is tokenised."""
         text, mark = render(chat, variables), _random_digits()
@@ -71,11 +73,29 @@ class ControlTokens:
             {name: self._marked(value, mark, False) for name, value in variables.items()},
         )
         pieces = self._pieces(text if marked == (chat, variables) else render(*marked), mark)
+        if images:
+            text = "".join(pieces := self._with_images(pieces, images))
         ids = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         # Also where the template has dropped all that was marked, as many drop earlier reasoning.
         if [id_ for id_ in ids if id_ in self._all_ids] == [self._ids[token] for token in pieces[1::2]]:
             return ids
         return self._encode_whole(pieces) if self._tokenizer.is_fast else self._encode_apart(pieces)
+
+    def _with_images(self, pieces: Pieces, images: ProcessedImages) -> Pieces:
+        """Each of the template's own placeholders becomes the tokens that its image takes."""
+        if pieces[1::2].count(images.placeholder) != len(images.texts):
+            raise KVPassError(
+                "The model's chat template has no place for an image there. Put it in a user's message."
+            )
+        whole, texts = pieces[:1], iter(images.texts)
+        for token, text in zip(pieces[1::2], pieces[2::2], strict=True):
+            first, *rest = (
+                self._pattern.split(next(texts)) if token == images.placeholder else ("", token, "")
+            )
+            whole[-1] += first
+            whole += rest
+            whole[-1] += text
+        return whole
 
     def _marked_message(self, message: dict[str, Any], mark: str) -> dict[str, Any]:
         kept = self._in_replies if message.get("role") == "assistant" else ()

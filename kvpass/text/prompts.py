@@ -10,13 +10,22 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvpass.errors import KVPassError
 from kvpass.text.control_tokens import Chat, ControlTokens
+from kvpass.text.images import IMAGE, ProcessedImages, tokenizer_of, with_parts
 
 Prompt = str | list[dict[str, Any]]
 
 
-def encode(tokenizer: PreTrainedTokenizerBase, prompt: Prompt, awaits_reply: bool = True) -> Tensor:
+def encode(
+    tokenizer: PreTrainedTokenizerBase,
+    prompt: Prompt,
+    awaits_reply: bool = True,
+    images: ProcessedImages | None = None,
+) -> Tensor:
     """[1, tokens]. In a chat's messages, what spells a control token stays text."""
+    tokenizer = tokenizer_of(tokenizer)
     if isinstance(prompt, str):
+        for text in images.texts if images else ():
+            prompt = prompt.replace(IMAGE, text, 1)
         return tokenizer(prompt, return_tensors="pt", verbose=False)["input_ids"]
     if not isinstance(prompt, list) or not all(isinstance(message, dict) for message in prompt):
         raise KVPassError(
@@ -25,7 +34,10 @@ def encode(tokenizer: PreTrainedTokenizerBase, prompt: Prompt, awaits_reply: boo
     if not tokenizer.chat_template:
         raise KVPassError("This model has no chat template. Give it a plain text to continue.")
     ids = ControlTokens(tokenizer).encode(
-        functools.partial(render, tokenizer), (prompt, None), {"add_generation_prompt": awaits_reply}
+        functools.partial(render, tokenizer),
+        (prompt, None),
+        {"add_generation_prompt": awaits_reply},
+        images=images,
     )
     return torch.tensor([ids], dtype=torch.long)
 
@@ -33,7 +45,9 @@ def encode(tokenizer: PreTrainedTokenizerBase, prompt: Prompt, awaits_reply: boo
 def render(tokenizer: PreTrainedTokenizerBase, chat: Chat, variables: dict[str, Any]) -> str:
     messages, tools = chat
     try:
-        return tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **variables)
+        return tokenizer.apply_chat_template(
+            with_parts(tokenizer, messages), tools=tools, tokenize=False, **variables
+        )
     except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
         raise KVPassError(
             f"The model's chat template refuses these messages ({str(error)[:300]}). Change them."

@@ -1,6 +1,7 @@
 """Every use of accelerate's private names, so that an upgrade has one file to check."""
 
 from collections.abc import Iterator, Mapping
+from types import MethodType
 from typing import Any
 
 import torch
@@ -11,20 +12,27 @@ from torch import nn
 
 # What `prepare` and `dispatch_model` note on a model. A forward pass reads none of it.
 ACCELERATE_STATE = frozenset({"_is_accelerate_prepared", "hf_device_map"})
+BEFORE_MIXED_PRECISION = "_original_forward"
 
 
-def accelerate_wrappers(module: nn.Module) -> list[str]:
-    """The attributes with which accelerate moves a module's tensors, or runs it in mixed precision."""
+def moving_wrappers(module: nn.Module) -> tuple[Any, list[str]]:
+    """If accelerate's `forward` moves the module's tensors: the one that it calls, and all its attributes."""
     own = vars(module)
-    if "forward" not in own:
-        return []
-    forward = own["forward"]
-    moves = getattr(getattr(forward, "func", None), "__module__", None) == AlignDevicesHook.__module__
-    if moves and _is_own_forward(module, "_old_forward") and device_hooks(module):
-        guards = [name for name, value in own.items() if hasattr(value, "_accelerate_added_attribute")]
-        return ["forward", "_old_forward", "_hf_hook", *guards]
-    casts = isinstance(getattr(forward, "__wrapped__", None), ConvertOutputsToFp32)
-    return ["forward", "_original_forward"] if casts and _is_own_forward(module, "_original_forward") else []
+    if getattr(getattr(own.get("forward"), "func", None), "__module__", None) != AlignDevicesHook.__module__:
+        return None, []
+    guards = [name for name, value in own.items() if hasattr(value, "_accelerate_added_attribute")]
+    return own.get("_old_forward") if device_hooks(module) else None, ["_old_forward", "_hf_hook", *guards]
+
+
+def under_mixed_precision(forward: Any) -> Any:
+    """The `forward` that accelerate's runs under autocast. None if this is not accelerate's."""
+    converting = getattr(forward, "__wrapped__", None)
+    if not isinstance(converting, ConvertOutputsToFp32) or not hasattr(
+        converting.model_forward, "__wrapped__"
+    ):
+        return None
+    inner = converting.model_forward.__wrapped__
+    return MethodType(inner, forward.__self__) if isinstance(forward, MethodType) else inner
 
 
 def device_hooks(module: nn.Module) -> list[AlignDevicesHook]:
@@ -61,7 +69,3 @@ def _flattened(hook: Any) -> Iterator[Any]:
             yield from _flattened(inner)
     elif hook is not None:
         yield hook
-
-
-def _is_own_forward(module: nn.Module, name: str) -> bool:
-    return getattr(vars(module).get(name), "__func__", None) is type(module).forward

@@ -22,6 +22,8 @@ FUSED_RMS_NORM = torch.ops.aten._fused_rms_norm.default
 GROUPED_MM, TO_COPY = torch.ops.aten._grouped_mm.default, torch.ops.aten._to_copy.default
 # A module's list of the tensors that DistributedDataParallel leaves alone.
 IGNORED_BY_DDP = "_ddp_params_and_buffers_to_ignore"
+# The attribute with the hooks that run after a module.
+FORWARD_HOOKS = "_forward_hooks"
 # What a `CallInterceptor` sets on its module.
 INTERCEPTION = ("_call_impl", "_replicate_for_data_parallel")
 
@@ -103,6 +105,21 @@ def compiled_methods(module: nn.Module) -> list[str]:
 
 def mutates(op: OpOverload) -> bool:
     return op._schema.is_mutable
+
+
+def draws(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether this call takes random numbers. Dropout and attention have the tag at any rate."""
+    schema = op._schema.arguments if torch.Tag.nondeterministic_seeded in op.tags else None
+    if schema is None:
+        return False
+    named = (
+        {a.name: a.default_value for a in schema}
+        | dict(zip((a.name for a in schema), args, strict=False))
+        | {**kwargs}
+    )
+    return bool(
+        named.get("dropout_p", named["p"] and named["train"] if "train" in named and "p" in named else True)
+    )
 
 
 def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Any]:

@@ -11,6 +11,7 @@ from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, Pr
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 from transformers.integrations.gguf import reader as gguf_reader
 from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.utils import generic, logging
 
 from kvpass.upstream.torch_private import IGNORED_BY_DDP, INTERCEPTION
 
@@ -18,6 +19,8 @@ from kvpass.upstream.torch_private import IGNORED_BY_DDP, INTERCEPTION
 CACHE_ARGUMENT = (
     "cache" if "cache" in inspect.signature(GenerateDecoderOnlyOutput).parameters else "past_key_values"
 )
+# The argument with which a forward pass takes the output of its vision tower.
+ENCODED_ARGUMENT = "mm_encoder_outputs"
 _MAX_GGUF_ENTRIES = 1 << 16
 _MODE_ARGUMENTS = "_extract_generation_mode_kwargs"
 # What `generate` and `optimize` keep on a model between calls. A forward pass reads none of it.
@@ -37,6 +40,18 @@ GENERATION_STATE = frozenset(
         "_compiled_call",
         "_last_compile_config",
     }
+)
+# The same for any module: what gradient checkpointing keeps, and the offset of the latest call's positions.
+MODULE_STATE = frozenset(
+    {"_gradient_checkpointing_func", "_require_grads_hook", "_require_grads_hooks", "rope_deltas"}
+)
+# A module's attributes that programs switch back and forth. The last two are PEFT's.
+SWITCHES = ("training", "_kernels_mode", "gradient_checkpointing", "_active_adapter", "_disable_adapters")
+# Tables that fill as any model's code first runs, and that change no result.
+IDLE_TABLES = (
+    getattr(generic, "_registered_model_output_types", None),
+    logging.warning_once,
+    logging.info_once,
 )
 
 
@@ -103,6 +118,11 @@ def merged_config(
     return model._prepare_generation_config(config, **arguments)
 
 
+def positions_for(model: PreTrainedModel, ids: Tensor, inputs: dict[str, Any]) -> Tensor:
+    """Those that `generate` would give a prompt."""
+    return model._prepare_position_ids_for_generation(ids, inputs)
+
+
 def logits_processors(model: PreTrainedModel, config: GenerationConfig, prompt_length: int) -> list[Any]:
     """Those that the config itself sets, with no defaults."""
     return model._get_logits_processor(config, prompt_length, device=model.device)
@@ -124,12 +144,8 @@ def has_causal_lm_loss(model: PreTrainedModel) -> bool:
     return model.loss_function is ForCausalLMLoss
 
 
-def original_loop(model: PreTrainedModel, has_beams: bool) -> Callable[..., Any]:
-    return type(model)._beam_search if has_beams else type(model)._sample
-
-
 def has_original_loop(model: PreTrainedModel, has_beams: bool = False) -> bool:
-    return is_unpatched(original_loop(model, has_beams))
+    return is_unpatched(type(model)._beam_search if has_beams else type(model)._sample)
 
 
 def is_unpatched(method: Any) -> bool:

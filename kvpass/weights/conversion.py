@@ -13,7 +13,7 @@ from kvpass.kernels.packed import PANEL, Format, PackedMatrix
 from kvpass.system.sizes import format_size, free_memory
 from kvpass.upstream.torch_private import IGNORED_BY_DDP
 from kvpass.weights.activation_stats import input_squares
-from kvpass.weights.matrices import Matrix, gates_of, matrices_of, swap_parameters
+from kvpass.weights.matrices import Matrix, gates_of, matrices_of, of_other_modalities, swap_parameters
 from kvpass.weights.on_disk import stack_joined_rows
 from kvpass.weights.origin import Origin
 from kvpass.weights.packed_store import packed_matrices
@@ -27,8 +27,10 @@ _SMALL = 1 << 22
 def formats_for(model: PreTrainedModel, weights: str) -> dict[str, Format]:
     """For the matrices that this value of the option makes smaller."""
     width = model.get_input_embeddings().weight.shape[-1]
-    gates = gates_of(model)
-    matrices = {name: matrix for name, matrix in matrices_of(model).items() if id(matrix.weight) not in gates}
+    spared = gates_of(model) | of_other_modalities(model)
+    matrices = {
+        name: matrix for name, matrix in matrices_of(model).items() if id(matrix.weight) not in spared
+    }
     return {name: form for name, m in matrices.items() if (form := _format_for(m, weights, width))}
 
 

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from kvpass.upstream.transformers_private import expert_stacks
+from kvpass.weights.adapters import adapter_parts
 from kvpass.weights.packed_tensor import PackedTensor, Stored
 
 _GATE_RATIO = 8  # how many times smaller than the largest matrix of its layer
@@ -49,12 +50,7 @@ class Matrix(NamedTuple):
 def matrices_of(model: PreTrainedModel) -> dict[str, Matrix]:
     """By name, and a tied one once. Adapters are left out, so that they can still be trained."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    adapters = {
-        inner
-        for module in model.modules()
-        for name in getattr(module, "adapter_layer_names", ())
-        for inner in getattr(module, name).modules()
-    }
+    adapters = {inner for part in adapter_parts(model) for inner in part.modules()}
     found: dict[int, tuple[str, Matrix]] = {}
     for name, module in model.named_modules():
         weight = dict(module.named_parameters(recurse=False)).get("weight")
@@ -86,6 +82,18 @@ def gates_of(model: PreTrainedModel) -> set[int]:
             largest = max((weight.numel() for weight in weights), default=0)
             gates |= {id(weight) for weight in weights if _GATE_RATIO * weight.numel() <= largest}
     return gates
+
+
+def of_other_modalities(model: PreTrainedModel) -> set[int]:
+    """The ids of the weights of a vision tower and the like. No text calibrates them."""
+    if "image" not in model.input_modalities or (head := model.get_output_embeddings()) is None:
+        return set()
+    of_text = {
+        id(weight)
+        for part in (model.get_decoder(), head, model.get_input_embeddings())
+        for weight in part.parameters()
+    }
+    return set(map(id, model.parameters())) - of_text
 
 
 def swap_parameters(model: nn.Module, new: Mapping[str, nn.Parameter]) -> dict[str, nn.Parameter]:

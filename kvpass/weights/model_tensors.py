@@ -2,14 +2,16 @@
 
 import copy
 from collections import OrderedDict
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from kvpass.upstream.accelerate_private import accelerate_wrappers
+from kvpass.upstream.accelerate_private import BEFORE_MIXED_PRECISION, moving_wrappers, under_mixed_precision
 from kvpass.upstream.torch_private import compiled_methods
-from kvpass.upstream.transformers_private import GENERATION_STATE
+from kvpass.upstream.transformers_private import GENERATION_STATE, MODULE_STATE
+from kvpass.upstream.trl_private import under_fused_head
 from kvpass.weights.dispatched import on_main_device
 
 _COLLECTIONS = (OrderedDict, dict, set)
@@ -21,14 +23,25 @@ def named_tensors(model: nn.Module, remove_duplicate: bool = True) -> dict[str, 
     tensors: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=remove_duplicate))
     tensors |= model.named_buffers(remove_duplicate=remove_duplicate)
     for prefix, module in model.named_modules():
-        attributes = vars(module).items()
+        attributes = (item for item in vars(module).items() if item[0] not in MODULE_STATE)
         tensors |= {f"{prefix}.{name}": value for name, value in attributes if isinstance(value, Tensor)}
     return tensors
 
 
 def wrappers_of(module: nn.Module) -> list[str]:
     """The attributes that change how or where its forward pass runs, but not what that computes."""
-    return [*compiled_methods(module), *accelerate_wrappers(module)]
+    return [*compiled_methods(module), *(_forward_wrappers(module) if "forward" in vars(module) else ())]
+
+
+def _forward_wrappers(module: nn.Module) -> list[str]:
+    """accelerate's and TRL's, which may lie around one another."""
+    moved, names = moving_wrappers(module)
+    forward = moved or vars(module)["forward"]
+    while inner := under_mixed_precision(forward) or under_fused_head(forward):
+        forward = inner
+    if forward is vars(module)["forward"] or forward != type(module).forward.__get__(module):
+        return []
+    return ["forward", *names, *{BEFORE_MIXED_PRECISION}.intersection(vars(module))]
 
 
 def configs_of(model: nn.Module) -> list[PreTrainedConfig]:
@@ -36,8 +49,8 @@ def configs_of(model: nn.Module) -> list[PreTrainedConfig]:
     return list({id(value): value for value in values if isinstance(value, PreTrainedConfig)}.values())
 
 
-def replicate(model: PreTrainedModel) -> PreTrainedModel:
-    """An unoptimized, unwrapped copy of the modules and configs, with the very same tensors.
+def replicate(model: PreTrainedModel, others: Mapping[str, Tensor] | None = None) -> PreTrainedModel:
+    """An unoptimized, unwrapped copy of the modules and configs, with the very same tensors, or `others`.
 
     If the model is dispatched, the copy has stand-ins for those that are not on its main device.
     """
@@ -47,6 +60,7 @@ def replicate(model: PreTrainedModel) -> PreTrainedModel:
     left_out = {id(value): None for value in unwanted if not isinstance(value, int)}
     tensors = named_tensors(model)
     shared = {id(tensor): tensor for tensor in tensors.values()} | on_main_device(model, tensors)
+    shared |= {id(tensors[name]): tensor for name, tensor in (others or {}).items()}
     replica = _deep_copy(model, shared | left_out)
     for name in state:
         delattr(replica, name)

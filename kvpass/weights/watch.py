@@ -6,6 +6,8 @@ Where Linux can say which pages were written, that is all it takes. Anything els
 import ctypes
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import compress
 from pathlib import Path
 
 import torch
@@ -30,31 +32,53 @@ class Watch:
     """It keeps no tensor alive. Safe for several threads."""
 
     def __init__(self, tensors: Sequence[Tensor], files: Sequence[str] = ()) -> None:
-        self.files = files
-        self._headers = list(map(_header, tensors))
-        plain = list(_editable(tensors))
-        spans = _merged(_span(tensor) for tensor in plain if tensor.is_cpu)
+        self._places, self._files = list(map(_place, tensors)), files
+        self._is_editable = [_editable(tensor) is not None for tensor in tensors]
+        plain = self._plain(tensors)
+        self._spans = _merged(_span(tensor) for tensor in plain if tensor.is_cpu)
         # A device writes to pinned memory past the page tables.
-        quiet = _merged(_span(tensor) for tensor in plain if tensor.is_cpu and not tensor.is_pinned())
-        self._pages = PageWatch(quiet)
-        self._hashed = [_memory_at(span) for span in _without(spans, self._pages.spans)]
-        self._stamps = {path: FileStamp(path) for path in files}
-        self._digests = self._current_digests(plain)
+        self._quiet = _merged(_span(tensor) for tensor in plain if tensor.is_cpu and not tensor.is_pinned())
+        self._start(plain)
 
     def holds(self, tensors: Sequence[Tensor]) -> bool:
         """Whether these lie where the first ones did, with the same values."""
-        plain = list(_editable(tensors))
-        # Another thread may give a tensor new memory while the old is being read.
-        storages = [tensor.untyped_storage() for tensor in plain]
-        is_same = self.has_same_headers(tensors) and not self._pages.is_written()
-        is_same = is_same and all(stamp.holds() for stamp in self._stamps.values())
-        is_same = is_same and self._current_digests(plain) == self._digests
-        del storages
-        return is_same
+        with self._kept(tensors) as plain:
+            return plain is not None and self._has_values(plain)
 
-    def has_same_headers(self, tensors: Sequence[Tensor]) -> bool:
-        """Reads no value, and so misses what `.data` and NumPy change."""
-        return list(map(_header, tensors)) == self._headers
+    def follow(self, tensors: Sequence[Tensor]) -> bool | None:
+        """Whether they have new values, which it holds for from now on. None if they lie elsewhere."""
+        with self._kept(tensors) as plain:
+            if plain is None:
+                return None
+            if has_changed := not self._has_values(plain):
+                self._start(plain)
+            return has_changed
+
+    @contextmanager
+    def _kept(self, tensors: Sequence[Tensor]) -> Iterator[list[Tensor] | None]:
+        """Another thread may give a tensor new memory while the old is being read."""
+        is_there = list(map(_place, tensors)) == self._places
+        plain = self._plain(tensors) if is_there else []
+        storages = [tensor.untyped_storage() for tensor in plain]
+        is_there = is_there and list(map(Tensor.data_ptr, plain)) == self._addresses
+        yield plain if is_there else None
+        del storages
+
+    def _plain(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [t.stored if isinstance(t, PackedTensor) else t for t in compress(tensors, self._is_editable)]  # type: ignore[misc]
+
+    def _start(self, plain: list[Tensor]) -> None:
+        self._digests: list[object] | None = None  # if this is interrupted, it does not hold
+        self._addresses, self._versions = list(map(Tensor.data_ptr, plain)), _versions(plain)
+        self._pages = PageWatch(self._quiet)
+        self._hashed = [_memory_at(span) for span in _without(self._spans, self._pages.spans)]
+        self._stamps = {path: FileStamp(path) for path in self._files}
+        self._digests = self._current_digests(plain)
+
+    def _has_values(self, plain: list[Tensor]) -> bool:
+        is_same = _versions(plain) == self._versions and not self._pages.is_written()
+        is_same = is_same and all(stamp.holds() for stamp in self._stamps.values())
+        return is_same and self._current_digests(plain) == self._digests
 
     def _current_digests(self, plain: list[Tensor]) -> list[object]:
         on_devices: defaultdict[torch.device, list[Tensor]] = defaultdict(list)
@@ -67,21 +91,23 @@ class Watch:
         ]
 
 
-def _header(tensor: Tensor) -> tuple[object, ...]:
-    if isinstance(tensor, PackedTensor):
-        return place_of(tensor), tensor.dtype, tensor.shape, tensor.device, file_matrix_of(tensor)
-    if not _has_plain_storage(tensor):
-        return type(tensor), *((tensor.dtype, tensor.shape) if _has_shape(tensor) else ())
-    place = tensor.data_ptr(), tensor.untyped_storage().nbytes(), tensor.stride()
-    return *place, tensor.dtype, tensor.shape, tensor.numel() > _SMALL and version_of(tensor)
+def _place(tensor: Tensor) -> tuple[object, ...]:
+    if type(tensor) is not torch.nn.Parameter or tensor.is_nested or tensor.layout != torch.strided:
+        if isinstance(tensor, PackedTensor):
+            return place_of(tensor), tensor.dtype, tensor.shape, tensor.device, file_matrix_of(tensor)
+        if not _has_plain_storage(tensor):
+            return type(tensor), *((tensor.dtype, tensor.shape) if _has_shape(tensor) else ())
+    return tensor.data_ptr(), tensor.untyped_storage().nbytes(), tensor.stride(), tensor.dtype, tensor.shape
 
 
-def _editable(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+def _versions(plain: list[Tensor]) -> list[int]:
+    return [version_of(tensor) for tensor in plain if tensor.numel() > _SMALL]
+
+
+def _editable(tensor: Tensor) -> Tensor | None:
     """Quantised bytes cannot be written to, and whatever reads a file of weights watches it."""
-    for tensor in tensors:
-        stored = tensor.stored if isinstance(tensor, PackedTensor) else tensor
-        if isinstance(stored, Tensor) and _has_plain_storage(stored):
-            yield stored
+    stored = tensor.stored if isinstance(tensor, PackedTensor) else tensor
+    return stored if isinstance(stored, Tensor) and _has_plain_storage(stored) else None
 
 
 def can_be_watched(tensor: Tensor) -> bool:

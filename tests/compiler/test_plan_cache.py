@@ -32,7 +32,7 @@ def only_file():
 def test_a_plan_reads_back_equal(captures, kind):
     model = tiny.model(kind, torch.bfloat16)
     plan = compile_model(model, "generic").plan
-    assert plan_cache.load(only_file().stem, named_tensors(model)) == plan
+    assert plan_cache.load(only_file().stem, named_tensors(model))[0] == plan
 
 
 def test_a_model_of_the_same_shape_uses_the_stored_plan_with_its_own_weights(captures):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import kvpass
-from kvpass.runtime.texts import score
+from kvpass.runtime.scoring import score
 
 import tiny
 
@@ -85,8 +85,8 @@ def test_a_cache_that_is_cleared_during_the_search_changes_nothing(models):
     assert torch.equal(search(models[0], logits_processor=[clear]), search(models[1]))
 
 
-def test_right_padding_falls_back_to_the_original_search():
+def test_right_padding_gives_the_original_searchs_beams():
     optimized, baseline = tiny.pair()
     inputs = {name: tensor.flip(1) for name, tensor in BATCH.items()}
-    with pytest.warns(kvpass.FallbackWarning, match="padded on the right"):
-        assert torch.equal(search(optimized, inputs), search(baseline, inputs))
+    assert torch.equal(search(optimized, inputs), search(baseline, inputs))
+    assert kvpass.report(optimized).last.accelerated

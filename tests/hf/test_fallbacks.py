@@ -38,7 +38,7 @@ CALLS = {
     "position_ids": lambda model: INPUTS | {"position_ids": torch.arange(5, 14).expand(2, -1)},
     "output_hidden_states": lambda model: INPUTS | {"output_hidden_states": True},
     "custom_generate": lambda model: INPUTS | {"custom_generate": type(model)._sample},
-    "padded on the right": lambda model: {name: tensor.flip(1) for name, tensor in INPUTS.items()},
+    "not a 0 or 1": lambda model: INPUTS | {"attention_mask": 2 * INPUTS["attention_mask"]},
 }
 
 
@@ -67,10 +67,10 @@ def test_strict_raises_instead(cause):
 def test_a_streamer_gets_the_prompt_once_when_a_call_falls_back_late():
     optimized, baseline = tiny.pair()
     seen = {optimized: [], baseline: []}
-    with warns_once(optimized, "padded on the right"):
+    with warns_once(optimized, "not a 0 or 1"):
         for model, calls in seen.items():
             streamer = type("Streamer", (), {"put": calls.append, "end": lambda self: None})()
-            model.generate(**CALLS["padded on the right"](model), max_new_tokens=3, streamer=streamer)
+            model.generate(**CALLS["not a 0 or 1"](model), max_new_tokens=3, streamer=streamer)
     assert [t.tolist() for t in seen[optimized]] == [t.tolist() for t in seen[baseline]]
 
 
@@ -83,10 +83,11 @@ def test_holes_in_the_mask_fall_back_only_under_a_window():
         tiny.assert_parity(optimized, baseline, inputs, accelerated=False)
 
 
-def test_autocast_falls_back():
-    optimized, baseline = tiny.pair()
-    with warns_once(optimized, "autocast"), torch.autocast("cpu"):
-        tiny.assert_parity(optimized, baseline, INPUTS, accelerated=False)
+def test_autocast_changes_no_bit():
+    optimized, cold = tiny.warm_and_cold(options={"backend": "torch"})
+    with torch.autocast("cpu"):
+        logits = tiny.logits(optimized, INPUTS)
+    assert torch.equal(logits, tiny.logits(cold, INPUTS))
 
 
 def test_guidance_is_served_and_its_second_pass_is_named():
@@ -315,7 +316,7 @@ def test_a_warning_points_at_the_callers_line():
     optimized, _ = tiny.pair()
     with pytest.warns(kvpass.FallbackWarning) as caught:
         optimized.generate(**INPUTS, output_hidden_states=True, max_new_tokens=2)
-        optimized.generate(**CALLS["padded on the right"](optimized), max_new_tokens=2)
+        optimized.generate(**CALLS["not a 0 or 1"](optimized), max_new_tokens=2)
     assert [w.filename for w in caught if w.category is kvpass.FallbackWarning] == [__file__] * 2
 
 

@@ -3,8 +3,11 @@
 import copy
 import pickle
 
+import peft
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 import kvpass
@@ -48,7 +51,7 @@ def test_a_plain_call_runs_on_the_kernels(steps, kind, settings, call):
     ours, theirs = optimized(IDS, **call), baseline(IDS, **call)
     assert steps == [90] and type(ours) is type(theirs) and list(ours.keys()) == list(theirs.keys())
     torch.testing.assert_close((ours.logits, ours.loss), (theirs.logits, theirs.loss), rtol=0, atol=1e-3)
-    assert not ours.logits.is_inference() and kvpass.cache(optimized).stats().memory_bytes == 0
+    assert not ours.logits.is_inference()
     if call.get("use_cache", True):
         more = (baseline(IDS[:, :2], past_key_values=tiny.cache_of(out)).logits for out in (ours, theirs))
         torch.testing.assert_close(*more, rtol=0, atol=1e-3)
@@ -57,7 +60,7 @@ def test_a_plain_call_runs_on_the_kernels(steps, kind, settings, call):
 @pytest.mark.parametrize("kv", tiny.KV_FORMATS)
 @pytest.mark.parametrize(("length", "sizes"), [(200, [512, 88]), (700, [512] * 4 + [52])])
 def test_long_texts_come_in_steps_with_the_bits_that_generate_sees(steps, kv, length, sizes):
-    optimized, _ = tiny.pair(options={"kv": kv})
+    optimized, _ = tiny.pair(options={"kv": kv, "reuse": "off"})
     ids = tiny.prompts(*[length] * 3)["input_ids"]
     steps.clear()
     logits = optimized(input_ids=ids).logits
@@ -68,7 +71,7 @@ def test_long_texts_come_in_steps_with_the_bits_that_generate_sees(steps, kv, le
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_loss_that_is_taken_in_parts_has_the_bits_of_the_models_own(monkeypatch, dtype):
-    monkeypatch.setattr("kvpass.hf.scoring._LOGITS_AT_ONCE", 7 * tiny.VOCABULARY)
+    monkeypatch.setattr("kvpass.hf.scoring.loss._LOGITS_AT_ONCE", 7 * tiny.VOCABULARY)
     optimized, baseline = tiny.pair(dtype=dtype)
     for labels in (IDS, IDS.where(IDS > 30, -100), torch.full_like(IDS, -100)):
         ours = optimized(IDS, labels=labels)
@@ -110,26 +113,137 @@ def counting(model):
     "call",
     [
         with_gradients,
-        with_a_hook,
         counting,
-        torch.autocast("cpu")(lambda model: model(IDS).logits),
-        lambda model: model.train()(IDS).logits,
         lambda model: model.forward(IDS).logits,
-        lambda model: model(**tiny.prompts(9, 4)).logits,
-        lambda model: model(IDS, output_hidden_states=True).hidden_states[1],
-        lambda model: model(IDS, position_ids=torch.arange(0, 60, 2)[None]).logits,
-        lambda model: model(IDS, logits_to_keep=torch.tensor([0, 3])).logits,
-        lambda model: model(inputs_embeds=torch.ones(1, 3, 64)).logits,
-        lambda model: model(torch.ones(1, 300, dtype=torch.long)).logits,
+        lambda model: type(model).generate(model, IDS, max_new_tokens=2, use_cache=False),
         lambda model: torch.compile(model, backend="eager", fullgraph=True)(IDS).logits,
         lambda model: model._replicate_for_data_parallel().__dict__.get("_call_impl") or IDS,
     ],
 )
-def test_any_other_call_gets_the_original_with_no_warning(steps, call):
-    optimized, baseline = tiny.pair(options={"strict": True, "cache_memory": 4 * tiny.BLOCK_BYTES})
+def test_what_is_no_scoring_gets_the_original_with_no_warning(steps, call):
+    optimized, baseline = tiny.pair(options={"strict": True})
     steps.clear()
     assert torch.equal(call(optimized), call(baseline)) and not steps
     assert kvpass.report(optimized).fallbacks == []
+
+
+UNSERVED = {
+    "forward hook": with_a_hook,
+    "output_hidden_states": lambda model: model(IDS, output_hidden_states=True).hidden_states[1],
+    "position_ids": lambda model: model(IDS, position_ids=torch.arange(0, 60, 2)[None]).logits,
+    "logits_to_keep": lambda model: model(IDS, logits_to_keep=torch.tensor([0, 3])).logits,
+    "inputs_embeds": lambda model: model(inputs_embeds=torch.ones(1, 3, 64)).logits,
+    "holes": lambda model: model(IDS, attention_mask=(IDS > 30).long()).logits,
+    "follows a pad": lambda model: model(IDS, (torch.arange(30) < 20).expand(3, -1).long(), labels=IDS).loss,
+    "cache_memory": lambda model: model(torch.ones(1, 300, dtype=torch.long)).logits,
+}
+
+
+def test_scoring_that_is_not_served_stands_in_the_report(steps):
+    optimized, baseline = tiny.pair(options={"cache_memory": 4 * tiny.BLOCK_BYTES})
+    steps.clear()
+    for cause, call in UNSERVED.items():
+        with pytest.warns(kvpass.FallbackWarning, match=cause):
+            assert torch.equal(call(optimized), call(baseline))
+        assert cause in kvpass.report(optimized).fallbacks[-1] and 90 not in steps
+    with pytest.raises(kvpass.KVPassError, match="inputs_embeds"):
+        UNSERVED["inputs_embeds"](kvpass.optimize(optimized, strict=True))
+
+
+def padded(lefts, lengths, columns=40):
+    places = torch.arange(columns)
+    mask = (places >= torch.tensor(lefts)[:, None]) & (
+        places < (torch.tensor(lefts) + torch.tensor(lengths))[:, None]
+    )
+    return tiny.prompts(*[columns] * len(lefts))["input_ids"] * mask, mask
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("llama", {}), ("gpt2", {}), ("opt", {"word_embed_proj_dim": 64}), ("gemma2", {"sliding_window": 8})],
+)
+def test_padding_on_either_side_costs_nothing_and_gives_the_baselines_loss(steps, kind, settings):
+    optimized, baseline = tiny.pair(kind, options={"strict": True, "reuse": "off"}, **settings)
+    ids, mask = padded([0, 7, 0, 11], [40, 33, 12, 9])
+    call = {"attention_mask": mask.long(), "labels": ids.where(mask, -100)}
+    if kind == "gemma2":  # its pads see all tokens, and a row's first label reads a pad's logits
+        call["labels"][[1, 3], [7, 11]] = -100
+    for more in ({}, {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)}, {"num_items_in_batch": 7}):
+        steps.clear()
+        ours, theirs = (model(ids, **call, **more) for model in (optimized, baseline))
+        torch.testing.assert_close(
+            (ours.logits[mask], ours.loss), (theirs.logits[mask], theirs.loss), rtol=0, atol=1e-3
+        )
+        assert steps == [mask.sum()]
+    last = optimized(ids, attention_mask=mask, logits_to_keep=22, use_cache=False).logits
+    assert torch.equal(last[mask[:, -22:]], ours.logits[:, -22:][mask[:, -22:]]) and not last[2].any()
+
+
+@pytest.mark.parametrize("adapted", [False, True])
+def test_a_padded_row_has_the_bits_that_it_has_alone(adapted):
+    model = tiny.model(dtype=torch.bfloat16)
+    model = (
+        peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
+        if adapted
+        else model
+    )
+    kvpass.optimize(model, strict=True, reuse="off")
+    ids, mask = padded([0, 7, 0, 11], [40, 33, 12, 9])
+    for row, kept, logits in zip(ids, mask, model(input_ids=ids, attention_mask=mask).logits, strict=True):
+        assert torch.equal(logits[kept], model(input_ids=row[kept][None]).logits[0])
+
+
+@pytest.mark.parametrize("keeps_logits", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "options"), [("llama", {}), ("gemma2", {"kv": "int8"}), ("llama", {"backend": "torch"})]
+)
+def test_rows_and_calls_compute_a_shared_context_once(steps, monkeypatch, kind, options, keeps_logits):
+    monkeypatch.setattr("kvpass.runtime.scoring._MAX_LOGITS_BYTES", keeps_logits << 30)
+    (warm, cold), context = tiny.warm_and_cold(kind, options=options), tiny.text(150)
+    ids = torch.tensor([context + tiny.text(6, seed) for seed in range(6)])
+    expected = cold(ids).logits
+    steps.clear()
+    logits = torch.cat([warm(ids[:3]).logits, warm(ids[3:4]).logits, warm(ids[4:]).logits])
+    torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4 * ("backend" in options))
+    assert sum(steps) == 150 + 6 * 6
+    logits.zero_()
+    assert torch.equal(warm(ids[:1], logits_to_keep=9).logits, warm(ids[:1]).logits[:, -9:])
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 2), st.integers(1, 200), st.integers(0, 9), st.integers(0, 80)),
+        min_size=2,
+        max_size=6,
+    )
+)
+@settings(max_examples=12)
+def test_whatever_was_scored_before_changes_no_bit(squeezed, calls):
+    warm, cold = squeezed
+    for seed, length, more, kept in calls:
+        rows = [tiny.text(200, seed)[:length] + tiny.text(10, row + length)[:more] for row in range(2)]
+        assert torch.equal(
+            *(
+                model(
+                    **tiny.batch([rows[0], rows[1][: length // 2 + 1], rows[1]]), logits_to_keep=kept
+                ).logits
+                for model in (warm, cold)
+            )
+        )
+        assert kvpass.cache(warm).stats().memory_bytes <= 24 * tiny.BLOCK_BYTES
+
+
+@pytest.fixture(scope="module")
+def squeezed():
+    return tiny.warm_and_cold(options={"cache_memory": 24 * tiny.BLOCK_BYTES})
+
+
+def test_train_mode_and_autocast_are_served_in_the_originals_dtype(steps):
+    optimized, baseline = (model.train() for model in tiny.pair(options={"strict": True}))
+    with torch.autocast("cpu"):
+        ours, theirs = optimized(IDS).logits, baseline(IDS).logits
+    assert ours.dtype == theirs.dtype and steps[-1] == 90
+    torch.testing.assert_close(ours, baseline(IDS).logits.to(ours.dtype), rtol=0.01, atol=1e-3)
 
 
 @pytest.mark.parametrize("only_pads", [False, True])
@@ -143,15 +257,17 @@ def test_a_model_that_numbers_tokens_otherwise_without_position_ids_gives_its_ow
                 return torch.arange(ids.shape[1]) + past + (ids == pad)
 
         embeddings.__class__ = CountsPadsLater
-    optimized, ids = kvpass.optimize(copy.deepcopy(baseline), strict=True), IDS.where(IDS > 30, 1)
-    torch.testing.assert_close(optimized(ids).logits, baseline(ids).logits, rtol=0, atol=1e-3)
+    optimized, ids = kvpass.optimize(copy.deepcopy(baseline)), IDS.where(IDS > 30, 1)
+    with pytest.warns(kvpass.FallbackWarning, match="numbers tokens"):
+        torch.testing.assert_close(optimized(ids).logits, baseline(ids).logits, rtol=0, atol=1e-3)
 
 
 def test_a_cache_has_as_many_layers_as_the_models_own(steps):
     """Whisper's config counts the encoder's."""
     optimized, _ = tiny.pair("whisper", num_hidden_layers=3, decoder_layers=1, decoder_attention_heads=4)
     steps.clear()
-    assert len(tiny.cache_of(optimized(IDS)).layers) == 1
+    with pytest.warns(kvpass.FallbackWarning, match="use_cache=False"):
+        assert len(tiny.cache_of(optimized(IDS)).layers) == 1
     optimized(IDS, use_cache=False)
     assert steps == [90]
 

@@ -1,4 +1,4 @@
-"""Sinks, slopes, chunks and latents, on every kernel."""
+"""Sinks, slopes, chunks, horizons and latents, on every kernel."""
 
 import math
 from itertools import pairwise
@@ -52,6 +52,24 @@ def test_they_match_the_reference_and_are_the_same_bits_in_any_step(variant, kin
     assert (whole - expected).norm() < (0.01 if rounds else 1e-5) * expected.norm()
     for start, end in pairwise([260, 261, 263]):
         assert torch.equal(attention(start, end, threads=3), whole[start - 254 : end - 254])
+
+
+@pytest.mark.parametrize(("window", "bits"), [(0, 0), (20, 0), pytest.param(0, 8, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_queries_read_up_to_their_horizons(variant, window, bits):
+    sequences = Sequences([264], 2, 2, 32, 32, torch.float32, rotary=False)
+    scoring = {"scale": 0.2, "window": window, **stored(sequences, 264, bits)}
+
+    def attention(start, threads):
+        step, q, _, _ = sequences.part([range(start, 264)])
+        step.horizons = [{263: 255}.get(at, 260 if 252 <= at < 261 else at) for at in step.positions]
+        return step, q, run(variant, "attend", sequences.width, step, threads, q=q, **scoring)
+
+    step, q, whole = attention(250, threads=1)
+    torch.testing.assert_close(whole, ops.Attend.compute(q=q, step=step, **scoring), rtol=1e-4, atol=1e-5)
+    assert torch.equal(attention(257, threads=3)[2], whole[7:])
+    step.horizons = []
+    assert (whole - ops.Attend.compute(q=q, step=step, **scoring)).abs().amax(1).gt(1e-3).sum() == 9
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import kvpass
 from kvpass.runtime.batching.batcher import Job
 from kvpass.runtime.batching.fair_share import PROMPT_TOKENS_AMONG_STREAMS
 from kvpass.runtime.decoder import Decoder
-from kvpass.runtime.texts import score
+from kvpass.runtime.scoring import score
 
 import tiny
 

@@ -61,18 +61,17 @@ def test_convolutions_and_gates_stay_exact_and_experts_do_not(tmp_path, kind, wa
     tiny.assert_near(loaded, model, 0.05 if way == "weights" else 0.3)
 
 
-def test_a_vision_tower_and_a_layer_that_predicts_ahead_are_passed_over(tmp_path):
+def test_a_missing_vision_tower_and_a_layer_that_predicts_ahead_are_passed_over(tmp_path):
     model, folder = saved("qwen3_5_text", tmp_path)
     tensors = load_file(folder / "model.safetensors")
     tensors |= {"mtp.layers.0.mlp.up_proj.weight": torch.ones(96, 64), "mtp.norm.weight": torch.ones(64)}
-    tensors |= {"model.visual.blocks.0.attn.out_proj.weight": torch.ones(32, 32)}
     written = {}
     for name, tensor in tensors.items():
         parts = {".weight": tensor}
         if re.search(r"(up|out)_proj|_qkv", name):
             parts, values = float8((128, 128))(tensor.shape)
             model.state_dict().get(name, tensor).copy_(values)
-        name = re.sub(r"^model\.(?!visual)", "model.language_model.", name)
+        name = re.sub(r"^model\.", "model.language_model.", name)
         written |= {re.sub(r"\.weight$", end, name): part.clone() for end, part in parts.items()}
     save_file(written, folder / "model.safetensors")
     config = AutoConfig.for_model("qwen3_5", text_config=model.config.to_dict()).to_dict()

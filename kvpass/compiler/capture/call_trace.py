@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from kvpass.system.garbage import collection_paused
+
 # What models are made of. `transformers_modules` holds the code that comes with a checkpoint.
 _LIBRARIES = {"torch", "transformers", "transformers_modules", "kernels", "accelerate", "peft", "kvpass"}
 _LIBRARIES |= {"numpy", "einops", "optree", "typing_extensions", "huggingface_hub"}
@@ -54,11 +56,13 @@ def traced() -> Iterator[None]:
             calls[id(code)] = Called(code, frame.f_globals.get(COPY_OF, frame.f_globals), is_patch)
 
     before = sys.gettrace()
-    sys.settrace(on_call)
-    try:
-        yield
-    finally:
-        sys.settrace(before)
+    # A collection would run others' callbacks and finalizers, as if the model had called them.
+    with collection_paused():
+        sys.settrace(on_call)
+        try:
+            yield
+        finally:
+            sys.settrace(before)
 
 
 def package_of(module: Any) -> str:

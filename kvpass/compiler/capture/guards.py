@@ -27,10 +27,10 @@ import xxhash
 from torch import Tensor, nn
 
 from kvpass.compiler.capture.call_trace import Calls, is_library, package_of
-from kvpass.kernels.cpu.extension import native
+from kvpass.compiler.capture.module_guards import Mode, ModuleGuards, are_same
 from kvpass.upstream.accelerate_private import ACCELERATE_STATE
 from kvpass.upstream.torch_private import global_forward_hooks
-from kvpass.upstream.transformers_private import GENERATION_STATE
+from kvpass.upstream.transformers_private import GENERATION_STATE, IDLE_TABLES
 from kvpass.weights.read_only import ReadOnlyTensor
 from kvpass.weights.watch import Watch
 
@@ -47,27 +47,27 @@ _MISSING = object()
 class Guards:
     def __init__(self, model: nn.Module, calls: Calls, weights: Collection[Tensor]) -> None:
         """`weights` are watched by the caller."""
-        self._model = model
-        self._found = found = _Reachable(calls, [model, vars(model), *weights])
-        own = found.worth_visiting(self._own_attributes())
-        found.visit([type(model), Tensor, *own, *chain(*map(_attributes_of, weights))])
+        self._own = own = ModuleGuards(model, _UNREAD)
+        self._found = found = _Reachable(calls, [*own.modules, *map(vars, own.modules), *weights])
+        attributes = chain.from_iterable(map(found.worth_visiting, own.guarded()))
+        classes = dict.fromkeys(map(type, own.modules))
+        found.visit([*classes, Tensor, *attributes, *own.hooks(), *chain(*map(_attributes_of, weights))])
         self._watch = Watch(found.tensors)
         self._objects, self._sizes = self._current()
 
+    @property
+    def mode(self) -> Mode:
+        """As it was when they last held."""
+        return self._own.mode
+
     def hold(self) -> bool:
+        """Whatever the mode is."""
         try:
             objects, sizes = self._current()
+            is_same = sizes == self._sizes and are_same(objects, self._objects) and self._own.hold()
         except RuntimeError:  # another thread changed a dict's size
             return False
-        is_identical = native is not None and native.same_objects(objects, self._objects)
-        return (
-            sizes == self._sizes
-            and (is_identical or all(map(_is_same, objects, self._objects)))
-            and self._watch.holds(self._found.tensors)
-        )
-
-    def _own_attributes(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self._model).items() if name not in _UNREAD}
+        return is_same and self._watch.holds(self._found.tensors)
 
     def _current(self) -> tuple[list[Any], list[int]]:
         found = self._found
@@ -76,8 +76,7 @@ class Guards:
         for namespace, names in found.entries:
             objects += [namespace.get(name, _MISSING) for name in names]
         objects += chain.from_iterable(read() for read in found.readers)
-        objects += (type(self._model), *chain(*self._own_attributes().items()), *global_forward_hooks())
-        objects.append(torch.get_default_dtype())
+        objects += (*global_forward_hooks(), torch.get_default_dtype())
         return objects, [len(objects), *map(len, found.collections)]
 
 
@@ -89,7 +88,7 @@ class _Reachable:
         self.entries: list[tuple[dict[str, Any], list[str]]] = []  # of these namespaces, only these names
         self.readers: list[Callable[[], Iterable[Any]]] = []  # for state that is no reference
         self.tensors: list[Tensor] = []
-        self._seen = {id(value): value for value in (*skipped, sys.modules, os.environ)}
+        self._seen = {id(value): value for value in (*skipped, *IDLE_TABLES, sys.modules, os.environ)}
         self._pending: list[Any] = []
         self._named: dict[int, tuple[dict[str, Any], set[str]]] = {}
         self._modules_read: set[tuple[int, frozenset[str]]] = set()
@@ -273,12 +272,3 @@ def _target_of(reference: Any) -> Any:
         return reference() if type(reference) is weakref.ref else reference.__repr__.__self__
     except (ReferenceError, AttributeError):
         return None
-
-
-def _is_same(first: Any, second: Any) -> bool:
-    if first is second or type(first) is not type(second):
-        return first is second
-    if issubclass(type(first), Tensor):
-        # accelerate makes new ones after each forward pass of an offloaded module.
-        return first.is_meta and second.is_meta and (first.shape, first.dtype) == (second.shape, second.dtype)
-    return type(first) in (int, float, str) and repr(first) == repr(second)

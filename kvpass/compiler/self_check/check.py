@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from kvpass.compiler.capture.call_trace import collecting_calls
@@ -25,6 +25,7 @@ from kvpass.kernels.step import BLOCK_SIZE, NOWHERE, ZEROS, Step, Visit
 from kvpass.runtime.cache.pool import NULL_BLOCK
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.parallel.ranks import Ranks
+from kvpass.weights.digest import digest_of
 from kvpass.weights.packed_tensor import PackedTensor, format_of
 
 # A text crosses a block's edge, and then leaps.
@@ -53,6 +54,8 @@ class SelfCheck:
         with collecting_calls() as calls:
             self.original_ops = self._original.hash_ops(decoder.plan, self._texts[0], self._short)
         self._cache_layout = self._original.cache_layout
+        self.fixed = self._original.unplanned  # digests of the weights for whose values alone it has passed
+        self._tensors = decoder.tensors
         check_patches(model, decoder, calls, self._short, ends[0])
 
     def run(self, plan: Plan, tape: Tape, signature: str, ranks: Ranks) -> None:
@@ -60,13 +63,23 @@ class SelfCheck:
         _check_windows(plan, tape)
         decoder = self._decoder
         subject = [signature.encode(), self.original_ops.encode(), to_text(plan)]
-        blank = bytes(_is_constant(decoder.tensors[name]) for name in plan.weights)
+        blank = [name for name in plan.weights if _is_constant(decoder.tensors[name])]
+        subject.append(repr(blank).encode())
         check_plan = functools.partial(self._check_plan, plan, tape)
-        decoder.matches_own_cache = cached_check(check_plan, [*subject, blank], ranks)
+        # A new adapter's zeros would hide a fault, and the first step of training changes them.
+        if others := {
+            name: _filled(decoder.tensors[name]) for name in blank if _is_adapter(decoder.tensors[name])
+        }:
+            self._original, self._tensors = (
+                Original(self._model, others=others),
+                {**decoder.tensors, **others},
+            )
+        self.fixed |= {name: digest_of([decoder.tensors[name]]) for name in blank if name not in others}
+        decoder.matches_own_cache = cached_check(check_plan, subject, ranks)
         has_latents = any(op.value_q for op in plan.ops(Attend))
         if has_latents and not decoder.matches_own_cache and not _indexed_lengths(tape):
             decoder.expands_latents = True
-            decoder.matches_own_cache = cached_check(check_plan, [*subject, blank, b"expanded"], ranks)
+            decoder.matches_own_cache = cached_check(check_plan, [*subject, b"expanded"], ranks)
         decoder.own_cache = self._cache_layout
         # The kernels always run. Only the original's answer to the very same logits is spared.
         try:
@@ -96,7 +109,7 @@ class SelfCheck:
         rows = sorted({*wanted[-_ROWS:], short - 2, short - 1})
         tries_generate = self._original.prepares_own_inputs and text is self._texts[0]
         with torch.inference_mode(), UpcastMode(dtype):
-            ours = run_plan(plan, self._decoder.tensors, self._model.device, text, rows)
+            ours = run_plan(plan, self._tensors, self._model.device, text, rows)
             generated = self._original.generated_logits(self._short) if tries_generate else None
             theirs = self._original.prefill_and_decode(text, len(wanted[-_ROWS:]))
         if not _logits_agree(ours.logits[-len(theirs.logits) :], theirs.logits, _PLAN_TOLERANCE):
@@ -162,10 +175,21 @@ def _check_windows(plan: Plan, tape: Tape) -> None:
 
 
 def _is_constant(weight: Tensor) -> bool:
-    """As a new adapter's zeros are. Such values can hide a fault, so trained ones are checked again."""
+    """Such values can hide a fault, so trained ones are checked again."""
     if isinstance(weight, PackedTensor) or not weight.numel():
         return False
-    return len(set(weight[(0,) * (weight.dim() - 1)].flatten()[:8].tolist())) < 2
+    # Not by one row, which may be an embedding's for the pad.
+    rows = (0,) * (weight.dim() - 1), tuple(size // 2 for size in weight.shape[:-1])
+    return len({value for row in rows for value in weight[row].flatten()[:8].tolist()}) < 2
+
+
+def _is_adapter(weight: Tensor) -> bool:
+    return weight.dim() == 2 and weight.is_floating_point() and not weight.count_nonzero()
+
+
+def _filled(weight: Tensor) -> Tensor:
+    values = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    return nn.Parameter((values * 0.1 / weight.shape[1] ** 0.5).to(weight), weight.requires_grad)
 
 
 def _logits_agree(actual: Tensor, expected: Tensor, tolerance: float) -> bool:

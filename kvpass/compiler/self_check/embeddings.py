@@ -12,9 +12,9 @@ from kvpass.weights.model_tensors import replicate
 
 
 def check_takes_embeddings(model: PreTrainedModel, decoder: Decoder) -> None:
-    if _takes_embeddings not in decoder.probes:
-        decoder.probes[_takes_embeddings] = _takes_embeddings(replicate(model), decoder.vocabulary)
-    if not decoder.probes[_takes_embeddings]:
+    if not decoder.probe(
+        _takes_embeddings, run=lambda: _takes_embeddings(replicate(model), decoder.vocabulary)
+    ):
         raise Unsupported("the call passes inputs_embeds, which the model treats otherwise than its own")
 
 

@@ -12,21 +12,18 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import LinearAttentionLayer
 
 from kvpass.compiler.capture.call_trace import traced
-from kvpass.compiler.capture.fake_matmuls import MATMULS, fake_result
 from kvpass.compiler.capture.mixers import run_mixers_on_torch
 from kvpass.compiler.capture.recording import plain_forward
-from kvpass.compiler.capture.tape import ByTensor
+from kvpass.compiler.self_check.op_log import OpLog
 from kvpass.kernels.plan import Plan
 from kvpass.runtime.decoder import CacheLayout
 from kvpass.upstream.cache_states import states_in
-from kvpass.upstream.torch_private import OpOverload, TorchDispatchMode
 from kvpass.upstream.transformers_private import (
     CACHE_ARGUMENT,
     attention_implementation,
     prepares_own_inputs,
     set_attention_implementation,
 )
-from kvpass.weights.digest import digest_of
 from kvpass.weights.model_tensors import configs_of, named_tensors, replicate, wrappers_of
 
 
@@ -47,9 +44,12 @@ class Outputs(NamedTuple):
 class Original:
     """A replica by default, as a forward pass may leave state behind."""
 
-    def __init__(self, model: PreTrainedModel, copies: bool = True) -> None:
-        self._model = replicate(model) if copies else model
+    def __init__(
+        self, model: PreTrainedModel, copies: bool = True, others: Mapping[str, Tensor] | None = None
+    ) -> None:
+        self._model = replicate(model, others) if copies else model
         self.cache_layout = CacheLayout([], [])  # as its latest run left that
+        self.unplanned: dict[str, bytes] = {}  # digests of the weights that it reads, and the plan does not
         if copies:
             run_mixers_on_torch(self._model)
         self.prepares_own_inputs = prepares_own_inputs(self._model)
@@ -109,10 +109,12 @@ class Original:
         """Of those that the two methods above would call. It multiplies by no weight."""
         tensors = named_tensors(self._model)
         weights = {name: tensors[name] for name in plan.weights if name in tensors}
-        with torch.inference_mode(), _OpLog(weights) as log, traced():
+        with torch.inference_mode(), OpLog(weights) as log, traced():
             if generated and self.prepares_own_inputs:
                 self.generated_logits(generated)
             self.prefill_and_decode(text, rows=2)
+        names = ((name, log.name_of(tensor)) for name, tensor in tensors.items())
+        self.unplanned = {name: digest for name, digest in names if isinstance(digest, bytes)}
         return xxhash.xxh3_128_hexdigest(repr(log.ops).encode())
 
 
@@ -127,28 +129,3 @@ def _attends(cache: Any) -> bool:
 
 def _first_row(batch: Any) -> Any:
     return batch[0] if isinstance(batch, Tensor) and batch.dim() == 4 else None
-
-
-class _OpLog(TorchDispatchMode):
-    def __init__(self, weights: Mapping[str, Tensor]) -> None:
-        super().__init__()
-        self.ops: list[Any] = []
-        self._names: ByTensor[object] = ByTensor()  # for each result, the op that gave it
-        for name, weight in weights.items():
-            self._names[weight] = name
-
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.ops.append((op.name(), map_aggregate((args, kwargs), self._described)))
-        result = fake_result(op, args, kwargs or {}) if op in MATMULS else op(*args, **kwargs or {})
-        for tensor in result if isinstance(result, list | tuple) else [result]:
-            if isinstance(tensor, Tensor):
-                self._names[tensor] = len(self.ops)
-        return result
-
-    def _described(self, value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        if self._names.get(value) is None:
-            # The plan does not read it, so they agree at most for these very values.
-            self._names[value] = digest_of([value])
-        return self._names.get(value), *value.shape, value.dtype

@@ -13,9 +13,7 @@ from kvpass.weights.model_tensors import replicate
 
 
 def check_ignores_pads(model: PreTrainedModel, decoder: Decoder) -> None:
-    if _ignores_pads not in decoder.probes:
-        decoder.probes[_ignores_pads] = _ignores_pads(replicate(model), decoder.vocabulary)
-    if not decoder.probes[_ignores_pads]:
+    if not decoder.probe(_ignores_pads, run=lambda: _ignores_pads(replicate(model), decoder.vocabulary)):
         raise Unsupported("the prompts are padded, and the pads change the model's recurrent state")
 
 

@@ -11,12 +11,18 @@ from kvpass.kernels.ops.attention import read_kv
 from kvpass.kernels.ops.recurrent import Mixer
 from kvpass.kernels.plan import Plan
 from kvpass.kernels.step import CARRIED, NOWHERE, ZEROS, Step, Visit, blocks_for
+from kvpass.runtime.overlay import NO_OVERLAY, Overlay, apply_patches
 from kvpass.runtime.position_table import past_the_switch, run_table
 from kvpass.weights.binding import constants_of
 
 
 def run_plan(
-    plan: Plan, tensors: Mapping[str, Tensor], device: torch.device, text: Text, wanted: Sequence[int]
+    plan: Plan,
+    tensors: Mapping[str, Tensor],
+    device: torch.device,
+    text: Text,
+    wanted: Sequence[int],
+    overlay: Overlay = NO_OVERLAY,
 ) -> Outputs:
     count, blocks = len(text.tokens), list(range(blocks_for(len(text.tokens))))
     values = constants_of(plan, tensors, device)
@@ -26,12 +32,13 @@ def run_plan(
     visits = [
         Visit(row, CARRIED if row else ZEROS, 0 if row == count - 1 else NOWHERE) for row in range(count)
     ]
-    values[plan.step] = Step(
-        text.tokens, list(range(count)), [count], [blocks], list(wanted), visits=[visits]
-    )
+    step = Step(text.tokens, list(range(count)), [count], [blocks], list(wanted), [blocks], visits=[visits])
+    overlay.add_to(step, 0, 0)
+    step.horizons += step.positions[len(step.horizons) :]
+    values[plan.step] = step
     for mixer in plan.ops(Mixer):
         values[mixer.state] = torch.zeros(1, *mixer.shape, device=device)
-    for part in (part for layer in plan.layers for part in layer.exact_parts):
+    for part in (part for layer in plan.layers for part in (*layer.exact_parts, layer.sealed_part) if part):
         values[part.var] = torch.zeros(len(blocks), *part.shape, dtype=part.dtype, device=device)
     if table := plan.position_table:
         run_table(table, values, device, torch.arange(count, device=device)[:, None])
@@ -43,6 +50,7 @@ def run_plan(
             values[instruction.out] = values[table.rows][:count]
         else:
             interpret([instruction], values, device)
+        apply_patches(step, instruction, values[instruction.out])
         for var in activations.intersection(instruction.inputs):
             if last_reader[var] is instruction:
                 del values[var]

@@ -41,7 +41,7 @@ class CpuProgram(Program):
     def run(self, first: int, last: int, step: Step, timed: bool = False) -> list[float]:
         tokens = step.token_ids, step.positions, step.lengths, step.blocks, step.wanted
         checked = native.Step(
-            *tokens, step.sealed_blocks, step.parents, step.table_rows, step.visits, step.logs
+            *tokens, step.sealed_blocks, step.parents, step.table_rows, step.visits, step.logs, step.horizons
         )
         seconds = self._executor.run(first, last, checked, threads.team.resize(len(step.token_ids)), timed)
         threads.team.ran_at = time.monotonic()

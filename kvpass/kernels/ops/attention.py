@@ -1,6 +1,7 @@
 """The ops on the paged KV cache, through which alone tokens meet."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -64,7 +65,7 @@ class SealKV(PagedOp):
 
 
 class Attend(RotaryOp):
-    """Rotates the queries. Each then reads its sequence's stored positions up to its own.
+    """Rotates the queries. Each then reads its sequence's stored positions up to its horizon.
 
     If there are sealed blocks, it reads those between the sequence's first block and its own.
     """
@@ -97,14 +98,18 @@ class Attend(RotaryOp):
 
         def view_of(row: int) -> tuple[int, int | None]:
             """Rows read the same keys unless they are in different sealed blocks, or branch off a draft."""
-            position = step.positions[row]
-            return position // BLOCK_SIZE if self.bits else 0, None if slots[row] == position else row
+            is_displaced = slots[row] != step.positions[row]
+            return step.last_read[row] // BLOCK_SIZE if self.bits else 0, row if is_displaced else None
 
         for sequence, (span, blocks) in enumerate(step.sequences(self.group)):
             for (own, branch), alike in itertools.groupby(range(span.start, span.stop), view_of):
                 rows = list(alike)
                 positions = [step.positions[row] for row in rows]
-                start, end = window and min(positions) - window + 1, max(slots[row] for row in rows) + 1
+                horizons = [step.last_read[row] for row in rows]
+                start, end = (
+                    window and min(positions) - window + 1,
+                    (slots[branch] if branch else max(horizons)) + 1,
+                )
                 earlier = None
                 if self.sealed is not None:
                     earlier = self.sealed[step.sealed_table(sequence, self.group)[1:own]]
@@ -114,8 +119,8 @@ class Attend(RotaryOp):
                     k, v = k[:, read], v[:, read]
                 k = k if self.value_q is None else torch.cat([k, v], -1)
                 bias = None if self.bias is None else self.bias[rows, : k.shape[1]]
-                at = torch.tensor(positions, device=k.device)
-                outputs.append(self.scoring.attend(queries[rows], k, v, at, bias))
+                at, last = torch.tensor([positions, horizons], device=k.device)
+                outputs.append(self.scoring.attend(queries[rows], k, v, at, bias, last))
         return torch.cat(outputs)
 
 
@@ -167,6 +172,7 @@ class Scoring(NamedTuple):
         k: Tensor,  # [kv_heads, length, key_size]
         positions: Tensor,  # [tokens]
         bias: Tensor | None = None,
+        horizons: Tensor | None = None,  # [tokens], if they are not the positions
     ) -> Tensor:  # [kv_heads, group, tokens, length]
         scores = torch.einsum("thgd,hsd->hgts", q.float().unflatten(1, (len(k), -1)), k.float()) * self.scale
         age = positions[:, None] - torch.arange(k.shape[1], device=k.device)
@@ -176,18 +182,25 @@ class Scoring(NamedTuple):
             scores = scores + bias
         if self.slopes is not None:
             scores = scores - self.slopes.to(scores).reshape(len(k), -1, 1, 1) * age
-        reach = positions[:, None] % self.window + 1 if self.chunked else self.window or k.shape[1]
-        scores = scores.masked_fill((age < 0) | (age >= reach), -torch.inf)
+        reach = positions[:, None] % self.window + 1 if self.chunked else self.window or math.inf
+        ahead = 0 if horizons is None else (horizons - positions)[:, None]
+        scores = scores.masked_fill((age < -ahead) | (age >= reach), -torch.inf)
         if self.sinks is not None:
             sinks = self.sinks.to(scores).reshape(len(k), -1, 1, 1).expand_as(scores[..., :1])
             scores = torch.cat([scores, sinks], -1)
         return scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0)[..., : k.shape[1]]
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor, bias: Tensor | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        positions: Tensor,
+        bias: Tensor | None = None,
+        horizons: Tensor | None = None,
     ) -> Tensor:
         """[tokens, heads * value_size], from values as [kv_heads, length, value_size]."""
-        weights = self.weights(q, k, positions, bias)
+        weights = self.weights(q, k, positions, bias, horizons)
         return torch.einsum("hgts,hsd->thgd", weights, v.float()).flatten(1).to(q.dtype)
 
 

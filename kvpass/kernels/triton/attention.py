@@ -73,6 +73,7 @@ class _Softmax(NamedTuple):
 class _Queries(NamedTuple):
     q: tl.tensor
     positions: tl.tensor
+    horizons: tl.tensor
     rows: tl.tensor
     kv_head: tl.tensor
     # These two are read only if the scoring says so.
@@ -130,15 +131,15 @@ def _with_keys(
     if S.softcap > 0:
         scores = tanh(scores * (1 / S.softcap)) * S.softcap
     columns = positions[None, :]
-    ages = queries.positions[:, None] - columns
+    ages, is_read = queries.positions[:, None] - columns, columns <= queries.horizons[:, None]
     if bias is not None:
         scores += widened(
-            tl.load(bias.data + queries.rows[:, None] * bias.stride + columns, ages >= 0, other=0)
+            tl.load(bias.data + queries.rows[:, None] * bias.stride + columns, is_read, other=0)
         )
     if S.sloped:
         scores -= queries.slopes[:, None] * ages.to(tl.float32)
     if IS_OWN:
-        scores = tl.where(ages >= 0, scores, float("-inf"))
+        scores = tl.where(is_read, scores, float("-inf"))
     if S.window > 0:
         scores = tl.where(columns >= _first_read(queries.positions, S)[:, None], scores, float("-inf"))
 
@@ -220,6 +221,7 @@ def _attend(
     value_q: Rows | None,
     partials: tl.tensor,
     positions: tl.tensor,
+    horizons: tl.tensor,
     tiles: tl.tensor,
     tables: tl.tensor,
     parts: tl.tensor,  # programs to a tile
@@ -240,7 +242,8 @@ def _attend(
     rows, heads = (first_row + lanes // S.group).to(tl.int64), kv_head * S.group + lanes % S.group
     exists = lanes < count * S.group
     at = tl.load(positions + rows, exists, other=-1)
-    last = max_of(at)
+    ends = tl.load(horizons + rows, exists, other=-1)
+    last = max_of(ends)
     own, columns = last // BLOCK, tl.arange(0, H.value_lanes)[None, :]
     if spans > 1:
         begin, end = tl.maximum(begin, span * _SPAN), tl.minimum(end, (span + 1) * _SPAN)
@@ -259,7 +262,9 @@ def _attend(
     if value_q is not None:
         addresses = value_q.data + rows * value_q.stride + heads * H.value_size
         of_values = tl.load(addresses[:, None] + columns, exists[:, None] & (columns < H.value_size), other=0)
-    queries = _Queries(rounded(rotated, DTYPE), at, rows, kv_head, own_slopes, rounded(of_values, DTYPE))
+    queries = _Queries(
+        rounded(rotated, DTYPE), at, ends, rows, kv_head, own_slopes, rounded(of_values, DTYPE)
+    )
     total, softmax = _empty(S.queries, H), _empty(S.queries, H)
     if H.bits > 0:  # noqa: SIM102 (the first is decided when compiling)
         if (begin == 0) & (own > 0):
@@ -306,6 +311,7 @@ def _merge_spans(
     sinks: Rows | None,
     partials: tl.tensor,
     positions: tl.tensor,
+    horizons: tl.tensor,
     spans: tl.tensor,
     H: tl.constexpr,
     S: tl.constexpr,
@@ -315,7 +321,7 @@ def _merge_spans(
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) + tl.arange(0, 1)
     at, columns = tl.load(positions + row), tl.arange(0, H.value_lanes)[None, :]
     begin = _first_read(at, S) // (_SPAN * BLOCK) if S.window > 0 else 0
-    end = at // (_SPAN * BLOCK) + 1
+    end = tl.load(horizons + row) // (_SPAN * BLOCK) + 1
     await_inputs(OVERLAP)
 
     total = _empty(1, H)
@@ -378,6 +384,7 @@ def attend(ctx: Context, op: ops.Attend, out: Tensor) -> list[Launch]:
         *operands,
         partials,
         step.positions,
+        step.horizons,
         step.tiles[op.group],
         step.tables,
         parts,
@@ -386,7 +393,7 @@ def attend(ctx: Context, op: ops.Attend, out: Tensor) -> list[Launch]:
     grid = shape.tiles * parts, heads.kv_heads, shape.spans
     launches = [Launch(_attend, grid, *arguments, heads, scoring, num_warps=warps, num_stages=stages)]
     if shape.spans > 1:
-        merging = results, sinks, partials, step.positions, shape.spans, heads, scoring
+        merging = results, sinks, partials, step.positions, step.horizons, shape.spans, heads, scoring
         launches.append(Launch(_merge_spans, (ctx.rows, count), *merging, num_warps=1, num_stages=1))
     return launches
 

@@ -43,10 +43,11 @@ class Limits:
         if not count == len(step.positions) == sum(step.lengths) or {
             len(step.parents),
             len(step.table_rows),
+            len(step.horizons),
         } - {0, count}:
             raise ValueError("the step's lists differ in length")
         _check("token id", step.token_ids, self.token_id)
-        _check("position", step.positions, self.position)
+        _check("position", step.positions + step.horizons, self.position)
         _check("row of the position table", step.table_rows or step.positions, self.table_row)
         _check("wanted row", step.wanted, count)
         if self.states is not None:
@@ -61,7 +62,11 @@ class Limits:
             for group, end in ends.items():
                 for index, (rows, _) in enumerate(step.sequences(), group * len(step.lengths)):
                     _check("block", tables[index], end)
-                    _check("position", step.positions[rows], len(tables[index]) * BLOCK_SIZE)
+                    _check(
+                        "position",
+                        step.positions[rows] + step.horizons[rows],
+                        len(tables[index]) * BLOCK_SIZE,
+                    )
 
     def _check_visits(self, step: Step, states: int) -> None:
         count, visits = len(step.token_ids), [visit for own in step.visits for visit in own]

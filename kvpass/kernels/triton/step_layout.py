@@ -34,13 +34,14 @@ class Shape(NamedTuple):
         """In multiples of 16 bytes, as Triton compiles a kernel again for another alignment."""
         of_a_group = self.tokens, TILE_FIELDS * self.tiles, 2 * self.seals
         of_states = 2 * self.walks, self.tokens * bool(self.walks)
-        sizes = self.tokens, self.tokens, self.tokens, self.wanted, *of_states, *of_a_group * self.groups
+        sizes = *[self.tokens] * 4, self.wanted, *of_states, *of_a_group * self.groups
         return [round_up(size, 4) for size in sizes]
 
 
 class Sections(NamedTuple):
     token_ids: Tensor
     positions: Tensor
+    horizons: Tensor
     table_rows: Tensor
     wanted: Tensor
     walks: Tensor  # where each sequence's visits begin and end in `tables`
@@ -54,12 +55,14 @@ class Sections(NamedTuple):
     @staticmethod
     def of(numbers: Tensor, shape: Shape) -> "Sections":
         *parts, tables = numbers.tensor_split([*accumulate(shape.section_sizes)])
-        ids, positions, rows, wanted, walks, logs, *rest = parts
-        return Sections(ids, positions, rows, wanted, walks, logs, rest[::3], rest[1::3], rest[2::3], tables)
+        ids, positions, horizons, rows, wanted, walks, logs, *rest = parts
+        return Sections(
+            ids, positions, horizons, rows, wanted, walks, logs, rest[::3], rest[1::3], rest[2::3], tables
+        )
 
 
 class Tile(NamedTuple):
-    """Rows whose positions lie in one block, and the blocks that they read. Padding has no rows."""
+    """Rows whose horizons lie in one block, and the blocks that they read. Padding has no rows."""
 
     row: int
     rows: int
@@ -82,7 +85,7 @@ def lay_out(
     """Only the sections of these `groups` are filled."""
     size = bucket if padded else int
     shape = Shape(size(len(step.token_ids)), size(len(step.wanted)), groups=max(groups, default=-1) + 1)
-    rows = step.token_ids, step.positions, step.table_rows or step.positions, step.wanted
+    rows = step.token_ids, step.positions, step.last_read, step.table_rows or step.positions, step.wanted
     sections = [(section, 0) for section in rows]
     tables: list[int] = []
     walks: list[int] = []
@@ -91,7 +94,7 @@ def lay_out(
         tables += chain.from_iterable(visits)
     sections += (walks, 0), (step.logs if walks else [], NOWHERE)
     if groups:
-        spans = 1 << (max(step.positions) // (SPAN_BLOCKS * BLOCK_SIZE)).bit_length()
+        spans = 1 << (max(step.last_read) // (SPAN_BLOCKS * BLOCK_SIZE)).bit_length()
         if shape.tokens > _MAX_SPLIT_ROWS or shape.tokens * spans > _MAX_PARTIAL_SUMS:
             spans = 1
         max_seals = 0
@@ -128,12 +131,13 @@ def _of_group(
         sealed = step.sealed_table(sequence, group) if seals_kv else []
         table = len(tables)
         tables += blocks + sealed
-        for run in _runs(step.positions, rows):
-            own = step.positions[run[0]] // BLOCK_SIZE
+        for run in _runs(step.last_read, rows):
+            own = step.last_read[run[0]] // BLOCK_SIZE
             tile = Tile(run[0], len(run), table, table + len(blocks), 0, own + 1)
             tiles += _by_branch(tile, step, places, tables, is_split)
-            if seals_kv and own and (own + 1) * BLOCK_SIZE - 1 in step.positions[run.start : run.stop]:
-                seals += blocks[own], sealed[own]
+        for index, slot in (divmod(position, BLOCK_SIZE) for position in step.positions[rows] if seals_kv):
+            if index and slot == BLOCK_SIZE - 1:
+                seals += blocks[index], sealed[index]
     return slots, tiles, seals
 
 

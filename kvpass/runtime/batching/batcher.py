@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from kvpass.errors import KVPassError
 from kvpass.runtime.cache.budget import Budget
 from kvpass.runtime.cache.reuse import Reuse
+from kvpass.runtime.overlay import Overlay
 
 
 @dataclass(eq=False)
@@ -22,6 +24,9 @@ class Job(ABC):
     scores_prompt: bool = False  # it wants the logits after each of the prompt's tokens, and so reuses no KV
     # The jobs of one sender's call have the same random name. Without a salt they trust no others.
     client: bytes | None = None
+    adapter: str | None = None  # for a batcher that was given adapters; None is the base model
+    images: Mapping[str, Tensor] = field(default_factory=dict)  # the model's inputs for them, beside the ids
+    overlay: Overlay | None = field(default=None, init=False)  # of those, once `Batcher.prepare` has made it
     is_cancelled: bool = field(default=False, init=False)  # any thread may set it
     reuse: Reuse | None = field(default=None, init=False)  # the batcher sets it before the first `choose`
 
@@ -76,6 +81,9 @@ class Batcher(ABC):
             raise KVPassError(
                 f"A token id is outside the model's vocabulary. Use ids from 0 to {self.vocabulary - 1}."
             )
+
+    def prepare(self, job: Job) -> None:  # noqa: B027
+        """Does the slow work that a job with images needs before it waits. Any thread may call it."""
 
     @abstractmethod
     def advance(self) -> None:

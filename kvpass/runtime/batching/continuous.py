@@ -2,8 +2,8 @@
 
 import functools
 import time
+from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
 
 from torch import Tensor
@@ -26,7 +26,6 @@ _SHORT_QUEUE, _QUEUE_SECONDS = 512, 0.1
 class ContinuousBatcher(Batcher):
     def __init__(
         self,
-        request_for: Callable[[Job], Request],
         engine: Engine,
         proposer: Proposer | None,
         max_running: int,
@@ -38,12 +37,15 @@ class ContinuousBatcher(Batcher):
                 cache, end if decoder.plan.serves(end) else decoder.plan.stable_length or end
             )
         super().__init__(max_running, longest, decoder.vocabulary)
-        self._request_for, self._engine, self._proposer, self._cache = request_for, engine, proposer, cache
+        self._engine, self._proposer, self._cache = engine, proposer, cache
         self.budget = cache.budget
         # Streamed weights take as long to read for few tokens as for many.
         self._policy = FairShare(decoder.kv.device.type == "cpu" and not decoder.streamed.bytes_a_step)
         self._requests: dict[Job, Request] = {}  # a paused job keeps its own, with no KV
         self._queue_read_at, self._resets = 0.0, engine.scheduler.resets
+
+    @abstractmethod
+    def request_for(self, job: Job) -> Request: ...
 
     @property
     def load(self) -> Load:
@@ -62,7 +64,7 @@ class ContinuousBatcher(Batcher):
             for job in self._drop_cancelled():
                 self._requests.pop(job, None)
         while self.waiting and len(self.running) < self.max_running:
-            self._start(self.waiting.popleft())
+            self.start(self.waiting.popleft())
         if reads_queue and self.waiting:
             self._share_between_clients()
         self._step()
@@ -98,10 +100,10 @@ class ContinuousBatcher(Batcher):
                 self.pauses += self._requests[paused].logits is not None
                 self._remove(paused)
                 self.waiting.appendleft(paused)
-                self._start(job)
+                self.start(job)
                 counts.update({most: -1, job.client: 1})
 
-    def _start(self, job: Job) -> None:
+    def start(self, job: Job) -> None:
         try:
             request = self._requests[job] = self._requests.get(job) or self._new_request(job)
             self._engine.add([request])
@@ -111,7 +113,7 @@ class ContinuousBatcher(Batcher):
             job.end(error)
 
     def _new_request(self, job: Job) -> Request:
-        request = self._request_for(job)
+        request = self.request_for(job)
         request.proposer = self._proposer
         if job.scores_prompt:
             request.shared_tokens, request.allows_chunks = 0, False
@@ -168,7 +170,7 @@ class ContinuousBatcher(Batcher):
             self._engine.remove([self._requests[job]])
 
 
-def _score(job: Job, start: int, logits: Tensor) -> None:
+def _score(job: Job, start: int, logits: Tensor, _: Tensor | None) -> None:
     """The prompt's last position goes to `choose`."""
     if (count := len(job.prompt) - 1 - start) > 0:
         job.score(start, logits[:count])

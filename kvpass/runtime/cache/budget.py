@@ -25,14 +25,14 @@ class Budget:
         self.agreed_limit: int | None = None  # with other budgets, that have to evict the same blocks
         self.limit_bytes = limit or 0
         self.is_current = False  # cleared before each step, whose rows then share one reading
-        self._tiers = tiers
+        self.charged: list[Tier] = [*tiers]  # and whatever else keeps something within the limit
         self._pools = [(BlockPool(), BlockPool()) for _ in storage.block_bytes]
         self._block_bytes = 0
         self.idle_bytes = 0  # of blocks that only the cache keeps; the groups count them
 
     @property
     def used_bytes(self) -> int:
-        return self._block_bytes + sum(tier.charged_bytes for tier in self._tiers)
+        return self._block_bytes + sum(tier.charged_bytes for tier in self.charged)
 
     @property
     def held_bytes(self) -> int:

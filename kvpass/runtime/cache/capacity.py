@@ -20,7 +20,7 @@ def bytes_needed(cache: PrefixCache, requests: Sequence[Request], at_longest: bo
         total += sum(group.footprint(request, length) for group in cache.groups)
         shared = 0 if cache.fingerprint is None else min(known - 1, request.shared_tokens)
         for index in range(shared // BLOCK_SIZE):
-            prefix = prefix.then(block_tokens(request.tokens, index))
+            prefix = request.overlay.before_block(index, prefix).then(block_tokens(request.tokens, index))
             for group, sizes in zip(cache.paged, cache.storage.block_bytes, strict=False):
                 if index >= group.first_block(request, length - 1):
                     total -= sizes[cache.is_sealed(index)] * ((group, prefix) in seen)

@@ -66,12 +66,13 @@ class Lookup:
         start = len(entries) * BLOCK_SIZE
         cached = start + self._nearest_exact(parent, request, start).common
         soon, block_end = cached + _WORTH_A_WAIT, blocks_for(cached + 1) * BLOCK_SIZE
-        return soon < len(request.tokens) and any(
+        return soon <= usable_tokens(request) and any(
             other.salt == request.salt
             and other.computed < (end := soon if other.client == request.client else block_end)
             and end < min(len(request.tokens), other.shared_tokens)
             and other.tokens[cached:end] == request.tokens[cached:end]
             and other.tokens[:cached] == request.tokens[:cached]
+            and other.overlay.has_same_marks(request.overlay, blocks_for(end))
             for other in running
         )
 
@@ -131,18 +132,20 @@ class Lookup:
         return Reuse(request.computed, from_disk, stop, known, restored, restored_tokens=restored)
 
     def _served(self, request: Request) -> tuple[Prefix, list[Entry]]:
-        """The longest run of full entries that all groups can serve, and the prefix that they make."""
+        """The longest run of full entries that all groups can serve, and the next block's parent."""
         entries = served_by(self.cache.groups, request, self._known(request))
-        return entries[-1].prefix if entries else self._root(request), entries
+        prefix = entries[-1].prefix if entries else self._root(request)
+        return request.overlay.before_block(len(entries), prefix), entries
 
     def _known(self, request: Request) -> list[Entry]:
         """The full entries that it begins with, whatever has been evicted of them."""
-        parent, entries = self._root(request), list[Entry]()
+        prefix, entries = self._root(request), list[Entry]()
         for index in range(usable_tokens(request) // BLOCK_SIZE):
+            parent = request.overlay.before_block(index, prefix)
             if (entry := self.cache.index.find(parent, block_tokens(request.tokens, index))) is None:
                 break
             entries.append(entry)
-            parent = entry.prefix
+            prefix = entry.prefix
         return entries
 
     def _root(self, request: Request) -> Prefix:
@@ -225,7 +228,7 @@ class Lookup:
         for index in indices:
             tokens = block_tokens(request.tokens, index)
             yield BlockKey(parent, tokens, self.cache.is_sealed(index), place_of(request, index))
-            parent = parent.then(tokens)
+            parent = request.overlay.before_block(index + 1, parent.then(tokens))
 
     def _load_part(self, request: Request, key: BlockKey, more_than: int) -> tuple[_Sibling, Hit] | None:
         best = None
@@ -255,8 +258,8 @@ def served_by(groups: Sequence[StateGroup], request: Request, entries: list[Entr
 
 
 def usable_tokens(request: Request) -> int:
-    """The last token is always computed, for its logits."""
-    return min(len(request.tokens) - 1, request.shared_tokens)
+    """A token whose logits are wanted is always computed."""
+    return min(len(request.tokens) - 1, request.shared_tokens, request.logits_from)
 
 
 def _beginnings(tokens: Tokens, more_than: int) -> Iterator[Tokens]:

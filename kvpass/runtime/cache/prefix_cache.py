@@ -1,7 +1,7 @@
 """A request's state in all groups: allocated, filled, published, kept. Not for two threads at once."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -99,7 +99,7 @@ class PrefixCache:
         state = self.sequences[request]
         if self.fingerprint is None or index != len(state.entries):
             return None
-        parent = state.entries[-1].prefix if index else state.root
+        parent = request.overlay.before_block(index, state.entries[-1].prefix if index else state.root)
         if state.approximate and index == state.approximate.first_block:
             return parent.then(state.approximate.mark)
         return parent
@@ -216,7 +216,7 @@ class PrefixCache:
         for request in self.sequences:
             request.computed, request.verified = 0, None
         self.sequences = {}
-        for tier in self.all_tiers:  # first, as they may still be reading blocks
+        for tier in {*self.all_tiers, *self.budget.charged}:  # first, as they may still be reading blocks
             tier.reset()
         if not keep:
             self.pins.clear()
@@ -272,8 +272,17 @@ class PrefixCache:
                 raise Shortage
             if self.recurrent and self.recurrent.checkpoints.evict_spare():
                 continue
-            if not any(tier.shrink(budget.limit_bytes, must=not budget.idle_bytes) for tier in self.tiers):
+            if not any(
+                tier.shrink(budget.limit_bytes, must=not budget.idle_bytes) for tier in budget.charged
+            ):
+                if not self.index.idle:  # another engine's pins hold the rest
+                    raise Shortage
                 self._evict(*self.index.next_to_evict())
+
+    def shrink(self, nbytes: int) -> None:
+        """Evicts until so much of the limit is free, as far as it can."""
+        with suppress(Shortage):
+            self._make_room([nbytes, *[0] * (len(self.groups) - 1)])
 
     def _has_room(self, nbytes: int, evicts: bool) -> bool:
         """In the recurrent group."""

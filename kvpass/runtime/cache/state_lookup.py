@@ -26,7 +26,7 @@ class StateLookup(Lookup):
         for other in running:
             end = min(usable_tokens(request), len(other.tokens), other.shared_tokens) // BLOCK_SIZE
             if other.salt == request.salt and max(cached, other.computed // BLOCK_SIZE) < end:
-                common = _common_blocks(request.tokens, other.tokens, end)
+                common = _common_blocks(request, other, end)
                 if max(cached, other.computed // BLOCK_SIZE) < common:
                     self._group.want(other, common)
                     waits = True
@@ -54,7 +54,13 @@ class StateLookup(Lookup):
         """Attaches the request at the last checkpoint in a tier that has all its KV, if there is one."""
         cache, keys = (
             self.cache,
-            list(self._keys(request, self._root(request), range(usable_tokens(request) // BLOCK_SIZE))),
+            list(
+                self._keys(
+                    request,
+                    request.overlay.before_block(0, self._root(request)),
+                    range(usable_tokens(request) // BLOCK_SIZE),
+                )
+            ),
         )
         while len(keys) > more_than:
             if (hit := self._fetch(keys[-1])) is None:
@@ -79,6 +85,9 @@ class StateLookup(Lookup):
         return next(filter(None, (tier.fetch(key_of(key)) for tier in self.state_tiers)), None)
 
 
-def _common_blocks(first: list[int], second: list[int], most: int) -> int:
-    runs = (slice(index * BLOCK_SIZE, (index + 1) * BLOCK_SIZE) for index in range(most))
-    return sum(1 for _ in takewhile(lambda run: first[run] == second[run], runs))
+def _common_blocks(first: Request, second: Request, most: int) -> int:
+    def is_common(index: int) -> bool:
+        run, marks = slice(index * BLOCK_SIZE, (index + 1) * BLOCK_SIZE), first.overlay.marks
+        return first.tokens[run] == second.tokens[run] and marks.get(index) == second.overlay.marks.get(index)
+
+    return sum(1 for _ in takewhile(is_common, range(most)))

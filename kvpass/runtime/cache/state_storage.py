@@ -60,15 +60,18 @@ class StatePool(LayerPool):
         ]
         super().__init__(backend, group, self.layers, max_bytes)
         self._replayer = make_backend(backend.name, _replay_plan(plan, self.layers), backend.device)
-        self._replays_on: tuple[Tensor, ...] = ()  # the arenas' rows, as they were when it was bound
+        replayed = self._replayer.plan
+        own = {plan.token_ids, plan.step, *(instruction.out for instruction in replayed.instructions())}
+        # The pools and the weights, as the replayer has them.
+        self._replayed_on: dict[Var, Any] = dict.fromkeys(
+            {var for i in replayed.instructions() for var in i.inputs} - own
+        )
 
     def replay(self, step: Step) -> None:
-        rows, plan = tuple(arena.rows for arena in self.arenas), self._replayer.plan
-        if list(map(id, rows)) != list(map(id, self._replays_on)):
-            own = {plan.token_ids, plan.step, *(instruction.out for instruction in plan.instructions())}
-            for var in {var for instruction in plan.instructions() for var in instruction.inputs} - own:
-                self._replayer.bind(var, self._backend.bound(var))
-            self._replays_on = rows
+        for var, tensor in self._replayed_on.items():
+            if (latest := self._backend.bound(var)) is not tensor:
+                self._replayer.bind(var, latest)
+                self._replayed_on[var] = latest
         self._replayer.run(step)
 
 

@@ -19,6 +19,7 @@ from kvpass.runtime.cache.storage import BlockTable
 from kvpass.runtime.chunks import repair
 from kvpass.runtime.chunks.sources import Match, Sources
 from kvpass.runtime.decoder import Decoder
+from kvpass.runtime.overlay import NO_OVERLAY
 from kvpass.runtime.request import Request
 from kvpass.runtime.rotation import rotations_of
 
@@ -174,6 +175,6 @@ class ChunkLookup(Lookup):
 
 
 def _lend(sources: Sources, request: Request, state: SequenceState) -> None:
-    if not request.client and request.embeddings is None:
+    if not request.client and request.overlay is NO_OVERLAY:
         borrowed = state.approximate.runs if state.approximate else []
         sources.add(request.salt, state.entries, request.tokens[: request.computed], borrowed)

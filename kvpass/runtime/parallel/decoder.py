@@ -21,7 +21,7 @@ class ShardedDecoder(Decoder):
     def __init__(self, ranks: Ranks, *arguments: Any) -> None:
         self.ranks = ranks
         super().__init__(*arguments)
-        self.weight_bytes = self._share_bytes
+        self.weight_bytes, self.is_plain = self._share_bytes, False
 
     def _rewrite(
         self, bound: BoundPlan, backend: str, device: torch.device, weight_memory: int | None

@@ -33,7 +33,7 @@ class RankEngine(Engine):
 
     @contextmanager
     def serving(self, requests: Sequence[Request]) -> Iterator[None]:
-        prompts = [(r.tokens, r.max_step_tokens, r.embeddings is not None and r.salt) for r in requests]
+        prompts = [(r.tokens, r.max_step_tokens, bool(r.overlay.patches) and r.salt) for r in requests]
         with self._ranks.together("serving prompts", prompts), super().serving(requests):
             with self.exclusive() as cache:
                 limit = self._ranks.least("setting its cache's limit", cache.budget.own_limit())

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -12,6 +12,9 @@ from kvpass.errors import KVPassError
 from kvpass.kernels.packed import Format, Rounded
 from kvpass.weights.checkpoints.mapped_file import MappedFile
 from kvpass.weights.joined_rows import JoinedRows
+
+if TYPE_CHECKING:
+    from kvpass.weights.checkpoints.adapter import Adapter
 
 MISMATCH = "Check that the config and the weights belong together."
 
@@ -37,6 +40,9 @@ class Checkpoint:
     read_tokenizer: Callable[[], PreTrainedTokenizerBase]
     keeps_dtypes: bool = False  # a matrix stays in its file's dtype, whatever the model's
     known_tokens: Callable[[], dict[str, int]] = dict  # what any tokenizer for it must have
+    # With that tokenizer in it. None if the model takes no images.
+    read_processor: Callable[[PreTrainedTokenizerBase], Any] = lambda tokenizer: None
+    adapters: Mapping[str, "Adapter"] = field(default_factory=dict)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import torch
 
 from kvpass.errors import KVPassError
+from kvpass.weights.checkpoints.adapter import ADAPTER_CONFIG
 from kvpass.weights.checkpoints.checkpoint import Checkpoint
 from kvpass.weights.checkpoints.gguf.file import SPLIT
 from kvpass.weights.checkpoints.gguf.model import read_gguf
@@ -12,23 +13,17 @@ from kvpass.weights.checkpoints.safetensors_files import INDEX, WHOLE
 from kvpass.weights.checkpoints.source import Source
 
 _MAX_LISTED = 30
-_ADAPTER = "adapter_config.json"
 
 
 def open_checkpoint(source: Source, dtype: torch.dtype | None) -> Checkpoint:
     if source.gguf_file:
         return read_gguf(source, source.gguf_file, dtype)
     if source.has_any(WHOLE, INDEX):
-        if source.is_local and source.find(_ADAPTER):
-            raise KVPassError(
-                f"{source.name} holds an adapter beside its weights, which kvpass.load would leave out. "
-                f"Load it with transformers and call kvpass.optimize, or remove {_ADAPTER} if it is merged."
-            )
         return read_pretrained(source, dtype)
     files = source.files()
     # AutoGPTQ names the file after its settings.
     weights = [name for name in files if name.endswith(".safetensors")]
-    if SETTINGS_FILES["gptq"] in files and len(weights) == 1 and _ADAPTER not in files:
+    if SETTINGS_FILES["gptq"] in files and len(weights) == 1 and ADAPTER_CONFIG not in files:
         return read_pretrained(source, dtype, weights[0])
     models = [name for name in files if _is_gguf_model(name)]
     if len(models) == 1:
@@ -46,10 +41,8 @@ def _is_gguf_model(name: str) -> bool:
 
 
 def _remedy(files: list[str]) -> str:
-    if _ADAPTER in files:
-        return (
-            "It holds an adapter: load its base model, add the adapter with PEFT, and call kvpass.optimize."
-        )
+    if ADAPTER_CONFIG in files:
+        return "It holds an adapter. Give its base model."
     if any(name.endswith(".safetensors") for name in files):
         return f"It has shards, but not the {INDEX} that lists them. Download that too."
     if any(name.endswith((".bin", ".pt", ".pth")) for name in files):

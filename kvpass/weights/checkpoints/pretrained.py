@@ -1,5 +1,6 @@
 """A checkpoint as `save_pretrained` writes it: with 16 or 32 bits, or quantised."""
 
+import dataclasses
 import functools
 import json
 from pathlib import Path
@@ -17,7 +18,7 @@ from kvpass.weights.checkpoints.placing import transposed_among
 from kvpass.weights.checkpoints.safetensors_files import WHOLE, read_tensors
 from kvpass.weights.checkpoints.skeleton import DTYPES, skeleton_for
 from kvpass.weights.checkpoints.source import Source, read_json
-from kvpass.weights.checkpoints.tokenizer_files import tokenizer_in
+from kvpass.weights.checkpoints.tokenizer_files import processor_in, tokenizer_in
 
 
 def read_pretrained(source: Source, dtype: torch.dtype | None, whole: str = WHOLE) -> Checkpoint:
@@ -31,13 +32,17 @@ def read_pretrained(source: Source, dtype: torch.dtype | None, whole: str = WHOL
     stored, files = read_tensors(source, whole)
     floats = (t.dtype for name, t in stored.items() if t.dtype in DTYPES and "_scale" not in name)
     dtype = dtype or (config.dtype if config.dtype in DTYPES else next(floats, torch.float32))
-    skeleton = skeleton_for(config, dtype, len(stored), str(config_file), source)
+    has_tower = any("vision" in name or "visual" in name for name in stored)
+    skeleton = skeleton_for(config, dtype, len(stored), str(config_file), source, has_tower)
 
     settings = completed_settings(source, settings, stored)
     transposed = transposed_among(stored, skeleton) if settings else set()
     tensors = with_matrices(source, stored, settings, transposed, functools.partial(release_all, files))
     read_tokenizer = functools.partial(tokenizer_in, source, config)
-    return Checkpoint(source.name, skeleton, tensors, files, _generation_config(source), read_tokenizer)
+    checkpoint = Checkpoint(source.name, skeleton, tensors, files, _generation_config(source), read_tokenizer)
+    if "image" not in skeleton.input_modalities or not has_tower:
+        return checkpoint
+    return dataclasses.replace(checkpoint, read_processor=functools.partial(processor_in, source))
 
 
 def _config(source: Source, path: Path, fields: dict[str, Any]) -> PreTrainedConfig:

@@ -1,7 +1,14 @@
 """A model with shapes but no values, which takes no memory whatever its config claims."""
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from kvpass.errors import KVPassError
 from kvpass.weights.checkpoints.checkpoint import wrap_errors
@@ -20,16 +27,24 @@ def check_layers(layers: object, tensors: int, file: str) -> None:
 
 
 def skeleton_for(
-    config: PreTrainedConfig, dtype: torch.dtype, tensors: int, file: str, source: Source
+    config: PreTrainedConfig,
+    dtype: torch.dtype,
+    tensors: int,
+    file: str,
+    source: Source,
+    has_tower: bool = False,
 ) -> PreTrainedModel:
     check_layers(getattr(config.get_text_config(), "num_hidden_layers", 0), tensors, file)
     is_remote = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    if config.is_encoder_decoder or not (is_remote or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
+    is_causal = is_remote or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    # Where a config has both classes, the causal one may leave the tower out.
+    takes_images = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and (has_tower or not is_causal)
+    if config.is_encoder_decoder or not (is_causal or takes_images):
         raise KVPassError(
             f"{file} describes a {config.model_type!r} model, which is not a causal language model. "
             "kvpass runs only those."
         )
     with wrap_errors(f"No model can be built from {file}", "Check its sizes."), torch.device("meta"):
-        return AutoModelForCausalLM.from_config(
+        return (AutoModelForImageTextToText if takes_images else AutoModelForCausalLM).from_config(
             config, dtype=dtype, trust_remote_code=source.trust_remote_code
         )

@@ -1,8 +1,10 @@
 """A tokenizer as `save_pretrained` writes it: beside the weights, or wherever the user says."""
 
+import logging
 import os
 from typing import Any
 
+import transformers
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from kvpass.errors import KVPassError
@@ -11,6 +13,8 @@ from kvpass.weights.checkpoints.mapped_file import check_is_real_file
 from kvpass.weights.checkpoints.source import Source, locate
 
 _FILES = "tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json"
+_PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json"
+_log = logging.getLogger(__name__)
 
 
 def tokenizer_in(source: Source, config: PreTrainedConfig | None = None) -> Any:
@@ -26,9 +30,32 @@ def tokenizer_in(source: Source, config: PreTrainedConfig | None = None) -> Any:
         return AutoTokenizer.from_pretrained(source.name, config=config, **source.for_transformers)
 
 
+def processor_in(source: Source, tokenizer: PreTrainedTokenizerBase) -> Any:
+    """None if there is none, or if it needs a package that is missing. The model then still takes text."""
+    if not source.has_any(*_PROCESSOR_FILES):
+        return None
+    with wrap_errors(
+        f"The processor of {source.name} cannot be read", "Mend its files, or download them again."
+    ):
+        try:
+            processor = transformers.AutoProcessor.from_pretrained(source.name, **source.for_transformers)
+        except ImportError as error:
+            cause = " ".join(str(error).split()).partition(". ")[0]
+            _log.warning("kvpass: %s takes no images here, and has only a tokenizer: %s.", source.name, cause)
+            return None
+    if not hasattr(processor, "image_processor"):
+        return None
+    tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
+    # The processor may have added its image tokens to its own.
+    if len(tokenizer) >= len(processor.tokenizer):
+        processor.tokenizer = tokenizer
+    processor.tokenizer.chat_template = tokenizer.chat_template
+    return processor
+
+
 def given_tokenizer(given: Any, checkpoint: Checkpoint, trust_remote_code: bool) -> PreTrainedTokenizerBase:
     """What `tokenizer=` names, if it is one for this checkpoint."""
-    if isinstance(tokenizer := given, PreTrainedTokenizerBase):
+    if isinstance(tokenizer := getattr(given, "tokenizer", given), PreTrainedTokenizerBase):
         name = tokenizer.name_or_path or "that was given"
     else:
         is_name = isinstance(given, str | os.PathLike) and str(given).strip()

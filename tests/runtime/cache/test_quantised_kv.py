@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import kvpass
-from kvpass.runtime.texts import score
+from kvpass.runtime.scoring import score
 
 import tiny
 

@@ -229,10 +229,11 @@ NB_MODULE(_native, m) {
   m.def("argmax", &argmax_rows, "variant"_a, "scores"_a.noconvert());
   m.def("skip_draws", &skip_draws, "variant"_a, "rows"_a, "vocabulary"_a, "state"_a.noconvert());
   define_instructions(m);
-  nb::class_<Step>(m, "Step").def(
-      nb::init<Indices, Indices, Indices, Tables, Indices, Tables, Indices, Indices, Visits, Indices>(),
-      "token_ids"_a, "positions"_a, "lengths"_a, "blocks"_a, "wanted"_a, "sealed_blocks"_a, "parents"_a,
-      "table_rows"_a, "visits"_a, "logs"_a);
+  nb::class_<Step>(m, "Step").def(nb::init<Indices, Indices, Indices, Tables, Indices, Tables, Indices,
+                                           Indices, Visits, Indices, Indices>(),
+                                  "token_ids"_a, "positions"_a, "lengths"_a, "blocks"_a, "wanted"_a,
+                                  "sealed_blocks"_a, "parents"_a, "table_rows"_a, "visits"_a, "logs"_a,
+                                  "horizons"_a);
   nb::class_<Latch>(m, "Latch")
       .def(nb::init<>())
       .def("open", &Latch::open)

@@ -21,7 +21,8 @@ Index largest_index(const std::vector<Index>& values, const char* complaint) {
 Step::Step(std::vector<Index> token_ids_, std::vector<Index> positions_, const std::vector<Index>& lengths,
            std::vector<std::vector<Index>> blocks_, std::vector<Index> wanted_,
            std::vector<std::vector<Index>> sealed_blocks_, std::vector<Index> parents_,
-           std::vector<Index> table_rows_, std::vector<std::vector<Visit>> visits_, std::vector<Index> logs_)
+           std::vector<Index> table_rows_, std::vector<std::vector<Visit>> visits_, std::vector<Index> logs_,
+           std::vector<Index> horizons_)
     : token_ids(std::move(token_ids_)),
       positions(std::move(positions_)),
       blocks(std::move(blocks_)),
@@ -31,6 +32,7 @@ Step::Step(std::vector<Index> token_ids_, std::vector<Index> positions_, const s
       table_rows(std::move(table_rows_)),
       visits(std::move(visits_)),
       logs(std::move(logs_)),
+      horizons(std::move(horizons_)),
       slots(positions),
       sequences(lengths.size()) {
   const Index tokens = token_ids.size();
@@ -49,7 +51,10 @@ Step::Step(std::vector<Index> token_ids_, std::vector<Index> positions_, const s
         std::max(group.last_sealed_block, largest_index(sealed_blocks[table], "a block is out of range"));
   }
   last_token_id = largest_index(token_ids, "a token id is out of range");
-  last_position = largest_index(positions, "a position is out of range");
+  if (horizons.empty()) horizons = positions;
+  require(Index(horizons.size()) == tokens, "each token needs one horizon");
+  last_position = std::max(largest_index(positions, "a position is out of range"),
+                           largest_index(horizons, "a horizon is out of range"));
   if (table_rows.empty()) table_rows = positions;
   require(Index(table_rows.size()) == tokens, "each token needs one row of the position table");
   last_table_row = largest_index(table_rows, "a row of the position table is out of range");
@@ -59,21 +64,25 @@ Step::Step(std::vector<Index> token_ids_, std::vector<Index> positions_, const s
   for (Index sequence = 0; sequence < sequences; ++sequence) {
     require(lengths[sequence] >= 0 && lengths[sequence] <= tokens - start, "the sequences exceed the tokens");
     const Index end = start + lengths[sequence];
+    Index last_block = -1;
     for (Index row = start; row < end; ++row) {
+      const Index position = positions[row];
       if (parents[row] != -1) place_draft(row, start);
+      if (position >= kBlockSize && (position + 1) % kBlockSize == 0) {
+        filling_tiles.push_back({sequence, row, 1, position});
+      }
+      most_ahead = std::max(most_ahead, horizons[row] - position);
+      last_block = std::max({last_block, position / kBlockSize, horizons[row] / kBlockSize});
     }
     for (Index row = start, rows; row < end; row += rows) {
       const auto is_alike = [&](Index other) {
-        return positions[other] / kBlockSize == positions[row] / kBlockSize;
+        return horizons[other] / kBlockSize == horizons[row] / kBlockSize;
       };
       for (rows = 1; rows < std::min(kQueryTile, end - row) && is_alike(row + rows);) ++rows;
-      const Index last = *std::max_element(positions.begin() + row, positions.begin() + row + rows);
-      tiles.push_back({sequence, row, rows, last});
-      if (last >= kBlockSize && (last + 1) % kBlockSize == 0) filling_tiles.push_back(tiles.back());
-      for (Index group = 0; group < Index(groups.size()); ++group) {
-        groups[group].covers_positions &=
-            last / kBlockSize < Index(blocks[group * sequences + sequence].size());
-      }
+      tiles.push_back({sequence, row, rows, *std::max_element(&horizons[row], &horizons[row] + rows)});
+    }
+    for (Index group = 0; group < Index(groups.size()); ++group) {
+      groups[group].covers_positions &= last_block < Index(blocks[group * sequences + sequence].size());
     }
     start = end;
   }
@@ -101,6 +110,7 @@ void Step::place_draft(Index row, Index sequence_start) {
   const Index parent = parents[row];
   require(parent >= sequence_start && parent < row, "a parent must be an earlier row of the same sequence");
   require(positions[row] == positions[parent] + 1, "a draft token must stand one position after its parent");
+  require(horizons[row] == positions[row], "a draft token must read up to its own position");
   slots[row] = slots[row - 1] + 1;
   require(slots[row] > slots[parent], "a draft's tokens must lie together");
   require(slots[row] / kBlockSize == positions[row] / kBlockSize &&

@@ -7,12 +7,12 @@
 
 namespace kvpass {
 
-// Queries of one sequence and block that attention takes together.
+// Queries of one sequence, with their horizons in one block, that attention takes together.
 constexpr Index kQueryTile = 16;
 
 struct QueryTile {
   Index sequence, first_row, rows;
-  Index last_position;
+  Index last_position;  // that they read
 };
 
 // What a pool must hold, for the block tables of one group of layers.
@@ -31,7 +31,8 @@ struct Step {
   Step(std::vector<Index> token_ids, std::vector<Index> positions, const std::vector<Index>& lengths,
        std::vector<std::vector<Index>> blocks, std::vector<Index> wanted,
        std::vector<std::vector<Index>> sealed_blocks, std::vector<Index> parents,
-       std::vector<Index> table_rows, std::vector<std::vector<Visit>> visits, std::vector<Index> logs);
+       std::vector<Index> table_rows, std::vector<std::vector<Visit>> visits, std::vector<Index> logs,
+       std::vector<Index> horizons);
 
   std::vector<Index> token_ids, positions;        // [tokens]
   std::vector<std::vector<Index>> blocks;         // [groups * sequences][position / kBlockSize]
@@ -41,15 +42,17 @@ struct Step {
   std::vector<Index> table_rows;                  // [tokens]: rows of the position table
   std::vector<std::vector<Visit>> visits;         // for each sequence, or empty
   std::vector<Index> logs;                        // [tokens], or empty: where a row's inputs are kept
+  std::vector<Index> horizons;                    // [tokens]: the last position that a row's query reads
 
   // [tokens]: where each row's KV goes, counted as positions are. A row that is displaced, with its slot
   // after its position, has both in one block, and so have its descendants.
   std::vector<Index> slots;
   std::vector<QueryTile> tiles;
-  std::vector<QueryTile> filling_tiles;  // those that end a block other than a sequence's first
+  std::vector<QueryTile> filling_tiles;  // the rows that end a block other than a sequence's first
   std::vector<GroupExtent> groups;
   Index sequences, last_token_id = -1, last_position = -1, last_table_row = -1, last_state = -1,
                    last_log = -1;
+  Index most_ahead = 0;  // that a horizon is of its row's position
   bool visits_every_row = false;
 
   template <class Layer>

@@ -25,6 +25,7 @@ DEFAULT_CAP = 10 << 30
 _LOW_FIVE_BITS = b"0123456789abcdefghijklmnopqrstuv" * 8
 # Sketches can agree where tokens do not, so a few of the likeliest files are opened.
 _CANDIDATES = 4
+_NO_TOKEN = b"\xff" * TOKEN_BYTES
 _log = logging.getLogger(__name__)
 
 
@@ -57,7 +58,6 @@ class DiskTier(Tier):
         self.folder = folder
         self.fingerprint = fingerprint
         self.errors = 0
-        self.name = fingerprint.digest[:4].hex()  # that its files' names begin with
         self._storage = storage
         self._codec = codec
         self._warned: set[object] = set()
@@ -67,6 +67,11 @@ class DiskTier(Tier):
         self.flush()  # an engine that this one replaces may still be writing
         with self._forgiving():
             self._prepare()
+
+    @property
+    def name(self) -> str:
+        """That its files' names begin with."""
+        return self.fingerprint.digest[:4].hex()
 
     def fetch(self, key: BlockKey) -> Hit | None:
         path = self._path(key.parent, key.tokens, key.sealed)
@@ -83,6 +88,35 @@ class DiskTier(Tier):
                 size = block_file.peek_size(path, key.tokens, self._codec.max_bytes)
                 return block_file.read(path, key.parent, key.tokens, size).tobytes()
         return None
+
+    def read_result(self, name: bytes) -> bytes | None:
+        """What `store_result` was given under this name."""
+        parent = self._parent_of_result(name)
+        with self._forgiving(path := self._path(parent, _NO_TOKEN, sealed=True)):
+            if self._is_ours:
+                size = block_file.peek_size(path, _NO_TOKEN, self.folder.cap)
+                payload = block_file.read(path, parent, _NO_TOKEN, size).tobytes()
+                os.utime(path)
+                return payload
+        return None
+
+    def store_result(self, name: bytes, payload: bytes) -> None:
+        """Something other than KV, as a block of one token that no text has."""
+        parent, values = self._parent_of_result(name), np.frombuffer(payload, np.uint8)
+        write = functools.partial(block_file.write, parent=parent, tokens=_NO_TOKEN, payload=values)
+        path = self._path(parent, _NO_TOKEN, sealed=True)
+
+        def store() -> None:
+            with self._forgiving(), self.folder.locked():
+                self._is_ours = True
+                if not path.exists():
+                    self.folder.add(path, block_file.size_of(_NO_TOKEN, len(values)), write, ())
+
+        with contextlib.suppress(RuntimeError):  # the interpreter is exiting
+            _writer().submit(store)
+
+    def _parent_of_result(self, name: bytes) -> Prefix:
+        return Prefix.empty(self.fingerprint.digest, name)
 
     def nearest(self, key: BlockKey, more_than: int) -> Tokens | None:
         parent, tokens = key.parent, key.tokens

@@ -19,13 +19,18 @@ class Fingerprint:
     """Reads every weight. The plan stands for the model's code, its config and the KV's format."""
 
     def __init__(self, plan: Plan, variant: str, tensors: Mapping[str, Tensor]) -> None:
-        self._weights = [tensors[name].detach() for name in plan.weights]
-        self._watch = Watch(self._weights)
-        self.is_stale = False
         # torch computes the position table, with kernels that it picks for the CPU.
         platform = torch.__version__, torch.backends.cpu.get_cpu_capability(), sys.byteorder
-        versions = repr((FORMAT_VERSION, NUMERICS_VERSION, variant, *platform)).encode()
-        self.digest = xxhash.xxh3_128_digest(versions + to_text(plan) + digest_of(self._weights))
+        self._code = repr((FORMAT_VERSION, NUMERICS_VERSION, variant, *platform)).encode() + to_text(plan)
+        self._names = list(plan.weights)
+        self.read(tensors)
+
+    def read(self, tensors: Mapping[str, Tensor]) -> None:
+        """The weights, as they are now."""
+        self.is_stale, self._weights = True, [tensors[name].detach() for name in self._names]
+        self._watch = Watch(self._weights)
+        self.digest = xxhash.xxh3_128_digest(self._code + digest_of(self._weights))
+        self.is_stale = False
 
     def still_holds(self) -> bool:
         """A weight may have been edited while a call ran."""

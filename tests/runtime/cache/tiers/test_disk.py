@@ -201,6 +201,8 @@ def test_an_adapter_that_is_switched_back_on_finds_its_blocks_again(tmp_path):
     with model.disable_adapter():
         assert not torch.equal(tiny.answer(model, PROMPT)[1], adapted)
         assert reuse_of(model).tokens == 0
+    kvpass.cache(model).flush()
+    kvpass.cache(model).clear(disk=False)
     assert torch.equal(tiny.answer(model, PROMPT)[1], adapted)
     assert reuse_of(model).disk_tokens == 299
 

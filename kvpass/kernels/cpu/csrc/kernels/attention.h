@@ -110,7 +110,7 @@ class AttentionKernel {
   // A tile lies in one block, so a window bounds its spans however long the text is.
   static Index most_spans(const Attend& op, const Step& step) {
     const Index all = step.last_position / kSpan + 1;
-    return op.window ? lesser(all, ceil_div(op.window - 1, kSpan) + 1) : all;
+    return op.window ? lesser(all, ceil_div(op.window - 1 + step.most_ahead, kSpan) + 1) : all;
   }
 
   Index first_span(const Unit& unit) const {
@@ -149,9 +149,10 @@ class AttentionKernel {
 
   // The positions that a token reads in a span, counted from the span's start.
   Range visible(Index token, Index span) const {
-    const Index position = step_.positions[token], end = position + 1 - span * kSpan;
+    const Index position = step_.positions[token], start = span * kSpan;
     const Index reach = op_.chunked ? position % op_.window + 1 : op_.window;
-    return {reach ? greater(0, end - reach) : 0, lesser(end, kSpan)};
+    return {reach ? greater(0, position + 1 - reach - start) : 0,
+            lesser(step_.horizons[token] + 1 - start, kSpan)};
   }
 
   bool reads(const Unit& unit, Index span) const {
@@ -196,7 +197,9 @@ class AttentionKernel {
       clear(states[r]);
       ranges[r] = visible(token_of(unit, first + r), span);
       if (ranges[r].begin >= ranges[r].end) continue;
-      const Index end = lesser(step_.slots[token_of(unit, first + r)] + 1 - span * kSpan, kSpan);
+      const Index token = token_of(unit, first + r);
+      const Index last_slot = step_.horizons[token] + step_.slots[token] - step_.positions[token];
+      const Index end = lesser(last_slot + 1 - span * kSpan, kSpan);
       any = {lesser(any.begin, ranges[r].begin), greater(any.end, end)};
     }
     if (any.begin >= any.end) return;

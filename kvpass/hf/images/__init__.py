@@ -1,0 +1,1 @@
+"""A call's images: cut apart, encoded once each, and placed in its prompts."""

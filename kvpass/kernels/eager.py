@@ -1,0 +1,90 @@
+"""Runs the products of any torch code on the kernels, with nothing captured or compiled."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from kvpass.kernels import ops
+from kvpass.kernels.single_ops import ChainedOp, SingleOps, Value
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_X, _WEIGHTS, _BIAS = (Value(number, is_result=False) for number in range(3))
+
+
+class OnKernels(TorchFunctionMode):
+    """Linears, attention, and convolutions that are linears on patches. All else stays on torch."""
+
+    def __init__(self, kernels: SingleOps) -> None:
+        super().__init__()
+        self._kernels = kernels
+        self._own: dict[Any, Any] = {
+            F.linear: self._linear,
+            F.scaled_dot_product_attention: self._attention,
+            **dict.fromkeys((torch.conv2d, torch.conv3d), self._convolution),
+        }
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, result = kwargs or {}, None
+        if (own := self._own.get(function)) and all(map(_is_plain, (*args, *kwargs.values()))):
+            result = own(*args, **kwargs)
+        return function(*args, **kwargs) if result is None else result
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+        if (
+            weight.dim() != 2
+            or input.shape[-1:] != weight.shape[1:]
+            or not input.dtype == weight.dtype in _DTYPES
+        ):
+            return None
+        if bias is not None and bias.shape != weight.shape[:1]:
+            return None
+        rounds = input.dtype != torch.float32
+        op = ops.Linear(x=_X, weights=_WEIGHTS, bias=None if bias is None else _BIAS, round_inputs=rounds)  # type: ignore[arg-type]
+        inputs = input, [weight.detach().contiguous()], bias if bias is None else bias.detach()
+        return self._kernels.chain([ChainedOp(op, len(weight), input.dtype, True)], inputs)[0]
+
+    def _convolution(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> Tensor | None:
+        sizes = weight.shape[2:]
+        is_unpadded = padding in (0, "valid", (0,) * len(sizes)) and dilation in (1, (1,) * len(sizes))
+        if not is_unpadded or groups != 1 or stride != sizes or input.dim() != weight.dim():
+            return None
+        for dim, size in enumerate(sizes, 2):
+            input = input.unfold(dim, size, size)
+        patches = input.movedim(1, 1 + len(sizes))  # [batch, *places, channels, *sizes]
+        result = self._linear(patches.flatten(1 + len(sizes)), weight.flatten(1), bias)
+        return None if result is None else result.movedim(-1, 1).contiguous()
+
+    def _attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor | None:
+        are_alike = query.dim() == 4 and query.shape[:2] == key.shape[:2] and key.shape[:3] == value.shape[:3]
+        is_for_all_heads = attn_mask is None or math.prod(attn_mask.shape[-3:-2]) == 1
+        if dropout_p or not (are_alike and is_for_all_heads and query.dtype in _DTYPES):
+            return None
+        rounds = query.dtype != torch.float32
+        return self._kernels.masked_attention(query, key, value, attn_mask, is_causal, scale, rounds)
+
+
+def _is_plain(value: Any) -> bool:
+    return not isinstance(value, Tensor) or (type(value) in (Tensor, nn.Parameter) and value.is_cpu)

@@ -1,0 +1,123 @@
+"""Tiny random-weight models with a vision tower, and what their processors would give them."""
+
+import copy
+from itertools import chain
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+import kvpass
+
+import tiny
+
+IMAGE, VIDEO, START = 130, 129, 128
+_TEXT = {name: value for name, value in tiny.COMMON.items() if name != "eos_token_id"}
+_TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+_TOWER |= {"image_size": 16, "patch_size": 4, "initializer_range": 0.2}
+_QWEN_TOWER = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 64}
+_QWEN_TOWER |= {"patch_size": 4, "initializer_range": 0.2}
+_AXES = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
+_QWEN = {"image_token_id": IMAGE, "video_token_id": VIDEO, "vision_start_token_id": START}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+_HYBRID |= {"linear_num_value_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+_CONFIGS = {
+    "llava": {
+        "text_config": _TEXT | {"model_type": "llama"},
+        "vision_config": _TOWER | {"model_type": "clip_vision_model"},
+        "image_token_index": IMAGE,
+    },
+    "idefics3": {
+        "text_config": _TEXT | {"model_type": "llama"},
+        "vision_config": _TOWER,
+        "image_token_id": IMAGE,
+        "scale_factor": 1,
+        "pad_token_id": tiny.PAD,
+    },
+    "gemma3": {
+        "text_config": _TEXT | {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]},
+        "vision_config": _TOWER,
+        "image_token_index": IMAGE,
+        "mm_tokens_per_image": 16,
+    },
+    "qwen2_5_vl": _QWEN
+    | {
+        "text_config": _TEXT | {"rope_parameters": _AXES},
+        "vision_config": _QWEN_TOWER | {"window_size": 16, "fullatt_block_indexes": [1]},
+    },
+    "qwen3_vl": _QWEN
+    | {
+        "text_config": _TEXT | {"rope_parameters": _AXES},
+        "vision_config": _QWEN_TOWER | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]},
+    },
+    "qwen3_5": _QWEN
+    | {
+        "text_config": _TEXT
+        | _HYBRID
+        | {"rope_parameters": _AXES | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}},
+        "vision_config": _QWEN_TOWER | {"num_position_embeddings": 16},
+    },
+}
+KINDS = list(_CONFIGS)
+
+
+def model(kind="llava", dtype=torch.float32, **text):
+    settings = copy.deepcopy(_CONFIGS[kind])
+    settings["text_config"] |= text
+    torch.manual_seed(0)
+    made = AutoModelForImageTextToText.from_config(AutoConfig.for_model(kind, **settings), dtype=dtype).eval()
+    made.generation_config.eos_token_id, made.generation_config.pad_token_id = None, tiny.PAD
+    with torch.no_grad():
+        # Some start as zeros, and would hide the image.
+        for parameter in made.parameters():
+            if parameter.dim() == 1 or parameter.std() < 0.05:
+                parameter.add_(torch.randn_like(parameter) * 0.2)
+    return made
+
+
+def pair(kind="llava", dtype=torch.float32, options=None, **text):
+    baseline = model(kind, dtype, **text)
+    return kvpass.optimize(copy.deepcopy(baseline), **{"strict": True} | (options or {})), baseline
+
+
+def inputs(kind, *rows, side="left"):
+    """A row is a list of parts: a number of tokens of text, or a text that names an image."""
+    texts, images = [], []
+    for row in rows:
+        texts.append([])
+        images.append([])
+        for number, part in enumerate(row):
+            if isinstance(part, int):
+                texts[-1] += [token % (START - 3) + 3 for token in tiny.text(300, seed=number)[:part]]
+            else:
+                pixels, count = _image(kind, part)
+                texts[-1] += [START, *[IMAGE] * count]
+                images[-1].append(pixels)
+    ids = pad_sequence(list(map(torch.tensor, texts)), True, padding_value=-1, padding_side=side)
+    given, flat = (
+        {"input_ids": ids.clamp(min=tiny.PAD), "attention_mask": (ids >= 0).long()},
+        [*chain(*images)],
+    )
+    if kind == "gemma3" or "qwen" in kind:
+        given["token_type_ids" if kind == "gemma3" else "mm_token_type_ids"] = (ids == IMAGE).long()
+    if not flat:
+        return given
+    if "qwen" in kind:
+        grids = torch.tensor([[1, *pixels.shape[:2]] for pixels in flat])
+        return given | {
+            "pixel_values": torch.cat([pixels.flatten(0, 1) for pixels in flat]),
+            "image_grid_thw": grids,
+        }
+    if kind == "idefics3":
+        tiles = pad_sequence([torch.stack(own) if own else torch.zeros(0, 3, 16, 16) for own in images], True)
+        return given | {"pixel_values": tiles, "pixel_attention_mask": torch.ones_like(tiles[:, :, 0]).long()}
+    return given | {"pixel_values": torch.stack(flat)}
+
+
+def _image(kind, name):
+    """Its pixels, and how many tokens it takes."""
+    generator = torch.Generator().manual_seed(sum(map(ord, name)))
+    if "qwen" not in kind:
+        return torch.randn(3, 16, 16, generator=generator), 16
+    height = 4 + 2 * len(name)
+    return torch.randn(height, 8, 3 * 2 * 4 * 4, generator=generator), 2 * height
