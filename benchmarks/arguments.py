@@ -8,7 +8,8 @@ import transformers
 
 from benchmarks.machine import describe_cpu
 
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+MODEL, SMALL_MODEL = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M"))
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 def count(text: str) -> int:

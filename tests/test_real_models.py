@@ -84,6 +84,27 @@ def test_the_chat_example_computes_only_each_turns_own_tokens(capsys, monkeypatc
     assert len(turns) == 3 and all(int(total) - int(reused) < 25 < int(reused) for reused, total in turns)
 
 
+def test_the_image_example_computes_its_image_once(capsys, monkeypatch):
+    output = output_of("images.py", capsys, monkeypatch)
+    assert re.search(r"circle.*reused 0 of.*Red.*reused 7\d of 80", output, re.DOTALL)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_the_grpo_example_computes_a_groups_prompt_once(capsys, monkeypatch):
+    assert re.search("fallbacks +none.*3 rows, each", output_of("grpo.py", capsys, monkeypatch, 1), re.DOTALL)
+
+
+def test_the_adapter_example_learns_its_lesson_and_switches_it_off(capsys, monkeypatch):
+    *_, adapted, plain = output_of("adapters.py", capsys, monkeypatch).splitlines()
+    assert "Grey Heron" in adapted and "Heron" not in plain and "reusing 5" in plain
+
+
+def test_the_lm_eval_example_shares_each_questions_context(capsys, monkeypatch):
+    output = output_of("evaluate_choices.py", capsys, monkeypatch)
+    reused, total = map(int, re.search(r"reused +(\d+) of (\d+)", output).groups())
+    assert "accuracy: 1.0" in output and reused > total / 2
+
+
 def test_the_rag_example_finds_its_passages(capsys, monkeypatch):
     output = output_of("rag.py", capsys, monkeypatch)
     calls = re.findall(r"of (\d+), reused .* then (\d+) approximately", output)

@@ -4,8 +4,15 @@ import copy
 from itertools import chain
 
 import torch
+from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import (
+    AutoConfig,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    CLIPImageProcessorPil,
+    LlavaProcessor,
+)
 
 import kvpass
 
@@ -78,6 +85,56 @@ def model(kind="llava", dtype=torch.float32, **text):
 def pair(kind="llava", dtype=torch.float32, options=None, **text):
     baseline = model(kind, dtype, **text)
     return kvpass.optimize(copy.deepcopy(baseline), **{"strict": True} | (options or {})), baseline
+
+
+_TEMPLATE = tiny.CHAT_TEMPLATE.replace(
+    "{{ m.content }}",
+    "{% for part in m.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}",
+)
+
+
+def saved_for_chat(folder):
+    """A LLaVA with its processor, whose template reads only lists of parts."""
+    (tokenizer := tiny.byte_tokenizer(None)).add_special_tokens({"extra_special_tokens": ["<image>"]})
+    made = model(vocab_size=len(tokenizer))
+    made.config.image_token_index, made.generation_config.eos_token_id = len(tokenizer) - 1, tiny.END
+    made.save_pretrained(folder)
+    images = CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size={"height": 16, "width": 16})
+    LlavaProcessor(images, tokenizer, 4, "default", _TEMPLATE, num_additional_image_tokens=1).save_pretrained(
+        folder
+    )
+    return folder
+
+
+def picture(seed=0, mode="RGB"):
+    pixels = torch.randint(256, (20, 28, 4), dtype=torch.uint8, generator=torch.Generator().manual_seed(seed))
+    return Image.fromarray(pixels.numpy()).convert(mode)
+
+
+def reply(folder, *turns):
+    """Of unoptimized transformers. A turn is a role, and then its texts and its images' paths."""
+
+    def part(given):
+        return (
+            {"type": "text", "text": given}
+            if isinstance(given, str)
+            else {"type": "image", "path": str(given)}
+        )
+
+    processor, chat = (
+        AutoProcessor.from_pretrained(folder),
+        [{"role": role, "content": [*map(part, parts)]} for role, *parts in turns],
+    )
+    given = processor.apply_chat_template(
+        chat,
+        add_generation_prompt=True,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+        processor_kwargs={"add_special_tokens": False},
+    )
+    ids = AutoModelForImageTextToText.from_pretrained(folder).generate(**given, max_new_tokens=12)
+    return processor.decode(ids[0, given["input_ids"].shape[1] :], skip_special_tokens=True)
 
 
 def inputs(kind, *rows, side="left"):

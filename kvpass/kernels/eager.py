@@ -1,6 +1,7 @@
-"""Runs the products of any torch code on the kernels, with nothing captured or compiled."""
+"""Runs the costly ops of any torch code on the kernels, with nothing captured or compiled."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,17 +13,20 @@ from kvpass.kernels import ops
 from kvpass.kernels.single_ops import ChainedOp, SingleOps, Value
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 _X, _WEIGHTS, _BIAS = (Value(number, is_result=False) for number in range(3))
 
 
 class OnKernels(TorchFunctionMode):
-    """Linears, attention, and convolutions that are linears on patches. All else stays on torch."""
+    """Linears, attention, layer norms, GELU, and convolutions that are linears on patches."""
 
     def __init__(self, kernels: SingleOps) -> None:
         super().__init__()
         self._kernels = kernels
         self._own: dict[Any, Any] = {
             F.linear: self._linear,
+            F.layer_norm: self._layer_norm,
+            F.gelu: self._gelu,
             F.scaled_dot_product_attention: self._attention,
             **dict.fromkeys((torch.conv2d, torch.conv3d), self._convolution),
         }
@@ -47,6 +51,28 @@ class OnKernels(TorchFunctionMode):
         inputs = input, [weight.detach().contiguous()], bias if bias is None else bias.detach()
         return self._kernels.chain([ChainedOp(op, len(weight), input.dtype, True)], inputs)[0]
 
+    def _layer_norm(
+        self,
+        input: Tensor,
+        normalized_shape: Sequence[int],
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        eps: float = 1e-5,
+    ) -> Tensor | None:
+        if weight is None or bias is None or not input.dtype == weight.dtype in _DTYPES:
+            return None
+        if not input.shape[-1:] == weight.shape == bias.shape == tuple(normalized_shape):
+            return None
+        op = ops.Norm(x=_X, size=len(weight), eps=eps, centred=True, weight=_WEIGHTS, bias=_BIAS)  # type: ignore[arg-type]
+        inputs = input, weight.detach(), bias.detach()
+        return self._kernels.chain([ChainedOp(op, len(weight), input.dtype, True)], inputs)[0]
+
+    def _gelu(self, input: Tensor, approximate: str = "none") -> Tensor | None:
+        if approximate not in _GELUS or not input.dim() or input.dtype not in _DTYPES:
+            return None
+        op = ops.Activate(x=_X, activation=_GELUS[approximate])  # type: ignore[arg-type]
+        return self._kernels.chain([ChainedOp(op, input.shape[-1], input.dtype, True)], [input])[0]
+
     def _convolution(
         self,
         input: Tensor,
@@ -65,7 +91,8 @@ class OnKernels(TorchFunctionMode):
             input = input.unfold(dim, size, size)
         patches = input.movedim(1, 1 + len(sizes))  # [batch, *places, channels, *sizes]
         result = self._linear(patches.flatten(1 + len(sizes)), weight.flatten(1), bias)
-        return None if result is None else result.movedim(-1, 1).contiguous()
+        # With its channels last, as a tower goes on to turn them there, and all its layers keep that layout.
+        return None if result is None else result.movedim(-1, 1)
 
     def _attention(
         self,

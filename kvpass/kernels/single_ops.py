@@ -29,7 +29,7 @@ class Value(NamedTuple):
 
 
 class ChainedOp(NamedTuple):
-    op: ops.Linear | ops.Norm  # a Value stands for each tensor, and for the list of a linear's weights
+    op: ops.Linear | ops.Norm | ops.Activate  # a Value stands for each tensor, and for a linear's weights
     width: int | None  # of its result, unless that differs from call to call
     dtype: torch.dtype
     is_returned: bool

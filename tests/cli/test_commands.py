@@ -4,7 +4,6 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ import typer
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 import kvpass
-from kvpass.cli import bench_worker, checks, main, output
+from kvpass.cli import bench_worker, checks, output
 from kvpass.cli.app import app
 from kvpass.kernels.sealed import BITS
 from kvpass.weights.rounding import FORMATS
@@ -22,32 +21,9 @@ import tiny
 TOKENIZER = tiny.byte_tokenizer()
 
 
-class Done(NamedTuple):
-    status: int
-    out: str
-    err: str
-
-    @property
-    def results(self):
-        assert (self.status, self.err) == (0, "")
-        return [json.loads(line) for line in self.out.split("\n")[:-1]]
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tiny.saved_for_chat(tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture
-def run(capsys, monkeypatch, tmp_path):
-    def run(*arguments, stdin=b""):
-        (tmp_path / "stdin").write_bytes(stdin)
-        with (tmp_path / "stdin").open() as file, pytest.raises(SystemExit) as ending:
-            monkeypatch.setattr(sys, "stdin", file)
-            main(list(map(str, arguments)))
-        return Done(ending.value.code, *capsys.readouterr())
-
-    return run
 
 
 def reply(folder, *turns, **settings):

@@ -205,7 +205,7 @@ def test_rows_and_calls_compute_a_shared_context_once(steps, monkeypatch, kind, 
     steps.clear()
     logits = torch.cat([warm(ids[:3]).logits, warm(ids[3:4]).logits, warm(ids[4:]).logits])
     torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4 * ("backend" in options))
-    assert sum(steps) == 150 + 6 * 6
+    assert sum(steps) == 150 + 6 * 6 and kvpass.cache(warm).stats().reused_tokens == 5 * 150
     logits.zero_()
     assert torch.equal(warm(ids[:1], logits_to_keep=9).logits, warm(ids[:1]).logits[:, -9:])
 

@@ -80,7 +80,7 @@ class Lookup:
         """Gives the request all that is cached of it, and room for the rest. After a Shortage, release it."""
         reuse = self._find(request)
         self.cache.allocate(request, request.computed + 1, len(request.tokens))
-        if request.reuse is None and request.on_logits is None:  # once for each prompt
+        if request.reuse is None and (request.on_logits is None or request.shared_tokens):  # once a prompt
             request.reuse = reuse
             self.totals.update(
                 prompt_tokens=len(request.tokens),
