@@ -4,8 +4,11 @@ import re
 import shlex
 from pathlib import Path
 
+import peft
 import pytest
 import torch
+import vision
+from transformers import AutoModelForCausalLM
 
 import kvpass
 from kvpass.cli import main
@@ -30,7 +33,8 @@ real_model = [pytest.mark.real_model, pytest.mark.xdist_group("real_model")]
 
 
 def snippets(language, page, model=SMOL):
-    text = re.sub(r"HuggingFaceTB/[\w.-]+", model, (ROOT / page).read_text("utf-8"))
+    text = re.sub(r"HuggingFaceTB/SmolLM[\w.-]+", model, (ROOT / page).read_text("utf-8"))
+    text = text if model == SMOL else re.sub(r"HuggingFaceTB/SmolVLM[\w.-]+", f"{model}/vision", text)
     return [code for kind, code in CODE.findall(text) if kind == language]
 
 
@@ -50,6 +54,7 @@ def tiny_chat_model(tmp_path_factory):
     folder, tokenizer = tiny.saved_for_chat(tmp_path_factory.mktemp("chat")), tiny.byte_tokenizer()
     tokenizer.pad_token = tokenizer.eos_token
     tokenizer.save_pretrained(folder)
+    vision.saved_for_chat(folder / "vision")
     return folder.as_posix()
 
 
@@ -66,10 +71,17 @@ def readers_files(tmp_path, monkeypatch):
     tiny_gguf.write(tmp_path / "model-Q4_K_M.gguf", tiny_gguf.llama())
     Path("manual.txt").write_text("To reset the kettle, hold its button for five seconds.\n")
     Path("prompts.jsonl").write_text(*snippets("json", "docs/guides/command-line.md"))
+    vision.picture().save("photo.jpg")
     Path("typed").write_text("What is the capital of France?\n")
     with Path("typed").open() as stdin:
         monkeypatch.setattr("sys.stdin", stdin)
         yield
+
+
+def save_adapters(page, model):
+    for name in set(re.findall(r"my-[\w-]*adapter", (ROOT / page).read_text("utf-8"))):
+        settings = peft.LoraConfig(init_lora_weights=False)
+        peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model), settings).save_pretrained(name)
 
 
 def run(arguments):
@@ -127,11 +139,13 @@ def test_the_readme_answers_on_a_real_model(readers_files, capsys):
 @pytest.mark.filterwarnings("ignore:.*output_hidden_states:kvpass.FallbackWarning")
 @pytest.mark.parametrize("page", [page for page in FOR_USERS if snippets("python", page) and page != SERVING])
 def test_a_pages_python_runs_from_top_to_bottom(page, model, readers_files):
+    save_adapters(page, model)
     exec("".join(snippets("python", page, model)), {})
 
 
 @pytest.mark.parametrize("page", [page for page in FOR_USERS if commands(page) and page != SERVING])
 def test_a_pages_commands_succeed(page, model, readers_files):
+    save_adapters(page, model)
     for arguments in commands(page, model):
         # The server has its own test. `bench` starts two processes, and tests/cli runs it.
         if arguments[0] not in ("serve", "bench"):

@@ -210,6 +210,14 @@ def test_rows_and_calls_compute_a_shared_context_once(steps, monkeypatch, kind, 
     assert torch.equal(warm(ids[:1], logits_to_keep=9).logits, warm(ids[:1]).logits[:, -9:])
 
 
+def test_a_salt_keeps_callers_apart(steps):
+    optimized, _ = tiny.pair(options={"strict": True})
+    steps.clear()
+    for salt in ("one", "another", None, "one"):
+        optimized(IDS, cache_salt=salt)
+    assert steps == [90, 90, 90, 3]
+
+
 @given(
     st.lists(
         st.tuples(st.integers(0, 2), st.integers(1, 200), st.integers(0, 9), st.integers(0, 80)),

@@ -9,12 +9,14 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from kvpass.errors import KVPassError, OutOfRoom, Unsupported
+from kvpass.hf.calls import check_salt
 from kvpass.hf.optimized import OptimizedGenerate
 from kvpass.hf.returned_cache import fill_cache, keeps_whole_text
 from kvpass.hf.scoring import probes
 from kvpass.hf.scoring.arguments import by_name, check_arguments
 from kvpass.hf.scoring.loss import IGNORED, loss_of
 from kvpass.hf.scoring.rows import Row, rows_of
+from kvpass.runtime.cache.prefix import Salt
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.scoring import Scored, score_all
 from kvpass.upstream.torch_private import CallInterceptor, is_being_traced
@@ -28,17 +30,18 @@ _ON_ORIGINAL_CODE = ("transformers.generation.", "kvpass.")
 
 
 class Scoring(CallInterceptor):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, cache_salt: str | None = None, **kwargs: Any) -> Any:
         model = self.module
+        check_salt(cache_salt)
         if is_being_traced() or torch.is_grad_enabled() or _caller().startswith(_ON_ORIGINAL_CODE):
             return self.original(*args, **kwargs)
         if not isinstance(generate := vars(model).get("generate"), OptimizedGenerate):
             return self.original(*args, **kwargs)
         # If there is none, the report has the cause already.
-        engine, cause = generate.engine_for_scoring(), None
+        engine, cause, shares = generate.engine_for_scoring(), None, not generate.options.cache_codec
         try:
             if engine:
-                return _scored(model, engine, by_name(model, args, kwargs), not generate.options.cache_codec)
+                return _scored(model, engine, by_name(model, args, kwargs), cache_salt, shares)
         except Unsupported as error:
             cause = error
         except OutOfRoom:
@@ -58,10 +61,10 @@ def _caller() -> str:
     return str(frame and frame.f_globals.get("__name__"))
 
 
-def _scored(model: PreTrainedModel, engine: Engine, given: dict[str, Any], shares: bool) -> Any:
+def _scored(model: PreTrainedModel, engine: Engine, given: dict[str, Any], salt: Salt, shares: bool) -> Any:
     decoder = engine.decoder
     check_arguments(model, decoder, given)
-    rows, labels = rows_of(model, decoder, given, shares), given.get("labels")
+    rows, labels = rows_of(model, decoder, given, salt, shares), given.get("labels")
     if given.get(FUSED_HEAD):
         return _for_trl(model, engine, rows, given)
     output, length = probes.output_of(model, decoder), given["input_ids"].shape[1]

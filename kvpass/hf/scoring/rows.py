@@ -10,7 +10,7 @@ from kvpass.compiler.self_check.padding import check_ignores_pads
 from kvpass.errors import Unsupported
 from kvpass.hf.padding import shifts_for
 from kvpass.hf.scoring.probes import numbering_of
-from kvpass.runtime.cache.prefix import refined
+from kvpass.runtime.cache.prefix import Salt, refined
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.longrope import request_for
 from kvpass.runtime.overlay import NO_OVERLAY, Overlay
@@ -23,7 +23,9 @@ class Row(NamedTuple):
     length: int  # with its pads
 
 
-def rows_of(model: PreTrainedModel, decoder: Decoder, given: dict[str, Any], shares: bool) -> list[Row]:
+def rows_of(
+    model: PreTrainedModel, decoder: Decoder, given: dict[str, Any], salt: Salt, shares: bool
+) -> list[Row]:
     ids, plan = given["input_ids"].cpu(), decoder.plan
     length, columns = ids.shape[1], _columns(given.get("attention_mask", torch.ones_like(ids)).cpu())
     is_padded = any(len(own) < length for own in columns)
@@ -49,7 +51,7 @@ def rows_of(model: PreTrainedModel, decoder: Decoder, given: dict[str, Any], sha
         request = request_for(
             plan,
             row[own.start : own.stop].tolist(),
-            salt=refined(None, f"after {shift} pads".encode()) if shift else None,
+            salt=refined(salt, f"after {shift} pads".encode()) if shift else salt,
             overlay=Overlay(table_rows=[shift]) if shift else NO_OVERLAY,
             shared_tokens=sys.maxsize if shares else 0,
         )
