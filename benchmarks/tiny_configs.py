@@ -124,7 +124,7 @@ _OF_TYPE: dict[str, dict[str, Any]] = {
 }
 
 
-def tiny_configs(model_type: str) -> Iterator[PreTrainedConfig]:
+def tiny_configs(model_type: str, common: dict[str, Any] | None = None) -> Iterator[PreTrainedConfig]:
     """Several guesses. Most types take the first."""
     default = CONFIG_MAPPING[model_type]()
     for changes in (
@@ -134,7 +134,7 @@ def tiny_configs(model_type: str) -> Iterator[PreTrainedConfig]:
         {"head_dim": ...},
     ):
         try:
-            yield type(default)(**_shrunk(default, changes))
+            yield type(default)(**_shrunk(default, (common or {}) | changes))
         except Exception:  # a config's own checks raise what they like
             continue
 

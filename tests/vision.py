@@ -47,6 +47,23 @@ _CONFIGS = {
         "image_token_index": IMAGE,
         "mm_tokens_per_image": 16,
     },
+    # Its image tokens see each other only in the window, and each layer reads the tokens' ids again.
+    "gemma4": {
+        "text_config": _TEXT
+        | {
+            "sliding_window": 12,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "global_head_dim": 16,
+        }
+        | {
+            "use_bidirectional_attention": "vision",
+            "vocab_size_per_layer_input": tiny.VOCABULARY,
+            "hidden_size_per_layer_input": 8,
+        },
+        "vision_config": _TOWER
+        | {"num_key_value_heads": 2, "head_dim": 16, "pooling_kernel_size": 2, "position_embedding_size": 8},
+        "image_token_id": IMAGE,
+    },
     "qwen2_5_vl": _QWEN
     | {
         "text_config": _TEXT | {"rope_parameters": _AXES},
@@ -155,7 +172,7 @@ def inputs(kind, *rows, side="left"):
         {"input_ids": ids.clamp(min=tiny.PAD), "attention_mask": (ids >= 0).long()},
         [*chain(*images)],
     )
-    if kind == "gemma3" or "qwen" in kind:
+    if "gemma" in kind or "qwen" in kind:
         given["token_type_ids" if kind == "gemma3" else "mm_token_type_ids"] = (ids == IMAGE).long()
     if not flat:
         return given
@@ -164,6 +181,12 @@ def inputs(kind, *rows, side="left"):
         return given | {
             "pixel_values": torch.cat([pixels.flatten(0, 1) for pixels in flat]),
             "image_grid_thw": grids,
+        }
+    if kind == "gemma4":
+        places = torch.cartesian_prod(torch.arange(8), torch.arange(8)).expand(len(flat), -1, -1)
+        return given | {
+            "pixel_values": torch.stack(flat).view(-1, 16, 48).repeat(1, 4, 1),
+            "image_position_ids": places,
         }
     if kind == "idefics3":
         tiles = pad_sequence([torch.stack(own) if own else torch.zeros(0, 3, 16, 16) for own in images], True)

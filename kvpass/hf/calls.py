@@ -107,7 +107,7 @@ def _is_served(name: str, value: Any, config: GenerationConfig) -> bool:
 def check_embeddings(model: PreTrainedModel, arguments: dict[str, Any], decoder: Decoder) -> None:
     """The original code has errors of its own for those that do not fit."""
     given, passed = arguments["inputs_embeds"], passed_cache(arguments)
-    if decoder.embedding_width is None:
+    if decoder.embedding_width is None or not decoder.plan.reads_only_embeddings:
         raise Unsupported("the call passes inputs_embeds, and the model reads more of a token than that")
     is_batch = isinstance(given, Tensor) and given.dim() == 3 and given.numel()
     if not is_batch or (given.shape[2], given.dtype) != (decoder.embedding_width, model.dtype):

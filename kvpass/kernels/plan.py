@@ -111,7 +111,8 @@ class Plan:
     # The constant that stands for the text's last position, if past `stable_length` only the position
     # table changes, and only once.
     last_position: Var | None = None
-    embeddings: Var | None = None  # the tokens' embeddings, if nothing else is computed from their ids
+    embeddings: Var | None = None  # the tokens' embeddings
+    reads_only_embeddings: bool = False  # nothing else is computed from their ids
 
     @property
     def rescales(self) -> bool:

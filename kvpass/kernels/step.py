@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
@@ -62,6 +62,13 @@ class Step:
     # The last position that each token's query reads, whose KV this step or an earlier one has stored.
     # If empty, the positions. A window still counts from the token's own.
     horizons: list[int] = field(default_factory=list)
+    # For the decoder: in layers that have no window, no query reads past its own position.
+    looks_ahead_only_in_windows: bool = False
+
+    def for_layer(self, window: int) -> "Step":
+        if window or not self.looks_ahead_only_in_windows:
+            return self
+        return replace(self, horizons=list(map(min, self.horizons, self.positions)))
 
     @property
     def slots(self) -> list[int]:

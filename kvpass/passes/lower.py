@@ -51,6 +51,7 @@ def lower(graph: Graph) -> Plan:
         )
     step = needed_for([logits, *(node for node in nodes if calls(node, ops.StoreKV))])
     weights = filter(is_constant, graph.find_nodes(op="placeholder"))
+    embeddings = _embeddings(step)
     return Plan(
         token_ids=variables[find_input(graph, "token_ids")],
         positions=variables[find_input(graph, "positions")],
@@ -63,7 +64,8 @@ def lower(graph: Graph) -> Plan:
         logits=variables[logits],
         stable_length=graph.output_node().meta.get("stable_length"),
         last_position=variables.get(_last_position(graph, step)),
-        embeddings=variables.get(_embeddings(step)),
+        embeddings=variables.get(embeddings),
+        reads_only_embeddings=embeddings is not None and _is_sole_reader(embeddings),
     )
 
 
@@ -76,11 +78,12 @@ def _last_position(graph: Graph, step: list[Node]) -> Any:
 
 def _embeddings(step: list[Node]) -> Any:
     marked = [node for node in step if node.meta.get("is_embeddings")]
-    if len(marked) != 1:
-        return None
-    before = {node for node in ancestors(marked) if depends(node) == Depends.TOKENS} - {*marked}
-    is_sole_way = all(user in before or user in marked for node in before for user in node.users)
-    return marked[0] if is_sole_way else None
+    return marked[0] if len(marked) == 1 else None
+
+
+def _is_sole_reader(embeddings: Node) -> bool:
+    before = {node for node in ancestors([embeddings]) if depends(node) == Depends.TOKENS} - {embeddings}
+    return all(user in before or user is embeddings for node in before for user in node.users)
 
 
 def _width(node: Node) -> int:

@@ -169,21 +169,26 @@ class Decoder:
     def _run(self, step: Step, pauses: Mapping[Var, Callable[[], None]]) -> Tensor:
         """Each of the `pauses`, which are in the plan's order, is called once its var is computed."""
         self.positions.reserve(max(step.table_rows or step.positions) + 1)
-        after = None
-        if step.patches:
-            patched: dict[Var, Callable[[], None]] = {
-                patch.var: functools.partial(self._patch, patch.var, step) for patch in step.patches
+        after, current, turns = None, step, dict[Var, Step]()
+        if step.looks_ahead_only_in_windows:
+            pairs = pairwise(self.backend.plan.instructions())
+            turns = {a.out: step.for_layer(b.op.window) for a, b in pairs if isinstance(b.op, Attend)}
+        if step.patches or turns:
+            more: dict[Var, Callable[[], None]] = {
+                var: functools.partial(self._patch, var, step)
+                for var in (*turns, *(p.var for p in step.patches))
             }
-            pauses = dict(sorted({**patched, **pauses}.items(), key=lambda pause: self._turns[pause[0]][0]))
+            pauses = dict(sorted({**more, **pauses}.items(), key=lambda pause: self._turns[pause[0]][0]))
         for var, pause in pauses.items():
-            self.backend.run(step, self.times, Bounds(after, var))
+            self.backend.run(current, self.times, Bounds(after, var))
             pause()
-            after = var
-        self.backend.run(step, self.times, Bounds(after) if after else WHOLE)
+            after, current = var, turns.get(var, current)
+        self.backend.run(current, self.times, Bounds(after) if after else WHOLE)
         return self.backend.logits(step) if step.wanted else torch.empty(0, 0)
 
     def _patch(self, var: Var, step: Step) -> None:
-        if not (instruction := self._turns[var][1]).on_wanted or step.wanted:
+        is_computed = not (instruction := self._turns[var][1]).on_wanted or step.wanted
+        if is_computed and any(patch.var == var for patch in step.patches):
             apply_patches(step, instruction, self.backend.read(var, step))
 
     @cached_property

@@ -31,6 +31,7 @@ class ImageLayout(NamedTuple):
 
     targets: list[Var]  # the activation that each depth of the features goes to
     is_bidirectional: bool  # the tokens of a run of placeholders all see each other
+    only_in_windows: bool = False  # they do so only in layers that have a window
     # With positions of several axes: the lookup in the position table, and the axis that each column follows.
     table: Var | None = None
     axes: Tensor | None = None
@@ -59,9 +60,11 @@ class ImageLayout(NamedTuple):
                 names[run.start].append(repr(positions[:, run.start : run.stop + 1].tolist()).encode())
         marks: dict[int, bytes] = {}
         for start, own in sorted(names.items()):
-            text = repr((marks.get(start // BLOCK_SIZE), start, own, self.is_bidirectional))
+            text = repr(
+                (marks.get(start // BLOCK_SIZE), start, own, self.is_bidirectional, self.only_in_windows)
+            )
             marks[start // BLOCK_SIZE] = hashlib.blake2b(text.encode(), digest_size=33).digest()
-        return Overlay(patches, spans, rows, marks)
+        return Overlay(patches, spans, rows, marks, self.only_in_windows)
 
     def _table_rows(self, is_image: Sequence[bool], positions: Tensor | None) -> list[int]:
         """Text has one position for all axes, which counts up by one except after an image."""

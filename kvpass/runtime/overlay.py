@@ -28,9 +28,9 @@ class Overlay:
     spans: Sequence[Span] = ()
     # The rows of the position table that its first tokens read. Later ones take those after the last.
     table_rows: Sequence[int] = ()
-    marks: Mapping[int, bytes] = field(
-        default_factory=dict
-    )  # each joins the address of the block of its index
+    # Each joins the address of the block of its index.
+    marks: Mapping[int, bytes] = field(default_factory=dict)
+    looks_ahead_only_in_windows: bool = False
 
     def rows_for(self, positions: list[int]) -> list[int]:
         if not (rows := self.table_rows):
@@ -64,6 +64,7 @@ class Overlay:
             if (since := max(start, span.start)) < (until := min(end, span.end)):
                 step.horizons += step.positions[len(step.horizons) : first + since - start]
                 step.horizons += [span.horizon] * (until - since)
+                step.looks_ahead_only_in_windows |= self.looks_ahead_only_in_windows
 
 
 NO_OVERLAY = Overlay()

@@ -41,16 +41,19 @@ def test_each_family_gives_the_baselines_tokens_and_the_same_bits_on_a_hit(kind,
     tiny.assert_parity(optimized, baseline, vision.inputs(kind, [9], [4]), **SHORT)
 
 
-@pytest.mark.parametrize(("kind", "text"), [("gemma3", {"sliding_window": 99}), ("qwen3_vl", {})])
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [("gemma3", {"sliding_window": 99}), ("gemma4", {"sliding_window": 99}), ("qwen3_vl", {})],
+)
 def test_padding_on_the_right_is_served(kind, text):
     inputs = vision.inputs(kind, [5, "cat", 14], [3, "dog", 2], side="right")
     tiny.assert_parity(*vision.pair(kind, **text), inputs, **SHORT)
 
 
-@pytest.mark.parametrize("kv", [None, "int8"])
-def test_no_step_and_no_hit_cuts_an_image_that_sees_itself(kv, monkeypatch):
-    optimized, _ = vision.pair("gemma3", options={"kv": kv}, sliding_window=40)
-    inputs = vision.inputs("gemma3", [55, "cat", 47, "dog", 30])
+@pytest.mark.parametrize(("kind", "kv"), [("gemma3", None), ("gemma3", "int8"), ("gemma4", "int8")])
+def test_no_step_and_no_hit_cuts_an_image_that_sees_itself(kind, kv, monkeypatch):
+    optimized, _ = vision.pair(kind, options={"kv": kv}, sliding_window=40)
+    inputs = vision.inputs(kind, [55, "cat", 47, "dog", 30])
     expected, scheduler = tiny.logits(optimized, inputs), optimized.generate.current_engine().scheduler
     for step_tokens, earlier in [
         (7, [55, "cat", 2]),
@@ -59,8 +62,14 @@ def test_no_step_and_no_hit_cuts_an_image_that_sees_itself(kv, monkeypatch):
     ]:
         kvpass.cache(optimized).clear()
         monkeypatch.setattr(scheduler, "_step_tokens", step_tokens)
-        optimized.generate(**vision.inputs("gemma3", earlier), **SHORT)
+        optimized.generate(**vision.inputs(kind, earlier), **SHORT)
         assert torch.equal(tiny.logits(optimized, inputs), expected)
+
+
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.triton)])
+def test_other_backends_let_an_image_see_itself(backend):
+    pair = vision.pair("gemma4", options={"backend": backend})
+    tiny.assert_parity(*pair, vision.inputs("gemma4", [2, "cat", 2]), max_new_tokens=1)
 
 
 def test_one_pixel_is_a_miss_and_the_blocks_before_the_image_still_hit(runs):

@@ -54,8 +54,8 @@ def checked_layout(
                 expected = _original_logits(
                     original, ids, positions if axes else positions[0], images, type_names
                 )
-            for is_bidirectional in (False, True):
-                layout = ImageLayout(targets, is_bidirectional, table, columns)
+            for is_bidirectional, only_in_windows in ((False, False), (True, False), (True, True)):
+                layout = ImageLayout(targets, is_bidirectional, only_in_windows, table, columns)
                 overlay = layout.overlay(decoder, _IS_IMAGE, images, positions if axes else None)
                 text = Text(
                     [0 if is_image else t for t, is_image in zip(ids, _IS_IMAGE, strict=True)],

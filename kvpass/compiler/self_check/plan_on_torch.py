@@ -35,7 +35,6 @@ def run_plan(
     step = Step(text.tokens, list(range(count)), [count], [blocks], list(wanted), [blocks], visits=[visits])
     overlay.add_to(step, 0, 0)
     step.horizons += step.positions[len(step.horizons) :]
-    values[plan.step] = step
     for mixer in plan.ops(Mixer):
         values[mixer.state] = torch.zeros(1, *mixer.shape, device=device)
     for part in (part for layer in plan.layers for part in (*layer.exact_parts, layer.sealed_part) if part):
@@ -49,6 +48,7 @@ def run_plan(
         if table and plan.reads_position_table(instruction.op):
             values[instruction.out] = values[table.rows][:count]
         else:
+            values[plan.step] = step.for_layer(getattr(instruction.op, "window", 0))
             interpret([instruction], values, device)
         apply_patches(step, instruction, values[instruction.out])
         for var in activations.intersection(instruction.inputs):
