@@ -160,23 +160,23 @@ def _quieten(home: str) -> None:
 def _page(of_text: Verdicts, with_images: Verdicts) -> str:
     return f"""# Models
 
-`make models` writes this page. It tries the model types of transformers {transformers.__version__} at a tiny size, with
-random fp32 weights. A checkpoint with other settings may fare otherwise, as its `report` will say.
+`make models` writes this page. It tries the model types of transformers {transformers.__version__} at a tiny
+size, with random fp32 weights. A checkpoint with other settings may fare otherwise, as its `report` will say.
 
 ## Text
 
-Each of the {len(of_text)} causal LM types has every kind of layer that its type has, and the odd sizes of real
-configs. The logits have to be the unoptimized model's: for a left-padded batch, on a cache hit, in scoring,
-and past a window, a chunk and a block. Sparse attention is served only for texts in which it selects every
-key, and these texts are that short.
+Each of the {len(of_text)} causal LM types has every kind of layer that its type has, and the odd sizes of
+real configs. The logits have to be the unoptimized model's: for a left-padded batch, on a cache hit, in
+scoring, and past a window, a chunk and a block. Sparse attention is served only for texts in which it selects
+every key, and these texts are that short.
 
 {_lists(of_text)}
 
 ## With images
 
-Each of the {len(with_images)} image-text-to-text types gets a left-padded batch with an image in each row. The logits
-have to be the unoptimized model's: at first, on a cache hit, and with other pixels. A type that falls back
-with images may still be served without.
+Each of the {len(with_images)} image-text-to-text types gets a left-padded batch with an image in each row.
+The logits have to be the unoptimized model's: at first, on a cache hit, and with other pixels. A type that
+falls back with images may still be served without.
 
 {_lists(with_images)}
 """

@@ -1,4 +1,4 @@
-"""Scores several continuations of each of many contexts, as multiple-choice tasks do: `make bench-scoring`."""
+"""Scores four continuations of each context, as multiple-choice tasks do: `make bench-scoring`."""
 
 import time
 from collections.abc import Iterator
@@ -39,6 +39,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=DTYPES, default="bf16")
     parser.add_argument("--peer-dtype", choices=DTYPES, help="of transformers, if it is faster in another")
     parser.add_argument("--contexts", type=count, default=50)
+    parser.add_argument("--no-peers", action="store_true", help="leave out transformers")
     parser.add_argument("--text", type=Path)
     args = parser.start()
 
@@ -50,8 +51,9 @@ def main() -> None:
         "kvpass, each row whole": (loaded(strict=True, reuse="off"), _CHOICES),
         "kvpass, a call for each row": (loaded(strict=True), 1),
         "kvpass, a call for each context": (loaded(strict=True), _CHOICES),
-        "transformers": (loaded(args.peer_dtype or args.dtype), _CHOICES),
     }
+    if not args.no_peers:
+        ways["transformers"] = loaded(args.peer_dtype or args.dtype), _CHOICES
     ids = AutoTokenizer.from_pretrained(args.model)(read_text(args.text), verbose=False)["input_ids"]
     seconds, same = dict.fromkeys(ways, 0.0), dict.fromkeys(ways, 0)
     for rows in _questions(ids, args.contexts):

@@ -1,5 +1,8 @@
 """What kvpass raises and warns. Every layer may import this."""
 
+# A tokenizer that `load` returns in place of a processor has the cause in this attribute.
+NO_PROCESSOR = "kvpass_no_processor"
+
 
 class KVPassError(Exception):
     """The base of every error that kvpass raises on purpose."""

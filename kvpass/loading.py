@@ -15,7 +15,7 @@ from kvpass.errors import KVPassError
 from kvpass.options import Options
 from kvpass.runtime.parallel.setup import keeps_weights_in_files, ranks_for, share_cores
 from kvpass.system.garbage import collection_paused
-from kvpass.weights.checkpoints.adapter import ADAPTER_CONFIG, Adapter, add_adapter, read_adapter
+from kvpass.weights.checkpoints.adapter import ADAPTER_CONFIG, Adapter, add_adapters, read_adapter
 from kvpass.weights.checkpoints.assembly import assemble, origin_of
 from kvpass.weights.checkpoints.checkpoint import Checkpoint
 from kvpass.weights.checkpoints.opening import open_checkpoint
@@ -23,6 +23,7 @@ from kvpass.weights.checkpoints.safetensors_files import INDEX, WHOLE
 from kvpass.weights.checkpoints.skeleton import DTYPES
 from kvpass.weights.checkpoints.source import Source, locate
 from kvpass.weights.checkpoints.tokenizer_files import given_tokenizer, tokenizer_in
+from kvpass.weights.origin import Origin
 
 Name = str | os.PathLike[str]
 
@@ -56,7 +57,16 @@ def load(
         processor = checkpoint.read_processor(tokenizer)
         origin = origin_of(checkpoint, keep_packed)
         model = assemble(checkpoint, origin, chosen.weights is not None, keeps_weights_in_files(chosen))
-        switch_on(_with_adapters(model, checkpoint), chosen, origin)
+        if changing := [own.name for own in checkpoint.adapters.values() if own.changes(model)]:
+            if isinstance(adapter, Mapping):
+                raise KVPassError(
+                    f"The adapter {changing[0]} changes its base model's own weights, so it cannot be "
+                    "switched off again. Load it as the model itself."
+                )
+            # The checkpoint's files no longer say what the weights are.
+            switch_on(model := unoptimized(checkpoint), chosen, Origin())
+        else:
+            switch_on(add_adapters(model, checkpoint.adapters), chosen, origin)
     return model, processor or tokenizer
 
 
@@ -97,25 +107,20 @@ def checkpoint_at(
 
 def unoptimized(checkpoint: Checkpoint) -> PreTrainedModel:
     model = assemble(checkpoint, origin_of(checkpoint, keep_packed=False), will_pack=False)
-    return _with_adapters(model, checkpoint)
+    return add_adapters(model, checkpoint.adapters)
 
 
 def _adapters(given: Any) -> dict[str, Adapter]:
     named = given if isinstance(given, Mapping) else {} if given is None else {"default": given}
     for name, place in named.items():
-        if not (isinstance(name, str) and name and "." not in name and isinstance(place, str | os.PathLike)):
+        # A name becomes an attribute of modules, and a part of their tensors' names.
+        is_free = isinstance(name, str) and name not in ("", "weight", "bias", *dir(torch.nn.ModuleDict))
+        if not (is_free and "." not in name and isinstance(place, str | os.PathLike)):
             raise KVPassError(
-                f"adapter={str(given)[:200]} is not supported. Give a folder or a hub id, "
-                "or a dict of those under names that have no dot."
+                f"adapter={str(given)[:200]} is not supported. Give a folder or a hub id, or a dict of "
+                "those under names that have no dot, and that are no attribute of a module, as 'train' is."
             )
-    adapters = {name: read_adapter(locate(place, None, None, False)) for name, place in named.items()}
-    for adapter in adapters.values() if isinstance(given, Mapping) else ():
-        if adapter.changes_base:
-            raise KVPassError(
-                f"The adapter {adapter.name} changes its base model's own weights, so it cannot be "
-                "switched off again. Load it as the model itself."
-            )
-    return adapters
+    return {name: read_adapter(locate(place, None, None, False)) for name, place in named.items()}
 
 
 def _base_of(adapter: Adapter, trust_remote_code: bool) -> Source:
@@ -127,14 +132,6 @@ def _base_of(adapter: Adapter, trust_remote_code: bool) -> Source:
             f"The adapter {adapter.name} names the base model {str(base)[:200]!r}, which is neither here "
             "nor a hub id. Load the base model, and pass the adapter as adapter=."
         ) from None
-
-
-def _with_adapters(model: PreTrainedModel, checkpoint: Checkpoint) -> PreTrainedModel:
-    for name, adapter in checkpoint.adapters.items():
-        add_adapter(model, adapter, name)
-    if len(checkpoint.adapters) > 1:
-        model.set_adapter(next(iter(checkpoint.adapters)))
-    return model
 
 
 def _dtype(value: Any) -> torch.dtype | None:

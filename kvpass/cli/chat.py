@@ -56,7 +56,7 @@ def chat(
             elif line.strip() == "/reset":
                 conversation.reset()
             elif command == "/image":
-                conversation.attach(read_images([_path_in(argument)]))
+                conversation.attach(read_images([_path_in(argument)], conversation.pictures))
             else:
                 show(conversation.reply(line, None if as_json else write), "", as_json)
         except (KeyboardInterrupt, KVPassError) as error:

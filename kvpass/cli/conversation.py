@@ -8,7 +8,6 @@ from transformers import PreTrainedModel
 from kvpass.cli.decoding import Decoding
 from kvpass.cli.replying import Replier
 from kvpass.errors import KVPassError
-from kvpass.text.image_files import check_count
 from kvpass.text.images import IMAGE, ProcessedImages, tokenizer_of
 from kvpass.text.prompts import encode
 
@@ -31,13 +30,13 @@ class Conversation:
 
     def reset(self) -> None:
         self._history, self._unsent = self._opening, 0
-        self._pictures: list[Any] = []
+        self.pictures: list[Any] = []
         self._images: ProcessedImages | None = None
 
     def attach(self, pictures: list[Any]) -> None:
         """To the next turn."""
-        check_count(len(every := [*self._pictures, *pictures]))
-        self._images, self._pictures = ProcessedImages(self._processor, every), every
+        every = [*self.pictures, *pictures]
+        self._images, self.pictures = ProcessedImages(self._processor, every), every
         self._unsent += len(pictures)
 
     def reply(self, line: str, on_text: Callable[[str], None] | None) -> dict[str, Any]:

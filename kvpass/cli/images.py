@@ -15,9 +15,10 @@ Images = Annotated[
 ]
 
 
-def read_images(paths: Sequence[Path]) -> list[Any]:
+def read_images(paths: Sequence[Path], earlier: Sequence[Any] = ()) -> list[Any]:
+    """They are within the limits together with the `earlier` ones."""
     check_count(len(paths))
-    return decode_images([(str(path), _read(path)) for path in paths]) if paths else []
+    return decode_images([(str(path), _read(path)) for path in paths], earlier) if paths else []
 
 
 def _read(path: Path) -> bytes:

@@ -7,6 +7,7 @@ import kvpass
 from kvpass.cli.flags import Loading, Model, with_groups
 from kvpass.cli.output import AsJson, show
 from kvpass.cli.prompt_files import read_corpus
+from kvpass.errors import KVPassError
 from kvpass.system.sizes import format_size
 
 
@@ -33,6 +34,10 @@ def quantize(
     as_json: AsJson = False,
 ) -> None:
     """Writes the model as an AWQ int4 checkpoint."""
+    if loading.adapter:
+        raise KVPassError(
+            "A checkpoint holds no adapter. Quantize the base, and give --adapter where you run it."
+        )
     texts = [entry.prompt for entry in read_corpus(text)]
     folder = kvpass.quantize(
         *loading.original(model), texts, out, group_size=group_size, max_tokens=max_tokens

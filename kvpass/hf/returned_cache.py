@@ -30,6 +30,7 @@ from kvpass.runtime.texts import with_kv
 from kvpass.upstream.cache_states import can_hold, states_in, write_state
 
 _RECEIPT = "kvpass_receipt"
+_NOT_CONTINUED = "from a call with images, embeddings or right padding"
 _MASKED = -1
 _WHOLE = DynamicLayer, LinearAttentionAndFullAttentionLayer
 _SLIDING = DynamicSlidingWindowLayer, LinearAttentionAndSlidingWindowAttentionLayer
@@ -84,11 +85,9 @@ def fill_cache(
         both.clear()
     for place in own_cache.states:
         write_state(cache, place, states.pop(0), length)
-    if (
-        is_continued
-        and type(cache) is DynamicCache
-        and not any(r.overlay.patches or isinstance(r, RightPadded) for r in requests)
-    ):
+    if any(r.overlay.patches or isinstance(r, RightPadded) for r in requests):
+        setattr(cache, _RECEIPT, _NOT_CONTINUED)
+    elif is_continued and type(cache) is DynamicCache:
         ids = torch.full(is_token.shape, _MASKED, device="cpu")
         ids[is_token.cpu()] = ids.new_tensor([token for request in requests for token in request.tokens])
         # Plain values, so that a copy of the cache is known too, and a saved one loads without kvpass.
@@ -121,7 +120,9 @@ def whole_prompt(passed: PassedCache, engine: Engine, input_ids: Tensor, mask: T
         raise Unsupported("the call passes past_key_values that do not fit the lengths of its ids and mask")
     if not past:
         return input_ids
-    name, digest, ids = getattr(cache, _RECEIPT, ("", "", input_ids))
+    if isinstance(receipt := getattr(cache, _RECEIPT, ("", "", input_ids)), str):
+        raise Unsupported(f"the call passes past_key_values {receipt}", remedy="Pass the whole text instead.")
+    name, digest, ids = receipt
     if name != engine.name or digest != _digest(cache):
         raise Unsupported("the call passes past_key_values that are not as this optimized model left them")
     is_token = torch.ones(len(new), past, dtype=torch.bool) if mask is None else mask[:, :past] > 0

@@ -13,6 +13,7 @@ from kvpass.kernels import ops
 from kvpass.kernels.single_ops import ChainedOp, SingleOps, Value
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_LEAST_ATTENTION = 1 << 23  # products; torch is quicker to begin, as on the small windows of some towers
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 _X, _WEIGHTS, _BIAS = (Value(number, is_result=False) for number in range(3))
 
@@ -63,14 +64,14 @@ class OnKernels(TorchFunctionMode):
             return None
         if not input.shape[-1:] == weight.shape == bias.shape == tuple(normalized_shape):
             return None
-        op = ops.Norm(x=_X, size=len(weight), eps=eps, centred=True, weight=_WEIGHTS, bias=_BIAS)  # type: ignore[arg-type]
+        op = ops.Norm(x=_X, size=len(weight), eps=eps, centred=True, weight=_WEIGHTS, bias=_BIAS)
         inputs = input, weight.detach(), bias.detach()
         return self._kernels.chain([ChainedOp(op, len(weight), input.dtype, True)], inputs)[0]
 
     def _gelu(self, input: Tensor, approximate: str = "none") -> Tensor | None:
         if approximate not in _GELUS or not input.dim() or input.dtype not in _DTYPES:
             return None
-        op = ops.Activate(x=_X, activation=_GELUS[approximate])  # type: ignore[arg-type]
+        op = ops.Activate(x=_X, activation=_GELUS[approximate])
         return self._kernels.chain([ChainedOp(op, input.shape[-1], input.dtype, True)], [input])[0]
 
     def _convolution(
@@ -107,6 +108,8 @@ class OnKernels(TorchFunctionMode):
     ) -> Tensor | None:
         are_alike = query.dim() == 4 and query.shape[:2] == key.shape[:2] and key.shape[:3] == value.shape[:3]
         is_for_all_heads = attn_mask is None or math.prod(attn_mask.shape[-3:-2]) == 1
+        if query.numel() * key.shape[-2] < _LEAST_ATTENTION:
+            return None
         if dropout_p or not (are_alike and is_for_all_heads and query.dtype in _DTYPES):
             return None
         rounds = query.dtype != torch.float32

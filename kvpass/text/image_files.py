@@ -9,6 +9,7 @@ from kvpass.system.sizes import format_size
 
 MAX_IMAGES, MAX_BYTES = 16, 32 << 20
 MAX_PIXELS = 64_000_000  # of all of a prompt's images together
+MAX_ASPECT = 200  # some processors scale the short side up, and crop only then
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 
 
@@ -24,7 +25,7 @@ def check_size(name: str, size: int) -> None:
         raise KVPassError(f"{name} is larger than the limit of {format_size(MAX_BYTES)}. Scale it down.")
 
 
-def decode_images(files: Sequence[tuple[str, bytes]]) -> list[Any]:
+def decode_images(files: Sequence[tuple[str, bytes]], earlier: Sequence[Any] = ()) -> list[Any]:
     """Each has a name for errors. They come back upright and in RGB, as from transformers' own loader."""
     try:
         from PIL import Image  # it is optional
@@ -32,9 +33,9 @@ def decode_images(files: Sequence[tuple[str, bytes]]) -> list[Any]:
         raise KVPassError("Images need Pillow. Run: pip install 'kvpass[images]'") from None
     from transformers.image_utils import load_image
 
-    check_count(len(files))
+    check_count(len(earlier) + len(files))
     too_many = f"takes the prompt past its limit of {MAX_PIXELS:,} pixels. Scale the images down."
-    opened, pixels = [], 0
+    opened, pixels = [], sum(image.width * image.height for image in earlier)
     for name, data in files:
         check_size(name, len(data))
         try:
@@ -47,6 +48,8 @@ def decode_images(files: Sequence[tuple[str, bytes]]) -> list[Any]:
             ) from None
         if (pixels := pixels + image.width * image.height) > MAX_PIXELS:
             raise KVPassError(f"{name}, of {image.width} by {image.height}, {too_many}")
+        if max(image.size) > MAX_ASPECT * min(image.size):
+            raise KVPassError(f"{name} is over {MAX_ASPECT} times as long as it is wide. Crop it.")
     images = []
     for (name, _), image in zip(files, opened, strict=True):
         try:

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from kvpass.errors import KVPassError
+from kvpass.errors import NO_PROCESSOR, KVPassError
 
 # No user can spell it.
 IMAGE = f"{secrets.randbelow(10**30):030}"
@@ -61,6 +61,8 @@ class ProcessedImages:
     """What a processor makes of one prompt's images."""
 
     def __init__(self, processor: Any, images: Sequence[Any]) -> None:
+        if obstacle := getattr(processor, NO_PROCESSOR, None):
+            raise KVPassError(f"The model's processor cannot be loaded: {obstacle}. Install that.")
         if processor is tokenizer_of(processor) or not getattr(processor, "image_token", None):
             raise KVPassError(
                 "This model takes no images. Leave them out, or use an image-text-to-text model."

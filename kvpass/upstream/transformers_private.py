@@ -98,6 +98,15 @@ def set_revision(config: PreTrainedConfig, revision: str | None) -> None:
         config._commit_hash = revision
 
 
+def without_decorators(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """As accelerate leaves it when it unwraps a model. transformers' own only sort arguments and results."""
+
+    def is_foreign(function: Any) -> bool:
+        return not getattr(function, "__globals__", {}).get("__name__", "").startswith("transformers.utils.")
+
+    return inspect.unwrap(forward, stop=is_foreign)
+
+
 def is_idle_hook(hook: Callable[..., Any]) -> bool:
     """What `output_hidden_states=True` and gradient checkpointing leave behind; idle in `generate`."""
     module, name = getattr(hook, "__module__", None), getattr(hook, "__name__", None)

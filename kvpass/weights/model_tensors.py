@@ -3,6 +3,7 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Mapping
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from kvpass.upstream.accelerate_private import BEFORE_MIXED_PRECISION, moving_wrappers, under_mixed_precision
 from kvpass.upstream.torch_private import compiled_methods
-from kvpass.upstream.transformers_private import GENERATION_STATE, MODULE_STATE
+from kvpass.upstream.transformers_private import GENERATION_STATE, MODULE_STATE, without_decorators
 from kvpass.upstream.trl_private import under_fused_head
 from kvpass.weights.dispatched import on_main_device
 
@@ -39,7 +40,8 @@ def _forward_wrappers(module: nn.Module) -> list[str]:
     forward = moved or vars(module)["forward"]
     while inner := under_mixed_precision(forward) or under_fused_head(forward):
         forward = inner
-    if forward is vars(module)["forward"] or forward != type(module).forward.__get__(module):
+    own = type(module).forward
+    if forward not in (own.__get__(module), MethodType(without_decorators(own), module)):
         return []
     return ["forward", *names, *{BEFORE_MIXED_PRECISION}.intersection(vars(module))]
 

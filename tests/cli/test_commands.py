@@ -74,7 +74,7 @@ def test_generate_gives_transformers_reply_from_an_argument_a_file_or_standard_i
     (file := tmp_path / "prompt.txt").write_text("[bold]é\r\n", encoding="utf-16")
     command, expected = (
         ("generate", folder, "--max-new-tokens=12"),
-        Done(0, reply(folder, ("user", "[bold]é")) + "\n", ""),
+        (0, reply(folder, ("user", "[bold]é")) + "\n", ""),
     )
     assert (
         run(*command, "[bold]é")

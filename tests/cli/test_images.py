@@ -73,6 +73,14 @@ def test_what_is_no_image_or_past_a_limit_is_refused_before_it_is_decoded(
     assert_refused("is not an image", folder / "config.json")
     assert_refused("cannot be read", tmp_path)
     assert_refused("takes no images", files[0], model=tiny.saved_for_chat(tmp_path / "text"))
+    Image.new("L", (201, 1)).save(tmp_path / "thin.png")
+    assert_refused("200 times as long", tmp_path / "thin.png")
+    with monkeypatch.context() as patch:
+        patch.setattr("transformers.AutoProcessor.from_pretrained", lambda *_, **__: __import__("absent"))
+        assert "No module named 'absent'. Install" in run("generate", folder, "Hi", "--image", files[0]).err
+        patch.undo()
+        patch.setattr(image_files, "MAX_PIXELS", 2 * 20 * 28 - 1)
+        assert "past its limit" in run("chat", folder, stdin=f"/image {files[0]}\n".encode() * 2).err
     monkeypatch.setattr("transformers.image_utils.load_image", None)
     assert_refused("the limit is 16", *files * 3)
     monkeypatch.setattr(image_files, "MAX_PIXELS", 2 * 20 * 28 - 1)

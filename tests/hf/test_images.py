@@ -91,6 +91,15 @@ def test_features_stay_within_cache_memory(runs):
     assert len(runs) == 27
 
 
+@pytest.mark.parametrize("options", [{"cache_codec": "compact"}, {"reuse": "chunks"}])
+def test_keys_after_an_image_are_never_turned_as_if_their_positions_counted_up(options):
+    optimized, baseline = vision.pair("qwen2_5_vl", options=options | {"cache_memory": 8 * tiny.BLOCK_BYTES})
+    inputs = vision.inputs("qwen2_5_vl", [5, "a" * 30, 250])
+    optimized.generate(**inputs, **SHORT)
+    tiny.assert_parity(optimized, baseline, tiny.batch([inputs["input_ids"][0, -250:].tolist()]), **SHORT)
+    tiny.assert_parity(optimized, baseline, inputs, **SHORT)
+
+
 def _halve_activations(model, patch):
     kind = type(model.model.multi_modal_projector)
     if not hasattr(kind.forward, "is_halved"):
@@ -158,6 +167,9 @@ def test_what_is_not_served_falls_back_aloud():
     }
     with pytest.warns(kvpass.FallbackWarning, match="other than an image"):
         tiny.assert_parity(optimized, baseline, video, accelerated=False, **SHORT)
+    earlier = tiny.detailed(optimized, inputs, **SHORT)
+    with pytest.warns(kvpass.FallbackWarning, match="from a call with images"):
+        optimized.generate(earlier.sequences, past_key_values=tiny.cache_of(earlier), **SHORT)
     inputs["input_ids"][0, 5] = 7
     with (
         pytest.warns(kvpass.FallbackWarning, match="placeholders"),

@@ -6,6 +6,7 @@ import pickle
 import peft
 import pytest
 import torch
+from accelerate.utils import convert_outputs_to_fp32
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
@@ -246,12 +247,25 @@ def squeezed():
     return tiny.warm_and_cold(options={"cache_memory": 24 * tiny.BLOCK_BYTES})
 
 
-def test_train_mode_and_autocast_are_served_in_the_originals_dtype(steps):
-    optimized, baseline = (model.train() for model in tiny.pair(options={"strict": True}))
+def test_train_mode_or_autocast_is_served_in_the_originals_dtype(steps):
+    optimized, baseline = tiny.pair(options={"strict": True, "reuse": "off"})
+    steps.clear()
     with torch.autocast("cpu"):
         ours, theirs = optimized(IDS).logits, baseline(IDS).logits
-    assert ours.dtype == theirs.dtype and steps[-1] == 90
-    torch.testing.assert_close(ours, baseline(IDS).logits.to(ours.dtype), rtol=0.01, atol=1e-3)
+    assert ours.dtype == theirs.dtype and torch.equal(optimized.train()(IDS).logits.to(ours.dtype), ours)
+    assert steps.count(90) == 2
+
+
+@pytest.mark.parametrize("way", ["weights", "autocast", "accelerate"])
+def test_training_in_16_bits_rounds_alike_with_and_without_gradients(way):
+    model, _ = tiny.pair(
+        dtype=torch.bfloat16 if way == "weights" else torch.float32, options={"strict": True}
+    )
+    if way == "accelerate":
+        model._original_forward = model.forward
+        model.forward = convert_outputs_to_fp32(torch.autocast("cpu")(model.forward))
+    with torch.autocast("cpu", enabled=way == "autocast"):
+        assert torch.equal(model.train()(IDS).logits, with_gradients(model))
 
 
 @pytest.mark.parametrize("only_pads", [False, True])

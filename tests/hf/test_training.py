@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import inspect
+from types import MethodType
 
 import datasets
 import hybrids
@@ -94,6 +96,12 @@ def test_dropout_falls_back_only_while_it_is_active(recordings):
                 assert kvpass.report(model).last.accelerated is not trains
     model.eval().generate(**INPUTS, **SHORT)
     assert not recordings and kvpass.report(model).last.reused_tokens and not kvpass.report(model).fallbacks
+
+
+def test_the_forward_that_accelerate_leaves_when_it_unwraps_is_no_patch():
+    optimized, baseline = tiny.pair(options={"strict": True})
+    optimized.forward = MethodType(inspect.unwrap(type(optimized).forward), optimized)
+    tiny.assert_parity(optimized, baseline, INPUTS, **SHORT)
 
 
 def test_a_cache_from_before_a_step_is_not_taken_for_the_models_own():

@@ -39,6 +39,7 @@ CALLS = {
 @pytest.mark.parametrize("backend", native_backends())
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.01)])
 def test_each_call_gives_what_torch_does(backend, dtype, tolerance, monkeypatch):
+    monkeypatch.setattr("kvpass.kernels.eager._LEAST_ATTENTION", 0)
     runs, call = [], SingleOps._call
     monkeypatch.setattr(SingleOps, "_call", lambda kernels: runs.append(1) or call(kernels))
     for name, (function, shapes, is_taken) in CALLS.items():

@@ -104,5 +104,5 @@ def test_adapters_are_listed_as_models_and_answer_as_with_peft(tmp_path):
                 name,
                 tokenizer.decode(ids, skip_special_tokens=True),
             )
-        with pytest.raises(openai.NotFoundError, match="law.v2"):
+        with pytest.raises(openai.NotFoundError, match=r"law\.v2"):
             ask(server, "Hi", model="law")

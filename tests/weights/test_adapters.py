@@ -71,10 +71,11 @@ def test_an_idle_adapters_engine_follows_a_change_too():
         tiny.assert_parity(optimized, baseline, tiny.prompts(70))
 
 
-def saved_adapter(base, folder, seed=0, **settings):
+def saved_adapter(base, folder, seed=0, rows=None, **settings):
     torch.manual_seed(seed)
+    (model := AutoModelForCausalLM.from_pretrained(base)).resize_token_embeddings(rows, mean_resizing=False)
     settings = {"target_modules": ["q_proj", "down_proj"], "init_lora_weights": False} | settings
-    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), peft.LoraConfig(**settings))
+    model = peft.get_peft_model(model, peft.LoraConfig(**settings))
     model.save_pretrained(folder)
     return model.eval()
 
@@ -127,6 +128,53 @@ def test_an_adapter_that_cannot_be_read_names_the_cause(base, tmp_path):
     weights.rename(folder / "adapter_model.bin")
     with pytest.raises(kvpass.KVPassError, match="no pickled weights"):
         kvpass.load(moved, adapter=folder)
+
+
+def _other_embeddings(model):
+    model.get_input_embeddings().weight.data.mul_(-1)
+
+
+CHANGING = {
+    "pissa": ({"init_lora_weights": "pissa"}, None),
+    "olora": ({"init_lora_weights": "olora"}, None),
+    "trained embeddings": ({}, _other_embeddings),
+    "copies": ({"modules_to_save": ["embed_tokens", "lm_head"], "rows": 140}, None),
+    "added tokens": ({}, lambda model: model.resize_token_embeddings(140, mean_resizing=False)),
+}
+
+
+@pytest.mark.parametrize("kind", CHANGING)
+def test_an_adapter_that_changes_its_base_changes_no_other_load(base, tmp_path, kind):
+    plain, (settings, change) = saved_adapter(base, tmp_path / "plain"), CHANGING[kind]
+    baseline = saved_adapter(base, folder := tmp_path / "changing", **settings)
+    if change:
+        change(baseline), baseline.save_pretrained(folder, save_embedding_layers=True)
+    for name, expected in (("plain", plain), ("changing", baseline), ("plain", plain)):
+        tiny.assert_near(kvpass.load(tmp_path / name, weights="int8", strict=True)[0], expected, 0.1)
+    with pytest.raises(kvpass.KVPassError, match="changing changes its base"):
+        kvpass.load(base, adapter={"a": tmp_path / "plain", "b": folder})
+
+
+def test_adapters_with_and_without_copies_of_modules_are_switched(base, tmp_path):
+    baselines = {
+        "a": saved_adapter(base, tmp_path / "a"),
+        "b": saved_adapter(base, tmp_path / "b", modules_to_save=["lm_head"]),
+    }
+    baselines["a"].save_pretrained(tmp_path / "a", save_embedding_layers=True)  # as the base has them
+    baselines["b"].lm_head.modules_to_save["default"].weight.data.mul_(-1)
+    baselines["b"].save_pretrained(tmp_path / "b")
+    model, _ = kvpass.load(base, adapter={name: tmp_path / name for name in "ab"}, strict=True)
+    with (tmp_path / "a" / "adapter_model.safetensors").open("r+b") as file:
+        file.seek(-999, 2), file.write(bytes(999))
+    for name in "aba":
+        model.set_adapter(name)
+        tiny.assert_parity(model, baselines[name], tiny.prompts(9), max_new_tokens=2)
+
+
+def test_an_adapter_that_only_pefts_wrapper_applies_is_refused(base, tmp_path):
+    saved_adapter(base, tmp_path / "adapter", alora_invocation_tokens=[5, 6], task_type="CAUSAL_LM")
+    with pytest.raises(kvpass.KVPassError, match="PeftModel"):
+        kvpass.load(tmp_path / "adapter")
 
 
 class Greedy(Job):

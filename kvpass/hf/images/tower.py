@@ -49,6 +49,7 @@ class Tower:
         self._kernels = SingleOps(backend) if backend in native_backends() else None
         self._lock, self._own_name = forks.new_lock(), secrets.token_bytes(16)
         self._signatures: dict[bytes, bytes] = {}
+        self._digests: dict[Any, Tensor] = {}  # the weights that it has read, by their digests
         self._has_run = False
 
     def encode(self, images: list[Pixels], salt: Salt) -> tuple[list[Image], list[Image]]:
@@ -123,8 +124,10 @@ class Tower:
         values = pixels[PIXELS].to(self._model.device)
         layout = _digest(pixels | {PIXELS: f"{values.dtype}{values.shape}"})
         if (signature := self._signatures.get(layout)) is None:
-            with torch.inference_mode(), OpLog({PIXELS: values}) as log, traced():
+            with torch.inference_mode(), OpLog({**self._digests, PIXELS: values}) as log, traced():
                 self._call(pixels | {PIXELS: values})
+            names = ((log.name_of(weight), weight) for weight in self._model.parameters())
+            self._digests = {name: weight for name, weight in names if isinstance(name, bytes)}
             platform = torch.__version__, torch.backends.cpu.get_cpu_capability(), sys.byteorder
             text = repr((log.ops, NUMERICS_VERSION, self._engine.decoder.backend.variant, platform))
             if len(self._signatures) >= _MAX_SIGNATURES:

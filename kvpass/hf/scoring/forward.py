@@ -19,6 +19,7 @@ from kvpass.hf.scoring.rows import Row, rows_of
 from kvpass.runtime.cache.prefix import Salt
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.scoring import Scored, score_all
+from kvpass.upstream.accelerate_private import BEFORE_MIXED_PRECISION
 from kvpass.upstream.torch_private import CallInterceptor, is_being_traced
 from kvpass.upstream.transformers_private import CACHE_ARGUMENT
 from kvpass.upstream.trl_private import FUSED_HEAD, call_fused_head
@@ -35,7 +36,8 @@ class Scoring(CallInterceptor):
         check_salt(cache_salt)
         if is_being_traced() or torch.is_grad_enabled() or _caller().startswith(_ON_ORIGINAL_CODE):
             return self.original(*args, **kwargs)
-        if not isinstance(generate := vars(model).get("generate"), OptimizedGenerate):
+        generate = vars(model).get("generate")
+        if not isinstance(generate, OptimizedGenerate) or _is_part_of_a_loss(model):
             return self.original(*args, **kwargs)
         # If there is none, the report has the cause already.
         engine, cause, shares = generate.engine_for_scoring(), None, not generate.options.cache_codec
@@ -53,6 +55,15 @@ class Scoring(CallInterceptor):
         return self.original(*args, **kwargs)
 
 
+def _is_part_of_a_loss(model: PreTrainedModel) -> bool:
+    """A trainer subtracts such log-probabilities from those with gradients. Their roundings must cancel."""
+    return model.training and (
+        model.dtype != torch.float32
+        or torch.is_autocast_enabled(model.device.type)
+        or BEFORE_MIXED_PRECISION in vars(model)
+    )
+
+
 def _caller() -> str:
     """The name of the module that has called the model."""
     frame: FrameType | None = inspect.currentframe()
@@ -64,6 +75,7 @@ def _caller() -> str:
 def _scored(model: PreTrainedModel, engine: Engine, given: dict[str, Any], salt: Salt, shares: bool) -> Any:
     decoder = engine.decoder
     check_arguments(model, decoder, given)
+    given = given | {"use_cache": False} if given.get(FUSED_HEAD) else given  # as TRL's head does
     rows, labels = rows_of(model, decoder, given, salt, shares), given.get("labels")
     if given.get(FUSED_HEAD):
         return _for_trl(model, engine, rows, given)

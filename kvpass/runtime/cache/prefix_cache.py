@@ -43,8 +43,10 @@ class SequenceState:
     known: int = 0  # tokens whose blocks are cached, though it has to compute them again
 
 
-def place_of(request: Request, index: int) -> Place:
+def place_of(request: Request, index: int) -> Place | None:
     """Of its block of this index."""
+    if len(request.overlay.table_rows) > 1:
+        return None  # its rows do not count up by one, as after an image with positions of several axes
     return Place(index * BLOCK_SIZE, *request.table_rows([index * BLOCK_SIZE]))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import transformers
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
-from kvpass.errors import KVPassError
+from kvpass.errors import NO_PROCESSOR, KVPassError
 from kvpass.weights.checkpoints.checkpoint import Checkpoint, wrap_errors
 from kvpass.weights.checkpoints.mapped_file import check_is_real_file
 from kvpass.weights.checkpoints.source import Source, locate
@@ -42,6 +42,7 @@ def processor_in(source: Source, tokenizer: PreTrainedTokenizerBase) -> Any:
         except ImportError as error:
             cause = " ".join(str(error).split()).partition(". ")[0]
             _log.warning("kvpass: %s takes no images here, and has only a tokenizer: %s.", source.name, cause)
+            setattr(tokenizer, NO_PROCESSOR, cause)
             return None
     if not hasattr(processor, "image_processor"):
         return None
