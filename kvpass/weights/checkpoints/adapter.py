@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -79,7 +80,8 @@ def read_adapter(source: Source) -> Adapter:
 def add_adapters(model: PreTrainedModel, adapters: Mapping[str, Adapter]) -> PreTrainedModel:
     """The first becomes the active one. If this raises, the model is of no more use."""
     # PEFT draws first values for what is then overwritten.
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Already found a `peft_config`")  # several are what was asked for
         for name, adapter in adapters.items():
             _add(model, adapter, name)
     if len(adapters) > 1:
