@@ -13,7 +13,7 @@ BENCHMARKS := bench bench-compile kv-quality parity models \
 	$(addprefix bench-,adapters architectures attention batches cache checkpoint_formats checks chunks compression \
 		hybrids images parallel quantization scoring server speculation streaming sweep training variants)
 
-.PHONY: demo test test-slow test-emulated test-emulated-full test-trapped count-tiles test-qemu test-qemu-full test-clang build-emulated build-arm test-sanitized test-package gpu-check gpu-wheels $(BENCHMARKS) lint format install clean
+.PHONY: demo test test-slow test-clients test-emulated test-emulated-full test-trapped count-tiles test-qemu test-qemu-full test-clang build-emulated build-arm test-sanitized test-package gpu-check gpu-wheels $(BENCHMARKS) lint format install clean
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -24,6 +24,12 @@ test: install
 
 test-slow: install
 	$(PYTEST) -m slow
+
+# Agent frameworks against the server. They are large, and get an environment of their own.
+test-clients: install
+	$(PYTHON) -m venv build/clients
+	build/clients/bin/pip install -q -r tests/clients/requirements.txt
+	KVPASS_CLIENTS=build/clients/bin/python $(BIN)/pytest -q tests/serve/test_protocols.py -k frameworks
 
 # Builds the kernels into build/$(1), with the CMake arguments $(2).
 define build_kernels

@@ -16,12 +16,12 @@ KEY = "a-key"
 
 
 class Server:
-    def __init__(self, model, *flags):
+    def __init__(self, model, *flags, module="kvpass"):
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         command = [
             sys.executable,
             "-m",
-            "kvpass",
+            module,
             "serve",
             model,
             "--port=0",

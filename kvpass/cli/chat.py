@@ -11,7 +11,7 @@ from pathlib import Path
 from kvpass.cli.decoding import Decoding
 from kvpass.cli.flags import Loading, Model, with_groups
 from kvpass.cli.images import Images, read_images
-from kvpass.cli.output import AsJson, log, show, write
+from kvpass.cli.output import AsJson, ReplyWriter, log, show, write
 from kvpass.cli.prompting import System, check_arguments
 from kvpass.errors import KVPassError
 from kvpass.options import Options
@@ -58,7 +58,7 @@ def chat(
             elif command == "/image":
                 conversation.attach(read_images([_path_in(argument)], conversation.pictures))
             else:
-                show(conversation.reply(line, None if as_json else write), "", as_json)
+                show(conversation.reply(line, None if as_json else ReplyWriter()), "", as_json)
         except (KeyboardInterrupt, KVPassError) as error:
             if not is_person:
                 raise

@@ -28,6 +28,8 @@ from kvpass.runtime.cache.capacity import longest_text
 from kvpass.runtime.position_table import MAX_POSITIONS
 from kvpass.system import home
 from kvpass.system.sizes import format_size, free_memory, parse_size, total_memory
+from kvpass.text.prompts import end_tokens
+from kvpass.text.syntax.learning import learn
 from kvpass.weights.checkpoints.checkpoint import Checkpoint, Quantised
 from kvpass.weights.rounding import FORMATS
 
@@ -194,3 +196,8 @@ def _running(source: str, options: Options, loading: Loading) -> Iterator[Findin
     detail = f"it has {'a' if tokenizer.chat_template else 'no'} chat template"
     remedy = "It continues texts. To chat, take an instruction-tuned model."
     yield _found("chat", detail, remedy, unless=tokenizer.chat_template)
+    if tokenizer.chat_template:
+        dialect = learn(tokenizer, end_tokens(model, tokenizer))
+        yield _found("thoughts", dialect.thought_summary)
+        remedy = "Models often follow that. For its own syntax, use a template that writes tool_calls."
+        yield _found("tool calls", dialect.call_summary, remedy, unless=not dialect.is_unsure)

@@ -9,7 +9,10 @@ from kvpass.cli.decoding import Decoding
 from kvpass.cli.replying import Replier
 from kvpass.errors import KVPassError
 from kvpass.text.images import IMAGE, ProcessedImages, tokenizer_of
-from kvpass.text.prompts import encode
+from kvpass.text.prompts import encode, end_tokens
+from kvpass.text.syntax.history import THOUGHT_FIELD, with_thoughts
+from kvpass.text.syntax.learning import learn
+from kvpass.text.syntax.reader import Piece
 
 
 class Conversation:
@@ -24,7 +27,8 @@ class Conversation:
                 f"{model.name_or_path} has no chat template. "
                 "Use an instruction-tuned model, or kvpass generate."
             )
-        self._replier = Replier(model, self._tokenizer, decoding)
+        self._dialect = learn(self._tokenizer, end_tokens(model, self._tokenizer))
+        self._replier = Replier(model, self._tokenizer, decoding, dialect=self._dialect)
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self.reset()
 
@@ -39,9 +43,10 @@ class Conversation:
         self._images, self.pictures = ProcessedImages(self._processor, every), every
         self._unsent += len(pictures)
 
-    def reply(self, line: str, on_text: Callable[[str], None] | None) -> dict[str, Any]:
+    def reply(self, line: str, on_piece: Callable[[Piece], None] | None) -> dict[str, Any]:
         asked = [*self._history, {"role": "user", "content": IMAGE * self._unsent + line}]
-        prompt = encode(self._tokenizer, asked, images=self._images)[0].tolist()
-        reply = self._replier.reply(prompt, on_text, self._images)
-        self._history, self._unsent = [*asked, {"role": "assistant", "content": reply["text"]}], 0
+        prompt = encode(self._tokenizer, with_thoughts(self._dialect.syntax, asked), images=self._images)
+        reply = self._replier.reply(prompt[0].tolist(), on_piece, self._images)
+        answer = {"role": "assistant", "content": reply["text"], THOUGHT_FIELD: reply.get("thought")}
+        self._history, self._unsent = [*asked, answer], 0
         return reply

@@ -8,7 +8,7 @@ from tqdm import tqdm
 from kvpass.cli.decoding import Decoding
 from kvpass.cli.flags import Loading, Model, with_groups
 from kvpass.cli.images import Images, read_images
-from kvpass.cli.output import AsJson, show, write
+from kvpass.cli.output import AsJson, ReplyWriter, show
 from kvpass.cli.prompting import Prompting
 from kvpass.errors import KVPassError
 from kvpass.options import Options
@@ -42,7 +42,7 @@ def generate(
     )
     speaks = ranks_for(options).rank == 0
     if not prompting.is_batch:
-        reply = replier.reply(prompts[0], write if speaks and not as_json else None, processed)
+        reply = replier.reply(prompts[0], ReplyWriter() if speaks and not as_json else None, processed)
         if speaks:
             show(reply, "", as_json)
         return

@@ -25,6 +25,22 @@ def write(text: str) -> None:
     sys.stdout.flush()
 
 
+class ReplyWriter:
+    """A reply's text is its result. Its thought is not, and a terminal shows that dimmed."""
+
+    def __init__(self) -> None:
+        self._has_thought = False
+
+    def __call__(self, piece: tuple[str, str]) -> None:
+        kind, text = piece
+        if kind == "thought":
+            typer.secho(_escaped(text), err=True, nl=False, dim=True)
+        else:
+            typer.echo("\n\n" * self._has_thought, err=True, nl=False)
+            write(text)
+        self._has_thought = kind == "thought"
+
+
 def show(result: Any, text: object, as_json: bool) -> None:
     write(f"{json.dumps(_finite(result)) if as_json else text}\n")
 

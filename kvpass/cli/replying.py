@@ -16,31 +16,38 @@ from kvpass.runtime.sampler import generator_for
 from kvpass.runtime.stop_matcher import StopMatcher
 from kvpass.text.images import ProcessedImages
 from kvpass.text.prompts import end_tokens
-from kvpass.text.stream import Detokenizer, TextStream
+from kvpass.text.stream import Detokenizer
+from kvpass.text.syntax.learning import Dialect
+from kvpass.text.syntax.reader import Piece
+from kvpass.text.syntax.reply_stream import ReplyStream
 
 
 class Reply:
-    def __init__(self, prompt_tokens: int, stream: TextStream, on_text: Callable[[str], None]) -> None:
-        self._prompt_tokens, self._stream, self._on_text = prompt_tokens, stream, on_text
-        self._text = ""
+    def __init__(
+        self, prompt_tokens: int, stream: ReplyStream, on_piece: Callable[[Piece], None] | None
+    ) -> None:
+        self._prompt_tokens, self._stream, self._on_piece = prompt_tokens, stream, on_piece
+        self._texts = {"text": ""}  # and any thought
 
     def add(self, token: int) -> bool:
         self._show(self._stream.add(token))
-        return self._stream.has_stopped
+        return self._stream.stop is not None
 
     def finish(self, reason: str | None, new_tokens: int, reused_tokens: int) -> dict[str, Any]:
-        self._show(self._stream.flush())
+        self._show(self._stream.finish(is_whole=reason == "stop"))
         return {
             "prompt_tokens": self._prompt_tokens,
-            "text": self._text,
+            **self._texts,
             "finish_reason": reason or "length",
             "new_tokens": new_tokens,
             "reused_tokens": reused_tokens,
         }
 
-    def _show(self, text: str) -> None:
-        self._text += text
-        self._on_text(text)
+    def _show(self, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            self._texts[piece.kind] = self._texts.get(piece.kind, "") + piece.text
+            if self._on_piece:
+                self._on_piece(piece)
 
 
 class Replier:
@@ -50,15 +57,20 @@ class Replier:
         tokenizer: PreTrainedTokenizerBase,
         decoding: Decoding,
         continues_prompts: bool = False,
+        dialect: Dialect | None = None,  # to set thoughts apart
     ) -> None:
+        self._dialect = dialect
         self._model, self._decoding, self._continues_prompts = model, decoding, continues_prompts
         self._detokenizer, self._ends = Detokenizer(tokenizer), end_tokens(model, tokenizer)
         torch.seed() if decoding.seed is None else torch.manual_seed(decoding.seed)
 
     def reply(
-        self, prompt: list[int], on_text: Callable[[str], None] | None, images: ProcessedImages | None = None
+        self,
+        prompt: list[int],
+        on_piece: Callable[[Piece], None] | None,
+        images: ProcessedImages | None = None,
     ) -> dict[str, Any]:
-        reply, stops = self._begin(prompt, on_text)
+        reply, stops = self._begin(prompt, on_piece)
         reasons: list[str | None] = []
 
         def has_stopped(ids: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -100,14 +112,15 @@ class Replier:
         with ranks_of(self._model).together("answering a batch"):
             Runner(self._model, max_running).run(jobs(), finish)
 
-    def _begin(self, prompt: list[int], on_text: Callable[[str], None] | None) -> tuple[Reply, StopMatcher]:
+    def _begin(
+        self, prompt: list[int], on_piece: Callable[[Piece], None] | None
+    ) -> tuple[Reply, StopMatcher]:
         stops, context = (
             list(filter(None, self._decoding.stop or ())),
             prompt if self._continues_prompts else (),
         )
-        reply = Reply(
-            len(prompt), TextStream(self._detokenizer, stops, context), on_text or (lambda text: None)
-        )
+        reader = self._dialect.readers(self._dialect.start_after(prompt), {})() if self._dialect else None
+        reply = Reply(len(prompt), ReplyStream(self._detokenizer, reader, stops, context), on_piece)
         return reply, StopMatcher(self._ends, self._decoding.max_new_tokens, reply.add)
 
     def _call(self, prompt: list[int]) -> dict[str, Any]:

@@ -5,9 +5,10 @@ A list's or a dict's first error is its only one, as a million of them would tak
 
 import itertools
 import re
-from typing import Annotated, Any, Literal
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from kvpass.text.images import IMAGE
 
@@ -16,6 +17,8 @@ MAX_FIELDS, LONGEST_NAME = 256, 1024
 
 # A template may repeat one for every message, and a salt is hashed in every look-up.
 Name = Annotated[str, Field(max_length=LONGEST_NAME)]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 def _few_fields(given: Any) -> Any:
@@ -42,6 +45,10 @@ class Tolerant(Strict):
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def as_parts(content: Any, kind: str = "text") -> Any:
+    return [{"type": kind, "text": content}] * bool(content) if isinstance(content, str) else content
 
 
 def _url_in(part: Any) -> str | None:
@@ -104,6 +111,9 @@ class Message(Tolerant):
     name: Name | None = None
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: Name | None = None
+    reasoning_content: str | None = Field(
+        None, validation_alias=AliasChoices("reasoning_content", "reasoning")
+    )
     audio: None = None
     function_call: None = None
     images: list[str] = Field([], exclude=True)  # the URLs in its content
@@ -126,15 +136,35 @@ class Message(Tolerant):
 
 
 class Function(Strict):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
+    name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False  # arguments follow the schema either way
 
 
+def only_functions(given: Any, own: Collection[str | None] = ("function",)) -> Any:
+    """Of a tool, whose type has to be one of these."""
+    if isinstance(given, dict) and isinstance(kind := given.get("type"), str) and kind not in own:
+        raise ValueError(
+            f"the tool {kind[:80]!r} is not supported, as this server runs none. Send a function"
+        )
+    return given
+
+
 class Tool(Strict):
     type: Literal["function"]
     function: Function
+    cache_control: Any = Field(None, exclude=True)
+
+
+class AllowedTools(Strict):
+    mode: Literal["auto", "required"]
+    tools: list[Tool] = Field(max_length=MAX_TOOLS, fail_fast=True)
+
+
+class SomeTools(Strict):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
 
 
 class JsonSchema(Strict):
@@ -163,7 +193,7 @@ class ResponseFormat(Strict):
 
 class StreamOptions(Strict):
     include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+    include_obfuscation: bool = False  # it would only add padding
 
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -174,32 +204,66 @@ Stops = Annotated[
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 
 
-class Body(Strict):
-    """What both routes take."""
+Temperature = Annotated[float, Field(ge=0, le=2)]
 
+
+class Addressed(Strict):
+    """What every route takes."""
+
+    HAS_TOKEN_IDS: ClassVar[bool] = False
+    PARAMS: ClassVar[Mapping[str, str]] = {}  # its own names for a chat's fields
     model: str | None = None
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
+
+
+class Extensions(Addressed):
+    """What every route that generates takes, though its own API may not have it."""
+
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    stop: Annotated[Stops, BeforeValidator(_listed)] = []
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    temperature: float | None = Field(None, ge=0, le=2)
+    temperature: Temperature | None = None
     top_p: Share | None = None
-    presence_penalty: Penalty = 0
-    frequency_penalty: Penalty = 0
-    logit_bias: Annotated[dict[str, float], BeforeValidator(_biases)] = {}
-    response_format: ResponseFormat = ResponseFormat()
-    # Beyond OpenAI's.
     top_k: int | None = Field(None, ge=-1, lt=2**31)
     min_p: Share | None = None
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     ignore_eos: bool = False
     cache_salt: Name | None = None
+
+
+class ChatExtensions(Extensions):
+    chat_template_kwargs: Annotated[dict[str, bool | int | float | str], BeforeValidator(_few_fields)] = {}
     # These ask nothing of the reply.
+    metadata: dict[str, Any] = {}
+    service_tier: str | None = None
+    cache_control: Any = None
+
+    def extensions(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ChatExtensions.model_fields}
+
+
+class OpenAIHints(Strict):
+    """These ask nothing of the reply."""
+
     user: str | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_options: dict[str, Any] = {}
+    prompt_cache_retention: str | None = None
+    safety_identifier: str | None = None
+
+
+class Body(Extensions, OpenAIHints):
+    """What a chat and a completion have in common."""
+
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stream_options: StreamOptions = StreamOptions()
+    stop: Annotated[Stops, BeforeValidator(_listed)] = []
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    logit_bias: Annotated[dict[str, float], BeforeValidator(_biases)] = {}
+    response_format: ResponseFormat = ResponseFormat()
 
 
 class CompletionBody(Body):
+    HAS_TOKEN_IDS = True
     prompt: Annotated[list[str] | list[TokenIds], BeforeValidator(_prompts)] = Field(min_length=1)
     max_tokens: int | None = Field(None, ge=0)
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
@@ -208,23 +272,49 @@ class CompletionBody(Body):
     suffix: Literal[""] = ""
 
 
-class ChatBody(Body):
+class ChatBody(Body, ChatExtensions):
+    """Every protocol's chats are translated to this."""
+
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tools: list[Annotated[Tool, BeforeValidator(only_functions)]] = Field(
+        [], max_length=MAX_TOOLS, fail_fast=True
+    )
+    tool_choice: Literal["none", "auto", "required"] | Tool | SomeTools = "auto"
     parallel_tool_calls: bool = True
     modalities: list[Literal["text"]] = Field(["text"], fail_fast=True)
-    store: Literal[False] = False
+    reasoning_effort: Effort | None = None
     # Beyond OpenAI's.
-    chat_template_kwargs: Annotated[dict[str, bool | int | float | str], BeforeValidator(_few_fields)] = {}
-    # These ask nothing of the reply.
-    metadata: dict[str, Any] = {}
+    continue_final_message: bool = False
+    # These ask nothing of the reply, or only what no open model has learnt.
+    store: bool = False
     prediction: dict[str, Any] = {}
-    prompt_cache_key: str | None = None
-    prompt_cache_retention: str | None = None
-    safety_identifier: str | None = None
-    service_tier: str | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
+
+    # A translation sets these.
+    _thinks: bool | None = None
+    _fits_max_tokens: bool = False  # to the context, as its API has no error for that
+
+    def with_rules(self, thinks: bool | None = None) -> "ChatBody":
+        self._thinks, self._fits_max_tokens = thinks, True
+        return self
+
+    @property
+    def thinks(self) -> bool | None:
+        """None leaves it to the template."""
+        return (
+            self.reasoning_effort != "none"
+            if self._thinks is None and self.reasoning_effort
+            else self._thinks
+        )
+
+    @property
+    def fits_max_tokens(self) -> bool:
+        return self._fits_max_tokens
+
+    @property
+    def has_images(self) -> bool:
+        return any(message.images for message in self.messages)

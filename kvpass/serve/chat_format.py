@@ -1,24 +1,30 @@
 """From OpenAI's messages and tools to what a chat template takes."""
 
+import hashlib
 import inspect
 import itertools
 import json
+import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from kvpass.serve.bodies import Message, Tool
-from kvpass.serve.call_syntax import PROMPTED, Call, Messages, syntax_of
+from kvpass.errors import KVPassError
+from kvpass.serve.bodies import ChatBody, Message, Tool
 from kvpass.serve.context import Context
 from kvpass.serve.parsing import JsonReader
 from kvpass.serve.refusal import Refusal
 from kvpass.text.control_tokens import Chat, ControlTokens
-from kvpass.text.images import ProcessedImages, with_parts
+from kvpass.text.images import ProcessedImages
 from kvpass.text.prompts import render
+from kvpass.text.syntax.forms import Call, as_prompted
+from kvpass.text.syntax.history import Messages, with_thoughts
+from kvpass.text.syntax.learning import Dialect
+from kvpass.text.syntax.probes import SWITCHES
 
 RENDERING_SECONDS = 30
 _INSTRUCTIONS = """You can call these functions:
@@ -27,27 +33,18 @@ _INSTRUCTIONS = """You can call these functions:
 </tools>
 To call one, reply with nothing but:
 {example}
-Its result comes back in <tool_response> tags. If no function is needed, answer as usual."""
+{results}If no function is needed, answer as usual."""
 
 
 class ChatFormat:
-    def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, end_tokens: Sequence[int], context: Context
-    ) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, dialect: Dialect, context: Context) -> None:
         self._tokenizer, self._context, self._controls = tokenizer, context, ControlTokens(tokenizer)
-        own = syntax_of(self._probe, list(filter(None, (tokenizer.decode([end]) for end in end_tokens))))
-        self.syntax, self._knows_tools = own or PROMPTED, own is not None
-        probe = [{"role": "system", "content": "Ω"}, {"role": "user", "content": "Hello"}]
-        self._knows_system = "Ω" in (self._probe(probe, None) or "")
+        self._dialect = dialect
 
     def encode(
-        self,
-        messages: Sequence[Message],
-        tools: Sequence[Tool],
-        variables: dict[str, Any],
-        images: ProcessedImages | None = None,
+        self, body: ChatBody, tools: Sequence[Tool], images: ProcessedImages | None = None
     ) -> list[int]:
-        """`variables` are the template's own."""
+        variables, messages = body.chat_template_kwargs, body.messages
         if taken := variables.keys() & {
             "messages",
             "self",
@@ -57,32 +54,78 @@ class ChatFormat:
             raise Refusal(
                 f"chat_template_kwargs may not set {min(taken)}. Leave it out.", "chat_template_kwargs"
             )
-        texts = [*(message.content for message in messages), *(tool.function.description for tool in tools)]
+        if body.continue_final_message and (messages[-1].role != "assistant" or messages[-1].tool_calls):
+            raise Refusal("Only a text of the assistant's can be continued. End with one.", "messages")
+        texts = [text for message in messages for text in (message.content, message.reasoning_content)]
+        texts += (tool.function.description for tool in tools)
         self._context.check_characters(sum(map(len, filter(None, texts))), "messages")
         described = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in tools]
-        reader = JsonReader(self._context.tokens) if self._knows_tools else None
+        asked: dict[str, Any] = {} if body.thinks is None else dict.fromkeys(SWITCHES, body.thinks)
+        if body.reasoning_effort not in (None, "none"):
+            asked["reasoning_effort"] = body.reasoning_effort
+        ending = "continue_final_message" if body.continue_final_message else "add_generation_prompt"
         return self._controls.encode(
             self._render,
-            ([_for_template(message, reader) for message in messages], described or None),
-            variables | {"add_generation_prompt": True},
+            (self._for_template(messages), described or None),
+            asked | variables | {ending: True},
             lambda text: self._context.check_text(text, "messages"),
             images,
         )
 
-    def _render(self, chat: Chat, variables: dict[str, Any]) -> str:
-        """The tags that it writes for a template without tools are the model's own tokens, if it has such."""
-        messages, tools = chat if self._knows_tools else (_with_tools_as_text(*chat), None)
-        messages = messages if self._knows_system else _without_system(messages)
-        with _deadline():
-            return render(self._tokenizer, (messages, tools), variables)
+    def _for_template(self, messages: Sequence[Message]) -> Messages:
+        writer, reader, chat = self._dialect.writer, JsonReader(self._context.tokens), []
+        names: dict[str, str] = {}  # by each call's id
+        for message in messages:
+            fields: dict[str, Any] = message.model_dump(exclude_defaults=True) | {
+                "content": message.content or ""
+            }
+            fields["role"] = "system" if message.role == "developer" else message.role
+            if message.tool_calls:
+                fields["tool_calls"] = [call.model_dump() for call in message.tool_calls]
+                names |= {call.id: call.function.name for call in message.tool_calls}
+            if message.tool_calls and writer:
+                fields["content"] = message.content or writer.content
+                for call in fields["tool_calls"]:
+                    call["id"], text = self._id(call["id"]), call["function"]["arguments"] or "{}"
+                    call["function"]["arguments"] = text if writer.as_text else _parsed(text, reader)
+            if message.role == "tool" and message.tool_call_id in names:
+                fields = {"name": names[message.tool_call_id]} | fields
+            if message.tool_call_id is not None:
+                fields["tool_call_id"] = self._id(message.tool_call_id)
+            chat.append(fields)
+        return chat
 
-    def _probe(self, messages: Messages, tools: list[dict[str, Any]] | None) -> str | None:
+    def _id(self, given: str) -> str:
+        """Some templates take only nine letters and digits."""
+        is_taken = self._dialect.takes_any_id or re.fullmatch("[A-Za-z0-9]{9}", given)
+        return given if is_taken else hashlib.sha256(given.encode()).hexdigest()[:9]
+
+    def _render(self, chat: Chat, variables: dict[str, Any]) -> str:
+        """The tags that it writes for a template are the model's own tokens, if it has such."""
+        dialect, (messages, tools) = self._dialect, chat
+        messages = messages if dialect.writer else list(map(_with_calls_as_text, messages))
+        messages = messages if dialect.writes_results else _with_results_as_text(messages)
+        if tools and not dialect.lists_tools:
+            messages, tools = _with_tools_as_text(messages, tools, dialect), None
+        messages = with_thoughts(
+            dialect.syntax, messages if dialect.has_system_role else _without_system(messages)
+        )
+        with _deadline():
+            text = self._rendered(messages, tools, variables)
+        if variables.get(SWITCHES[0]) is False and variables.get("add_generation_prompt"):
+            return dialect.without_thought(text)
+        return text
+
+    def _rendered(self, messages: Messages, tools: Messages | None, variables: dict[str, Any]) -> str:
+        """Some templates need what the API leaves optional, or know few efforts, or one system turn."""
         try:
-            return self._tokenizer.apply_chat_template(
-                with_parts(self._tokenizer, messages), tools=tools, tokenize=False
-            )
-        except Exception:  # a template may raise anything at what it does not expect
-            return None
+            return render(self._tokenizer, (messages, tools), variables)
+        except Refusal:
+            raise
+        except KVPassError:
+            fewer = {name: value for name, value in variables.items() if name != "reasoning_effort"}
+        messages = [messages[0], *_without_system(messages[1:])]
+        return render(self._tokenizer, (messages, tools and list(map(_filled_in, tools))), fewer)
 
 
 @contextmanager
@@ -102,50 +145,50 @@ def _deadline() -> Iterator[None]:
         sys.setprofile(profiler)
 
 
-def _for_template(message: Message, reader: JsonReader | None) -> dict[str, Any]:
-    """Without a reader, a call's arguments stay a text."""
-    fields: dict[str, Any] = message.model_dump(exclude_defaults=True) | {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": message.content or "",
-    }
-    if message.tool_calls:
-        fields["tool_calls"] = [call.model_dump() for call in message.tool_calls]
-    if reader:
-        for call in fields.get("tool_calls", ()):
-            call["function"]["arguments"] = _parsed(call["function"]["arguments"], reader)
-    return fields
+def _parsed(arguments: str, reader: JsonReader) -> dict[str, Any]:
+    """Those of a call that was cut short, or of another server's bad one, are no object."""
+    with suppress(ValueError):
+        if isinstance(parsed := reader.read(arguments, "messages"), dict):
+            return parsed
+    return {"arguments": arguments}
 
 
-def _parsed(arguments: str, reader: JsonReader) -> Any:
-    try:
-        return reader.read(arguments or "{}", "messages")
-    except ValueError:
-        return arguments  # as of a call that was cut short
+def _filled_in(tool: dict[str, Any]) -> dict[str, Any]:
+    parameters = {"type": "object", "properties": {}, "required": []} | tool["function"].get("parameters", {})
+    if isinstance(properties := parameters["properties"], dict):
+        parameters["properties"] = {
+            name: {"description": ""} | (own if isinstance(own, dict) else {})
+            for name, own in properties.items()
+        }
+    return tool | {"function": {"description": ""} | tool["function"] | {"parameters": parameters}}
 
 
-def _with_tools_as_text(messages: Messages, tools: list[dict[str, Any]] | None) -> Messages:
+def _with_calls_as_text(message: dict[str, Any]) -> dict[str, Any]:
+    calls = [Call(**call["function"]) for call in message.get("tool_calls", ())]
+    others = {name: value for name, value in message.items() if name != "tool_calls"}
+    return others | {"content": message["content"] + as_prompted(calls)}
+
+
+def _with_results_as_text(messages: Messages) -> Messages:
+    """A run of them is one turn, as some templates want the roles to take turns."""
     chat: Messages = []
     for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
-        if are_results:  # in one turn, as some templates want the roles to take turns
+        if are_results:
             results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
             chat.append({"role": "user", "content": "\n".join(results)})
-            continue
-        for message in run:
-            calls = [Call(**call["function"]) for call in message.get("tool_calls", ())]
-            text = message["content"] + (PROMPTED.write(calls) if calls else "")
-            chat.append({"role": message["role"], "content": text})
-    if tools:
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        example = PROMPTED.write([Call("the function's name", '{"an argument": "its value"}')])
-        own = [chat.pop(0)["content"]] if chat[0]["role"] == "system" else []
-        chat.insert(
-            0,
-            {
-                "role": "system",
-                "content": "\n\n".join([*own, _INSTRUCTIONS.format(tools=listed, example=example)]),
-            },
-        )
+        else:
+            chat += run
     return chat
+
+
+def _with_tools_as_text(messages: Messages, tools: Messages, dialect: Dialect) -> Messages:
+    text = _INSTRUCTIONS.format(
+        tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
+        example=dialect.example or as_prompted([Call("the function's name", '{"an argument": "its value"}')]),
+        results="" if dialect.writes_results else "Its result comes back in <tool_response> tags. ",
+    )
+    own = [messages[0]["content"]] if messages[0]["role"] == "system" else []
+    return [{"role": "system", "content": "\n\n".join([*own, text])}, *messages[len(own) :]]
 
 
 def _without_system(messages: Messages) -> Messages:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from kvpass.errors import OutOfRoom
@@ -31,6 +32,11 @@ class Choice(Job):
         self._output, self._sampler, self._constraint = output, sampler, constraint
         self._stops = StopMatcher(output.options.end_tokens, self.max_tokens, output.add_text)
         self._reason: str | None = None
+        self._sampler_width = 0
+
+    @property
+    def thought_tokens(self) -> int:
+        return self._output.thought_tokens
 
     def score(self, start: int, logits: Tensor) -> None:
         if self.first_token_at is None:
@@ -39,8 +45,20 @@ class Choice(Job):
     def is_ready(self) -> bool:
         return self._constraint is None or self._constraint.is_ready()
 
+    def logits_if_forced(self) -> Tensor | None:
+        constraint = self._constraint
+        if (
+            constraint
+            and self._output.options.top_logprobs is None
+            and constraint.is_ready()
+            and constraint.is_forced()
+        ):
+            return torch.zeros(self._sampler_width)
+        return None
+
     def choose(self, logits: Tensor) -> int | None:
         logits, output, constraint = logits.detach().float().cpu(), self._output, self._constraint
+        self._sampler_width = len(logits)
         self.first_token_at = self.first_token_at or time.perf_counter()
         if self.new_tokens == self.max_tokens:
             return None
@@ -52,7 +70,7 @@ class Choice(Job):
         self._reason = self._stops.finish_reason(token, self.new_tokens)
         if constraint and constraint.is_complete:
             self._reason = "stop"
-        if self._reason != "stop" and output.options.streams and output.delta.text:
+        if self._reason != "stop" and output.options.streams and output.delta.pieces:
             self.deliver(output.take_delta())
         return None if self._reason else token
 

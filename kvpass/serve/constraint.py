@@ -37,6 +37,10 @@ class Constraint:
     def forbidden(self, vocabulary: int) -> np.ndarray:
         return self._mask.result()[:vocabulary]
 
+    def is_forced(self) -> bool:
+        """Whether only one token may come next."""
+        return np.count_nonzero(forbidden := self._mask.result()) == len(forbidden) - 1
+
     def take(self, token: int) -> None:
         self._matchers = [
             matcher for matcher in self._matchers if matcher.consume_token(token)

@@ -1,10 +1,8 @@
 """Holds a reply to a JSON schema or to tool calls, with llguidance."""
 
-import json
-import re
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import llguidance.hf
@@ -12,15 +10,16 @@ from llguidance import LLMatcher, LLTokenizer
 from transformers import PreTrainedTokenizerBase
 
 from kvpass.serve import schema_trial
+from kvpass.serve.argument_rules import ArgumentRules
 from kvpass.serve.bodies import Function
-from kvpass.serve.call_syntax import CallSyntax
 from kvpass.serve.constraint import Constraint, bad_schema
+from kvpass.serve.lark import Lark
 from kvpass.serve.refusal import Refusal
+from kvpass.text.syntax.forms import NAME, Head, Syntax
+from kvpass.text.syntax.markers import MARKER
+from kvpass.text.syntax.reader import Start
 
-# Small models that may write any white space can go on doing so for good.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_ANY = r"/(.|\n)*/"
-_NO_PARAMETERS = {"type": "object", "additionalProperties": False}
+_LINE_ENDS = r"/\n{1,4}/?"
 LONGEST_SCHEMA = 1 << 18  # characters
 # Of one schema, and of all. Shorter ones are not deep or wide enough to need a trial, which takes 0.1 s.
 _HARMLESS, _HARMLESS_TOGETHER = 1 << 11, 1 << 14
@@ -38,91 +37,110 @@ class Grammars:
     """For one tokenizer."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, vocabulary: int, end_tokens: list[int], syntax: CallSyntax
+        self, tokenizer: PreTrainedTokenizerBase, vocabulary: int, end_tokens: list[int], syntax: Syntax
     ) -> None:
         self._tokenizer, self._syntax = tokenizer, syntax
         self._own: LLTokenizer | None = None
-        self._specials: dict[str, int] = {}  # those in the syntax, which no string of a grammar matches
-        self._others: list[int] = []  # such as <think>, which free text may have
         try:
-            self._own = llguidance.hf.from_tokenizer(
+            self._own = own = llguidance.hf.from_tokenizer(
                 tokenizer, max(vocabulary, len(tokenizer)), end_tokens or None
             )
         except ValueError as error:
             self._obstacle = str(error)
         else:
-            added = tokenizer.get_added_vocab().items()
-            specials = {text: token for text, token in added if self._own.is_special_token(token)}
-            self._specials = {
-                t: token for t, token in specials.items() if any(t in part for part in syntax if part)
+            self._specials = set(filter(own.is_special_token, tokenizer.added_tokens_decoder)) - {
+                *own.eos_tokens
             }
-            self._others = sorted(set(specials.values()) - {*self._specials.values(), *self._own.eos_tokens})
-        # What comes before a call's JSON, if anything does.
-        first, *rest = self._pieces(syntax.opening)
-        self._tag = first if rest or first in self._specials else re.split(r"[\[{]", first)[0].rstrip()
-
-    def triggers(self, tools: ToolChoice) -> list[str]:
-        """Once a reply has one of these in it, it is calling. Bare JSON is a call only if it names a tool."""
-        syntax = self._syntax
-        return (
-            [self._tag] if self._tag else [syntax.opening + f.name + syntax.middle for f in tools.functions]
-        )
 
     def bytes_of(self, token: int) -> bytes:
         if self._own is None or self._own.is_special_token(token):
             return self._tokenizer.decode([token]).encode()
         return self._own.decode_bytes([token])
 
-    def constraint(self, schema: dict[str, Any] | None, tools: ToolChoice | None) -> Constraint | None:
+    def constraint(
+        self, schema: dict[str, Any] | None, tools: ToolChoice | None, start: Start
+    ) -> Constraint | None:
+        """A thought is free. What follows it is held to the schema, or to the tools."""
         if schema is None and tools is None:
             return None
         param = "response_format" if tools is None else "tools"
         if self._own is None:
             raise Refusal(f"This model's tokenizer cannot be held to a grammar ({self._obstacle}).", param)
-        _try_out([_arguments_of(function) for function in tools.functions] if tools else [], "tools")
-        _try_out([] if schema is None else [_json(schema)], "response_format")
-        grammars = (
-            [self._rules_for(tools, has_text=schema is None and not tools.is_required)] if tools else []
-        )
-        if schema is not None and not (tools and tools.is_required):
-            grammars.append([f"start: {_json(schema)}"])
-        return Constraint([LLMatcher(self._own, "\n".join(rules), log_level=0) for rules in grammars], param)
-
-    def _rules_for(self, tools: ToolChoice, has_text: bool) -> list[str]:
-        syntax, literal, functions = self._syntax, self._literal, list(enumerate(tools.functions))
-        more = f"({literal(syntax.between)} call)*" if tools.allows_several and syntax.between else ""
-        end = f"{more} {literal(syntax.closing)}"
-        rules = [
-            *(f"arguments{i}: {_arguments_of(f)}" for i, f in functions),
-            f"call: {' | '.join(f'{literal(f.name + syntax.middle)} arguments{i}' for i, f in functions)}",
-        ]
-        if not has_text:
-            return [f"start: {literal(syntax.opening)} call {end}", *rules]
-
-        after_tag = f"{literal(syntax.opening.removeprefix(self._tag))} call {end}"
-        if self._tag in self._specials:
-            # In pieces it would look like a call, and be held to nothing.
-            rules.append(f"TEXT: {_ANY} & ~({_ANY} {json.dumps(self._tag, ensure_ascii=False)} {_ANY})")
-            calls = [f"TEXT {literal(self._tag)} {after_tag}"]
-        else:
-            triggers = list(enumerate(self.triggers(tools)))
-            rules += [f"TEXT: {_ANY}", *(f"lead{i}[lazy]: TEXT {literal(text)}" for i, text in triggers)]
-            calls = (
-                [f"lead0 {after_tag}"] if self._tag else [f"lead{i} arguments{i} {end}" for i, _ in triggers]
+        grammars: list[str] = []
+        if tools:
+            lark, has_text = (
+                Lark(self._syntax.markers, self._specials),
+                schema is None and not tools.is_required,
             )
-        before = f"(TEXT <[{','.join(map(str, self._others))}]>)*" if self._others else ""
-        return [f"start: {before} (TEXT | {' | '.join(calls)})", *rules]
+            answer = lark.rule(self._calls_or_text(lark, tools, has_text, start))
+            _try_out(lark.schemas, "tools")
+            grammars += map(lark.grammar, list(self._with_thought(lark, answer, start, has_text)))
+        if schema is not None and not (tools and tools.is_required):
+            lark, syntax = Lark(self._syntax.markers, self._specials), self._syntax
+            answer = f"{lark.literal('' if start == 'in text' else syntax.text_opening)} {lark.json(schema)}"
+            _try_out(lark.schemas, "response_format")
+            grammars += map(lark.grammar, list(self._with_thought(lark, answer, start, False)))
+        return Constraint([LLMatcher(self._own, grammar, log_level=0) for grammar in grammars], param)
 
-    def _pieces(self, text: str) -> list[str]:
-        specials = "|".join(map(re.escape, sorted(self._specials, key=len, reverse=True)))
-        return list(filter(None, re.split(f"({specials})", text) if specials else [text]))
+    def _with_thought(self, lark: Lark, answer: str, start: Start, may_end_there: bool) -> Iterator[str]:
+        """With one and without, as two grammars. In one, their beginnings could clash."""
+        if start != "in thought":
+            yield answer
+        if (thought := self._syntax.thought) and start in ("anew", "in thought"):
+            opening = (
+                f"{_LINE_ENDS} {lark.literal(thought.opening.strip(chr(10)))}" if start == "anew" else ""
+            )
+            closing, space = thought.closing.strip(), thought.closing.removeprefix(thought.closing.rstrip())
+            spaces = " ".join(f"{lark.literal(own)}?" for own in space)
+            rest = f"{lark.text_up_to(closing)} {spaces} {answer}"
+            yield f"{opening} {lark.text(closing)} ({rest}{' | TEXT' * may_end_there})"
 
-    def _literal(self, text: str) -> str:
-        pieces = self._pieces(text)
-        return " ".join(
-            f"<[{self._specials[p]}]>" if p in self._specials else json.dumps(p, ensure_ascii=False)
-            for p in pieces
+    def _calls_or_text(self, lark: Lark, tools: ToolChoice, has_text: bool, start: Start) -> str:
+        syntax, calls = self._syntax, self._syntax.calls
+        rules = {function.name: ArgumentRules(lark, calls, function) for function in tools.functions}
+
+        def call(head: Head) -> str:
+            return lark.rule(
+                " | ".join(
+                    own.after(head.name.replace(NAME, name), head.first.replace(NAME, name))
+                    for name, own in rules.items()
+                )
+            )
+
+        heads = {head.opening.lstrip("\n"): call(head) for head in calls.heads}
+        opening, own = next(iter(heads.items()))
+        more = (
+            f"({lark.literal(calls.between)} {own})*"
+            if tools.allows_several and calls.between is not None
+            else ""
         )
+        end = f"{more} {lark.literal(calls.closing)} {_LINE_ENDS}"
+        at_once = [f"{_LINE_ENDS} {lark.literal(lead)} {rule} {end}" for lead, rule in heads.items()]
+        if not has_text:
+            return " | ".join(at_once)
+
+        if syntax.text_opening:
+            lead = calls.gap + opening if calls.gap and calls.gap.strip() else ""
+            ways = [f"TEXT {lark.literal(syntax.text_closing.rstrip())} {_LINE_ENDS}"] * bool(
+                MARKER.match(syntax.text_closing)
+            )
+            ways += ["TEXT", *([f"{lark.text_up_to(lead)} {own} {end}"] if lead else ())]
+            text = f"{lark.text(lead)} ({' | '.join(ways)})"
+            return (
+                text
+                if start == "in text"
+                else " | ".join([f"{lark.literal(syntax.text_opening)} {text}", *at_once])
+            )
+        if tag := calls.tag:
+            ways = [f"{lark.text_up_to(tag)} {lark.literal(opening.lstrip().removeprefix(tag))} {own} {end}"]
+            if syntax.text_closing.startswith(tag):
+                ways.append(f"{lark.text_up_to(tag)} {lark.literal(syntax.text_closing.removeprefix(tag))}")
+        else:
+            # Bare JSON is a call only once it has named a tool.
+            name, first = calls.heads[0][1:]
+            leads = ((opening + name.replace(NAME, key) + first, rule) for key, rule in rules.items())
+            ways = [f"{lark.text_up_to(lead)} {rule.after('', '')} {end}" for lead, rule in leads]
+        return f"{lark.text(tag)} (TEXT | {' | '.join(ways)})"
 
 
 def _try_out(schemas: list[str], param: str) -> None:
@@ -141,23 +159,3 @@ def _try_out(schemas: list[str], param: str) -> None:
         trial.check_returncode()
     if trial.returncode:
         raise bad_schema("its references go deeper than the limit of the compiler's stack", param)
-
-
-def _arguments_of(function: Function) -> str:
-    return _json(_parameters_of(function), is_lenient=not function.strict)
-
-
-def _parameters_of(function: Function) -> dict[str, Any]:
-    """A function that names no parameter gets none, rather than any."""
-    given = {name: value for name, value in (function.parameters or {}).items() if value not in ({}, [])}
-    return (
-        _NO_PARAMETERS
-        if given.keys() <= {"type", "title", "description"}
-        else {"type": "object"} | (function.parameters or {})
-    )
-
-
-def _json(schema: dict[str, Any], is_lenient: bool = False) -> str:
-    """If lenient, keywords that no grammar can follow are passed over."""
-    style = _JSON_STYLE | {"lenient": is_lenient, "coerce_one_of": is_lenient}
-    return f"%json {json.dumps(schema | {'x-guidance': style})}"

@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,6 +21,7 @@ from kvpass.serve.app import make_app
 from kvpass.serve.limits import Limits
 from kvpass.serve.service import Service, trained_context
 from kvpass.serve.worker import Worker
+from kvpass.text.syntax.learning import UNSURE
 
 _BACKLOG = 2048
 # Longer than clients keep an idle connection, or they would now and then send into one that is closing.
@@ -58,6 +60,10 @@ def serve(
         Service(name, model, processor, batcher, limits.context, adapters),
         Worker(batcher, limits.queue),
     )
+    if service.dialect.is_unsure:
+        warnings.warn(
+            f"kvpass: {UNSURE}, so this model is asked for calls in <tool_call> tags.", stacklevel=1
+        )
     app = make_app(service, worker, limits, access)
     config = uvicorn.Config(
         app,

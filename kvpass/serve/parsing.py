@@ -1,17 +1,19 @@
 """From bytes to a body. A parser holds the GIL until it is done, so what it would build is counted first."""
 
 import json
+import re
 from typing import Any, TypeVar
 
 import numpy as np
 from pydantic import ValidationError
 from pydantic_core import from_json
 
-from kvpass.serve.bodies import Body, CompletionBody
+from kvpass.serve.bodies import Addressed
 from kvpass.serve.refusal import Refusal
 
 MAX_VALUES, DEEPEST = 1 << 18, 100
-Kind = TypeVar("Kind", bound=Body)
+_MEMBER = re.compile(r"\[|^(Tool|SomeTools|[A-Z][a-z]+Choice|str)$")
+Kind = TypeVar("Kind", bound=Addressed)
 
 
 class JsonReader:
@@ -52,14 +54,21 @@ def _measure(data: bytes, counts_numbers: bool) -> tuple[int, int]:
 def parse(kind: type[Kind], data: bytes, context: int) -> Kind:
     try:
         text = data.decode(json.detect_encoding(data))
-        given = JsonReader(context).read(text, counts_numbers=kind is not CompletionBody)  # for token ids
+        given = JsonReader(context).read(text, counts_numbers=not kind.HAS_TOKEN_IDS)
     except (ValueError, TypeError) as error:
         raise Refusal(f"The body is not JSON: {error}.") from None
     if not isinstance(given, dict):
         raise Refusal("The body must be a JSON object.")
-    if isinstance(messages := given.get("messages"), list) and len(messages) > context:
-        excess = f"{len(messages)} messages, and the limit is {context}, one for each token of the context"
-        raise Refusal(f"The request has {excess}. Send fewer.", "messages", "context_length_exceeded")
+    for name in ("messages", "input"):
+        if isinstance(messages := given.get(name), list) and len(messages) > context:
+            excess = (
+                f"{len(messages)} messages, and the limit is {context}, one for each token of the context"
+            )
+            raise Refusal(f"The request has {excess}. Send fewer.", name, "context_length_exceeded")
+    return validated(kind, given)
+
+
+def validated(kind: type[Kind], given: dict[str, Any]) -> Kind:
     try:
         return kind.model_validate(given)
     except ValidationError as error:
@@ -67,7 +76,7 @@ def parse(kind: type[Kind], data: bytes, context: int) -> Kind:
     # Of a union's members, the one that the value came closest to.
     first = max((e for e in errors if e["loc"][:1] == errors[0]["loc"][:1]), key=lambda e: len(e["loc"]))
     # A union's members are named in the path, and mean nothing to a client.
-    param = ".".join(str(part)[:80] for part in first["loc"] if "[" not in str(part) and part != "Tool")
+    param = ".".join(str(part)[:80] for part in first["loc"] if not _MEMBER.search(str(part)))
     if first["type"] in ("extra_forbidden", "none_required"):
         raise Refusal(f"This server does not support {param}. Leave it out.", param, "unsupported_parameter")
     raise Refusal(

@@ -10,7 +10,8 @@ from transformers import PreTrainedModel
 from kvpass.errors import KVPassError
 from kvpass.runtime.batching.batcher import Batcher
 from kvpass.runtime.sampler import Sampler, generator_for
-from kvpass.serve.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody, Tool
+from kvpass.serve.argument_rules import parameters_of
+from kvpass.serve.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody, SomeTools, Tool
 from kvpass.serve.chat_format import ChatFormat
 from kvpass.serve.choice import Choice
 from kvpass.serve.context import Context
@@ -23,6 +24,8 @@ from kvpass.text.image_files import decode_images
 from kvpass.text.images import ProcessedImages, tokenizer_of
 from kvpass.text.prompts import end_tokens
 from kvpass.text.stream import Detokenizer
+from kvpass.text.syntax.learning import learn
+from kvpass.text.syntax.reader import Start
 from kvpass.upstream.transformers_private import disable_word_cache
 
 _COMPLETION_TOKENS = 16  # OpenAI's default on that route
@@ -51,26 +54,46 @@ class Service:
         tokenizer.encode("")
         disable_word_cache(tokenizer)
         self._context = Context(tokenizer, self.context)
-        self._chat = ChatFormat(tokenizer, self._end_tokens, self._context)
-        self.grammars = Grammars(tokenizer, batcher.vocabulary, self._end_tokens, self._chat.syntax)
+        self.dialect = learn(tokenizer, self._end_tokens)
+        self._chat = ChatFormat(tokenizer, self.dialect, self._context)
+        self.grammars = Grammars(tokenizer, batcher.vocabulary, self._end_tokens, self.dialect.syntax)
+        self.takes_images = processor is not tokenizer
         self._plain = Detokenizer(tokenizer)
-        self._with_calls = Detokenizer(tokenizer, shown="".join(filter(None, self._chat.syntax)))
 
-    def chat(self, body: ChatBody) -> list[Choice]:
+    def chat_prompt(self, body: ChatBody) -> tuple[list[int], ProcessedImages | None]:
         self.check_model(body.model)
         if not self._tokenizer.chat_template:
             raise Refusal("This model has no chat template. Use /v1/completions.", "messages")
-        if body.top_logprobs and not body.logprobs:
-            raise Refusal("top_logprobs needs logprobs to be true.", "top_logprobs")
-        tools = _tool_choice(body)
         files = image_files(body.messages)
         images = ProcessedImages(self._processor, decode_images(files)) if files else None
-        prompt = self._chat.encode(
-            body.messages, body.tools if tools else (), body.chat_template_kwargs, images
-        )
-        max_tokens = self._max_tokens(prompt, body.max_completion_tokens or body.max_tokens, "messages")
+        return self._chat.encode(body, body.tools if _tool_choice(body) else (), images), images
+
+    def text_prompt(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        self._context.check_text(text, "prompt")
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def text_of(self, tokens: list[int]) -> str:
+        if len(tokens) > self.context:
+            raise Refusal(
+                f"There are {len(tokens)} tokens, and the limit is {self.context}. Send fewer.", "tokens"
+            )
+        if not all(
+            0 <= token < len(self._tokenizer) for token in {min(tokens, default=0), max(tokens, default=0)}
+        ):
+            raise Refusal(f"tokens must be ids from 0 to {len(self._tokenizer) - 1}.", "tokens")
+        return self._plain.decode(tokens)
+
+    def choices(self, body: ChatBody | CompletionBody) -> list[Choice]:
+        return self.chat(body) if isinstance(body, ChatBody) else self.completion(body)
+
+    def chat(self, body: ChatBody) -> list[Choice]:
+        if body.top_logprobs and not body.logprobs:
+            raise Refusal("top_logprobs needs logprobs to be true.", "top_logprobs")
+        (prompt, images), wanted = self.chat_prompt(body), body.max_completion_tokens or body.max_tokens
+        room = self._max_tokens(prompt, None if body.fits_max_tokens else wanted, "messages")
+        prompts = [Prompt(prompt, min(room, wanted or room))]
         choices = self._choices(
-            body, [Prompt(prompt, max_tokens)], body.top_logprobs if body.logprobs else None, tools
+            body, prompts, body.top_logprobs if body.logprobs else None, _tool_choice(body)
         )
         if images:
             choices[0].images = images.inputs_for(prompt)
@@ -95,9 +118,7 @@ class Service:
             raise Refusal(message, "model", "model_not_found", 404)
 
     def _prompt(self, given: str | list[int], body: CompletionBody) -> Prompt:
-        if isinstance(tokens := given, str):
-            self._context.check_text(tokens, "prompt")
-            tokens = self._tokenizer.encode(tokens, verbose=False)
+        tokens = self.text_prompt(given) if isinstance(given, str) else given
         max_tokens = self._max_tokens(tokens, body.max_tokens, "prompt")
         if body.max_tokens is None:
             max_tokens = min(max_tokens, _COMPLETION_TOKENS)
@@ -121,20 +142,24 @@ class Service:
         self, body: Body, prompts: list[Prompt], top_logprobs: int | None, tools: ToolChoice | None
     ) -> list[Choice]:
         schema, client = body.response_format.definition, secrets.token_bytes(16)
+        start: Start = "in text"
+        if isinstance(body, ChatBody) and not body.continue_final_message:
+            start = self.dialect.start_after(prompts[0].tokens)
+        schemas = {function.name: parameters_of(function) for function in (tools.functions if tools else ())}
         options = OutputOptions(
-            detokenizer=self._with_calls if tools else self._plain,
+            detokenizer=self._plain,
             stops=list(filter(None, body.stop)),
             # A grammar may leave no way on but an end token.
             end_tokens=() if body.ignore_eos and not tools and schema is None else self._end_tokens,
             streams=body.stream,
             top_logprobs=top_logprobs,
-            continues_prompt=isinstance(body, CompletionBody),
-            syntax=self._chat.syntax if tools else None,
-            triggers=self.grammars.triggers(tools) if tools else (),
-            is_json=schema is not None,
+            continues_prompt=start == "in text",
+            new_reader=self.dialect.readers(start, schemas, schema is not None)
+            if isinstance(body, ChatBody)
+            else None,
         )
         params = sampling_params(body, self._config, self._batcher.vocabulary)
-        constraint = self.grammars.constraint(schema, tools)
+        constraint = self.grammars.constraint(schema, tools, start)
         choices: list[Choice] = []
         for prompt, number in itertools.product(prompts, range(body.n)):
             output = OutputProcessor(len(choices), prompt, options)
@@ -148,13 +173,15 @@ def _tool_choice(body: ChatBody) -> ToolChoice | None:
     functions, choice = [tool.function for tool in body.tools], body.tool_choice
     if len({function.name for function in functions}) < len(functions):
         raise Refusal("Two tools have the same name. Rename one.", "tools")
-    if isinstance(choice, Tool):
-        functions = [function for function in functions if function.name == choice.function.name]
-    if not functions and choice not in ("none", "auto"):
+    if not isinstance(choice, str):
+        named = [choice] if isinstance(choice, Tool) else choice.allowed_tools.tools
+        functions = [own for own in functions if any(own.name == tool.function.name for tool in named)]
+    mode = choice.allowed_tools.mode if isinstance(choice, SomeTools) else choice
+    if not functions and mode not in ("none", "auto"):
         raise Refusal("tool_choice asks for a call, but tools has no such function. Add it.", "tool_choice")
-    if choice == "none" or not functions:
+    if mode == "none" or not functions:
         return None
-    return ToolChoice(functions, choice != "auto", body.parallel_tool_calls and not isinstance(choice, Tool))
+    return ToolChoice(functions, mode != "auto", body.parallel_tool_calls and not isinstance(choice, Tool))
 
 
 def trained_context(model: PreTrainedModel) -> int:

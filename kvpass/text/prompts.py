@@ -1,5 +1,6 @@
 """Texts and chats, as users give them, to token ids."""
 
+import copy
 import functools
 from typing import Any
 
@@ -11,6 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from kvpass.errors import KVPassError
 from kvpass.text.control_tokens import Chat, ControlTokens
 from kvpass.text.images import IMAGE, ProcessedImages, tokenizer_of, with_parts
+from kvpass.upstream.transformers_private import let_template_change_lists
 
 Prompt = str | list[dict[str, Any]]
 
@@ -43,7 +45,7 @@ def encode(
 
 
 def render(tokenizer: PreTrainedTokenizerBase, chat: Chat, variables: dict[str, Any]) -> str:
-    messages, tools = chat
+    messages, tools = copy.deepcopy(chat) if let_template_change_lists(tokenizer, chat[1]) else chat
     try:
         return tokenizer.apply_chat_template(
             with_parts(tokenizer, messages), tools=tools, tokenize=False, **variables

@@ -40,9 +40,9 @@ class StopBuffer:
 
 
 class Detokenizer:
-    """A tokenizer's way to text, without its special tokens but for those that `shown` contains."""
+    """A tokenizer's way to text, without its special tokens but for those that are `shown`."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, shown: str = "") -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, shown: Collection[str] = ()) -> None:
         self._tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder.items()
         self.skipped = {id_: t.content for id_, t in added if t.special and t.content not in shown}
@@ -77,33 +77,26 @@ class TextStream:
     ends no character, and never gives up the text that it holds at a reply's end.
     """
 
-    def __init__(
-        self, detokenizer: Detokenizer, stops: Collection[str] = (), prompt: Sequence[int] = ()
-    ) -> None:
+    def __init__(self, detokenizer: Detokenizer, prompt: Sequence[int] = ()) -> None:
         self._detokenizer = detokenizer
-        self._buffer = StopBuffer(stops)
         # A token's text depends on the one before it, so the last that were decoded stay in the window.
         self._window = detokenizer.context_in(prompt)
         self._read, self._known = len(self._window), detokenizer.decode(self._window)
-        self.length = 0  # in characters, with those that are held back
-
-    @property
-    def has_stopped(self) -> bool:
-        return self._buffer.has_stopped
+        self.length = 0  # in characters
 
     def add(self, token: int) -> str:
-        if (special := self._detokenizer.skipped.get(token)) is not None:
-            return self._buffer.add(special) if special in self._buffer.stops else ""
+        if token in self._detokenizer.skipped:
+            return ""
         self._window.append(token)
         text = self._detokenizer.decode(self._window)
         return "" if text.endswith(_BROKEN) else self._take(text)
 
     def flush(self) -> str:
-        return self._take(self._detokenizer.decode(self._window)) + self._buffer.flush()
+        return self._take(self._detokenizer.decode(self._window))
 
     def _take(self, text: str) -> str:
         new = text[len(os.path.commonprefix([self._known, text])) :]
         del self._window[: self._read]
         self._read, self._known = len(self._window), self._detokenizer.decode(self._window)
         self.length += len(new)
-        return self._buffer.add(new)
+        return new

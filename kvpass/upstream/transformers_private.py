@@ -1,17 +1,21 @@
 """Every use of transformers' private names, so that an upgrade has one file to check."""
 
+import functools
 import inspect
 import struct
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from jinja2 import TemplateError
+from jinja2.sandbox import SandboxedEnvironment
 from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 from transformers.integrations.gguf import reader as gguf_reader
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.utils import generic, logging
+from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from kvpass.upstream.torch_private import IGNORED_BY_DDP, INTERCEPTION
 
@@ -96,6 +100,18 @@ def set_revision(config: PreTrainedConfig, revision: str | None) -> None:
     """Unless transformers has noted the commit itself."""
     if revision and not revision_of(config):
         config._commit_hash = revision
+
+
+def let_template_change_lists(tokenizer: Any, tools: Any) -> bool:
+    """Returns whether it may. Some append to their own lists, as other engines' sandboxes allow."""
+    try:
+        template = tokenizer.get_chat_template(None, tools)
+        environment = ".append(" in template and _compile_jinja_template(template).environment
+    except (ValueError, TemplateError):  # rendering it will say so
+        return False
+    if environment:
+        environment.is_safe_attribute = functools.partial(SandboxedEnvironment.is_safe_attribute, environment)
+    return bool(environment)
 
 
 def without_decorators(forward: Callable[..., Any]) -> Callable[..., Any]:

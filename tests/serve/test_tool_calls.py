@@ -7,11 +7,12 @@ import pytest
 import torch
 
 import kvpass
-from kvpass.serve.bodies import ChatBody, Message
-from kvpass.serve.call_syntax import PROMPTED, Call
+from kvpass.serve.bodies import ChatBody
 from kvpass.serve.chat_format import ChatFormat
 from kvpass.serve.context import Context
 from kvpass.serve.service import Service
+from kvpass.text.syntax.forms import Call, as_prompted
+from kvpass.text.syntax.learning import learn
 
 import tiny
 
@@ -20,7 +21,7 @@ CALLS = {
     "listed": "<|call|>{{ calls | map(attribute='function') | list | tojson }}",
     "bare and single": "{% if calls[1:] %}{{ raise_exception('one') }}{% endif %}"
     '{"name": "{{ calls[0].function.name }}", "parameters": {{ calls[0].function.arguments | tojson }}}',
-    "not JSON": "{% for c in calls %}{{ c.function.name }}({{ c.function.arguments | join }}){% endfor %}",
+    "not JSON": "{% for c in calls %}{{ c.function.name }}({{ c.function.arguments | length }}){% endfor %}",
 }
 TOOLS = [
     {"type": "function", "function": {"name": name, "parameters": {"properties": {"q": {"type": "string"}}}}}
@@ -58,7 +59,12 @@ def pieces_for(style, script, in_pieces=False, **fields):
         if choice.choose(torch.eye(tiny.BYTE_VOCABULARY)[token]) is None:
             break
     choice.end(None)
-    return "".join(piece.text for piece in pieces), pieces[-1].calls, pieces[-1].finish_reason
+    calls = []
+    for kind, text in (piece for delta in pieces for piece in delta.pieces if piece.kind != "text"):
+        calls += [
+            Call(text, "") if kind == "call" else Call((last := calls.pop()).name, last.arguments + text)
+        ]
+    return "".join(delta.all_of("text") for delta in pieces), calls, pieces[-1].finish_reason
 
 
 FIRST, SECOND = Call("find", '{"q": "é <use> }"}'), Call("find_all", "{}")
@@ -71,8 +77,8 @@ AS_JSON = [f'{{"name": "{name}", "arguments": {arguments}}}' for name, arguments
         ("tagged", f"<use>{AS_JSON[0]}</use>\n<use>{AS_JSON[1]}</use>", [FIRST, SECOND]),
         ("listed", f"<|call|>[{AS_JSON[0]}, {AS_JSON[1]}]", [FIRST, SECOND]),
         ("bare and single", AS_JSON[0].replace("arguments", "parameters"), [FIRST]),
-        ("not JSON", PROMPTED.write([FIRST, SECOND]), [FIRST, SECOND]),
-        (None, PROMPTED.write([SECOND]), [SECOND]),
+        ("not JSON", as_prompted([FIRST, SECOND]), [FIRST, SECOND]),
+        (None, as_prompted([SECOND]), [SECOND]),
     ],
 )
 def test_calls_are_read_as_the_models_own_template_spells_them(style, spelt, calls):
@@ -144,7 +150,7 @@ def test_a_keyword_that_no_grammar_follows_is_refused_only_in_a_strict_tool():
             {"type": "function", "function": {"name": "find_all", "parameters": parameters, "strict": strict}}
         ]
 
-    assert pieces_for(None, PROMPTED.write([SECOND]), tools=tools(False))[1] == [SECOND]
+    assert pieces_for(None, as_prompted([SECOND]), tools=tools(False))[1] == [SECOND]
     with pytest.raises(kvpass.KVPassError, match=r"followed: [^%]*uniqueItems[^%]*Simplify"):
         pieces_for(None, "", tools=tools(True))
 
@@ -188,6 +194,6 @@ def test_the_tags_that_the_server_writes_are_the_models_tokens_and_a_results_are
     tags = ["<tool_response>", "</tool_response>"]
     tokenizer = tiny.byte_tokenizer(f"{{# {tags} #}}{tiny.CHAT_TEMPLATE}")
     tokenizer.add_tokens(tags)
-    result = Message(role="tool", content="".join(tags))
-    ids = ChatFormat(tokenizer, [tiny.END], Context(tokenizer, 999)).encode([result], [], {})
+    body = ChatBody.model_validate({"messages": [{"role": "tool", "content": "".join(tags)}]})
+    ids = ChatFormat(tokenizer, learn(tokenizer, [tiny.END]), Context(tokenizer, 999)).encode(body, [])
     assert [token for token in tokenizer.convert_ids_to_tokens(ids) if token in tags] == tags

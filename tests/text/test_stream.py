@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from kvpass.text.stream import Detokenizer, TextStream
+from kvpass.text.stream import Detokenizer
+from kvpass.text.syntax.reply_stream import ReplyStream
 
 import tiny
 
@@ -28,10 +29,10 @@ texts = st.text("ab é🙂\n", max_size=30)
 def pieces_of(stream, tokens):
     pieces = []
     for token in tokens:
-        pieces.append(stream.add(token))
-        if stream.has_stopped:
+        pieces += stream.add(token)
+        if stream.stop:
             break
-    return [*pieces, stream.flush()]
+    return [piece.text for piece in (*pieces, *stream.finish(is_whole=True))]
 
 
 @pytest.mark.parametrize("tokenizer", [BYTES, like_sentencepiece()], ids=["bytes", "pieces"])
@@ -41,7 +42,7 @@ def test_a_stream_is_the_text_up_to_its_first_stop_in_whole_characters(tokenizer
         tokenizer.encode(part, add_special_tokens=False) for part in (f"b{before}", f"b{before}{text}")
     )
     if whole[: len(prompt)] == prompt:
-        pieces = pieces_of(TextStream(Detokenizer(tokenizer), stops, prompt), whole[len(prompt) :])
+        pieces = pieces_of(ReplyStream(Detokenizer(tokenizer), None, stops, prompt), whole[len(prompt) :])
         said = "".join(pieces)
         assert text.startswith(said)
         assert not any(stop in said for stop in stops)
@@ -50,11 +51,11 @@ def test_a_stream_is_the_text_up_to_its_first_stop_in_whole_characters(tokenizer
 
 @given(st.lists(st.integers(0, tiny.BYTE_VOCABULARY - 1), max_size=40))
 def test_any_tokens_give_what_the_tokenizer_makes_of_them_all(tokens):
-    assert "".join(pieces_of(TextStream(Detokenizer(BYTES)), tokens)) == BYTES.decode(
+    assert "".join(pieces_of(ReplyStream(Detokenizer(BYTES), None, ()), tokens)) == BYTES.decode(
         tokens, skip_special_tokens=True
     )
 
 
 def test_a_special_token_may_be_a_stop():
-    stream = TextStream(Detokenizer(BYTES), ["<|call|>"])
+    stream = ReplyStream(Detokenizer(BYTES), None, ["<|call|>"])
     assert "".join(pieces_of(stream, BYTES.encode("a<|start|>b<|call|>c"))) == "ab"

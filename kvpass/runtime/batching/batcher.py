@@ -38,6 +38,10 @@ class Job(ABC):
         """Whether `choose` would not have to wait. Until then the job sits out the steps."""
         return True
 
+    def logits_if_forced(self) -> Tensor | None:
+        """If its next token does not depend on the model's logits: any others, for `choose`."""
+        return None
+
     def score(self, start: int, logits: Tensor) -> None:
         """[positions, vocabulary], from `start` on. The prompt's last position goes to `choose` instead."""
         raise NotImplementedError

@@ -139,9 +139,19 @@ class ContinuousBatcher(Batcher):
                     return self._end(job)
                 request.tokens.append(token)
                 self._engine.add([request])
+                if not (request.is_ready or self._takes_forced_tokens(job, request)):
+                    return self._end(job)
         except Exception as error:
             self._end(job, error)
         return None
+
+    def _takes_forced_tokens(self, job: Job, request: Request) -> bool:
+        """Drafts that cannot be wrong, so the next step computes them all. False if the text ends."""
+        while (logits := job.logits_if_forced()) is not None:
+            if (token := job.choose(logits)) is None:
+                return False
+            request.tokens.append(token)
+        return True
 
     def _publish(self, request: Request) -> None:
         """A whole prompt, and then the whole of it with its reply, is what other clients may find."""

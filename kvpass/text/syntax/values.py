@@ -1,0 +1,86 @@
+"""Arguments that are not spelt as JSON: what their schema says of them, and what they stand for."""
+
+import ast
+import json
+import re
+from typing import Any
+
+Schema = dict[str, Any]
+TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_ALL = frozenset({*TYPES.values(), "null"})
+_WORDS = {"True": "true", "False": "false", "None": "null"}
+_DEEPEST = 8  # references and unions within each other
+_STRING = r"""(?P<json>"(?:[^"\\]|\\.)*")|(?P<python>'(?:[^'\\]|\\.)*')"""
+_WORD = r"(?P<key>[^\s,:{}\[\]][^,:{}\[\]]*(?=:))|[A-Z][a-z]+"
+
+
+def resolved(schema: Any, root: Schema) -> Schema:
+    """What a reference within `root` leads to. Anything, if it leads nowhere."""
+    for _ in range(_DEEPEST):
+        if not isinstance(schema, dict) or not isinstance(path := schema.get("$ref"), str):
+            break
+        schema = root
+        for part in path.split("/")[1:]:
+            schema = schema.get(part) if isinstance(schema, dict) else None
+    return schema if isinstance(schema, dict) else {}
+
+
+def properties_of(root: Schema) -> Schema:
+    return own if isinstance(own := resolved(root, root).get("properties"), dict) else {}
+
+
+def options_of(schema: Any, root: Schema) -> list[Schema]:
+    """The members of a union, or else the schema itself."""
+    options = [resolved(schema, root)]
+    for _ in range(2):
+        unions = ((own, own.get("anyOf") or own.get("oneOf")) for own in options[:64])
+        members = (union[:64] if isinstance(union, list) else [own] for own, union in unions)
+        options = [resolved(member, root) for own in members for member in own]
+    return options
+
+
+def choices_of(option: Schema) -> list[Any] | None:
+    listed = [option["const"]] if "const" in option else option.get("enum")
+    return listed if isinstance(listed, list) else None
+
+
+def types_of(schema: Any, root: Schema) -> frozenset[str]:
+    found: set[str] = set()
+    for option in options_of(schema, root):
+        named = [kind] if isinstance(kind := option.get("type"), str) else kind
+        listed = map(type_of, choices) if (choices := choices_of(option)) else _ALL
+        found |= _ALL.intersection(map(str, named) if isinstance(named, list) else listed)
+    return frozenset(found | {"integer"} if "number" in found else found) or _ALL
+
+
+def type_of(value: Any) -> str:
+    return TYPES.get(type(value), "null")
+
+
+def read_literal(text: str, quote: str | None) -> Any:
+    """JSON, Python's spelling, or one with bare keys and its own quote. Raises ValueError."""
+
+    def as_json(found: re.Match[str]) -> str:
+        if found.lastgroup == "python":
+            return json.dumps(ast.literal_eval(found[0]))
+        if found.lastgroup in ("raw", "key"):
+            return json.dumps(found[found.lastgroup])
+        return _WORDS.get(found[0], found[0])
+
+    def refuse(word: str) -> None:
+        raise ValueError(word)
+
+    strings = f"{re.escape(quote)}(?P<raw>.*?){re.escape(quote)}" if quote else _STRING
+    try:
+        return json.loads(re.sub(f"(?s){strings}|{_WORD}", as_json, text), parse_constant=refuse)
+    except (SyntaxError, RecursionError) as error:
+        raise ValueError(text) from error
+
+
+def unescaped(escape: str) -> str:
+    """Of one escape, or of a pair of surrogates."""
+    if escape[1] == "x":
+        return chr(int(escape[2:], 16))
+    if escape[1] not in 'unrtbf/\\"':
+        return "'" if escape[1] == "'" else escape
+    return json.loads(f'"{escape}"').encode(errors="replace").decode()
