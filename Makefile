@@ -10,7 +10,7 @@ PYTEST := $(BIN)/pytest -q -n auto --dist loadgroup
 GPU_TESTS := tests/test_gpu.py tests/test_triton_backend.py tests/kernels/test_triton_ops.py tests/compiler/test_torch_compile.py \
 	tests/runtime/streaming/test_streaming.py tests/runtime/parallel/test_spread.py
 BENCHMARKS := bench bench-compile kv-quality parity models \
-	$(addprefix bench-,adapters architectures attention batches cache checkpoint_formats checks chunks compression \
+	$(addprefix bench-,adapters agents architectures attention batches cache checkpoint_formats checks chunks compression \
 		hybrids images parallel quantization scoring server speculation streaming sweep training variants)
 
 .PHONY: demo test test-slow test-clients test-emulated test-emulated-full test-trapped count-tiles test-qemu test-qemu-full test-clang build-emulated build-arm test-sanitized test-package gpu-check gpu-wheels $(BENCHMARKS) lint format install clean

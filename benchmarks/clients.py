@@ -19,26 +19,41 @@ class Streamed(NamedTuple):
     text: str = ""
     tokens: int = 0
     first_token_s: float = 0.0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
 
 
-def post(port: int, body: bytes, most_events: int | None = None) -> Streamed:
-    """A streamed chat completion. It hangs up after `most_events`."""
+def post(
+    port: int, body: bytes, most_events: int | None = None, route: str = "/v1/chat/completions"
+) -> Streamed:
+    """Only of a streamed chat completion is more read than the status. It hangs up after `most_events`."""
     with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=600)) as connection:
-        start, first, text, tokens, events = time.perf_counter(), 0.0, "", 0, 0
-        connection.request("POST", "/v1/chat/completions", body, {"Content-Type": "application/json"})
+        start, first, text, usage, events = time.perf_counter(), 0.0, "", dict[str, Any](), 0
+        connection.request("POST", route, body, {"Content-Type": "application/json"})
         if most_events == 0:
             return Streamed(0)
         response = connection.getresponse()
         for line in response:
             if line.startswith(b"data: {"):
-                if "error" in (chunk := json.loads(line[6:])):
+                if "error" in (chunk := json.loads(line[6:])) or chunk.get("type") == "response.failed":
                     return Streamed(500)
-                text += "".join(choice["delta"].get("content") or "" for choice in chunk["choices"])
-                first = first or (time.perf_counter() - start if text else 0.0)
-                tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
+                deltas = [choice["delta"] for choice in chunk.get("choices", ())]
+                text += "".join(delta.get("content") or "" for delta in deltas)
+                has_begun = text or any(delta.get("tool_calls") for delta in deltas)
+                first = first or (time.perf_counter() - start if has_begun else 0.0)
+                usage = chunk.get("usage") or usage
                 if (events := events + 1) == most_events:
                     break
-        return Streamed(response.status, text, tokens, first or time.perf_counter() - start)
+        cached = usage.get("prompt_tokens_details", {}).get("cached_tokens", 0)
+        first = first or time.perf_counter() - start
+        return Streamed(
+            response.status,
+            text,
+            usage.get("completion_tokens", 0),
+            first,
+            usage.get("prompt_tokens", 0),
+            cached,
+        )
 
 
 def status_of(port: int, route: str, body: bytes, is_chunked: bool, patience: float) -> tuple[int, str]:
@@ -53,7 +68,7 @@ def status_of(port: int, route: str, body: bytes, is_chunked: bool, patience: fl
         return response.status, "" if response.status == 200 else json.load(response)["error"]["message"]
 
 
-def body_for(messages: list[dict[str, str]], tokens: int, **fields: Any) -> bytes:
+def body_for(messages: list[dict[str, Any]], tokens: int, **fields: Any) -> bytes:
     streaming = {"stream": True, "stream_options": {"include_usage": True}}
     return json.dumps(
         {"messages": messages, "max_tokens": tokens, "temperature": 0} | streaming | SHARED_FIELDS | fields

@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import json
 import pydoc_data.topics
 import random
 import time
@@ -98,7 +99,7 @@ def chats(args: argparse.Namespace) -> None:
 
 
 def soak(args: argparse.Namespace) -> None:
-    """A fifth of the clients hang up, a fifth send rubbish, and KV has 40 MiB."""
+    """Over all routes. A fifth of the clients hang up, a fifth send rubbish, and KV has 40 MiB."""
     server, statuses = _ours(args, "kvpass", "--cache-memory=40MiB"), Counter[int]()
     for start in range(0, args.requests, args.requests // 4):
         seeds = range(start, min(start + args.requests // 4, args.requests))
@@ -154,28 +155,58 @@ def _chat(port: int, system: str, seed: int) -> list[float]:
 
 def _any_request(port: int, seed: int) -> Streamed:
     chance = random.Random(seed)
-    fields = chance.choice(
-        [
-            {},
-            {"temperature": 1},
-            {"temperature": 1, "n": 2},
-            {"logprobs": True},
-            {"response_format": {"type": "json_object"}},
-        ]
+    route, bodies = chance.choice(_ROUTES)
+    messages, fields = (
+        [_user(_passage(chance, chance.randint(1, 30)))],
+        chance.choice(_FIELDS.get(bodies, [{}])),
     )
-    messages = [_user(_passage(chance, chance.randint(1, 30)))]
     if seed % 5 == 0:
-        return post(port, body_for(messages, 500, ignore_eos=True, **fields), most_events=chance.randrange(5))
-    body = body_for(messages, chance.randint(1, 24), **fields)
+        body = bodies(messages, 500, ignore_eos=True, **fields)
+        return post(port, body, chance.randrange(5), route)
+    body = bodies(messages, chance.randint(1, 24), **fields)
     if seed % 5 == 1:
-        rubbish = (
-            body[: chance.randrange(len(body))],
-            chance.randbytes(99),
-            body_for(messages, 10**6),
-            body_for(messages, 1, n="2"),
-        )
-        body = chance.choice([*rubbish, body_for([_user("word " * 9999)], 1)])
-    return post(port, body)
+        rubbish = body[: chance.randrange(len(body))], chance.randbytes(99), bodies(messages, 1, seed="2")
+        body = chance.choice([*rubbish, bodies([_user("word " * 9999)], 1)])
+    return post(port, body, route=route)
+
+
+def _body(**fields: Any) -> bytes:
+    return json.dumps(SHARED_FIELDS | fields).encode()
+
+
+def _response(messages: list[Any], tokens: int, **fields: Any) -> bytes:
+    return _body(input=messages, max_output_tokens=tokens, stream=True, **fields)
+
+
+def _message(messages: list[Any], tokens: int, **fields: Any) -> bytes:
+    return _body(messages=messages, max_tokens=tokens, stream=True, **fields)
+
+
+_SCHEMA = {"type": "object", "properties": {"query": {"type": "string"}}}
+_FIELDS: dict[Any, list[dict[str, Any]]] = {
+    body_for: [
+        {},
+        {"temperature": 1, "n": 2},
+        {"logprobs": True},
+        {"response_format": {"type": "json_object"}},
+    ],
+    _response: [
+        {},
+        {"tools": [{"type": "function", "name": "find", "parameters": _SCHEMA}], "tool_choice": "required"},
+    ],
+    _message: [{}, {"tools": [{"name": "find", "input_schema": _SCHEMA}]}],
+}
+_ROUTES: list[tuple[str, Callable[..., bytes]]] = [
+    *[("/v1/chat/completions", body_for), ("/v1/responses", _response), ("/v1/messages", _message)] * 3,
+    (
+        "/v1/completions",
+        lambda messages, tokens, **fields: _body(prompt=str(messages), max_tokens=tokens, **fields),
+    ),
+    ("/v1/messages/count_tokens", _message),
+    ("/v1/responses/input_tokens", _response),
+    ("/tokenize", body_for),
+    ("/detokenize", lambda _, tokens, **fields: json.dumps({"tokens": [*range(tokens)]} | fields).encode()),
+]
 
 
 def _passage(chance: random.Random, words: int) -> str:

@@ -25,7 +25,7 @@ PAGES = [
     path.relative_to(ROOT).as_posix() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 ]
 FOR_USERS = [page for page in PAGES if not page.startswith("docs/internals/")]
-SERVING = "docs/guides/serving.md"
+SERVING = "docs/guides/serving.md", "docs/guides/agents.md"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CODE = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
@@ -137,13 +137,15 @@ def test_the_readme_answers_on_a_real_model(readers_files, capsys):
 # The pages announce these two warnings. Any other fallback is an error.
 @pytest.mark.filterwarnings("ignore:.*no launcher:kvpass.FallbackWarning")
 @pytest.mark.filterwarnings("ignore:.*output_hidden_states:kvpass.FallbackWarning")
-@pytest.mark.parametrize("page", [page for page in FOR_USERS if snippets("python", page) and page != SERVING])
+@pytest.mark.parametrize(
+    "page", [page for page in FOR_USERS if snippets("python", page) and page not in SERVING]
+)
 def test_a_pages_python_runs_from_top_to_bottom(page, model, readers_files):
     save_adapters(page, model)
     exec("".join(snippets("python", page, model)), {})
 
 
-@pytest.mark.parametrize("page", [page for page in FOR_USERS if commands(page) and page != SERVING])
+@pytest.mark.parametrize("page", [page for page in FOR_USERS if commands(page)])
 def test_a_pages_commands_succeed(page, model, readers_files):
     save_adapters(page, model)
     for arguments in commands(page, model):
@@ -152,12 +154,13 @@ def test_a_pages_commands_succeed(page, model, readers_files):
             run(arguments)
 
 
-def test_the_serving_guide_reaches_its_server(model):
-    [[_, *arguments]] = commands(SERVING, model)
+def test_the_serving_guides_reach_their_server(model):
+    [[_, *arguments]] = commands(SERVING[0], model)
     with Server(*arguments) as server:
-        program = "".join(snippets("python", SERVING)).replace("http://127.0.0.1:8000/v1", server.url)
-        exec(program.replace("unused", KEY), names := {})
-        names["client"].close()
+        for page in reversed(SERVING):
+            program = "".join(snippets("python", page)).replace("http://127.0.0.1:8000/v1", server.url)
+            exec(program.replace("unused", KEY), names := {})
+            names["client"].close()
     assert names["reply"].usage.completion_tokens > 0
 
 

@@ -1,11 +1,13 @@
 import dataclasses
 import json
+import re
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import scripted
 import torch
 import typer
 from transformers import AutoModelForCausalLM, GenerationConfig
@@ -149,6 +151,16 @@ def test_a_chat_remembers_until_it_is_reset(run, folder):
     assert first["text"] == again["text"] == reply(folder, ("user", "Hi"))
     assert second["text"] == reply(folder, ("user", "Hi"), ("assistant", first["text"]), ("user", "And?"))
     assert second["reused_tokens"] >= first["prompt_tokens"]
+
+
+def test_a_chat_shows_a_thought_apart_and_doctor_its_syntax(run, tmp_path):
+    folder = scripted.saved(tmp_path)  # its template opens a thought, which a random model never ends
+    [result] = run("chat", folder, "--max-new-tokens=5", "--json", stdin=b"Hi").results
+    done = run("chat", folder, "--max-new-tokens=5", stdin=b"Hi")
+    assert result["thought"] and result["text"] == "" and done.out == "\n" and done.err
+    assert re.search(
+        "thoughts.*<think>.*tool calls.*<function=the_function>", run("doctor", folder).out, re.DOTALL
+    )
 
 
 def test_a_terminal_is_shown_control_characters_as_text(capsys, monkeypatch):

@@ -59,6 +59,33 @@ def test_each_client_gets_transformers_reply_to_its_own_images(server, folder):
         }
 
 
+def test_the_other_protocols_take_images_too(server, folder):
+    url, expected = (
+        data_url((file := folder / "0.png").read_bytes()),
+        vision.reply(folder, ("user", folder / "0.png", "What?")),
+    )
+    parts = [{"type": "input_image", "image_url": url}, {"type": "input_text", "text": "What?"}]
+    response = server.client.responses.create(
+        model="tiny", input=[{"role": "user", "content": parts}], max_output_tokens=12, temperature=0
+    )
+    source = {
+        "type": "base64",
+        "media_type": "image/png",
+        "data": base64.b64encode(file.read_bytes()).decode(),
+    }
+    blocks = [{"type": "image", "source": source}, {"type": "text", "text": "What?"}]
+    body = {"messages": [{"role": "user", "content": blocks}], "max_tokens": 12, "temperature": 0}
+    assert (
+        response.output_text
+        == server.http.post("/v1/messages", json=body).json()["content"][0]["text"]
+        == expected
+    )
+    assert (
+        server.http.post("/v1/messages/count_tokens", json=body).json()["input_tokens"]
+        == response.usage.input_tokens
+    )
+
+
 def test_only_the_same_image_is_a_hit(server, folder):
     urls = [data_url((folder / f"{seed}.png").read_bytes()) for seed in (0, 0, 1)]
     replies = [ask(server, "Describe it. " * 9, url, extra_body={"cache_salt": "own"}) for url in urls]

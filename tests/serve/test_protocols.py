@@ -49,7 +49,7 @@ def claude(server):
 
 
 def assert_each_turn_goes_on(usages):
-    """From the one before it, with its thought. Each is the prompt's tokens, those cached, and the reply's."""
+    """With its thought. Each usage is the prompt's tokens, those cached, and the reply's."""
     for (prompt, _, reply), (_, cached, _) in zip(usages, usages[1:], strict=False):  # noqa: RUF007
         assert cached > prompt + reply - 64 - 2
 

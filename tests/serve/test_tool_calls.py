@@ -87,6 +87,26 @@ def test_calls_are_read_as_the_models_own_template_spells_them(style, spelt, cal
     assert pieces_for(style, "No call <") == ("No call <", [], "stop")
 
 
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_forced_tokens_take_no_step_and_change_no_token(temperature):
+    service, _ = served(template_with(None))
+    schema = {"properties": {"a long key": {"enum": ["left", "right"]}, "another": {"type": "boolean"}}}
+    schema |= {"type": "object", "required": [*schema["properties"]], "additionalProperties": False}
+    body = {"messages": ASKED, "response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    results, batcher = [], service._batcher
+    for logprobs in (False, True):
+        [choice] = service.chat(
+            ChatBody.model_validate(body | {"temperature": temperature, "seed": 3, "logprobs": logprobs})
+        )
+        choice.deliver, steps = (deltas := []).append, 0
+        batcher.waiting.append(choice)
+        while any(batcher.load):
+            batcher.advance()
+            steps += 1
+        results.append((json.loads(deltas[0].all_of("text")), steps))
+    assert results[0][0] == results[1][0] and results[0][1] <= 4 < results[1][1]
+
+
 def test_a_call_that_has_begun_is_held_to_the_tools():
     text, calls, _ = pieces_for("tagged", '<use>{"name": "other' + "}" * 60)
     assert (text, calls[0].name in ("find", "find_all")) == ("", True)
