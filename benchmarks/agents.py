@@ -3,6 +3,7 @@
 import argparse
 import json
 import time
+from itertools import pairwise
 from statistics import median
 from typing import Any
 
@@ -72,9 +73,7 @@ def turns(args: argparse.Namespace) -> None:
             median(reply.first_token_s for run in runs for reply in run[part])
             for part in (slice(1), slice(1, None))
         )
-        again = max(
-            a.prompt_tokens - b.cached_tokens for run in runs for a, b in zip(run, run[1:], strict=False)
-        )  # noqa: RUF007
+        again = max(a.prompt_tokens - b.cached_tokens for run in runs for a, b in pairwise(run))
         print_row(
             server.name,
             f"{runs[0][0].prompt_tokens} to {runs[0][-1].prompt_tokens}",

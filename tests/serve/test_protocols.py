@@ -4,6 +4,7 @@ import json
 import os
 import random
 import subprocess
+from itertools import pairwise
 from pathlib import Path
 
 import anthropic
@@ -50,7 +51,7 @@ def claude(server):
 
 def assert_each_turn_goes_on(usages):
     """With its thought. Each usage is the prompt's tokens, those cached, and the reply's."""
-    for (prompt, _, reply), (_, cached, _) in zip(usages, usages[1:], strict=False):  # noqa: RUF007
+    for (prompt, _, reply), (_, cached, _) in pairwise(usages):
         assert cached > prompt + reply - 64 - 2
 
 

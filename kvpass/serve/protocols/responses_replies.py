@@ -23,7 +23,7 @@ class ResponseReply(BlockReply):
     ) -> None:
         super().__init__(answering)
         self._asked, self._store = asked, store if body.store else None
-        self._head = body.model_dump(include=_ECHOED, by_alias=True, exclude_none=True) | {
+        self._head: Json = body.model_dump(include=_ECHOED, by_alias=True, exclude_none=True) | {
             "id": store.new_id(),
             "object": "response",
             "created_at": int(time.time()),

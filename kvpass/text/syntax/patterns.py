@@ -5,12 +5,13 @@ They match in part, as a reply comes in pieces. So no alternative may be the beg
 
 import functools
 from collections.abc import Collection
+from typing import TypeAlias
 
 import regex
 
 from kvpass.text.syntax.forms import FILLER, ID, INDEX, NAME, CallSyntax, Head, Pairs, Syntax, ValueForm
 
-Pattern = regex.Pattern[str]
+Pattern: TypeAlias = regex.Pattern[str]
 _NEVER = "\udfff"  # what ends with it is held back for good
 _HEX = "[0-9a-fA-F]"
 _ESCAPE = rf"\\u[dD][89abAB]{_HEX}{{2}}\\u{_HEX}{{4}}|\\u(?![dD][89abAB]){_HEX}{{4}}|\\x{_HEX}{{2}}|\\[^ux]"
