@@ -65,8 +65,8 @@ def tokenizer_for(template, has_tokens=True):
 
 
 @functools.cache
-def served(template, has_tokens=True):
-    tokenizer = tokenizer_for(template, has_tokens)
+def served(template, has_tokens=True, plain_tags=()):
+    (tokenizer := tokenizer_for(template, has_tokens)).add_tokens([*plain_tags])
     model = SimpleNamespace(config=PreTrainedConfig(), generation_config=GenerationConfig())
     return Service("tiny", model, tokenizer, _Idle(1, 1 << 16, len(tokenizer)), None), tokenizer
 

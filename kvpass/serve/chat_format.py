@@ -2,8 +2,6 @@
 
 import hashlib
 import inspect
-import itertools
-import json
 import re
 import sys
 import time
@@ -18,22 +16,15 @@ from kvpass.serve.bodies import ChatBody, Message, Tool
 from kvpass.serve.context import Context
 from kvpass.serve.parsing import JsonReader
 from kvpass.serve.refusal import Refusal
+from kvpass.serve.reshaping import for_dialect, for_strict_template
 from kvpass.text.control_tokens import Chat, ControlTokens
 from kvpass.text.images import ProcessedImages
 from kvpass.text.prompts import render
-from kvpass.text.syntax.forms import Call, as_prompted
 from kvpass.text.syntax.history import Messages, with_thoughts
 from kvpass.text.syntax.learning import Dialect
 from kvpass.text.syntax.probes import SWITCHES
 
 RENDERING_SECONDS = 30
-_INSTRUCTIONS = """You can call these functions:
-<tools>
-{tools}
-</tools>
-To call one, reply with nothing but:
-{example}
-{results}If no function is needed, answer as usual."""
 
 
 class ChatFormat:
@@ -102,30 +93,24 @@ class ChatFormat:
 
     def _render(self, chat: Chat, variables: dict[str, Any]) -> str:
         """The tags that it writes for a template are the model's own tokens, if it has such."""
-        dialect, (messages, tools) = self._dialect, chat
-        messages = messages if dialect.writer else list(map(_with_calls_as_text, messages))
-        messages = messages if dialect.writes_results else _with_results_as_text(messages)
-        if tools and not dialect.lists_tools:
-            messages, tools = _with_tools_as_text(messages, tools, dialect), None
-        messages = with_thoughts(
-            dialect.syntax, messages if dialect.has_system_role else _without_system(messages)
-        )
+        dialect, fitted = self._dialect, for_dialect(self._dialect, *chat)
+
+        def rendered(messages: Messages, tools: Messages | None, variables: dict[str, Any]) -> str:
+            return render(self._tokenizer, (with_thoughts(dialect.syntax, messages), tools), variables)
+
         with _deadline():
-            text = self._rendered(messages, tools, variables)
+            try:
+                text = rendered(*fitted, variables)
+            except Refusal:
+                raise
+            except KVPassError:
+                # Some templates know only a few efforts.
+                fewer = {name: value for name, value in variables.items() if name != "reasoning_effort"}
+                messages, tools = for_strict_template(*fitted)
+                text = rendered(messages, tools or dialect.no_tools, fewer)
         if variables.get(SWITCHES[0]) is False and variables.get("add_generation_prompt"):
             return dialect.without_thought(text)
         return text
-
-    def _rendered(self, messages: Messages, tools: Messages | None, variables: dict[str, Any]) -> str:
-        """Some templates need what the API leaves optional, or know few efforts, or one system turn."""
-        try:
-            return render(self._tokenizer, (messages, tools), variables)
-        except Refusal:
-            raise
-        except KVPassError:
-            fewer = {name: value for name, value in variables.items() if name != "reasoning_effort"}
-        messages = [messages[0], *_without_system(messages[1:])]
-        return render(self._tokenizer, (messages, tools and list(map(_filled_in, tools))), fewer)
 
 
 @contextmanager
@@ -151,53 +136,3 @@ def _parsed(arguments: str, reader: JsonReader) -> dict[str, Any]:
         if isinstance(parsed := reader.read(arguments, "messages"), dict):
             return parsed
     return {"arguments": arguments}
-
-
-def _filled_in(tool: dict[str, Any]) -> dict[str, Any]:
-    parameters = {"type": "object", "properties": {}, "required": []} | tool["function"].get("parameters", {})
-    if isinstance(properties := parameters["properties"], dict):
-        parameters["properties"] = {
-            name: {"description": ""} | (own if isinstance(own, dict) else {})
-            for name, own in properties.items()
-        }
-    return tool | {"function": {"description": ""} | tool["function"] | {"parameters": parameters}}
-
-
-def _with_calls_as_text(message: dict[str, Any]) -> dict[str, Any]:
-    calls = [Call(**call["function"]) for call in message.get("tool_calls", ())]
-    others = {name: value for name, value in message.items() if name != "tool_calls"}
-    return others | {"content": message["content"] + as_prompted(calls)}
-
-
-def _with_results_as_text(messages: Messages) -> Messages:
-    """A run of them is one turn, as some templates want the roles to take turns."""
-    chat: Messages = []
-    for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
-        if are_results:
-            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
-            chat.append({"role": "user", "content": "\n".join(results)})
-        else:
-            chat += run
-    return chat
-
-
-def _with_tools_as_text(messages: Messages, tools: Messages, dialect: Dialect) -> Messages:
-    text = _INSTRUCTIONS.format(
-        tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
-        example=dialect.example or as_prompted([Call("the function's name", '{"an argument": "its value"}')]),
-        results="" if dialect.writes_results else "Its result comes back in <tool_response> tags. ",
-    )
-    own = [messages[0]["content"]] if messages[0]["role"] == "system" else []
-    return [{"role": "system", "content": "\n\n".join([*own, text])}, *messages[len(own) :]]
-
-
-def _without_system(messages: Messages) -> Messages:
-    """What the system says becomes a part of the user's turn."""
-    chat: Messages = []
-    for before, message in zip([None, *messages], messages, strict=False):
-        roles = {message["role"], before and before["role"]}
-        if "system" in roles and roles <= {"system", "user"}:
-            chat[-1]["content"] += "\n\n" + message["content"]
-        else:
-            chat.append(message | {"role": "user"} if message["role"] == "system" else message.copy())
-    return chat

@@ -1,5 +1,7 @@
 """Holds a reply to a JSON schema or to tool calls, with llguidance."""
 
+import itertools
+import re
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -10,7 +12,7 @@ from llguidance import LLMatcher, LLTokenizer
 from transformers import PreTrainedTokenizerBase
 
 from kvpass.serve import schema_trial
-from kvpass.serve.argument_rules import ArgumentRules
+from kvpass.serve.argument_rules import ArgumentRules, without_bounds
 from kvpass.serve.bodies import Function
 from kvpass.serve.constraint import Constraint, bad_schema
 from kvpass.serve.lark import Lark
@@ -19,6 +21,7 @@ from kvpass.text.syntax.forms import NAME, Head, Syntax
 from kvpass.text.syntax.markers import MARKER
 from kvpass.text.syntax.reader import Start
 
+_MOST_TAGS = 128  # each is tried for every token. Numbered ones, which are spare, are left out.
 _LINE_ENDS = r"/\n{1,4}/?"
 LONGEST_SCHEMA = 1 << 18  # characters
 # Of one schema, and of all. Shorter ones are not deep or wide enough to need a trial, which takes 0.1 s.
@@ -51,6 +54,7 @@ class Grammars:
             self._specials = set(filter(own.is_special_token, tokenizer.added_tokens_decoder)) - {
                 *own.eos_tokens
             }
+            self._spellings = _spellings_of(tokenizer, own)
 
     def bytes_of(self, token: int) -> bytes:
         if self._own is None or self._own.is_special_token(token):
@@ -63,6 +67,16 @@ class Grammars:
         """A thought is free. What follows it is held to the schema, or to the tools."""
         if schema is None and tools is None:
             return None
+        try:
+            return self._constraint(schema, tools, start)
+        except Refusal:
+            if tools is None or (looser := list(map(_loosened, tools.functions))) == list(tools.functions):
+                raise
+        return self._constraint(schema, tools._replace(functions=looser), start)
+
+    def _constraint(
+        self, schema: dict[str, Any] | None, tools: ToolChoice | None, start: Start
+    ) -> Constraint:
         param = "response_format" if tools is None else "tools"
         if self._own is None:
             raise Refusal(f"This model's tokenizer cannot be held to a grammar ({self._obstacle}).", param)
@@ -80,10 +94,18 @@ class Grammars:
             answer = f"{lark.literal('' if start == 'in text' else syntax.text_opening)} {lark.json(schema)}"
             _try_out(lark.schemas, "response_format")
             grammars += map(lark.grammar, list(self._with_thought(lark, answer, start, False)))
-        return Constraint([LLMatcher(self._own, grammar, log_level=0) for grammar in grammars], param)
+        return Constraint(
+            [LLMatcher(self._own, grammar, log_level=0) for grammar in grammars], param, self._spellings
+        )
 
     def _with_thought(self, lark: Lark, answer: str, start: Start, may_end_there: bool) -> Iterator[str]:
         """With one and without, as two grammars. In one, their beginnings could clash."""
+        if (thought := self._syntax.thought) and (aside := self._syntax.aside) and start != "in text":
+            # With channels, any number of messages may come first. A text among them would not be JSON.
+            openings = " | ".join(map(lark.literal, [thought.opening, *[aside] * may_end_there]))
+            answer = (
+                f"(({openings}) {lark.text(thought.closing)} {lark.text_up_to(thought.closing)})* {answer}"
+            )
         if start != "in thought":
             yield answer
         if (thought := self._syntax.thought) and start in ("anew", "in thought"):
@@ -141,6 +163,25 @@ class Grammars:
             leads = ((opening + name.replace(NAME, key) + first, rule) for key, rule in rules.items())
             ways = [f"{lark.text_up_to(lead)} {rule.after('', '')} {end}" for lead, rule in leads]
         return f"{lark.text(tag)} (TEXT | {' | '.join(ways)})"
+
+
+def _spellings_of(tokenizer: PreTrainedTokenizerBase, own: LLTokenizer) -> dict[int, list[int]]:
+    """Of tags such as <b> and </think>, which are text to the tokenizer and special to llguidance."""
+    tags = {
+        id_: token.content
+        for id_, token in tokenizer.added_tokens_decoder.items()
+        if own.is_special_token(id_)
+        and not (token.special or id_ in own.eos_tokens or re.search(r"\d\d|\d>", token.content))
+    }
+    return {id_: own.greedy_tokenize(text) for id_, text in itertools.islice(tags.items(), _MOST_TAGS)}
+
+
+def _loosened(function: Function) -> Function:
+    return (
+        function
+        if function.strict
+        else function.model_copy(update={"parameters": without_bounds(function.parameters)})
+    )
 
 
 def _try_out(schemas: list[str], param: str) -> None:

@@ -87,6 +87,10 @@ class Service:
         return self.chat(body) if isinstance(body, ChatBody) else self.completion(body)
 
     def chat(self, body: ChatBody) -> list[Choice]:
+        if body.continue_final_message and body.response_format.definition is not None:
+            raise Refusal(
+                "A reply that has begun cannot be held to a schema. Leave one out.", "response_format"
+            )
         if body.top_logprobs and not body.logprobs:
             raise Refusal("top_logprobs needs logprobs to be true.", "top_logprobs")
         (prompt, images), wanted = self.chat_prompt(body), body.max_completion_tokens or body.max_tokens

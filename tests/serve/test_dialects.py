@@ -137,6 +137,70 @@ def test_a_header_may_name_its_channel_first():
     assert heard(*service, reply) == Said(calls=[("find", {"days": 3})])
 
 
+def test_a_reply_with_channels_may_have_several_messages():
+    messages = [("analysis", "A."), ("commentary", "B."), ("analysis", "C."), ("final", "D.")]
+    reply = "<|end|><|start|>assistant".join(f"<|channel|>{name}<|message|>{text}" for name, text in messages)
+    for tools in (dialects.TOOLS, None):
+        assert heard(*served("gptoss"), reply, tools=tools) == Said("A.C.", "B.D.")
+
+
+STRINGS = {"properties": {"a": {"type": "string"}, "b": {"type": "string"}}}
+SWAPPED = {"b": "1", "a": "2"}
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_coder"])
+@pytest.mark.parametrize(
+    ("parameters", "arguments"),
+    [
+        (STRINGS | {"additionalProperties": {"type": "string"}, "minProperties": 1}, {"c": "3"} | SWAPPED),
+        ({"properties": {"a": {"type": "string"}, "b": {"allOf": [{"$ref": "#/properties/a"}]}}}, SWAPPED),
+        (
+            {
+                "properties": {"all": {"type": "array", "items": {"$ref": "#/$defs/A"}}},
+                "$defs": {"A": STRINGS},
+            },
+            {"all": [SWAPPED]},
+        ),
+        ({"properties": {"one": {"anyOf": [STRINGS, {"type": "null"}]}}}, {"one": SWAPPED}),
+        ({"anyOf": [STRINGS]}, {"a": "1"}),
+        ({"properties": {"pattern": {"type": "string", "pattern": "^(?!x).*$"}}}, {"pattern": "é"}),
+        ({"properties": {"n": {"type": "integer", "maximum": 2**63}}}, {"n": 5}),
+    ],
+)
+def test_the_schemas_that_real_tools_have_bend_no_argument(name, parameters, arguments):
+    reply = spelt(name, Said(calls=[("find", arguments)])).replace("é", r"\u00e9" if name == "qwen3" else "é")
+    assert heard(*served(name), reply, tools=tool(**parameters)).calls == [("find", arguments)]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_coder"])
+def test_an_argument_may_have_a_tag_in_it_that_is_one_token(name):
+    service, tokenizer = dialects.served(
+        (TEMPLATES / f"{name}.jinja").read_text("utf-8"), False, ("<tool_call>", "<b>")
+    )
+    said = Said(calls=[("find", {"city": "<b><tool_call>"})])
+    assert heard(service, tokenizer, spelt(name, said)) == said
+
+
+@pytest.mark.parametrize("name", [*KINDS, "gemma3", "mistral_v3", "deepseek_r1_distill"])
+def test_no_part_of_an_agents_history_is_refused_or_dropped(name):
+    calls = [
+        {"id": f"call_{n}", "function": {"name": "find", "arguments": f'{{"city": "Part{n}"}}'}}
+        for n in (4, 5)
+    ]
+    messages = [
+        *(
+            {"role": role, "content": f"Part{n}"}
+            for n, role in enumerate(("system", "developer", "user", "user"))
+        ),
+        {"role": "assistant", "content": "I will look.", "reasoning": "Hm.", "tool_calls": calls},
+        *({"role": "tool", "content": f"Part{n + 2}", "tool_call_id": f"call_{n}"} for n in (4, 5)),
+        {"role": "user", "content": "Part8"},
+    ]
+    service, tokenizer = served(name)
+    prompt = tokenizer.decode(begin(service, messages=messages).prompt)
+    assert [n for n in range(9) if f"Part{n}" not in prompt] == []
+
+
 @pytest.mark.parametrize(
     ("schema", "spelling", "value"),
     [

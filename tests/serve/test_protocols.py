@@ -327,6 +327,14 @@ def test_a_body_with_any_field_spoilt_gets_no_server_error(server, route):
             {"input": [{"type": "function_call_output", "output": "x"}]},
             "input.0.function_call_output.call_id",
         ),
+        (
+            "/v1/messages",
+            {
+                "messages": [*ASKED, {"role": "assistant", "content": "{"}],
+                "output_format": {"type": "json_schema", "schema": {}},
+            },
+            "has begun",
+        ),
         ("/v1/responses", {"background": True}, "background"),
         ("/v1/messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "the tool 'bash_20250124'"),
         ("/v1/messages", {"max_tokens": None}, "max_tokens"),

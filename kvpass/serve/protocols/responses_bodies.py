@@ -21,7 +21,8 @@ from kvpass.serve.bodies import (
     only_functions,
 )
 from kvpass.serve.parsing import validated
-from kvpass.serve.protocols.reply import Json
+from kvpass.serve.protocols.reply import ENCODER, Json
+from kvpass.serve.refusal import Refusal
 
 _LOGPROBS = "message.output_text.logprobs"
 
@@ -176,6 +177,11 @@ class ResponsesBody(ChatExtensions, OpenAIHints):
 
     def as_chat(self, history: Sequence[Json]) -> ChatBody:
         """`history` is all its messages but the instructions."""
+        for name in ("metadata", "tools", "text"):  # a response repeats them
+            try:
+                ENCODER.encode(self.model_dump(include={name}))
+            except ValueError:
+                raise Refusal(f"{name} has a number that is too large for a float.", name) from None
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         functions = (tool.model_dump(include=set(Function.model_fields)) for tool in self.tools)
         form, choice = self.text.format, self.tool_choice

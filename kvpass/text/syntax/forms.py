@@ -86,6 +86,14 @@ class Syntax(NamedTuple):
     calls: CallSyntax
     space: str = ""  # what the template puts before a text that has no opening
 
+    @property
+    def aside(self) -> str:
+        """With channels: the opening of a text on that of the calls, which ends as a thought does."""
+        if len(self.calls.heads) < 2 or self.thought is None:
+            return ""
+        own, reordered = self.calls.heads
+        return reordered.opening.removesuffix(own.opening) + reordered.first.removeprefix(FILLER)
+
 
 class Call(NamedTuple):
     name: str

@@ -43,6 +43,9 @@ class Dialect(NamedTuple):
     syntax: Syntax
     header: str
     has_system_role: bool
+    takes_many_systems: bool
+    keeps_system_with_calls: bool
+    no_tools: list[Any] | None  # as the template wants that said
     has_switch: bool  # for thoughts
     lists_tools: bool
     # How the template takes calls back. None if it has no syntax of its own.
@@ -92,21 +95,25 @@ def learn(tokenizer: PreTrainedTokenizerBase, end_tokens: Sequence[int]) -> Dial
         closing = closing[: tag.end()] if turn.text_opening and (tag := TAG.search(closing)) else ""
     syntax = Syntax(probes.markers, turn.thought, turn.text_opening, closing, _prompted(probes), turn.space)
     writer, syntax = _own_calls(probes, turn, syntax)
-    question = {"role": "user", "content": QUESTION}
+    system, question = {"role": "system", "content": TEXT}, {"role": "user", "content": QUESTION}
+    no_tools: list[Any] | None = None if probes.whole([question]) else []
     lists_tools = NAMES[1] in probes.whole([question], TOOLS)
     on, off = (
-        probes.whole([question], None, add_generation_prompt=True, **dict.fromkeys(SWITCHES, s))
+        probes.whole([question], no_tools, add_generation_prompt=True, **dict.fromkeys(SWITCHES, s))
         for s in (True, False)
     )
     dialect = Dialect(
         syntax,
         turn.header,
-        TEXT in probes.whole([{"role": "system", "content": TEXT}, question]),
+        TEXT in probes.whole([system, question], no_tools),
+        probes.whole([system, system, question, reply("Yes"), system, question], no_tools).count(TEXT) == 3,
+        writer is None or TEXT in probes.whole([system, question, *_called(writer, IDS[0])], TOOLS),
+        no_tools,
         on != off,
         lists_tools and writer is not None,
         writer,
-        writer is not None and RESULT in _with_result(probes, writer, IDS[0]),
-        writer is not None and RESULT in _with_result(probes, writer, "call_with_a_long_id"),
+        writer is not None and RESULT in probes.after_question(*_called(writer, IDS[0])),
+        writer is not None and RESULT in probes.after_question(*_called(writer, "call_with_a_long_id")),
         probes.markers.spelt(writer.write({"key_a": "its value"})) if writer else "",
         writer is None and (lists_tools or "tool_calls" in source),
     )
@@ -158,8 +165,7 @@ def _parsed(text: str) -> Any:
     return None
 
 
-def _with_result(probes: Probes, writer: CallWriter, id_: str) -> str:
+def _called(writer: CallWriter, id_: str) -> list[dict[str, Any]]:
     called = reply(writer.content, {}, as_text=writer.as_text)
     called["tool_calls"][0]["id"] = id_
-    result = {"role": "tool", "content": RESULT, "tool_call_id": id_, "name": NAMES[0]}
-    return probes.after_question(called, result, add_generation_prompt=True)
+    return [called, {"role": "tool", "content": RESULT, "tool_call_id": id_, "name": NAMES[0]}]

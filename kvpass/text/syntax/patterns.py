@@ -30,12 +30,15 @@ class Patterns:
         self._names = "|".join(map(regex.escape, names))
         if thought:
             opening, closing = (regex.escape(part.strip()) for part in thought[:2])
-            self.thought_opening = compiled(rf"\s*(?:(?P<opening>{opening})|{closing})")
-            self.thought_closing = compiled(_after_space(thought.closing.rstrip()))
+            self.thought_opening = compiled(rf"\s*(?:(?P<opening>{opening})|(?P<more>{closing}))")
+            self.thought_closing = compiled(f"(?P<more>{_after_space(thought.closing.rstrip())})")
         heads = [self._literal(head.opening.lstrip()) + self._head(calls, head) for head in calls.heads]
         at_start = [rf"\s*{head}" for head in heads if names]
-        at_start += [rf"\s*{regex.escape(syntax.text_opening.lstrip())}"] * bool(syntax.text_opening)
+        at_start += (
+            rf"\s*{regex.escape(own.lstrip())}" for own in (syntax.text_opening, syntax.aside) if own
+        )
         in_text = [regex.escape(syntax.text_closing) + _NEVER]
+        in_text += [self.thought_closing.pattern] * bool(syntax.aside) if thought else []
         if names and not is_json and (gap := _gap(syntax)) is not None:
             in_text += [gap + head for head in heads]
         self.answer, self.text_end = (compiled("|".join(own) or _NEVER) for own in (at_start, in_text))

@@ -10,7 +10,7 @@ import regex
 
 from kvpass.text.syntax.forms import Pairs, Syntax
 from kvpass.text.syntax.patterns import Pattern, Patterns, compiled
-from kvpass.text.syntax.values import Schema, properties_of, read_literal, type_of, types_of, unescaped
+from kvpass.text.syntax.values import Schema, read_literal, schema_of, type_of, types_of, unescaped
 
 Kind = Literal["thought", "text", "call", "arguments"]
 # Where the prompt has left the reply. After "thought" it has closed an empty one.
@@ -60,28 +60,40 @@ class Reader:
         return self.add("")
 
     def _reply(self, start: Start) -> Reading[None]:
+        found = yield from self._message(start)
+        # With channels, a reply is any number of messages.
+        while found and found.groupdict().get("more"):
+            found = yield from self._message("anew")
+        yield from self._calls(found)
+        while not self._has_ended:
+            self.held = ""
+            yield
+
+    def _message(self, start: Start) -> Reading[regex.Match[str] | None]:
+        """Up to a call's head, or to the next message."""
         patterns, thought = self._patterns, self._syntax.thought
         if thought and start != "in text":
             found = None if start == "in thought" else (yield from self._expect(patterns.thought_opening))
             if start == "in thought" or (found and found["opening"]):
                 self.part = "thought"
-                yield from self._skip_space(thought.opening if found else "")
-                if not (
-                    found := (yield from self._until(patterns.thought_closing, self._emitter("thought")))
-                ):
-                    return self._emit("thought", self.held)
+                if not (found := (yield from self._thought(thought.opening if found else ""))):
+                    return None
             yield from self._skip_space(thought.closing if found or start == "after thought" else "")
+            if found and self._syntax.aside:
+                return found
         found = None if start == "in text" else (yield from self._expect(patterns.answer))
         if not (found and found.groupdict().get("name")):
             self.part = "text"
             yield from self._skip_space(self._syntax.space * (start != "in text"))
             if not (found := (yield from self._until(patterns.text_end, self._emitter("text")))):
-                return self._emit("text", "" if self._holds_no_text() else self.held)
-        yield from self._calls(found)
-        while not self._has_ended:
-            self.held = ""
-            yield
-        return None
+                self._emit("text", "" if self._holds_no_text() else self.held)
+        return found
+
+    def _thought(self, opening: str) -> Reading[regex.Match[str] | None]:
+        yield from self._skip_space(opening)
+        if not (found := (yield from self._until(self._patterns.thought_closing, self._emitter("thought")))):
+            self._emit("thought", self.held)
+        return found
 
     def _holds_no_text(self) -> bool:
         """But its closing, or a call that was cut short before its arguments."""
@@ -91,8 +103,8 @@ class Reader:
         return not self._is_whole and len(held.strip()) >= max(3, len(self._syntax.calls.tag))
 
     def _calls(self, head: regex.Match[str] | None) -> Reading[None]:
-        pairs, self.part = self._syntax.calls.pairs, "call"
         while head:
+            pairs, self.part = self._syntax.calls.pairs, "call"
             self._emit("call", head["name"])
             if pairs is None:
                 yield from self._balanced(self._emitter("arguments"))
@@ -107,7 +119,7 @@ class Reader:
         while found := (yield from self._until(self._patterns.key_end, parts.append)):
             key = self.markers.spelt("".join(parts))
             self._emit("arguments", f"{lead}{json.dumps(key, ensure_ascii=False)}: ")
-            types = types_of(properties_of(schema).get(key), schema)
+            types = types_of(schema_of(key, schema), schema)
             is_string = found["string"] is not None if pairs.shows_types else types == {"string"}
             if not (found := (yield from self._string() if is_string else self._other(pairs, types))):
                 return

@@ -17,6 +17,8 @@ _WORD = r"(?P<key>[^\s,:{}\[\]][^,:{}\[\]]*(?=:))|[A-Z][a-z]+"
 def resolved(schema: Any, root: Schema) -> Schema:
     """What a reference within `root` leads to. Anything, if it leads nowhere."""
     for _ in range(_DEEPEST):
+        if isinstance(schema, dict) and isinstance(alone := schema.get("allOf"), list) and len(alone) == 1:
+            schema = alone[0]  # as older generators wrap a reference
         if not isinstance(schema, dict) or not isinstance(path := schema.get("$ref"), str):
             break
         schema = root
@@ -25,8 +27,20 @@ def resolved(schema: Any, root: Schema) -> Schema:
     return schema if isinstance(schema, dict) else {}
 
 
-def properties_of(root: Schema) -> Schema:
-    return own if isinstance(own := resolved(root, root).get("properties"), dict) else {}
+def properties_of(schema: Schema, root: Schema) -> Schema:
+    """With those of its alternatives and its parts."""
+    own, found = resolved(schema, root), dict[str, list[Any]]()
+    lists = (own[name][:64] for name in ("anyOf", "oneOf", "allOf") if isinstance(own.get(name), list))
+    for part in (own, *(resolved(member, root) for members in lists for member in members)):
+        for key, value in (
+            properties.items() if isinstance(properties := part.get("properties"), dict) else ()
+        ):
+            found.setdefault(key, []).append(value)
+    return {key: values[0] if len(values) == 1 else {"anyOf": values} for key, values in found.items()}
+
+
+def schema_of(key: str, root: Schema) -> Any:
+    return properties_of(root, root).get(key, resolved(root, root).get("additionalProperties"))
 
 
 def options_of(schema: Any, root: Schema) -> list[Schema]:
