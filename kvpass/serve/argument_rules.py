@@ -18,7 +18,7 @@ _COMPOSING = {"anyOf", "oneOf", "allOf", "enum", "const", "patternProperties"}
 _BOUNDS = {"pattern", "format", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _BOUNDS |= {"minLength", "maxLength", "minItems", "maxItems"}
 _MOST_KEYS = 64  # a rule's parameter has a bit for each
-_MOST_NESTED, _DEEPEST = 64, 4  # objects in a tool whose members may come in any order too
+_MOST_NESTED, _DEEPEST = 1024, 4  # members of a tool's objects, up to which those may come in any order too
 _MOST_COPIED = 1 << 18  # characters of a schema, of which each value that refers to it gets a copy
 _KEY, _JSON_KEY = "/[A-Za-z_][A-Za-z0-9_-]{0,63}/", r'/"([^"\\\x00-\x1f]|\\["\\\/bfnrt])*"/'
 _SCALARS = {"boolean": '"true" | "false" | "True" | "False"', "null": '"null" | "None"'}
@@ -85,7 +85,7 @@ class ArgumentRules:
         is_plain = given.keys().isdisjoint(_COMPOSING) if self._is_lenient else given.keys() <= _PLAIN
         if not (is_plain and own.properties and given.get("type", "object") == "object"):
             return None
-        self._nested += 1
+        self._nested += len(own.properties)
         space, gap = self._spaces
 
         def member(key: str, schema: Any) -> str:

@@ -93,12 +93,13 @@ class ChatFormat:
 
     def _render(self, chat: Chat, variables: dict[str, Any]) -> str:
         """The tags that it writes for a template are the model's own tokens, if it has such."""
-        dialect, fitted = self._dialect, for_dialect(self._dialect, *chat)
+        dialect = self._dialect
 
         def rendered(messages: Messages, tools: Messages | None, variables: dict[str, Any]) -> str:
             return render(self._tokenizer, (with_thoughts(dialect.syntax, messages), tools), variables)
 
         with _deadline():
+            fitted = for_dialect(dialect, *chat)
             try:
                 text = rendered(*fitted, variables)
             except Refusal:

@@ -57,14 +57,15 @@ def _with_one_system(messages: Messages) -> Messages:
 
 def _with_single_calls(messages: Messages) -> Messages:
     """Each is followed by its result."""
-    chat, waiting = list[dict[str, Any]](), list[dict[str, Any]]()
+    chat: Messages = []
+    waiting: dict[str | None, Any] = {}  # by their ids
     for message in messages:
         if message["role"] != "tool":
-            first, *waiting = message.get("tool_calls") or [None]
+            first, *later = message.get("tool_calls") or [None]
+            waiting = {call["id"]: call for call in later}
             chat.append(message | {"tool_calls": [first]} if first else message)
             continue
-        if call := next((own for own in waiting if own["id"] == message.get("tool_call_id")), None):
-            waiting.remove(call)
+        if call := waiting.pop(message.get("tool_call_id"), None):
             chat.append({"role": "assistant", "content": "", "tool_calls": [call]})
         chat.append(message)
     return chat

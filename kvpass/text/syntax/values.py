@@ -9,7 +9,7 @@ Schema = dict[str, Any]
 TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _ALL = frozenset({*TYPES.values(), "null"})
 _WORDS = {"True": "true", "False": "false", "None": "null"}
-_DEEPEST = 8  # references and unions within each other
+_DEEPEST, _MOST_OPTIONS = 8, 64  # references in a row, and members of a union
 _STRING = r"""(?P<json>"(?:[^"\\]|\\.)*")|(?P<python>'(?:[^'\\]|\\.)*')"""
 _WORD = r"(?P<key>[^\s,:{}\[\]][^,:{}\[\]]*(?=:))|[A-Z][a-z]+"
 
@@ -30,7 +30,9 @@ def resolved(schema: Any, root: Schema) -> Schema:
 def properties_of(schema: Schema, root: Schema) -> Schema:
     """With those of its alternatives and its parts."""
     own, found = resolved(schema, root), dict[str, list[Any]]()
-    lists = (own[name][:64] for name in ("anyOf", "oneOf", "allOf") if isinstance(own.get(name), list))
+    lists = (
+        own[name][:_MOST_OPTIONS] for name in ("anyOf", "oneOf", "allOf") if isinstance(own.get(name), list)
+    )
     for part in (own, *(resolved(member, root) for members in lists for member in members)):
         for key, value in (
             properties.items() if isinstance(properties := part.get("properties"), dict) else ()
@@ -44,13 +46,17 @@ def schema_of(key: str, root: Schema) -> Any:
 
 
 def options_of(schema: Any, root: Schema) -> list[Schema]:
-    """The members of a union, or else the schema itself."""
-    options = [resolved(schema, root)]
-    for _ in range(2):
-        unions = ((own, own.get("anyOf") or own.get("oneOf")) for own in options[:64])
-        members = (union[:64] if isinstance(union, list) else [own] for own, union in unions)
-        options = [resolved(member, root) for own in members for member in own]
-    return options
+    """The members of a union, or else the schema itself. Too many count as anything."""
+    options, pending = list[Schema](), [schema]
+    for _ in range(_MOST_OPTIONS):
+        union = (own := resolved(pending.pop(), root)).get("anyOf") or own.get("oneOf")
+        if isinstance(union, list):
+            pending += union[:_MOST_OPTIONS]
+        else:
+            options.append(own)
+        if not pending:
+            return options
+    return [{}]
 
 
 def choices_of(option: Schema) -> list[Any] | None:
