@@ -72,7 +72,7 @@ ON_QEMU := PYTHONPATH=tests/emulated/qemu $(PYTEST) -p on_qemu -m "not triton" t
 # Runs the kernels on emulated Arm and older x86 CPUs. It needs apt, qemu-user and g++-aarch64-linux-gnu.
 # Of the slowest tests only some run, on neon_bf16, which has all of the other NEON variants' float code.
 test-qemu: install build-arm
-	$(ON_QEMU) --arm-build=arm-quick --examples=5 -k "not is_the_same_bits or (neon_bf16 and (linear or 300-4))" $(ARGS)
+	$(ON_QEMU) --arm-build=arm-quick --examples=3 -k "not is_the_same_bits or (neon_bf16 and (linear or 300-4))" $(ARGS)
 
 # The same with every test and example, on kernels that are optimised as users' are.
 test-qemu-full: install $(ARM_PYTHON)/python

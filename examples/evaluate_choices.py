@@ -3,6 +3,7 @@
 from datasets import Dataset, DatasetDict
 from lm_eval import simple_evaluate
 from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
 from transformers import AutoModelForCausalLM
 
 import kvpass
@@ -24,6 +25,11 @@ task = {
 }
 
 model = kvpass.optimize(AutoModelForCausalLM.from_pretrained(NAME), strict=True)
-results = simple_evaluate(HFLM(model, batch_size=4), tasks=[task], bootstrap_iters=0)
+results = simple_evaluate(
+    HFLM(model, batch_size=4),
+    tasks=[task],
+    task_manager=TaskManager(include_defaults=False),
+    bootstrap_iters=0,
+)
 print("accuracy:", results["results"]["capitals"]["acc,none"])
 print(kvpass.cache(model).stats())

@@ -27,6 +27,7 @@ FAMILIES = {
 
 @pytest.mark.usefixtures("cheap_nodes")
 @pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.slow
 def test_reuse_drafts_and_quantised_kv_are_native(kind):
     exact, baseline = tiny.pair(kind, options={"strict": True}, **FAMILIES[kind])
     prompt = tiny.text(50) * 4

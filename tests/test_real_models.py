@@ -105,12 +105,14 @@ def test_the_lm_eval_example_shares_each_questions_context(capsys, monkeypatch):
     assert "accuracy: 1.0" in output and reused > total / 2
 
 
+@pytest.mark.slow
 def test_the_rag_example_finds_its_passages(capsys, monkeypatch):
     output = output_of("rag.py", capsys, monkeypatch)
     calls = re.findall(r"of (\d+), reused .* then (\d+) approximately", output)
     assert len(calls) == 2 and all(int(found) > 0.85 * int(total) for total, found in calls)
 
 
+@pytest.mark.slow
 def test_the_document_example_answers_alike_from_disk(capsys, monkeypatch, tmp_path):
     document = tmp_path / "notes.txt"
     document.write_text("".join(f"Shelf {n} holds {n * 7} books.\r\n" for n in range(30)), "utf-16")

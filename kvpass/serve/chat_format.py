@@ -29,8 +29,10 @@ RENDERING_SECONDS = 30
 
 class ChatFormat:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, dialect: Dialect, context: Context) -> None:
-        self._tokenizer, self._context, self._controls = tokenizer, context, ControlTokens(tokenizer)
-        self._dialect = dialect
+        self._tokenizer, self._context, self._dialect = tokenizer, context, dialect
+        markers = dialect.syntax.markers
+        results = "" if dialect.writes_results else "<tool_response></tool_response>"
+        self._controls = ControlTokens(tokenizer, markers.spelt("".join(markers.by_id.values())) + results)
 
     def encode(
         self, body: ChatBody, tools: Sequence[Tool], images: ProcessedImages | None = None

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import json
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +16,7 @@ from kvpass.serve.bodies import Addressed, ChatBody, CompletionBody
 from kvpass.serve.choice import Choice
 from kvpass.serve.limits import Limits
 from kvpass.serve.metrics import Metrics
+from kvpass.serve.output import Delta
 from kvpass.serve.parsing import parse
 from kvpass.serve.protocols.anthropic_replies import error_of
 from kvpass.serve.protocols.reply import Answering, Reply
@@ -40,7 +41,7 @@ class Exchanges:
     def __init__(self, service: Service, worker: Worker, limits: Limits) -> None:
         self._service, self._worker, self._limits = service, worker, limits
         self.metrics = Metrics(worker.batcher)
-        self._watchers: set[asyncio.Task[None]] = set()  # the event loop holds a task only weakly
+        self._tasks: set[asyncio.Task[Any]] = set()  # the event loop holds a task only weakly
         # One request at a time, which bounds their memory. On one thread, as OpenMP has a pool for each.
         self._for_images = ThreadPoolExecutor(1, thread_name_prefix="kvpass images")
         self._with_images = 0  # requests that wait for it
@@ -85,10 +86,18 @@ class Exchanges:
 
         arrived_at, service = time.perf_counter(), self._service
         (body, reply_to), choices = await asyncio.to_thread(prepare, await _body_of(request, self._limits))
-        choices = choices or await self._in_turn(request, functools.partial(service.choices, body))
-        deltas = self._worker.submit(choices, functools.partial(self.metrics.count, arrived_at))
-        self._watchers.add(watcher := asyncio.create_task(_cancel_when_gone(request, choices)))
-        watcher.add_done_callback(self._watchers.discard)
+
+        async def start() -> AsyncIterator[Delta]:
+            choices[:] = choices or await self._in_turn(request, functools.partial(service.choices, body))
+            deltas = self._worker.submit(choices, functools.partial(self.metrics.count, arrived_at))
+            self._in_background(_cancel_when_gone(request, choices))
+            return deltas
+
+        # A stream whose images take long begins meanwhile. An error is then its last event.
+        starting = self._in_background(start())
+        if (await asyncio.wait([starting], timeout=KEEP_ALIVE_SECONDS if body.stream else None))[0]:
+            starting.result()
+        deltas = _once_started(starting)
         reply = reply_to(Answering(body.model or service.name, body, choices, service.grammars.bytes_of))
         if not body.stream:
             return Response(await reply.whole(deltas), media_type="application/json")
@@ -96,6 +105,15 @@ class Exchanges:
         return StreamingResponse(
             _kept_alive(reply, reply.events(deltas)), headers=headers, media_type="text/event-stream"
         )
+
+    def _in_background(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
+        def forget(task: asyncio.Task[Result]) -> None:
+            self._tasks.discard(task)
+            _ = task.cancelled() or task.exception()  # a client that has left never reads it
+
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(forget)
+        return task
 
     async def _in_turn(self, request: Request, make: Callable[[], Result]) -> Result:
         """For work on images. A request whose client leaves before its turn costs nothing."""
@@ -132,6 +150,11 @@ async def _or_refused(request: Request, kind: type[Addressed], work: Awaitable[R
         refusal = as_refusal(error)
         refusal.param = kind.PARAMS.get(str(refusal.param), refusal.param)
         return await refused(request, refusal)
+
+
+async def _once_started(starting: Awaitable[AsyncIterator[Delta]]) -> AsyncIterator[Delta]:
+    async for delta in await asyncio.shield(starting):
+        yield delta
 
 
 async def _kept_alive(reply: Reply, events: AsyncIterator[str]) -> AsyncIterator[str]:

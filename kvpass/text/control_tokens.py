@@ -34,7 +34,8 @@ _FIELDS = frozenset(
 class ControlTokens:
     """Of one tokenizer. Any thread may encode."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, tags: str = "") -> None:
+        """`tags` count as the template's, though it does not write them."""
         self._tokenizer = tokenizer
         self._added: dict[int, AddedToken] = tokenizer.added_tokens_decoder
         named, templates = (
@@ -45,7 +46,7 @@ class ControlTokens:
         self._ids = {
             token.content: id_
             for id_, token in self._added.items()
-            if token.special or token.content in named or _is_markup(token.content, source)
+            if token.special or token.content in named or _is_markup(token.content, source + tags)
         }
         self._all_ids = set(self._ids.values())
         # A reply shows pairs such as <think> and </think>, and comes back with them. They begin no turn.

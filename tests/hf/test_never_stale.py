@@ -76,6 +76,7 @@ def answer_with_random_edits(folder, seeds):
     return reused
 
 
+@pytest.mark.slow
 def test_random_edits_between_processes_that_share_plans_and_kv(tmp_path):
     answer_with_random_edits(tmp_path, range(6))
     script = f"""from test_never_stale import answer_with_random_edits as answer

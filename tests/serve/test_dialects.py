@@ -55,7 +55,9 @@ arguments = st.fixed_dictionaries(
 )
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (n % 2)) for n, name in enumerate(KINDS, 1)]
+)
 @given(texts.map(str.upper), arguments, st.data())
 @settings(max_examples=15)
 def test_any_split_reads_alike(name, thought, arguments, data):

@@ -1,14 +1,26 @@
 """Images and adapters, with the official client, against a real process."""
 
 import base64
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import openai
 import peft
 import pytest
 import torch
 import vision
+from starlette.testclient import TestClient
 from transformers import AutoModelForCausalLM
+
+import kvpass
+from kvpass.serve.access import Access
+from kvpass.serve.app import make_app
+from kvpass.serve.limits import Limits
+from kvpass.serve.service import Service
+from kvpass.serve.worker import Worker
+from kvpass.text.image_files import decode_images
 
 import serving
 import tiny
@@ -84,6 +96,30 @@ def test_the_other_protocols_take_images_too(server, folder):
         server.http.post("/v1/messages/count_tokens", json=body).json()["input_tokens"]
         == response.usage.input_tokens
     )
+
+
+def test_a_stream_is_kept_alive_while_its_images_are_read(folder, monkeypatch):
+    monkeypatch.setattr("kvpass.serve.exchange.KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(
+        "kvpass.serve.service.decode_images", lambda files: time.sleep(0.2) or decode_images(files)
+    )
+    model, processor = kvpass.load(folder)
+    worker, is_done = Worker(batcher := model.generate.batcher(1), 1), threading.Event()
+    app = make_app(Service("tiny", model, processor, batcher, None), worker, Limits(), Access())
+    with ThreadPoolExecutor(1) as pool, closing(TestClient(app, "http://localhost")) as client:
+        pool.submit(worker.work_while, lambda: not is_done.is_set())
+        try:
+            for data, ending in (
+                ((folder / "0.png").read_bytes(), "finish_reason"),
+                (b"Hi", "is not an image"),
+            ):
+                content = [{"type": "image_url", "image_url": data_url(data)}]
+                body = {"messages": [{"role": "user", "content": content}], "stream": True, "max_tokens": 2}
+                assert (
+                    ending in client.post("/v1/chat/completions", json=body).text.partition(": keep-alive")[2]
+                )
+        finally:
+            is_done.set()
 
 
 def test_only_the_same_image_is_a_hit(server, folder):

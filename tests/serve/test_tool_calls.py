@@ -212,8 +212,8 @@ def test_no_field_of_a_request_forges_a_control_token(style):
 
 def test_the_tags_that_the_server_writes_are_the_models_tokens_and_a_results_are_not():
     tags = ["<tool_response>", "</tool_response>"]
-    tokenizer = tiny.byte_tokenizer(f"{{# {tags} #}}{tiny.CHAT_TEMPLATE}")
-    tokenizer.add_tokens(tags)
-    body = ChatBody.model_validate({"messages": [{"role": "tool", "content": "".join(tags)}]})
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.add_tokens(others := [*tags, "<tool_call>", "<think>", "</think>"])
+    body = ChatBody.model_validate({"messages": [{"role": "tool", "content": "".join(others)}]})
     ids = ChatFormat(tokenizer, learn(tokenizer, [tiny.END]), Context(tokenizer, 999)).encode(body, [])
-    assert [token for token in tokenizer.convert_ids_to_tokens(ids) if token in tags] == tags
+    assert [token for token in tokenizer.convert_ids_to_tokens(ids) if token in others] == tags

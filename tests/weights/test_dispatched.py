@@ -45,6 +45,7 @@ def assert_streams_like(offloaded, resident):
 @pytest.mark.parametrize("kind", ["llama", "gpt2", pytest.param("phi3", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("on_disk", [later_layers, nearly_all])
+@pytest.mark.slow
 def test_what_from_pretrained_left_on_disk_is_streamed(tmp_path, kind, tied, on_disk):
     made = tiny.model(kind, **DEEP, tie_word_embeddings=tied)
     assert_streams_like(loaded(made, tmp_path, on_disk), made)

@@ -125,7 +125,7 @@ class ChatReply(_ChoicesReply):
         return {"message": message}
 
     def _openings(self) -> Iterator[Json]:
-        for index in range(len(self._choices)):
+        for index in range(self._body.n):
             yield {
                 "index": index,
                 "delta": {"role": "assistant", "content": ""},

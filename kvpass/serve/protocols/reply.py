@@ -23,7 +23,7 @@ class Answering(NamedTuple):
 
     model: str
     body: Body
-    choices: Sequence[Choice]
+    choices: Sequence[Choice]  # they are there by the first delta
     bytes_of: Callable[[int], bytes]
 
     def text_of(self, token: int) -> str:
@@ -81,8 +81,12 @@ class BlockReply(Reply):
     """Of one choice, as a list of blocks that each open, grow and close."""
 
     def __init__(self, answering: Answering) -> None:
-        self._answering, [self._choice] = answering, answering.choices
+        self._answering = answering
         self._blocks: list[Block] = []
+
+    @property
+    def _choice(self) -> Choice:
+        return self._answering.choices[0]
 
     async def events(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[str]:
         has_begun = False

@@ -36,6 +36,7 @@ def test_the_first_two_blocks_are_exact(kv):
 
 @pytest.mark.parametrize("backend", tiny.BACKENDS)
 @pytest.mark.parametrize("head_dim", [24, 64, 80, 96])
+@pytest.mark.slow
 def test_more_bits_stay_closer_to_the_baseline_at_any_head_size(backend, head_dim):
     baseline = tiny.model(head_dim=head_dim, initializer_range=0.1)
     int8, int4, int3, int2 = (

@@ -36,7 +36,8 @@ def test_tensor_parallel_on_three_ranks():
     )
 
 
-@pytest.mark.parametrize("how", ["killed", pytest.param("interrupted", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("how", ["killed", "interrupted"])
+@pytest.mark.slow
 def test_a_rank_that_stops_within_a_step_ends_the_other_with_an_error(how):
     """With no launcher, which would end the other itself."""
     with socket.create_server(("127.0.0.1", 0)) as free:

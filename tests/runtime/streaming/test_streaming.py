@@ -57,6 +57,7 @@ def test_the_torch_backend_streams():
 
 @pytest.mark.parametrize("weights", [None, "int4"])
 @pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.slow
 def test_a_head_of_many_layers_size_passes_in_pieces(weights, tied):
     large = {"vocab_size": 9001, "tie_word_embeddings": tied}
     streamed, resident = streamed_and_resident(options={"weights": weights}, **large)

@@ -99,6 +99,7 @@ def test_generate_batch_stays_in_step_whatever_each_ranks_clock_memory_and_cache
             kvpass.cache(optimized).clear()
 
 
+@pytest.mark.slow
 def test_a_norm_after_attention_gets_all_heads():
     tiny.assert_parity(*sharded("bitnet"), tiny.prompts(20))
 
@@ -197,6 +198,7 @@ def test_a_block_on_disk_counts_only_if_all_ranks_have_theirs(tmp_path):
         assert tiny.reuse_of(optimized).disk_tokens == from_disk
 
 
+@pytest.mark.slow
 def test_a_hybrids_state_on_disk_counts_only_if_all_ranks_have_theirs(tmp_path):
     optimized, baseline = sharded("qwen3_5_text", {"cache_dir": tmp_path}, **hybrids.SETTINGS["qwen3_5_text"])
     cache, prompt = kvpass.cache(optimized), tiny.prompts(150)
@@ -270,6 +272,7 @@ def test_a_loaded_model_verifies(tmp_path):
     assert kvpass.verify(*kvpass.load(folder[0], **TENSOR), prompts=["Once upon a time"]).ok
 
 
+@pytest.mark.slow
 def test_a_model_with_a_device_map_is_refused(tmp_path):
     offloaded = accelerate.disk_offload(tiny.model(**HEADS), tmp_path, execution_device="cpu")
     with pytest.raises(kvpass.KVPassError, match="Load it with no device_map"):
