@@ -6,6 +6,7 @@ from torch import Tensor
 from kvpass.errors import Unsupported
 from kvpass.kernels.input_column import InputColumn
 from kvpass.kernels.plan import Plan, PositionTable
+from kvpass.runtime.cache.prefix import Salt, refined
 from kvpass.runtime.decoder import Decoder
 
 _CAUSE = "the prompts are padded, and the model counts the pads when it numbers tokens"
@@ -38,6 +39,11 @@ def shifts_for(decoder: Decoder, kept: Tensor, growth: int) -> list[int]:
         if not decoder.positions.are_same_in(columns):
             raise Unsupported(_CAUSE, remedy=_REMEDY)
     return [0] * rows
+
+
+def salt_after(shift: int, salt: Salt) -> Salt:
+    """A shifted row has other KV than its tokens alone."""
+    return refined(salt, f"after {shift} pads".encode()) if shift else salt
 
 
 def _reads_only_columns(plan: Plan, table: PositionTable) -> bool:

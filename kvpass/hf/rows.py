@@ -9,14 +9,14 @@ from transformers import DynamicCache, GenerationConfig, GenerationMixin, PreTra
 
 from kvpass.compiler.self_check.padding import check_ignores_pads
 from kvpass.errors import KVPassError, Unsupported
-from kvpass.hf.padding import has_holes, shifts_for
+from kvpass.hf.padding import has_holes, salt_after, shifts_for
 from kvpass.hf.right_padding import right_padded
 from kvpass.kernels.ops import Attend
 from kvpass.kernels.ops.recurrent import Mixer
 from kvpass.kernels.plan import Plan
 from kvpass.kernels.step import Patch
 from kvpass.runtime.batching.batcher import Job
-from kvpass.runtime.cache.prefix import Salt, refined
+from kvpass.runtime.cache.prefix import refined
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.longrope import request_for
 from kvpass.runtime.overlay import NO_OVERLAY, Overlay
@@ -70,7 +70,7 @@ def requests_for(
         raise Unsupported("prefill_chunk_size may cut an image whose tokens see each other")
     requests = []
     for index, (row, switch, shift, overlay) in enumerate(zip(rows, switches, shifts, overlays, strict=True)):
-        own: Salt = refined(salt, f"after {shift} pads".encode()) if shift else salt
+        own = salt_after(shift, salt)
         overlay = replace(overlay, table_rows=[shift]) if shift else overlay
         if row.dim() == 2 and plan.embeddings:
             own = refined(own, row.detach().float().contiguous().cpu().numpy().data)

@@ -60,7 +60,7 @@ class ArgumentRules:
     def __init__(self, lark: Lark, syntax: CallSyntax, function: Function) -> None:
         self._lark, self._syntax, self._is_lenient = lark, syntax, not function.strict
         self._root = root = parameters_of(function)
-        self._rebased = json.dumps(root).replace('"$ref": "#', '"$ref": "#/$defs/root')
+        self._rebased = _rebase(json.dumps(root))
         self._nested, self._copied, self._arguments = 0, 0, ""
 
     def after(self, head: str, first: str) -> str:
@@ -99,8 +99,9 @@ class ArgumentRules:
         """As JSON."""
         given, root = resolved(schema, self._root), self._root
         if depth <= _DEEPEST and self._nested < _MOST_NESTED:
-            others = [option for option in options_of(schema, root) if option.get("type") != "null"]
-            if given.keys() - _NOTES == {"anyOf"} and len(others) == 1 < len(options_of(schema, root)):
+            options = options_of(schema, root)
+            others = [option for option in options if option.get("type") != "null"]
+            if given.keys() - _NOTES == {"anyOf"} and len(others) == 1 < len(options):
                 return f'({self._value(others[0], depth + 1)} | "null")'
             if rule := self._object(given, depth):
                 return f"({rule})"
@@ -207,8 +208,14 @@ class ArgumentRules:
         own = schema if isinstance(schema, dict) else {}
         if '"$ref"' in (text := json.dumps(own)):
             self._copied += len(self._rebased)
-            rebased = json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root'))
-            root = {name: value for name, value in json.loads(self._rebased).items() if name != "$id"}
-            by_type = {"type": sorted(types_of(own, self._root))}
-            own = rebased | {"$defs": {"root": root}} if self._copied <= _MOST_COPIED else by_type
+            if self._copied > _MOST_COPIED:
+                own = {"type": sorted(types_of(own, self._root))}
+            else:
+                root = {name: value for name, value in json.loads(self._rebased).items() if name != "$id"}
+                own = json.loads(_rebase(text)) | {"$defs": {"root": root}}
         return self._lark.json(own, self._is_lenient, self._syntax.spacing)
+
+
+def _rebase(schema: str) -> str:
+    """Its references then lead into a copy of the tool's whole schema."""
+    return schema.replace('"$ref": "#', '"$ref": "#/$defs/root')

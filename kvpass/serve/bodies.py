@@ -47,8 +47,8 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def as_parts(content: Any, kind: str = "text") -> Any:
-    return [{"type": kind, "text": content}] * bool(content) if isinstance(content, str) else content
+def as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] * bool(content) if isinstance(content, str) else content
 
 
 def _url_in(part: Any) -> str | None:

@@ -64,10 +64,10 @@ class Lark:
             part, ensure_ascii=False
         )
 
-    def text(self, *ends: str) -> str:
-        """Any text, with any tokens but the first that each of the `ends` has."""
-        firsts = "".join(found[0] for end in ends if (found := MARKER.search(end)))
-        return f"(TEXT {self._any_special(firsts)})*"
+    def text(self, end: str) -> str:
+        """Any text, with any tokens but the first that `end` has."""
+        first = found[0] if (found := MARKER.search(end)) else ""
+        return f"(TEXT {self._any_special(first)})*"
 
     def text_up_to(self, end: str) -> str:
         """Any plain text, up to the first `end` and with that."""

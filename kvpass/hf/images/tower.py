@@ -2,7 +2,6 @@
 
 import hashlib
 import secrets
-import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -26,6 +25,7 @@ from kvpass.kernels.eager import OnKernels
 from kvpass.kernels.single_ops import SingleOps
 from kvpass.runtime.cache.prefix import Salt, refined
 from kvpass.runtime.cache.results import Results
+from kvpass.runtime.cache.tiers.fingerprint import torch_platform
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.image_layout import Image
 from kvpass.runtime.out_of_memory import reporting_memory
@@ -128,8 +128,7 @@ class Tower:
                 self._call(pixels | {PIXELS: values})
             names = ((log.name_of(weight), weight) for weight in self._model.parameters())
             self._digests = {name: weight for name, weight in names if isinstance(name, bytes)}
-            platform = torch.__version__, torch.backends.cpu.get_cpu_capability(), sys.byteorder
-            text = repr((log.ops, NUMERICS_VERSION, self._engine.decoder.backend.variant, platform))
+            text = repr((log.ops, NUMERICS_VERSION, self._engine.decoder.backend.variant, torch_platform()))
             if len(self._signatures) >= _MAX_SIGNATURES:
                 self._signatures.clear()
             self._signatures[layout] = signature = xxhash.xxh3_128_digest(text.encode())

@@ -8,9 +8,9 @@ from transformers import PreTrainedModel
 
 from kvpass.compiler.self_check.padding import check_ignores_pads
 from kvpass.errors import Unsupported
-from kvpass.hf.padding import shifts_for
+from kvpass.hf.padding import salt_after, shifts_for
 from kvpass.hf.scoring.probes import numbering_of
-from kvpass.runtime.cache.prefix import Salt, refined
+from kvpass.runtime.cache.prefix import Salt
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.longrope import request_for
 from kvpass.runtime.overlay import NO_OVERLAY, Overlay
@@ -51,7 +51,7 @@ def rows_of(
         request = request_for(
             plan,
             row[own.start : own.stop].tolist(),
-            salt=refined(salt, f"after {shift} pads".encode()) if shift else salt,
+            salt=salt_after(shift, salt),
             overlay=Overlay(table_rows=[shift]) if shift else NO_OVERLAY,
             shared_tokens=sys.maxsize if shares else 0,
         )

@@ -15,12 +15,16 @@ from kvpass.weights.digest import digest_of
 from kvpass.weights.watch import Watch
 
 
+def torch_platform() -> tuple[str, str, str]:
+    """What the bits of torch's own results depend on: it picks its kernels for the CPU."""
+    return torch.__version__, torch.backends.cpu.get_cpu_capability(), sys.byteorder
+
+
 class Fingerprint:
     """Reads every weight. The plan stands for the model's code, its config and the KV's format."""
 
     def __init__(self, plan: Plan, variant: str, tensors: Mapping[str, Tensor]) -> None:
-        # torch computes the position table, with kernels that it picks for the CPU.
-        platform = torch.__version__, torch.backends.cpu.get_cpu_capability(), sys.byteorder
+        platform = torch_platform()  # torch computes the position table
         self._code = repr((FORMAT_VERSION, NUMERICS_VERSION, variant, *platform)).encode() + to_text(plan)
         self._names = list(plan.weights)
         self.read(tensors)
