@@ -78,6 +78,14 @@ def one_thread():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def no_trials_in_the_interpreter(request, monkeypatch):
+    """They would take longer than most tests. With KVPASS_TEST_TRIALS=1, and on a GPU, all have them."""
+    is_spared = not (request.node.get_closest_marker("trials") or os.environ.get("KVPASS_TEST_TRIALS"))
+    if request.node.get_closest_marker("triton") and is_spared and not torch.cuda.is_available():
+        monkeypatch.setattr("kvpass.kernels.triton.trial.passes", lambda *_: True)
+
+
 @pytest.fixture
 def captures(monkeypatch, tmp_path):
     """An empty plan cache, and a list that grows whenever a plan is made."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from kvpass.kernels.cpu.program import CpuProgram
+from kvpass.kernels.faults import Faults
 from kvpass.kernels.ops import Op
 from kvpass.kernels.packed import Format, PackedMatrix, Rounded
 from kvpass.kernels.program import Columns, Pool
@@ -26,7 +27,7 @@ def plain_step(tokens, wanted=()):
 def run(variant, op, width, step, threads=1, on_wanted=False, **arguments):
     """Runs one op natively. Its output lies between NaN margins, which must stay as they are."""
     device = tiny.TRITON_DEVICE if variant == "triton" else torch.device("cpu")
-    program = make_program(variant, device, repeats=False) if variant == "triton" else CpuProgram(variant)
+    program = make_program(variant, device, False, Faults()) if variant == "triton" else CpuProgram(variant)
     bound = []
 
     def operand(value):

@@ -17,6 +17,7 @@ check_transformers()
 
 from kvpass.compiler.capture.decompositions import DECOMPOSITIONS
 from kvpass.compiler.fallbacks import Fallbacks
+from kvpass.kernels.faults import Faults
 from kvpass.kernels.ops.attention import masked_attention
 from kvpass.kernels.selection import choose_backend, why_no_kernels
 from kvpass.kernels.single_ops import SingleOps
@@ -59,7 +60,8 @@ def compile_graph(
 
     keep_attention_whole(module)
     is_weight = [isinstance(value, nn.Parameter) for value in inputs]
-    kernels = None if backend == "torch" else SingleOps(backend, device)
+    faults = Faults(functools.partial(fallbacks.add, []))
+    kernels = None if backend == "torch" else SingleOps(backend, device, faults)
     rewrite = functools.partial(_rewrite, is_weight, kernels, chosen.weights, device)
     return aot_backend(rewrite, DECOMPOSITIONS)(module, inputs)
 

@@ -13,7 +13,7 @@ from kvpass.compiler.compile import compile_model
 from kvpass.errors import KVPassError, Unsupported
 from kvpass.hf.causal_lm import causal_lm_in
 from kvpass.hf.tracked_engine import TrackedEngine
-from kvpass.kernels.selection import choose_backend
+from kvpass.kernels.selection import backend_for_a_model
 from kvpass.options import Options
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.setup import make_engine
@@ -78,7 +78,7 @@ class CompiledDraft:
     def _compile(self, model: PreTrainedModel) -> Engine | None:
         try:
             decoder = compile_model(
-                model, choose_backend(self._options.backend, device_of(model)), self._options
+                model, backend_for_a_model(self._options.backend, device_of(model)), self._options
             )
         except Unsupported as cause:
             self.obstacle = f"the draft model cannot be compiled: {cause}"

@@ -21,7 +21,7 @@ from kvpass.hf.images.prompts import ImagePrompts
 from kvpass.hf.serving import batcher_for
 from kvpass.hf.speculation import Speculation
 from kvpass.hf.tracked_engine import TrackedEngine
-from kvpass.kernels.selection import choose_backend, why_no_kernels
+from kvpass.kernels.selection import backend_for_a_model, why_no_kernels
 from kvpass.options import Options
 from kvpass.reporting import Call, Report
 from kvpass.runtime.batching.batcher import Batcher
@@ -189,8 +189,8 @@ class OptimizedGenerate:
         self.speculation.start_afresh()
         note = functools.partial(self._fallbacks.add, fallbacks)
         device = device_of(self.model)
-        backend = choose_backend(self.options.backend, device)
         try:
+            backend = backend_for_a_model(self.options.backend, device)
             if self.replaced is not None:
                 raise Unsupported(
                     "its generate had already been replaced", remedy="Call optimize before that is done."

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kvpass.kernels.faults import Faults
 from kvpass.kernels.plan import Instruction, Plan, Var
 from kvpass.kernels.step import Step
 from kvpass.system.debug import OpTimes
@@ -28,11 +29,12 @@ WHOLE = Bounds()
 class Backend(ABC):
     """Runs any range of a plan. One step at a time, its ranges in order."""
 
-    def __init__(self, name: str, plan: Plan, device: torch.device) -> None:
+    def __init__(self, name: str, plan: Plan, device: torch.device, faults: Faults) -> None:
         self.name = name
         self.variant = f"{name} on {device.type}"  # backends of one variant compute the same bits
         self.plan = plan
         self.device = device
+        self.faults = faults
         self._instructions = list(plan.instructions())
         # Each result, and how many instructions have run by then.
         self._computed = {i.out: end for end, i in enumerate(self._instructions, 1)}

@@ -11,6 +11,7 @@ from torch import Tensor
 from kvpass.kernels import ops
 from kvpass.kernels.backend import WHOLE, Backend, Bounds
 from kvpass.kernels.buffers import Layout, assign_buffers, narrow_activations
+from kvpass.kernels.faults import Faults
 from kvpass.kernels.interpreter import interpret
 from kvpass.kernels.ops.recurrent import Mixer, StoreRows
 from kvpass.kernels.plan import Instruction, Plan, Var
@@ -32,8 +33,8 @@ class _Partition(NamedTuple):
 
 
 class NativeBackend(Backend):
-    def __init__(self, name: str, plan: Plan, program: Program) -> None:
-        super().__init__(name, plan, program.device)
+    def __init__(self, name: str, plan: Plan, program: Program, faults: Faults) -> None:
+        super().__init__(name, plan, program.device, faults)
         self.variant = program.variant
         self._program = program
         self._capacity = {False: 0, True: 0}  # rows in the buffers, by `on_wanted`

@@ -2,11 +2,12 @@
 
 import torch
 
-from kvpass.errors import KVPassError
+from kvpass.errors import KVPassError, Unsupported
 from kvpass.kernels.backend import Backend
 from kvpass.kernels.cpu import extension
 from kvpass.kernels.cpu.program import CpuProgram
 from kvpass.kernels.cpu.variants import backend_of, native_backends, variant_statuses
+from kvpass.kernels.faults import Faults
 from kvpass.kernels.native_backend import NativeBackend
 from kvpass.kernels.plan import Plan
 from kvpass.kernels.program import Program
@@ -30,6 +31,15 @@ def choose_backend(wanted: str, device: torch.device) -> str:
     return wanted
 
 
+def backend_for_a_model(wanted: str, device: torch.device) -> str:
+    """Raises Unsupported for a GPU that has no kernels, where the original code beats the reference."""
+    backend = choose_backend(wanted, device)
+    if (wanted, backend) == ("auto", "torch") and device.type != "cpu":
+        remedy = 'backend="torch" reuses prefixes there, but decodes more slowly.'
+        raise Unsupported(why_no_kernels(device), remedy=remedy)
+    return backend
+
+
 def offered_backends() -> str:
     """For a message about a name that is no backend's, before any device is known."""
     on_cpu = ", ".join(map(repr, ["auto", *native_backends(), "torch"]))
@@ -47,16 +57,16 @@ def why_no_kernels(device: torch.device) -> str:
     return (extension.OBSTACLE if device.type == "cpu" else triton_obstacle(device)) or ""
 
 
-def make_backend(name: str, plan: Plan, device: torch.device) -> Backend:
+def make_backend(name: str, plan: Plan, device: torch.device, faults: Faults) -> Backend:
     if name == "torch":
-        return TorchBackend(plan, device)
-    return NativeBackend(name, plan, make_program(name, device, repeats=True))
+        return TorchBackend(plan, device, faults)
+    return NativeBackend(name, plan, make_program(name, device, True, faults), faults)
 
 
-def make_program(name: str, device: torch.device, repeats: bool) -> Program:
+def make_program(name: str, device: torch.device, repeats: bool, faults: Faults) -> Program:
     """`repeats` says that the same instructions will run on the same tensors again and again."""
     if name != "triton":
         return CpuProgram(native_backends()[name])
     from kvpass.kernels.triton.program import TritonProgram  # Triton is optional
 
-    return TritonProgram(device, repeats)
+    return TritonProgram(device, repeats, faults)

@@ -14,6 +14,7 @@ from kvpass.errors import KVPassError
 from kvpass.kernels import ops
 from kvpass.kernels.cpu.extension import OBSTACLE
 from kvpass.kernels.cpu.variants import native_backends, rounding_backends
+from kvpass.kernels.faults import Faults
 from kvpass.kernels.ops.attention import masked_attention
 from kvpass.kernels.packed import Format, PackedMatrix, Rounded
 from kvpass.kernels.program import WIDEST_HEAD, Columns, Pool, Program, RoundWeights
@@ -73,8 +74,8 @@ def _step_of(token_ids: list[int]) -> Step:
 class SingleOps:
     """Safe for several threads. It keeps no tensor past a call."""
 
-    def __init__(self, backend: str, device: torch.device | str = "cpu") -> None:
-        self._backend, self._device = backend, torch.device(device)
+    def __init__(self, backend: str, device: torch.device | str = "cpu", faults: Faults | None = None) -> None:
+        self._backend, self._device, self._faults = backend, torch.device(device), faults or Faults()
         self._local = threading.local()
 
     def chain(self, chained: Sequence[ChainedOp], inputs: Sequence[Any]) -> list[Tensor | None]:
@@ -185,7 +186,7 @@ class SingleOps:
     def _call(self) -> Iterator[_Call]:
         # One program a thread, kept for the sake of its scratch memory.
         if not hasattr(self._local, "program"):
-            self._local.program = make_program(self._backend, self._device, repeats=False)
+            self._local.program = make_program(self._backend, self._device, False, self._faults)
         try:
             yield _Call(self._local.program)
         finally:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kvpass.kernels.backend import WHOLE, Backend, Bounds
+from kvpass.kernels.faults import Faults
 from kvpass.kernels.interpreter import interpret
 from kvpass.kernels.ops import Embedding
 from kvpass.kernels.plan import Plan, Var
@@ -15,8 +16,8 @@ from kvpass.system.debug import OpTimes
 
 
 class TorchBackend(Backend):
-    def __init__(self, plan: Plan, device: torch.device) -> None:
-        super().__init__("torch", plan, device)
+    def __init__(self, plan: Plan, device: torch.device, faults: Faults) -> None:
+        super().__init__("torch", plan, device, faults)
         self._values: dict[Var, Any] = {}
         self._last_reader = {
             var: i.out for i in self._instructions for var in i.inputs if var in self._computed

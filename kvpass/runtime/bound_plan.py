@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from kvpass.kernels import ops
+from kvpass.kernels.faults import Faults
 from kvpass.kernels.plan import Instruction, Plan, Var
 
 
@@ -16,6 +17,7 @@ class BoundPlan:
         self.segments = [list(segment) for segment in plan.segments]
         self.layers = list(plan.layers)
         self.embeddings = plan.embeddings
+        self.faults = Faults()  # of all the programs that will run it
         others = plan.position_table.program if plan.position_table else []
         used = [*constants, *(var for i in (*self, *others) for var in (i.out, *i.inputs))]
         self._indices = itertools.count(1 + max(var.index for var in (*used, plan.positions)))

@@ -71,7 +71,7 @@ class Decoder:
             self.backend = spread = SpreadBackend(backend, bound, devices)
             self.kv = KVStorage(spread.parts, max_kv_bytes)
         else:
-            self.backend = make_backend(backend, bound.plan, device)
+            self.backend = make_backend(backend, bound.plan, device, bound.faults)
             self.kv = KVStorage([self.backend], max_kv_bytes)
         # Then the backend reads the plan's own constants, and not shards of them, or a ring's buffers.
         self.is_plain = own == bound.constants.keys() and not isinstance(self.backend, SpreadBackend)

@@ -57,6 +57,7 @@ def make_engine(decoder: Decoder, options: Options, note: Note) -> Engine:
         DEFAULT_SHARE if options.recompute is None else options.recompute,
     )
     tiers = _Tiers(None, [], []) if options.reuse == "off" else _tiers(decoder, options, note)
+    decoder.backend.faults.listener = note
     root, cache = (
         tiers.root,
         PrefixCache(decoder.kv, limit, tiers.root, tiers.of_kv, state_tiers=tiers.of_states),
@@ -133,7 +134,7 @@ def _fingerprint(decoder: Decoder) -> Fingerprint:
     variant = kernels_of(decoder)
     if isinstance(decoder, ShardedDecoder):
         variant += f", rank {decoder.ranks.rank} of {decoder.ranks.count}"
-    return Fingerprint(decoder.plan, variant, decoder.tensors)
+    return Fingerprint(decoder.plan, variant, decoder.tensors, decoder.backend.faults)
 
 
 def _codec(decoder: Decoder, fingerprint: bytes) -> Codec:

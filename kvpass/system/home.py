@@ -1,4 +1,4 @@
-"""Where kvpass keeps what it can make again: plans, checks, weights and bases."""
+"""Where kvpass keeps what it can make again: plans, checks, trials, weights and bases."""
 
 import contextlib
 import math
@@ -11,7 +11,7 @@ from pathlib import Path
 import platformdirs
 
 # And their files' suffixes.
-STORES = {"plans": ".plan", "checks": ".check", "weights": ".packed", "bases": ".safetensors"}
+STORES = {"plans": ".plan", "checks": ".check", "trials": ".trial", "weights": ".packed", "bases": ".safetensors"}
 
 
 def folder(name: str = "") -> Path:

@@ -44,6 +44,12 @@ class CudaGraph:
         _call("cuGraphLaunch", self._executable, ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
 
 
+def driver_version() -> int:
+    version = ctypes.c_int()
+    _call("cuDriverGetVersion", ctypes.byref(version))
+    return version.value
+
+
 @cache
 def _stream(device: int) -> ctypes.c_void_p:
     """Not from torch's pool, whose streams others may be using."""

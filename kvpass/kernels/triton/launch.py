@@ -1,11 +1,14 @@
 """What an op's function is given, and what it returns."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from kvpass.kernels.ops import Op
@@ -23,12 +26,45 @@ class Rows(NamedTuple):
 class Launch:
     def __init__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **settings: Any) -> None:
         self.kernel, self.grid, self.arguments, self.settings = kernel, grid, arguments, settings
+        self._compiled: Any = None
 
-    def run(self, target: Target, only_compile: bool = False) -> Any:
+    def run(self, target: Target) -> None:
+        if target.capability:
+            self.compiled(target)[(*self.grid, 1, 1)](*self.arguments, target.overlaps)
+        else:
+            self._call(target, warmup=False)
+
+    def start_compiling(self, target: Target) -> None:
+        self._call(target, warmup=True)
+
+    def compiled(self, target: Target) -> Any:
+        """With as many of its pipeline's stages as the device has room for. They change no bit."""
+        while self._compiled is None:
+            compiled = self._call(target, warmup=True)
+            if compiled.metadata.shared > target.shared_bytes and compiled.metadata.num_stages > 1:
+                self.settings = self.settings | {"num_stages": compiled.metadata.num_stages - 1}
+            else:
+                self._compiled = compiled
+        return self._compiled
+
+    def variant(self, target: Target) -> str:
+        """The same for launches of the same machine code."""
+        if target.capability:
+            return str(self.compiled(target).hash)
+        return repr([self.kernel.fn, *(self.arguments[place] for place in _constants_of(self.kernel.fn))])
+
+    def _call(self, target: Target, warmup: bool) -> Any:
         overlap = {"OVERLAP": target.overlaps, "launch_pdl": target.overlaps}
         # With fusion off, only the kernels' own fma fuses, so every size of tile rounds alike.
         settings = self.settings | overlap | {"enable_fp_fusion": False}
-        return self.kernel.run(*self.arguments, grid=self.grid, warmup=only_compile, **settings)
+        return self.kernel.run(*self.arguments, grid=self.grid, warmup=warmup, **settings)
+
+
+@cache
+def _constants_of(function: Callable[..., None]) -> list[int]:
+    """Their places among a kernel's arguments. The last is OVERLAP, which follows from the target."""
+    *parameters, _ = inspect.signature(function).parameters.values()
+    return [place for place, parameter in enumerate(parameters) if parameter.annotation is tl.constexpr]
 
 
 class Workspace:

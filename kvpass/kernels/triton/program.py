@@ -8,28 +8,19 @@ import triton
 from torch import Tensor
 
 from kvpass.kernels import ops
+from kvpass.kernels.faults import Faults
 from kvpass.kernels.packed import PackedMatrix
 from kvpass.kernels.program import Columns, Pool, Program, as_matrix
 from kvpass.kernels.step import Step
-from kvpass.kernels.triton import (
-    attention,
-    expert_linear,
-    linear,
-    pointwise,
-    pools,
-    recurrent,
-    routing,
-    rowwise,
-    sealing,
-)
-from kvpass.kernels.triton.launch import Context, Launch, Workspace, power_of_two, require
+from kvpass.kernels.triton.launch import Context, Workspace, power_of_two, require
+from kvpass.kernels.triton.launcher import Launcher
 from kvpass.kernels.triton.limits import Limits
 from kvpass.kernels.triton.replay import Replay
 from kvpass.kernels.triton.step_layout import Sections, Shape, bucket, lay_out
-from kvpass.kernels.triton.target import Target, target_of
+from kvpass.kernels.triton.table import KERNELS
+from kvpass.kernels.triton.target import target_of
+from kvpass.kernels.triton.task import Task
 
-_FILES = attention, expert_linear, linear, pointwise, pools, recurrent, routing, rowwise, sealing
-_KERNELS = {kind: launches for file in _FILES for kind, launches in file.KERNELS.items()}
 _MAX_SHAPES = 128  # of one range, whose graphs are kept
 _FIRST_NUMBERS = 1 << 14
 
@@ -49,13 +40,14 @@ class _Range(NamedTuple):
 
 
 class TritonProgram(Program):
-    kernels = _KERNELS
+    kernels = KERNELS
     takes_narrow_activations = True
 
-    def __init__(self, device: torch.device, repeats: bool, target: Target | None = None) -> None:
+    def __init__(self, device: torch.device, repeats: bool, faults: Faults) -> None:
         """If it `repeats`, steps are padded to a few shapes, and each shape becomes a CUDA graph."""
         self.device = device
-        self._target = target or target_of(device, has_settled_weights=repeats)
+        self._target = target_of(device, has_settled_weights=repeats)
+        self._launcher = Launcher(self._target, device, faults)
         self.variant = f"triton {triton.__version__} for sm_{self._target.capability}"
         self._repeats = repeats
         self._workspace = Workspace(device)
@@ -78,8 +70,8 @@ class TritonProgram(Program):
     def run(self, first: int, last: int, step: Step, timed: bool = False) -> list[float]:
         replay = self.prepare(first, last, step)
         if timed:
-            return replay.run_timed()
-        replay.run()
+            return replay.run_timed(step)
+        replay.run(step)
         return []
 
     def prepare(self, first: int, last: int, step: Step) -> Replay:
@@ -144,8 +136,8 @@ class TritonProgram(Program):
     def _launches(self, known: _Range, shape: Shape) -> Replay:
         sections = Sections.of(self._numbers, shape)
         contexts = [Context(rows, shape, sections, self._target, self._workspace) for rows in shape[:2]]
-        launches: list[list[Launch]] = [
-            _KERNELS[type(op)](contexts[on_wanted], op, out) if contexts[on_wanted].rows else []
-            for op, out, on_wanted in known.instructions
-        ]
-        return Replay(launches, self._target, self.device, self._repeats)
+        tasks = []
+        for op, out, on_wanted in known.instructions:
+            ctx = contexts[on_wanted]
+            tasks.append(Task(op, out, on_wanted, ctx.rows, KERNELS[type(op)](ctx, op, out) if ctx.rows else []))
+        return Replay(tasks, self._launcher, self._repeats)

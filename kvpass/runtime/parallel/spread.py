@@ -48,11 +48,11 @@ def _near_their_pools(bound: BoundPlan, devices: list[torch.device]) -> list[tor
 
 class SpreadBackend(Backend):
     def __init__(self, name: str, bound: BoundPlan, devices: list[torch.device]) -> None:
-        super().__init__(name, bound.plan, devices[0])
+        super().__init__(name, bound.plan, devices[0], bound.faults)
         self._in_transit: dict[Var, Any] = {}
         runs = itertools.groupby(range(len(devices)), _near_their_pools(bound, devices).__getitem__)
         stages = [(device, list(indices)) for device, indices in runs]
-        self.parts = [make_backend(name, self._part(bound, *stage), stage[0]) for stage in stages]
+        self.parts = [make_backend(name, self._part(bound, *stage), stage[0], bound.faults) for stage in stages]
         self._stage_of: dict[Var | None, int] = {
             i.out: stage for stage, (_, own) in enumerate(stages) for at in own for i in bound.segments[at]
         }

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from kvpass.kernels.faults import Faults
 from kvpass.kernels.single_ops import SingleOps
 from kvpass.kernels.step import Step
 from kvpass.weights.file_matrix import FileMatrix
@@ -13,11 +14,11 @@ _ROWS_AT_ONCE = 128
 
 
 class FileLookup:
-    def __init__(self, table: FileMatrix, backend: str, device: torch.device) -> None:
+    def __init__(self, table: FileMatrix, backend: str, device: torch.device, faults: Faults) -> None:
         self._table = table
         self._device = device
         # The backend's own kernel, so that the rows have the bits that a resident table gives.
-        self._ops = None if backend == "torch" else SingleOps(backend, device)
+        self._ops = None if backend == "torch" else SingleOps(backend, device, faults)
 
     def __call__(self, step: Step) -> Tensor:
         out = torch.empty(len(step.token_ids), self._table.shape[1], dtype=torch.float32, device=self._device)

@@ -85,7 +85,7 @@ def look_up_in_files(bound: BoundPlan, backend: str, device: torch.device) -> No
             if isinstance(instruction.op, Embedding) and instruction.op.indices == plan.token_ids:
                 for table in _in_files(bound, instruction):
                     segment[index] = computed_by_callback(
-                        instruction, FileLookup(table, backend, device), plan.step
+                        instruction, FileLookup(table, backend, device, bound.faults), plan.step
                     )
 
 

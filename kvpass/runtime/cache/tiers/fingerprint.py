@@ -8,6 +8,7 @@ import xxhash
 from torch import Tensor
 
 from kvpass.kernels.backend import NUMERICS_VERSION
+from kvpass.kernels.faults import Faults
 from kvpass.kernels.plan import Plan
 from kvpass.kernels.plan_text import to_text
 from kvpass.runtime.cache.tiers.block_file import FORMAT_VERSION
@@ -23,10 +24,10 @@ def torch_platform() -> tuple[str, str, str]:
 class Fingerprint:
     """Reads every weight. The plan stands for the model's code, its config and the KV's format."""
 
-    def __init__(self, plan: Plan, variant: str, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, plan: Plan, variant: str, tensors: Mapping[str, Tensor], faults: Faults) -> None:
         platform = torch_platform()  # torch computes the position table
         self._code = repr((FORMAT_VERSION, NUMERICS_VERSION, variant, *platform)).encode() + to_text(plan)
-        self._names = list(plan.weights)
+        self._names, self._faults = list(plan.weights), faults
         self.read(tensors)
 
     def read(self, tensors: Mapping[str, Tensor]) -> None:
@@ -37,6 +38,6 @@ class Fingerprint:
         self.is_stale = False
 
     def still_holds(self) -> bool:
-        """A weight may have been edited while a call ran."""
+        """A weight may have been edited while a call ran, or torch may have taken a kernel's place."""
         self.is_stale = self.is_stale or not self._watch.holds(self._weights)
-        return not self.is_stale
+        return not (self.is_stale or self._faults.has_any)
