@@ -21,6 +21,7 @@ from benchmarks import llama_cpp
 from benchmarks.arguments import Parser, count
 from benchmarks.prompts import read_text
 from benchmarks.tables import print_header
+from kvpass.kernels.faults import Faults
 from kvpass.kernels.sealed import BITS
 from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.quality.metrics import Metrics
@@ -30,7 +31,6 @@ from kvpass.runtime.cache.compact.codec import Codec
 from kvpass.runtime.cache.compact.fitting import RATIO, Fit
 from kvpass.runtime.cache.compact.sampling import sample_kv
 from kvpass.runtime.cache.index import Place
-from kvpass.kernels.faults import Faults
 from kvpass.runtime.cache.numerics import kernels_of
 from kvpass.runtime.cache.tiers.fingerprint import Fingerprint
 from kvpass.runtime.engine import Engine
@@ -142,7 +142,8 @@ def _results(
     print(f"Fit: {time.perf_counter() - started:.0f} s. Basis: {format_size(basis.nbytes)}.\n")
     # It is the one that `optimize` would fit.
     basis_file.store(
-        Fingerprint(engine.decoder.plan, kernels_of(engine.decoder), engine.decoder.tensors, Faults()).digest, basis
+        Fingerprint(engine.decoder.plan, kernels_of(engine.decoder), engine.decoder.tensors, Faults()).digest,
+        basis,
     )
     if args.hadamard:
         fits["Hadamard bands"] = Fit(sample, _hadamard_bands), args.hadamard

@@ -32,6 +32,12 @@ def pytest_configure():
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
+def pytest_collection_modifyitems(config, items):
+    """Those for each generation of GPUs compile for an hour, and so run only if `-m` names them."""
+    if "generations" not in config.option.markexpr:
+        items[:] = [item for item in items if not item.get_closest_marker("generations")]
+
+
 def pytest_collection_finish():
     """Else each full collection walks through all that torch and transformers have imported."""
     gc.freeze()

@@ -10,13 +10,14 @@ import warnings
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 import torch
 
 import kvpass
 from kvpass.api import optimized_generate
+from kvpass.cli import gpu_checks
+from kvpass.cli.finding import Finding
 from kvpass.cli.flags import Loading
 from kvpass.cli.serve import missing_for_server
 from kvpass.errors import FallbackWarning, KVPassError
@@ -38,17 +39,6 @@ _FEATURES = r"avx2|fma|f16c|avx_vnni|avx512(f|bw|_vnni|_bf16)|amx_(tile|bf16|int
 _SHORT_CONTEXT = 2048
 
 
-class Finding(NamedTuple):
-    name: str
-    status: str  # "ok", "warning" or "failed"
-    detail: str
-    remedy: str | None = None
-
-    def __str__(self) -> str:
-        line = f"{self.status:<9}{self.name:<11}{self.detail}"
-        return f"{line}\n{'':<20}{self.remedy}" if self.remedy else line
-
-
 def _found(name: str, detail: str, remedy: str | None = None, unless: object = False) -> Finding:
     """A warning if there is something to remedy."""
     return Finding(name, "warning", detail, remedy) if remedy and not unless else Finding(name, "ok", detail)
@@ -58,8 +48,12 @@ def of_machine(options: Options, loading: Loading) -> Iterator[Finding]:
     versions = [f"{name} {version(name)}" for name in ("kvpass", "torch", "transformers")]
     yield _found("versions", ", ".join([*versions, f"Python {platform.python_version()}"]))
     yield _found("cpu", _describe_cpu())
-    yield _backend(options.backend, device := torch.device(loading.device))
-    if device.type == "cpu":
+    if (device := torch.device(loading.device)).type == "cuda":
+        yield Finding("gpu", "ok", gpu_checks.describe(device))
+    yield (backend := _backend(options.backend, device))
+    if backend.detail == "triton":
+        yield from gpu_checks.of_samples(device)
+    elif device.type == "cpu":
         yield from _units(options.backend)
     yield _threads()
     yield _found("memory", f"{format_size(free_memory(device))} free of {format_size(total_memory(device))}")
@@ -98,7 +92,13 @@ def _backend(wanted: str, device: torch.device) -> Finding:
         return Finding("backend", "failed", str(error))
     if chosen == "torch":
         remedy = why_no_kernels(device) if wanted == "auto" else "Leave out --backend"
-        return _found("backend", "torch, which is a reference and no speed-up", f"{remedy}.")
+        is_original = wanted == "auto" and device.type != "cpu"
+        detail = (
+            "none, so models keep their original code"
+            if is_original
+            else "torch, which is a reference and no speed-up"
+        )
+        return _found("backend", detail, f"{remedy}.")
     detail = f"{chosen} (variant {native_backends()[chosen]})" if chosen in native_backends() else chosen
     if chosen != (best := choose_backend("auto", device)):
         return _found("backend", detail, f"Leave out --backend: {best} is faster here.")
@@ -187,6 +187,8 @@ def _running(source: str, options: Options, loading: Loading) -> Iterator[Findin
         yield _found("compiles", fallback, "It works, but slower. docs/models.md lists what is native.")
     if not report.fallbacks:
         yield _found("compiles", f"{type(model).__name__} runs wholly on {report.backend}")
+    if report.backend == "triton":
+        yield gpu_checks.of_kernels("this model", lambda: kvpass.optimize(model, **vars(options)))
     if engine := optimized_generate(model).current_engine():
         with engine.exclusive() as cache:
             tokens = longest_text(cache, MAX_POSITIONS)

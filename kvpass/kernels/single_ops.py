@@ -74,7 +74,9 @@ def _step_of(token_ids: list[int]) -> Step:
 class SingleOps:
     """Safe for several threads. It keeps no tensor past a call."""
 
-    def __init__(self, backend: str, device: torch.device | str = "cpu", faults: Faults | None = None) -> None:
+    def __init__(
+        self, backend: str, device: torch.device | str = "cpu", faults: Faults | None = None
+    ) -> None:
         self._backend, self._device, self._faults = backend, torch.device(device), faults or Faults()
         self._local = threading.local()
 

@@ -15,6 +15,7 @@ from kvpass.runtime.cache.lookup import Lookup
 from kvpass.runtime.cache.prefix_cache import PrefixCache
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.out_of_memory import explain_if_out_of_memory, reporting_memory
+from kvpass.runtime.overlay import NO_OVERLAY
 from kvpass.runtime.policy import FIRST_COME, Policy
 from kvpass.runtime.position_table import MAX_POSITIONS
 from kvpass.runtime.request import Request
@@ -36,7 +37,7 @@ class Engine:
         self.scheduler = Scheduler(lookup, decoder.step_tokens)
         self.rename()
         self._cache, self._device = lookup.cache, lookup.cache.storage.device.type
-        self._lock = forks.new_lock()
+        self._lock, self._order = forks.new_lock(), lookup.cache.storage.order
         # Ctrl-C can land on any line of the bookkeeping, which is then rebuilt from the index.
         self._needs_repair = False
         self._stepped_at = time.monotonic()
@@ -54,6 +55,8 @@ class Engine:
         for request in requests:
             self._check(request)
             request.is_ready, request.thread = False, thread
+            if request.logits is None and request.overlay is not NO_OVERLAY:
+                self._order.finish_own()
         self.scheduler.arrivals.extend(requests)
 
     def step(self, own: Collection[Request], policy: Policy = FIRST_COME) -> bool:
@@ -105,6 +108,7 @@ class Engine:
                     return False
             if request.error:
                 raise request.error
+        self._order.catch_up()  # another thread may have computed them, on a stream of its own
         return True
 
     def remove(self, requests: Sequence[Request], keep: bool = True) -> None:
@@ -147,7 +151,7 @@ class Engine:
         if self._needs_repair:
             self.scheduler.reset(keep=True)
         self._needs_repair, self._cache.budget.is_current = True, False
-        self._cache.storage.order.take_turn()
+        self._order.take_turn()
 
     def _forget_other_threads(self) -> None:
         """Their requests would hold blocks for ever. Those that go on compute again what they lose."""

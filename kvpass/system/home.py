@@ -11,7 +11,13 @@ from pathlib import Path
 import platformdirs
 
 # And their files' suffixes.
-STORES = {"plans": ".plan", "checks": ".check", "trials": ".trial", "weights": ".packed", "bases": ".safetensors"}
+STORES = {
+    "plans": ".plan",
+    "checks": ".check",
+    "trials": ".trial",
+    "weights": ".packed",
+    "bases": ".safetensors",
+}
 
 
 def folder(name: str = "") -> Path:

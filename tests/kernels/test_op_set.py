@@ -59,7 +59,11 @@ def test_an_op_with_no_kernel_runs_on_its_reference_also_from_a_stored_plan(soft
 
 
 @pytest.mark.triton
-def test_a_new_kernel_is_used_and_the_self_check_finds_a_wrong_one(softshrink, monkeypatch):
+@pytest.mark.trials
+@pytest.mark.parametrize("finding", ["softshrink gives wrong results", "kernels' logits differ"])
+def test_a_new_kernel_is_used_and_its_trial_and_the_self_check_each_find_a_wrong_one(
+    softshrink, monkeypatch, finding
+):
     from kvpass.kernels.triton import rowwise
     from kvpass.kernels.triton.program import TritonProgram
 
@@ -67,7 +71,10 @@ def test_a_new_kernel_is_used_and_the_self_check_finds_a_wrong_one(softshrink, m
         return rowwise.activate(ctx, ops.Activate(x=op.x, activation="relu"), out)
 
     monkeypatch.setitem(TritonProgram.kernels, softshrink, relu)
-    with pytest.raises(kvpass.KVPassError, match="kernels' logits differ"):
+    if "logits" in finding:
+        monkeypatch.setattr("kvpass.kernels.triton.trial.passes", lambda *_: True)
+        monkeypatch.setattr("kvpass.kernels.triton.verdicts.Verdicts.add", lambda *_: None)
+    with pytest.raises(kvpass.KVPassError, match=finding):
         kvpass.optimize(with_softshrink("triton"), backend="triton", strict=True)
 
 

@@ -114,6 +114,7 @@ def test_a_write_by_another_process_is_seen_only_if_the_memory_is_shared(watchin
 
 @pytest.mark.triton
 def test_the_digest_on_a_device_shows_one_changed_byte_and_two_swapped_words():
+    from kvpass.kernels.triton import digest
     from kvpass.kernels.triton.digest import digests
 
     whole = torch.randint(256, (40_000,), dtype=torch.uint8, device=tiny.TRITON_DEVICE)
@@ -125,3 +126,16 @@ def test_the_digest_on_a_device_shows_one_changed_byte_and_two_swapped_words():
     whole[4:12] = whole[4:12].roll(4)
     seen.append(digests(runs))
     assert all(len(set(of_run)) == 3 for of_run in zip(*seen, strict=True))
+    assert digest._has_kernel[whole.device]
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("kernel", [lambda out, runs: [], lambda out, runs: 1 / 0], ids=["wrong", "failing"])
+def test_torch_gives_the_same_digests_where_their_kernel_fails(monkeypatch, kernel):
+    from kvpass.kernels.triton import digest
+
+    whole = torch.randint(256, (70_000,), dtype=torch.uint8, device=tiny.TRITON_DEVICE)
+    expected = digest.digests(runs := [whole, whole[1:9000], whole[8:24]])
+    monkeypatch.setattr(digest, "_has_kernel", {})
+    monkeypatch.setattr(digest, "launches_for", kernel)
+    assert digest.digests(runs) == expected and len(set(expected)) == 3

@@ -125,10 +125,12 @@ class SelfCheck:
         tolerance = max(_KERNEL_TOLERANCE[parameter.dtype] for parameter in parameters)
         tolerance = max(tolerance, _KERNEL_TOLERANCE_IF_PACKED * any(map(format_of, parameters)))
         is_routed = self._decoder.plan.ops(ExpertLinear)
+        # Programs often let a GPU multiply fp32 as TF32, whose own error is about that tolerance.
+        is_fine = self._model.device.type == "cuda" and tolerance == _KERNEL_TOLERANCE[torch.float32]
         for shift in range(_TEXTS_IF_ROUTED if is_routed else 1):
             tokens = [(token + shift) % self._decoder.vocabulary for token in self._short.tokens]
             text = self._short._replace(tokens=tokens)
-            with torch.inference_mode(), UpcastMode(torch.float32):
+            with torch.inference_mode(), UpcastMode(torch.float64 if is_fine else torch.float32):
                 expected, _ = Original(self._model).forward(text, len(tokens) - 1)
             if _logits_agree(self._kernel_logits(text) if shift else logits, expected, tolerance):
                 return True

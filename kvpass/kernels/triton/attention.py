@@ -356,10 +356,12 @@ def attend(ctx: Context, op: ops.Attend, out: Tensor) -> list[Launch]:
         ctx.optional(op.value_q, count * heads.value_size),
     )
 
-    # A whole block of the widest heads would not fit in shared memory.
     is_wide = max(heads.key_lanes, heads.value_lanes) > 256
-    slots = BLOCK.value // keys.element_size() if is_wide else BLOCK.value
-    block_bytes = (heads.key_lanes + heads.value_lanes) * BLOCK.value * keys.element_size()
+    slot_bytes = (heads.key_lanes + heads.value_lanes) * keys.element_size()
+    slots, block_bytes = BLOCK.value // (keys.element_size() if is_wide else 1), slot_bytes * BLOCK.value
+    # A third of shared memory is left for the queries and their weights.
+    while slots > 16 and 3 * slots * slot_bytes > 2 * ctx.target.shared_bytes:
+        slots //= 2
     is_small = keys.dtype != torch.float32 and heads.value_lanes <= 128
     scoring = _Scoring(
         per_kv_head,

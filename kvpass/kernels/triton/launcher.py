@@ -19,7 +19,7 @@ from kvpass.kernels.triton.on_torch import run_on_torch
 from kvpass.kernels.triton.target import Target
 from kvpass.kernels.triton.task import Task
 from kvpass.kernels.triton.trial_cases import cases_for
-from kvpass.kernels.triton.verdicts import FATAL, PASSED, Verdicts, verdicts_on
+from kvpass.kernels.triton.verdicts import FATAL, PASSED, verdicts_for
 from kvpass.system import forks
 from kvpass.upstream.torch_private import is_out_of_memory
 
@@ -33,10 +33,8 @@ class Launcher:
 
     def __init__(self, target: Target, device: torch.device, faults: Faults) -> None:
         self.target, self.device, self.faults = target, device, faults
-        self.verdicts = Verdicts()
-        if target.capability:
-            with self.on_device():
-                self.verdicts = verdicts_on(torch.cuda.current_device())
+        with self.on_device():
+            self.verdicts = verdicts_for(target)
         self._on_torch: set[Hashable] = set()  # kinds of tasks
 
     @contextlib.contextmanager

@@ -139,5 +139,7 @@ class TritonProgram(Program):
         tasks = []
         for op, out, on_wanted in known.instructions:
             ctx = contexts[on_wanted]
-            tasks.append(Task(op, out, on_wanted, ctx.rows, KERNELS[type(op)](ctx, op, out) if ctx.rows else []))
+            tasks.append(
+                Task(op, out, on_wanted, ctx.rows, KERNELS[type(op)](ctx, op, out) if ctx.rows else [])
+            )
         return Replay(tasks, self._launcher, self._repeats)

@@ -35,7 +35,10 @@ def passes(cases: Iterable[Case], target: Target, device: torch.device) -> bool:
     for case in cases:
         op, out, step = case
         name_of = {ops.StoreKV: ("keys", "values"), ops.SealKV: ("sealed",), StoreRows: ("log",)}
-        pools = {name: getattr(op, name).clone() for name in name_of.get(type(op), ["state"] * hasattr(op, "state"))}
+        pools = {
+            name: getattr(op, name).clone()
+            for name in name_of.get(type(op), ["state"] * hasattr(op, "state"))
+        }
         expected = None if out is None else torch.empty_like(out, dtype=torch.float32)
         run_on_torch(ops.changed(op, **pools), expected, step, len(step.token_ids), is_exact=True)
         for launch in launches_of(case, target, device):

@@ -88,16 +88,21 @@ def _tree(root: int) -> Step:
 
 
 def _with_activations(op: ops.Op, step: Step, filled: int, generator: torch.Generator) -> ops.Op:
-    count, random = len(step.token_ids), [n for kind in _RANDOM if isinstance(op, kind) for n in _RANDOM[kind]]
+    count, random = (
+        len(step.token_ids),
+        [n for kind in _RANDOM if isinstance(op, kind) for n in _RANDOM[kind]],
+    )
 
     def made_up(name: str, real: Tensor) -> Tensor:
         if name not in random:
-            real = real[:filled]
-            values = real[torch.arange(count, device=real.device) % len(real)]
+            # One row for all tokens has a stride of 0, and so perhaps another kernel.
+            is_one = len(real) == 1 and not isinstance(op, ops.PagedOp | Mixer | StoreRows)
+            rows = 1 if is_one else max(2, count)
+            values = real[torch.arange(rows, device=real.device) % min(filled, len(real))]
             values.masked_fill_(values.isnan(), 0)
             if name == "places":  # a stray one would stop the reference, and the device with it
                 values.clamp_(0, (len(op.table) if isinstance(op, ops.LookUp) else vars(op)["size"]) - 1)
-            return _like(real, count).copy_(values)
+            return _like(real, rows).copy_(values)
         matrix = _like(real, count, max(step.last_read) + 8 if name == "bias" else None)
         spread = 1.0
         if isinstance(op, ops.Attend) and name != "bias":  # so that scores are a few apart

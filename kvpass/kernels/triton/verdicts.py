@@ -1,7 +1,9 @@
 """What trials have shown on a device, for this process and later ones. See docs/reference/formats.md."""
 
 import logging
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import torch
 import xxhash
 
 from kvpass.kernels.triton.cuda_graph import driver_version
+from kvpass.kernels.triton.target import Target
 from kvpass.system import home
 
 MAX_FILES = 4096
@@ -24,10 +27,9 @@ class Verdicts:
         """`subject` is all that they depend on besides their keys. Without one, none is stored."""
         self._subject = subject
         self.known: dict[Hashable, bytes] = {}
-        self.reads_files = True
 
     def of(self, key: Hashable) -> bytes | None:
-        if (verdict := self.known.get(key)) is None and self._subject and self.reads_files:
+        if (verdict := self.known.get(key)) is None and self._subject:
             try:
                 with (path := self._path(key)).open("rb") as file:
                     verdict = file.read(16)
@@ -48,11 +50,33 @@ class Verdicts:
             _log.debug("A verdict was not stored: %s", error)
 
     def _path(self, key: Hashable) -> Path:
-        return home.folder("trials") / f"{xxhash.xxh3_128_hexdigest(repr((self._subject, key)).encode())}.trial"
+        return (
+            home.folder("trials") / f"{xxhash.xxh3_128_hexdigest(repr((self._subject, key)).encode())}.trial"
+        )
+
+
+_afresh: ContextVar[Verdicts | None] = ContextVar("afresh", default=None)
+
+
+@contextmanager
+def retrying() -> Iterator[dict[Hashable, bytes]]:
+    """Programs that are made meanwhile know no earlier verdict. It yields theirs."""
+    token = _afresh.set(verdicts := Verdicts())
+    try:
+        yield verdicts.known
+    finally:
+        _afresh.reset(token)
+
+
+def verdicts_for(target: Target) -> Verdicts:
+    """Of the current device. In the interpreter each program has its own."""
+    return _afresh.get() or (_stored(torch.cuda.current_device()) if target.capability else Verdicts())
 
 
 @cache
-def verdicts_on(index: int) -> Verdicts:
-    """Of a GPU. A key has the kernels' hashes, which cover Triton's version but not our launches' code."""
+def _stored(index: int) -> Verdicts:
+    """A key has the kernels' hashes, which cover Triton's version but not our launches' code."""
     code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    return Verdicts(f"{torch.cuda.get_device_name(index)} {driver_version()} {xxhash.xxh3_128_hexdigest(code)}")
+    return Verdicts(
+        f"{torch.cuda.get_device_name(index)} {driver_version()} {xxhash.xxh3_128_hexdigest(code)}"
+    )

@@ -59,7 +59,9 @@ class StatePool(LayerPool):
             for mixer, store in zip(plan.ops(Mixer), plan.ops(StoreRows), strict=True)
         ]
         super().__init__(backend, group, self.layers, max_bytes)
-        self._replayer = make_backend(backend.name, _replay_plan(plan, self.layers), backend.device, backend.faults)
+        self._replayer = make_backend(
+            backend.name, _replay_plan(plan, self.layers), backend.device, backend.faults
+        )
         replayed = self._replayer.plan
         own = {plan.token_ids, plan.step, *(instruction.out for instruction in replayed.instructions())}
         # The pools and the weights, as the replayer has them.

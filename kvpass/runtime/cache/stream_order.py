@@ -19,6 +19,11 @@ class StreamOrder:
         for device in self._latest:
             self._follow(device)
 
+    def finish_own(self) -> None:
+        """Waits for what this thread has queued, which another's turn is about to read."""
+        for device in self._latest:
+            torch.cuda.current_stream(device).synchronize()
+
     def _follow(self, device: torch.device) -> torch.cuda.Stream:
         if (current := torch.cuda.current_stream(device)) != (latest := self._latest[device]):
             current.wait_stream(latest)

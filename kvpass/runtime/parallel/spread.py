@@ -52,7 +52,9 @@ class SpreadBackend(Backend):
         self._in_transit: dict[Var, Any] = {}
         runs = itertools.groupby(range(len(devices)), _near_their_pools(bound, devices).__getitem__)
         stages = [(device, list(indices)) for device, indices in runs]
-        self.parts = [make_backend(name, self._part(bound, *stage), stage[0], bound.faults) for stage in stages]
+        self.parts = [
+            make_backend(name, self._part(bound, *stage), stage[0], bound.faults) for stage in stages
+        ]
         self._stage_of: dict[Var | None, int] = {
             i.out: stage for stage, (_, own) in enumerate(stages) for at in own for i in bound.segments[at]
         }

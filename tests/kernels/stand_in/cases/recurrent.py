@@ -1,6 +1,6 @@
 import torch
 
-from ahead import rows
+from cases import rows
 
 
 def mixer(*shape, **arguments):

@@ -1,4 +1,4 @@
-"""The cases of compile_ahead.py, by family: each op, the width of its result, and its arguments."""
+"""Cases for every kernel, by family: each op, the width of its result, and its arguments."""
 
 import torch
 

@@ -1,6 +1,6 @@
 import torch
 
-from ahead import rows
+from cases import rows
 from kvpass.kernels.sealed import SealedFormat
 from kvpass.kernels.step import BLOCK_SIZE
 
@@ -25,7 +25,7 @@ def cases():
     yield from attention(128, bf16, window=1000, softcap=30.0)
     yield from attention(64, bf16, bits=4, window=100, chunked=True, slopes=rows(8), sinks=rows(8))
     yield from attention(16, bf16, bits=3)
-    yield from attention(32, torch.float32, bias=rows(2048))
+    yield from attention(256, torch.float32, bias=rows(2048))
     yield from attention(256, torch.float16)
     yield from attention(64, bf16, value_size=512, value_q=rows(8 * 512))
     stack = torch.empty(4 * 64, 128, dtype=bf16)

@@ -1,6 +1,6 @@
 import torch
 
-from ahead import WIDTH, rows
+from cases import WIDTH, rows
 
 ARITIES = {
     **dict.fromkeys(["abs", "floor", "sqrt", "exp", "expm1", "log", "log1p", "silu"], 1),

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import torch
 
-from ahead import WIDTH, rows
+from cases import WIDTH, rows
 from kvpass.kernels.packed import Format, PackedMatrix
 from kvpass.weights.checkpoints.float4 import MXFP4
 from kvpass.weights.checkpoints.gguf.blocks import BLOCK_TYPES
