@@ -15,7 +15,7 @@ from kvpass.system.sizes import parse_size
 if TYPE_CHECKING:
     from torch import nn
 
-SPECULATION_MODES = ("auto", "off", "self")
+SPECULATION_MODES = ("auto", "ngram", "off", "self")
 _BACKENDS = ("amx", "avx512", "avx2", "generic", "torch", "triton", "neon")
 
 
@@ -33,7 +33,7 @@ class Options:
     kv: str | None = _option(None, ("int8", "int4", "int3", "int2"), "Quantise the KV cache. Lossy.")
     reuse: str = _option("prefix", ("off", "chunks"), "What KV is reused. Chunks are approximate.")
     speculate: str | os.PathLike[str] | nn.Module = _option(
-        "auto", "auto|off|self|model", "What drafts tokens. Replies stay the same."
+        "auto", "auto|ngram|off|self|model", "What drafts tokens. Replies stay the same."
     )
     cache_memory: int | str | None = _option(
         None, "size", "For KV, such as 2GiB. By default half of what is free."

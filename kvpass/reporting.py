@@ -57,6 +57,7 @@ class Report:
     last: Call | None
     streamed_bytes: int = 0  # of the weights, which every step reads again
     state_bytes: int = 0  # of one text, in its recurrent layers
+    draft_bytes: int = 0  # of the 4-bit copy that drafts by default, while there is one
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -68,6 +69,7 @@ class Report:
         rows = {
             "backend": self.backend,
             "weights": format_size(self.weight_bytes) + streamed * bool(self.streamed_bytes),
+            "drafts": self.draft_bytes and f"{format_size(self.draft_bytes)} for a 4-bit copy",
             "KV cache": f"{format_size(self.kv_bytes_per_token)} a token",
             "state": self.state_bytes and f"{format_size(self.state_bytes)} a text",
             "fallbacks": "\n".join(self.fallbacks) or "none",

@@ -53,14 +53,14 @@ class Chooser:
             for name, kind in reversed(list(zip(Truncation._fields, _WARPERS, strict=True))):
                 if self._processors and _is_plain(self._processors[-1], kind):
                     warped[name] = getattr(self._processors.pop(), name)
-        self._truncation = Truncation(**warped) if samples else None
+        self.truncation = Truncation(**warped) if samples else None
         self.calls_processors = bool(self._processors)
 
     def scores(self, ids: PaddedIds, logits: Tensor) -> Tensor:
         return self._processors(ids.tensor, logits) if self._processors else logits
 
     def choose(self, scores: Tensor, generator: torch.Generator | None = None) -> list[int]:
-        return sample(scores, self._truncation, generator)
+        return sample(scores, self.truncation, generator)
 
 
 def _is_plain(processor: Any, kind: type) -> bool:

@@ -40,6 +40,8 @@ class Decoding:
         self.chooser = Chooser(
             call["logits_processor"], config.do_sample, shows_scores=self.scores is not None
         )
+        if self.chooser.truncation and len(requests) == 1 and input_ids.is_cpu:
+            requests[0].draws = self.chooser.truncation, torch.default_generator
         self.stopper = Stopper(call["stopping_criteria"])
         self.ids, self.device, self.stopped = PaddedIds(input_ids), input_ids.device, [False] * len(requests)
         # With no end id, finished rows go on generating until all have stopped.

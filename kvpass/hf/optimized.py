@@ -111,12 +111,12 @@ class OptimizedGenerate:
                 release_checkpoint(self.model)
                 origin.release()
             self.speculation.prepare()
-            if is_served := self.current_engine() is not None:
-                self.speculation.prepare_copy(origin)
+            if (engine := self.current_engine()) is not None:
+                self.speculation.prepare_copy(engine, origin)
         except BaseException:
             swap_parameters(self.model, originals)
             raise
-        if not is_served:
+        if engine is None:
             # On the original code, packed weights would be slower as well as less exact.
             swap_parameters(self.model, originals)
             self._note_unapplied("the model fell back", "weights", "parallel")
@@ -159,6 +159,7 @@ class OptimizedGenerate:
     def close(self) -> None:
         """Frees the engine, which this object's own cycles would keep until a garbage collection."""
         self._tracked.drop()
+        self.speculation.upkeep.release()
 
     def report(self) -> Report:
         with self._tracked.lock:
@@ -178,6 +179,7 @@ class OptimizedGenerate:
             self._last,
             decoder.streamed.bytes_a_step,
             decoder.kv.state_bytes,
+            self.speculation.upkeep.nbytes,
         )
 
     def _note_unapplied(self, cause: str, *options: str) -> None:
@@ -186,7 +188,7 @@ class OptimizedGenerate:
                 self.note_fallback(cause, f"{name}={value!r} was not applied")
 
     def _compile(self, fallbacks: list[str]) -> Engine | None:
-        self.speculation.start_afresh()
+        self.speculation.note_change()
         note = functools.partial(self._fallbacks.add, fallbacks)
         device = device_of(self.model)
         try:

@@ -11,8 +11,12 @@ from kvpass.hf.draft_models import CompiledDraft
 from kvpass.options import Options
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.speculation.draft_model import DraftModel
+from kvpass.runtime.speculation.drafter import Drafter
+from kvpass.runtime.speculation.low_bit.drafter import LowBitDrafter
+from kvpass.runtime.speculation.low_bit.upkeep import Upkeep
 from kvpass.runtime.speculation.speculator import DraftHistory, Speculator, default_drafters
 from kvpass.system import forks
+from kvpass.system.sizes import parse_size
 from kvpass.weights.origin import Origin
 
 
@@ -25,10 +29,19 @@ class Speculation:
         self._lock = forks.new_lock()
         self._draft: CompiledDraft | None = None  # of the option
         self._assistant: CompiledDraft | None = None  # the latest that a call has passed
+        self.upkeep = Upkeep(parse_size(options.weight_memory))
+        self._turns = forks.new_lock()  # for each history, as they share the upkeep
         self.start_afresh()
 
+    def note_change(self) -> None:
+        """The model is compiled again."""
+        self.start_afresh()
+        with self._turns:
+            self.upkeep.note_change()
+
     def start_afresh(self) -> None:
-        self._history = DraftHistory([] if self._options.speculate == "off" else default_drafters())
+        drafters = [] if self._options.speculate == "off" else default_drafters()
+        self._history = DraftHistory(drafters, lock=self._turns)
 
     def forget_texts(self) -> None:
         self.start_afresh()
@@ -40,8 +53,10 @@ class Speculation:
         if self._options.speculate != "self" and (draft := self._own_draft()) and draft.engine() is None:
             raise _refusal(draft, "speculate")
 
-    def prepare_copy(self, origin: Origin) -> None:
+    def prepare_copy(self, engine: Engine, origin: Origin) -> None:
         """For a model that is compiled: makes the copy that drafts with `speculate="self"`."""
+        # Weights that were made or changed in this process are not written down.
+        self.upkeep.stored_for = engine.name if self._model.name_or_path else None
         if self._options.speculate == "self":
             # The model reads those pages of the checkpoint, so they stay.
             origin = origin._replace(release=Origin().release)
@@ -63,12 +78,14 @@ class Speculation:
             note(draft.obstacle, "the call goes on without it")
         if draft_engine is None and not self._history.drafters:
             return None
-        more_drafters = [DraftModel(draft_engine)] if draft_engine else []
+        more_drafters: list[Drafter] = [DraftModel(draft_engine)] if draft_engine else []
+        if draft is None and self._options.speculate == "auto":
+            more_drafters.append(LowBitDrafter(engine, self.upkeep))
         return Speculator(engine.decoder, self._history, more_drafters, in_lockstep)
 
     def _own_draft(self) -> CompiledDraft | None:
         with self._lock:
-            if self._draft is None and self._options.speculate not in ("auto", "off"):
+            if self._draft is None and self._options.speculate not in ("auto", "ngram", "off"):
                 self._draft = CompiledDraft(self._options.speculate, self._model, self._options, Origin())
             return self._draft
 

@@ -35,6 +35,7 @@ class Backend(ABC):
         self.plan = plan
         self.device = device
         self.faults = faults
+        self.bindings = 0  # how often a native one has bound a tensor
         self._instructions = list(plan.instructions())
         # Each result, and how many instructions have run by then.
         self._computed = {i.out: end for end, i in enumerate(self._instructions, 1)}

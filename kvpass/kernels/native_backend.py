@@ -45,6 +45,7 @@ class NativeBackend(Backend):
 
     def bind(self, var: Var, tensor: Tensor) -> None:
         self._bound[var] = tensor
+        self.bindings += 1
         if var in self._read_natively or var in self._computed:
             self._program.bind(var.index, tensor)
 

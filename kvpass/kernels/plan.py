@@ -134,6 +134,11 @@ class Plan:
                 derived.add(instruction.out)
         return derived
 
+    def bound_vars(self) -> set[Var]:
+        """What a step reads and does not compute: constants, the position table and the pools."""
+        read = {var for instruction in self.instructions() for var in instruction.inputs}
+        return read - {self.token_ids, self.positions, self.step, *(i.out for i in self.instructions())}
+
     def first_readers(self) -> list[Attend]:
         """Of each of the `layers`. Later attention may read the same KV."""
         firsts: dict[Var, Attend] = {}

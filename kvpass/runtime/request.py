@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, TypeVar
 
-from torch import Tensor
+from torch import Generator, Tensor
 
+from kvpass.kernels.sampling import Truncation
 from kvpass.runtime.cache.prefix import Salt
 from kvpass.runtime.cache.reuse import Reuse
 from kvpass.runtime.draft import Proposer, VerifiedDraft
@@ -34,6 +35,7 @@ class Request:
     keeps_all_kv: bool = False  # even behind a window, as its owner will read that
     rewinds_to: int = 0  # its owner may yet change its tokens from here on
     proposer: Proposer | None = None
+    draws: tuple[Truncation, Generator] | None = None  # how its owner samples, if with one draw for a token
     # `on_logits(position, logits, hidden states)` gets those from `logits_from` on, until the next step.
     logits_from: int = sys.maxsize
     on_logits: Callable[[int, Tensor, Tensor | None], None] | None = None

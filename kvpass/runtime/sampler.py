@@ -45,6 +45,7 @@ class Sampler:
         self._params, self._generator = params, generator
         self._seen = set(prompt if params.repetition_penalty != 1 else ())
         self._counts: Counter[int] = Counter()  # in the reply
+        self.draws = (params.truncation, generator) if params.truncation else None
 
     def choose(self, logits: Tensor, forbidden: np.ndarray | None = None) -> int:
         """Both are [vocabulary], and the logits fp32 on the CPU."""

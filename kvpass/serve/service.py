@@ -169,7 +169,7 @@ class Service:
             output = OutputProcessor(len(choices), prompt, options)
             sampler = Sampler(params, prompt.tokens, generator_for(body.seed, number))
             choices.append(Choice(output, sampler, constraint and constraint.fork(), body.cache_salt, client))
-            choices[-1].adapter = self.adapters[body.model or self.name]
+            choices[-1].adapter, choices[-1].draws = self.adapters[body.model or self.name], sampler.draws
         return choices
 
 

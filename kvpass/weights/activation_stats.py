@@ -81,11 +81,14 @@ def _held(matrix: Matrix) -> nn.Parameter:
     return matrix.holding(matrix.rows)
 
 
-def _synthetic_tokens(model: PreTrainedModel) -> Tensor:
-    vocabulary = len(model.get_input_embeddings().weight)
-    # Vocabularies list common tokens first, and in text the chance of a token falls with its rank.
+def likely_tokens(vocabulary: int) -> Tensor:
+    """Vocabularies list common tokens first, and in text the chance of a token falls with its rank."""
     shares = torch.rand(_TEXTS, _TOKENS, generator=torch.Generator().manual_seed(0), device="cpu")
-    ids = (vocabulary ** (0.4 + 0.6 * shares.float())).long() - 1
+    return (vocabulary ** (0.4 + 0.6 * shares.float())).long() - 1  # type: ignore[no-any-return]
+
+
+def _synthetic_tokens(model: PreTrainedModel) -> Tensor:
+    ids = likely_tokens(vocabulary := len(model.get_input_embeddings().weight))
     first = getattr(model.config.get_text_config(), "bos_token_id", None)
     if isinstance(first, int) and 0 <= first < vocabulary:
         ids[0, 0] = first

@@ -38,6 +38,31 @@ Layouts = Mapping[str, tuple[Format, tuple[int, int]]]
 Fill = Callable[[str, PackedMatrix], None]
 
 
+class PackedStore:
+    """Where each matrix lies in one run of memory, and the file for that. Without an origin it has none."""
+
+    def __init__(self, layouts: Layouts, origin: str | None) -> None:
+        *starts, self.nbytes = aligned_offsets(form.nbytes(*shape) for form, shape in layouts.values())
+        self._layouts, self.places = layouts, dict(zip(layouts, starts, strict=True))
+        self.path = None if origin is None else _path(layouts, origin)
+
+    def new_memory(self) -> Tensor:
+        return _new_memory(self.nbytes)
+
+    def matrices_in(self, memory: Tensor) -> dict[str, PackedMatrix]:
+        return {
+            name: PackedMatrix(memory[self.places[name] :][: form.nbytes(*shape)], form, shape)
+            for name, (form, shape) in self._layouts.items()
+        }
+
+    def load(self) -> Tensor | None:
+        return _load(self.path, self.nbytes) if self.path else None
+
+    def save(self, memory: Tensor) -> None:
+        if self.path:
+            _store(self.path, [memory.numpy().data], self.nbytes)
+
+
 def packed_matrices(layouts: Layouts, fill: Fill, origin: str | None, in_file: bool) -> dict[str, Stored]:
     """Calls `fill` for each matrix, unless they were stored. `origin` stands for all that `fill` reads.
 
@@ -45,24 +70,16 @@ def packed_matrices(layouts: Layouts, fill: Fill, origin: str | None, in_file: b
     """
     if not layouts:
         return {}
-    *starts, total = aligned_offsets(form.nbytes(*shape) for form, shape in layouts.values())
-    places = dict(zip(layouts, starts, strict=True))
-    path = None if origin is None else _path(layouts, origin)
+    store = PackedStore(layouts, origin)
     if in_file:
-        file = _in_file(layouts, fill, path, total)
-        return {name: FileMatrix(file, places[name], *layout) for name, layout in layouts.items()}
-    stored = _load(path, total) if path else None
-    memory = _new_memory(total) if stored is None else stored
-    matrices = {
-        name: PackedMatrix(memory[places[name] :][: form.nbytes(*shape)], form, shape)
-        for name, (form, shape) in layouts.items()
-    }
-    if stored is None:
+        file = _in_file(layouts, fill, store.path, store.nbytes)
+        return {name: FileMatrix(file, store.places[name], *layout) for name, layout in layouts.items()}
+    if (memory := store.load()) is None:
+        matrices = store.matrices_in(memory := store.new_memory())
         for name in _with_progress(layouts):
             fill(name, matrices[name])
-        if path:
-            _store(path, [memory.numpy().data], total)
-    return dict(matrices)
+        store.save(memory)
+    return dict(store.matrices_in(memory))
 
 
 def _in_file(layouts: Layouts, fill: Fill, path: Path | None, total: int) -> WeightFile:

@@ -1,7 +1,9 @@
 """kvpass's own weight formats, and rounding a matrix to one of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import lru_cache
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -32,10 +34,21 @@ def round_into(
     name: str,
 ) -> None:
     """`input_squares` is the mean square of each input, if that is known."""
+    steps = rounding_steps(matrix, weights, input_squares, name)
+    next(steps)
+    release()
+    for _ in releasing(steps, release):
+        pass
+
+
+def rounding_steps(
+    matrix: PackedMatrix, weights: Tensor, input_squares: Tensor | None, name: str
+) -> Iterator[None]:
+    """The same work, with a pause after its input factors and after each few rows."""
     factors = _input_factors(weights, input_squares, matrix.format.padded(weights.shape[1]))
     matrix.input_factors.copy_(factors)
-    release()
-    for run in releasing(row_runs(*weights.shape), release):
+    yield
+    for run in row_runs(*weights.shape):
         rows = F.pad(weights[run].cpu().float(), (0, len(factors) - weights.shape[1]))
         rounded = native_ops().round_weights(rows / factors, matrix.format)
         if not rounded.scales.half().isfinite().all():
@@ -44,6 +57,7 @@ def round_into(
                 "millions of times larger than the rest. Check the checkpoint, or leave out weights=."
             )
         matrix.write(run.start, rounded)
+        yield
 
 
 def _input_factors(weights: Tensor, input_squares: Tensor | None, padded: int) -> Tensor:
@@ -61,6 +75,11 @@ def _input_factors(weights: Tensor, input_squares: Tensor | None, padded: int) -
     if input_squares is not None:
         # A short probe misses inputs that are large only now and then, so none is taken to be small.
         ratios /= (1 + input_squares / input_squares.median()).sqrt().nan_to_num(1).clamp(max=_LARGEST_INPUT)
-    signs = torch.tensor([(-1) ** (i * 2654435761 % 2**32).bit_count() for i in range(padded)], device="cpu")
+    signs = torch.from_numpy(_signs(padded))
     # The divisor puts the scales in the middle of fp16's range.
     return (signs * F.pad(ratios.sqrt(), (0, padded - columns), value=1) * (typical or 1) / 16).bfloat16()
+
+
+@lru_cache(maxsize=8)
+def _signs(count: int) -> np.ndarray:
+    return np.array([(-1) ** (i * 2654435761 % 2**32).bit_count() for i in range(count)])

@@ -52,11 +52,10 @@ class Launcher:
         """Side by side, as a kernel takes a second or two where Triton's cache on disk lacks it."""
 
         def compile_all() -> None:
-            with ThreadPoolExecutor(min(_COMPILERS, os.cpu_count() or 1)) as pool:
-                with triton.AsyncCompileMode(pool, ignore_errors=True):
-                    for task in tasks:
-                        for launch in task.launches:
-                            launch.start_compiling(self.target)
+            pool = ThreadPoolExecutor(min(_COMPILERS, os.cpu_count() or 1))
+            with pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+                for launch in (launch for task in tasks for launch in task.launches):
+                    launch.start_compiling(self.target)
 
         # A context of its own, since Triton leaves the mode on after an error. `run` meets that one again.
         with contextlib.suppress(Exception):

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Generator, Tensor
 
 from kvpass.errors import KVPassError
+from kvpass.kernels.sampling import Truncation
 from kvpass.runtime.cache.budget import Budget
 from kvpass.runtime.cache.reuse import Reuse
 from kvpass.runtime.overlay import Overlay
@@ -27,6 +28,7 @@ class Job(ABC):
     adapter: str | None = None  # for a batcher that was given adapters; None is the base model
     images: Mapping[str, Tensor] = field(default_factory=dict)  # the model's inputs for them, beside the ids
     overlay: Overlay | None = field(default=None, init=False)  # of those, once `Batcher.prepare` has made it
+    draws: tuple[Truncation, Generator] | None = field(default=None, init=False)  # as a request's
     is_cancelled: bool = field(default=False, init=False)  # any thread may set it
     reuse: Reuse | None = field(default=None, init=False)  # the batcher sets it before the first `choose`
 

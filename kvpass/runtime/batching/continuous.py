@@ -114,7 +114,7 @@ class ContinuousBatcher(Batcher):
 
     def _new_request(self, job: Job) -> Request:
         request = self.request_for(job)
-        request.proposer = self._proposer
+        request.proposer, request.draws = self._proposer, job.draws
         if job.scores_prompt:
             request.shared_tokens, request.allows_chunks = 0, False
             request.logits_from, request.on_logits = 0, functools.partial(_score, job)

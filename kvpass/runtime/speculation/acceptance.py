@@ -2,13 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
-from kvpass.runtime.cache.prefix import Salt
 from kvpass.runtime.speculation.drafter import MAX_SCOPES, Candidate, Source
 
 _RATE_OF_SOURCES, _RATE_OF_CONFIDENCE = 0.08, 0.15
 _LEAST, _MOST = 0.01, 100.0
+_FIRST_LIKELIEST = 0.8
 
 
 class Acceptance:
@@ -19,10 +19,18 @@ class Acceptance:
     """
 
     def __init__(self) -> None:
-        self._by_scope: dict[Salt, dict[Source, float]] = {}
+        self._by_scope: dict[Hashable, dict[Source, float]] = {}
+        self._likeliest: dict[type, float] = {}
+
+    def likeliest(self, drafter: type) -> float:
+        """The usual probability of a node's likeliest child, where such an expensive drafter has run."""
+        return self._likeliest.get(drafter, _FIRST_LIKELIEST)
+
+    def note_likeliest(self, drafter: type, probability: float, rate: float) -> None:
+        self._likeliest[drafter] = (1 - rate) * self.likeliest(drafter) + rate * probability
 
     def probabilities(
-        self, candidates: Sequence[Candidate], confidence: float, scope: Salt = None
+        self, candidates: Sequence[Candidate], confidence: float, scope: Hashable = None
     ) -> dict[int, float]:
         weights = self._by_scope.get(scope, {})
         odds: defaultdict[int, float] = defaultdict(float)
@@ -32,11 +40,11 @@ class Acceptance:
         return {token: share / total for token, share in odds.items()}
 
     def learn(
-        self, candidates: Sequence[Candidate], confidence: float, came: int, scope: Salt = None
+        self, candidates: Sequence[Candidate], confidence: float, came: int, scope: Hashable = None
     ) -> float:
         """Returns the request's new confidence."""
         weights = self._by_scope[scope] = self._by_scope.pop(scope, {})
-        if len(self._by_scope) > MAX_SCOPES:
+        if len(self._by_scope) > 2 * MAX_SCOPES:
             del self._by_scope[next(iter(self._by_scope))]
         odds = [weights.get(source, source.first_weight) * strength for _, source, strength in candidates]
         total = 1 / confidence + sum(odds)

@@ -3,32 +3,20 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from itertools import zip_longest
+from operator import itemgetter
 from statistics import fmean
 
 from kvpass.runtime.speculation.acceptance import Acceptance
 from kvpass.runtime.speculation.draft_tree import DraftTree
-from kvpass.runtime.speculation.drafter import Drafter
+from kvpass.runtime.speculation.drafter import Candidate, Drafter, ExpensiveDrafter, Path
 from kvpass.runtime.speculation.step_costs import StepCosts
 
 # A node pays a part of its cost back in later steps, through what the drafters learn from its logits.
 _SHARE_OF_COST = 0.8
-
-
-@dataclass
-class _DrafterCost:
-    """What asking an expensive drafter has lately cost and brought."""
-
-    seconds: float = 0.0
-    probability: float = 0.7  # of the likeliest child, with its candidates
-
-    def note(self, seconds: float, probability: float) -> None:
-        # Catching up with a long prompt happens once.
-        self.seconds += (
-            0.2 * (min(seconds, 2 * self.seconds) - self.seconds) if self.seconds else seconds / 50
-        )
-        self.probability += 0.05 * (probability - self.probability)
+# A right token puts off what the drafters after it would have brought, and loses none of it.
+_WORTH_OF_A_TOKEN = 1.5
+INFORMED = "informed"  # with a scope, it names the weights for nodes that have such candidates
 
 
 class Controller:
@@ -37,8 +25,8 @@ class Controller:
     def __init__(self, drafters: Sequence[Drafter], acceptance: Acceptance, in_lockstep: bool = True) -> None:
         # From each row's probability of a token, the tokens that a row can expect.
         self._joint: Callable[[Iterable[float]], float] = math.prod if in_lockstep else fmean
-        self._cheap = [drafter for drafter in drafters if not drafter.is_expensive]
-        self._expensive = {drafter: _DrafterCost() for drafter in drafters if drafter.is_expensive}
+        self._cheap = [drafter for drafter in drafters if not isinstance(drafter, ExpensiveDrafter)]
+        self._expensive = [drafter for drafter in drafters if isinstance(drafter, ExpensiveDrafter)]
         self._acceptance = acceptance
         self.expensive_seconds = 0.0  # in the latest `plan`
         # Running means for a step: the tokens that it brings each row, and its cost as a factor.
@@ -74,51 +62,70 @@ class Controller:
 
     def _expand(self, trees: list[DraftTree], tokens_a_node: float, tokens_a_second: float) -> None:
         """Offers each tree's newest node its children. The prices say what a node and a second cost."""
-        for tree in trees:
-            tree.candidates[tree.paths[-1]] = []
-        for drafter in self._cheap:
-            self._ask(drafter, trees)
-        probabilities = self._probabilities(trees)
-        for drafter, record in self._expensive.items():
-            # It follows one path, and only from the root.
-            if trees and all(tree.paths[-1][:-1] == (tree.expensive_path or ()) for tree in trees):
-                reach = self._joint(tree.probabilities[-1] for tree in trees)
-                known = self._joint(max(children.values(), default=0) for children in probabilities)
-                gain = reach * self._joint([record.probability] * len(trees)) - max(
-                    reach * known, tokens_a_node
-                )
-                if gain > tokens_a_second * record.seconds:
-                    probabilities = self._ask_expensive(drafter, record, trees)
-                elif not trees[0].paths[-1]:
-                    record.probability += 0.005 * (
-                        1 - record.probability
-                    )  # so that it gets another try some time
+        paths, requests = [tree.paths[-1] for tree in trees], [tree.request for tree in trees]
+        probabilities = self._guesses(trees, paths)
+        for drafter in self._expensive if trees else ():
+            started = time.perf_counter()
+            if (ahead := self._worth_running(drafter, trees, tokens_a_node, tokens_a_second)) is not None:
+                drafter.run(requests, ahead)
+                probabilities = self._informed(drafter, trees, drafter.candidates(requests, paths))
+                self.expensive_seconds += time.perf_counter() - started
         for tree, children in zip(trees, probabilities, strict=True):
             tree.offer(children)
 
-    def _ask(self, drafter: Drafter, trees: list[DraftTree]) -> None:
-        answers = drafter.candidates([tree.request for tree in trees], [tree.paths[-1] for tree in trees])
-        for tree, candidates in zip(trees, answers, strict=True):
-            tree.candidates[tree.paths[-1]] += candidates
+    def _guesses(self, trees: list[DraftTree], paths: list[Path]) -> list[dict[int, float]]:
+        """What the cheap drafters expect after a path in each tree."""
+        if new := {tree: path for tree, path in zip(trees, paths, strict=True) if path not in tree.guesses}:
+            requests = [tree.request for tree in new]
+            answers = [drafter.candidates(requests, list(new.values())) for drafter in self._cheap]
+            for row, (tree, path) in enumerate(new.items()):
+                own = tree.candidates[path] = [candidate for answer in answers for candidate in answer[row]]
+                tree.guesses[path] = self._acceptance.probabilities(own, tree.confidence, tree.request.scope)
+        return [tree.guesses[path] for tree, path in zip(trees, paths, strict=True)]
 
-    def _ask_expensive(
-        self, drafter: Drafter, record: _DrafterCost, trees: list[DraftTree]
-    ) -> list[dict[int, float]]:
-        start = time.perf_counter()
-        self._ask(drafter, trees)
-        seconds, probabilities = time.perf_counter() - start, self._probabilities(trees)
-        self.expensive_seconds += seconds
-        # The runners-up count for half: they need nodes of their own, and are not followed.
-        likely = (max(c.values(), default=0) / 2 + sum(c.values()) / 2 for c in probabilities)
-        record.note(seconds, sum(likely) / len(trees))
-        for tree in trees:
-            tree.expensive_path = tree.paths[-1]
-        return probabilities
-
-    def _probabilities(self, trees: list[DraftTree]) -> list[dict[int, float]]:
-        return [
-            self._acceptance.probabilities(
-                tree.candidates[tree.paths[-1]], tree.confidence, tree.request.scope
+    def _worth_running(
+        self, drafter: ExpensiveDrafter, trees: list[DraftTree], tokens_a_node: float, tokens_a_second: float
+    ) -> list[Path] | None:
+        """The newest nodes' paths, each with the guesses after it that are worth taking along."""
+        paths, requests = [tree.paths[-1] for tree in trees], [tree.request for tree in trees]
+        if (seconds := drafter.seconds_for(requests, paths)) in (0, math.inf):
+            return None if seconds else paths
+        right = self._joint([self._acceptance.likeliest(type(drafter))] * len(trees))
+        reach = self._joint(tree.probabilities[-1] for tree in trees)
+        best, best_profit, gain = None, 0.0, 0.0
+        for guessed in range(drafter.most_guesses + 1):
+            guesses = [
+                max(own.items(), key=itemgetter(1), default=(-1, 0.0)) for own in self._guesses(trees, paths)
+            ]
+            known = self._joint(probability for _, probability in guesses)
+            gain += _WORTH_OF_A_TOKEN * max(0.0, reach * right - max(reach * known, tokens_a_node))
+            if (profit := gain - tokens_a_second * seconds) > best_profit:
+                best, best_profit = paths, profit
+            pairs = zip(trees, paths, guesses, strict=True)
+            fits = all(
+                len(path) + 1 < tree.deepest and 0 <= t < tree.vocabulary for tree, path, (t, _) in pairs
             )
-            for tree in trees
-        ]
+            # Where the cheap drafters are as good, it waits for a node where they are not.
+            if guessed == drafter.most_guesses or not (fits and gain):
+                break
+            paths, reach = [(*path, t) for path, (t, _) in zip(paths, guesses, strict=True)], reach * known
+            before, seconds = seconds, drafter.seconds_for(requests, paths)
+            if _WORTH_OF_A_TOKEN * reach * right <= tokens_a_second * (seconds - before):
+                break
+        if best is None and not trees[0].paths[-1]:
+            self._acceptance.note_likeliest(type(drafter), 1.0, 0.002)  # so that it gets another try
+        return best
+
+    def _informed(
+        self, drafter: ExpensiveDrafter, trees: list[DraftTree], answers: list[list[Candidate]]
+    ) -> list[dict[int, float]]:
+        """These nodes have weights of their own, as the cheap drafters count for less beside a model."""
+        probabilities = []
+        for tree, candidates in zip(trees, answers, strict=True):
+            path, scope = tree.paths[-1], (INFORMED, tree.request.scope)
+            own = tree.informed[path] = tree.informed.get(path, tree.candidates[path]) + candidates
+            probabilities.append(self._acceptance.probabilities(own, tree.informed_confidence, scope))
+        # The runners-up count for half: they need nodes of their own, and are seldom followed.
+        likely = fmean(max(own.values(), default=0) / 2 + sum(own.values()) / 2 for own in probabilities)
+        self._acceptance.note_likeliest(type(drafter), likely, 0.03)
+        return probabilities

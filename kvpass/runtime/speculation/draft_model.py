@@ -1,4 +1,6 @@
+import math
 import os
+import time
 from collections.abc import Sequence
 
 import torch
@@ -7,17 +9,15 @@ from kvpass.errors import KVPassError
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.longrope import request_for
 from kvpass.runtime.request import Request
-from kvpass.runtime.speculation.drafter import Candidate, Drafter, Path, Source
+from kvpass.runtime.speculation.drafter import Candidate, ExpensiveDrafter, Outcome, Path, Source
 from kvpass.runtime.speculation.top_tokens import TopTokens, top_tokens
 
 _FIRST, _OTHER = Source("the draft model's choice", 3.5), Source("the draft model's runner-up", 1.8)
 _OFFERED = 3
 
 
-class DraftModel(Drafter):
+class DraftModel(ExpensiveDrafter):
     """A smaller model on an engine of its own. It follows one path for each request."""
-
-    is_expensive = True
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -25,8 +25,20 @@ class DraftModel(Drafter):
         self._twins: dict[Request, Request] = {}
         self._agreed: dict[Request, int] = {}  # how many of a twin's tokens are known to be its request's
         self._given_up: set[Request] = set()  # it has run out of positions or memory for these
+        self._seconds = 0.0  # of a run, lately
+        self._expected: dict[Request, tuple[Path, TopTokens]] = {}  # after the latest path in this step
+
+    def before_step(self, last: Outcome | None) -> None:
+        self._expected = {}
+
+    def seconds_for(self, requests: Sequence[Request], paths: Sequence[Path]) -> float:
+        follows = (
+            path[:-1] == self._expected.get(r, ((),))[0] for r, path in zip(requests, paths, strict=True)
+        )
+        return self._seconds if all(follows) else math.inf
 
     def finish(self, requests: Sequence[Request]) -> None:
+        self._expected = {}
         known = [request for request in requests if request in self._twins]
         try:
             with self._engine.serving([self._twins[request] for request in known]):
@@ -39,6 +51,11 @@ class DraftModel(Drafter):
                 self._given_up.discard(request)
 
     def candidates(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Candidate]]:
+        latest = (self._expected.get(request, (None, {})) for request in requests)
+        return [_as_candidates(top) * (own == path) for (own, top), path in zip(latest, paths, strict=True)]
+
+    def run(self, requests: Sequence[Request], paths: Sequence[Path]) -> None:
+        started = time.perf_counter()
         asked = {r: path for r, path in zip(requests, paths, strict=True) if r not in self._given_up}
         twins = [self._follow(request, path) for request, path in asked.items()]
         expected = {}
@@ -50,7 +67,10 @@ class DraftModel(Drafter):
         except KVPassError:
             self._engine.remove(twins)
             self._given_up.update(asked)
-        return [_as_candidates(expected.get(request, {})) for request in requests]
+        self._expected |= {r: (path, expected.get(r, {})) for r, path in zip(requests, paths, strict=True)}
+        # Catching up with a long prompt happens once.
+        seconds, usual = time.perf_counter() - started, self._seconds
+        self._seconds += 0.2 * (min(seconds, 2 * usual) - usual) if usual else seconds / 50
 
     def _follow(self, request: Request, path: Path) -> Request:
         """Gives the twin the request's text and the path. It keeps the KV of what they had in common."""

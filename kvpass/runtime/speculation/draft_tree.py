@@ -9,16 +9,23 @@ from kvpass.runtime.speculation.drafter import Candidate, Path
 
 
 class DraftTree:
-    def __init__(self, request: Request, confidence: float, deepest: int, vocabulary: int) -> None:
+    def __init__(
+        self,
+        request: Request,
+        confidence: float,
+        deepest: int,
+        vocabulary: int,
+        informed_confidence: float = 1.0,
+    ) -> None:
         self.request = request
-        self.confidence = confidence
+        self.confidence, self.informed_confidence = confidence, informed_confidence
         self.paths: list[Path] = [()]  # of the nodes, in the order that they were added
         self.probabilities = [1.0]  # that the text reaches each
         self.reach = [1.0]  # by depth: the probability that the text reaches some node
-        self.candidates: dict[Path, list[Candidate]] = {}
-        self.expensive_path: Path | None = None  # the last that an expensive drafter was asked about
-        self._deepest = deepest
-        self._vocabulary = vocabulary
+        self.candidates: dict[Path, list[Candidate]] = {}  # of the cheap drafters
+        self.guesses: dict[Path, dict[int, float]] = {}  # their probabilities
+        self.informed: dict[Path, list[Candidate]] = {}  # those and an expensive drafter's, where it has run
+        self.deepest, self.vocabulary = deepest, vocabulary
         # From the root's slot to its block's end.
         self._slots = BLOCK_SIZE - (len(request.tokens) - 1) % BLOCK_SIZE
         self._frontier: list[tuple[float, Path]] = []
@@ -26,12 +33,12 @@ class DraftTree:
     @property
     def can_deepen(self) -> bool:
         """Whether the newest node may have children."""
-        return len(self.paths[-1]) < self._deepest
+        return len(self.paths[-1]) < self.deepest
 
     def offer(self, probabilities: dict[int, float]) -> None:
         """Children for the newest node."""
         for token, probability in probabilities.items():
-            if 0 <= token < self._vocabulary:  # a head may be wider than the embedding, and a draft model too
+            if 0 <= token < self.vocabulary:  # a head may be wider than the embedding, and a draft model too
                 heapq.heappush(
                     self._frontier, (-self.probabilities[-1] * probability, (*self.paths[-1], token))
                 )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from kvpass.runtime.draft import VerifiedDraft
 from kvpass.runtime.request import Request
+from kvpass.runtime.speculation.step_costs import StepCosts
 from kvpass.runtime.speculation.top_tokens import TopTokens
 
 Path = tuple[int, ...]  # draft tokens that would follow a request's own
@@ -28,9 +29,6 @@ class Candidate(NamedTuple):
 class Drafter(ABC):
     """What it learns in one `request.scope` must not show in another."""
 
-    # An expensive drafter is timed, and asked only where that is likely to pay.
-    is_expensive = False
-
     @abstractmethod
     def candidates(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Candidate]]:
         """For each request, what may come after its tokens and its path."""
@@ -43,6 +41,31 @@ class Drafter(ABC):
 
     def finish(self, requests: Sequence[Request]) -> None:  # noqa: B027
         """These have ended, or are paused."""
+
+
+class Outcome(NamedTuple):
+    """Of a step that had one request."""
+
+    tokens: int
+    cost: float  # in plain steps
+    costs: StepCosts
+
+
+class ExpensiveDrafter(Drafter):
+    """It runs a model, and so is asked only where that is likely to pay."""
+
+    most_guesses = 0  # of other drafters, that it takes along in a run
+
+    def before_step(self, last: Outcome | None) -> None:
+        """Even before one that gets no draft."""
+
+    @abstractmethod
+    def seconds_for(self, requests: Sequence[Request], paths: Sequence[Path]) -> float:
+        """What `run` would take: 0 if it has nothing to do, and infinity if it cannot."""
+
+    @abstractmethod
+    def run(self, requests: Sequence[Request], paths: Sequence[Path]) -> None:
+        """Afterwards `candidates` answers for each path, with any number of its guesses."""
 
 
 def context_of(request: Request, path: Path, length: int) -> Path:

@@ -11,9 +11,9 @@ from kvpass.runtime.draft import Draft, VerifiedDraft
 from kvpass.runtime.request import Request
 from kvpass.runtime.speculation.acceptance import Acceptance
 from kvpass.runtime.speculation.common_tokens import CommonTokens
-from kvpass.runtime.speculation.controller import Controller
+from kvpass.runtime.speculation.controller import INFORMED, Controller
 from kvpass.runtime.speculation.draft_tree import DraftTree
-from kvpass.runtime.speculation.drafter import Drafter
+from kvpass.runtime.speculation.drafter import Drafter, ExpensiveDrafter, Outcome
 from kvpass.runtime.speculation.near_misses import NearMisses
 from kvpass.runtime.speculation.step_costs import PLAIN_STEPS, StepCosts
 from kvpass.runtime.speculation.successors import Successors
@@ -56,7 +56,9 @@ class Speculator:
         self._decoder = decoder
         self._history = history
         self._drafters = [*history.drafters, *more_drafters]
+        self._expensive = [drafter for drafter in more_drafters if isinstance(drafter, ExpensiveDrafter)]
         self._in_lockstep = in_lockstep
+        self._last: tuple[Request, int, float] | None = None  # alone in the latest step: its length, the cost
         self._trees: dict[Request, DraftTree] = {}  # each request's latest
         self._read: dict[Request, int] = {}  # how many of its tokens the drafters have seen
         self._drafts: list[Draft] = []  # of the step that is running
@@ -67,6 +69,10 @@ class Speculator:
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
         before, self._free_tokens = self._free_tokens, sum(len(r.tokens) - r.steps for r in requests)
         self._drafts, self._fruitless_steps = [], 1 + self._fruitless_steps * (before == self._free_tokens)
+        with self._history.lock:
+            last = self._outcome(requests)
+            for drafter in self._expensive:
+                drafter.before_step(last)
         if len(requests) > MAX_ROWS or (self._fruitless_steps > _PATIENCE and self._fruitless_steps % _REST):
             return []
         self._started, history = time.perf_counter(), self._history
@@ -76,7 +82,6 @@ class Speculator:
             trees, self._nodes = [self._new_tree(request) for request in requests], 1
             if history.costs[rows].steps >= PLAIN_STEPS:
                 self._nodes = self._controller.plan(trees, history.costs[rows])
-                self._started += self._controller.expensive_seconds
         self._drafts = [tree.draft(self._nodes) for tree in trees]
         return self._drafts
 
@@ -88,7 +93,10 @@ class Speculator:
                 self._show_logits(request, request.verified)
             # Memory may have been too short for the whole drafts.
             if was_alone and [r.verified and r.verified.draft for r in requests] == self._drafts:
-                self._history.costs[len(requests)].record(self._nodes, time.perf_counter() - self._started)
+                costs, seconds = self._history.costs[len(requests)], time.perf_counter() - self._started
+                costs.record(self._nodes, seconds - self._controller.expensive_seconds)
+                if self._last:
+                    self._last = *self._last[:2], seconds / costs.seconds(1)
 
     def finish(self, requests: Sequence[Request]) -> None:
         with self._history.lock:
@@ -100,10 +108,18 @@ class Speculator:
                 for request in requests:
                     self._trees.pop(request, None)
                     self._read.pop(request, None)
+                self._last = None
                 if not self._read:
                     self._start_afresh()  # so that a later request's speed says nothing of these
                 for drafter in self._drafters:
                     drafter.finish(requests)
+
+    def _outcome(self, requests: Sequence[Request]) -> Outcome | None:
+        last, costs = self._last, self._history.costs.get(1)
+        self._last = (requests[0], len(requests[0].tokens), 1.0) if len(requests) == 1 else None
+        if last and self._last and last[0] is requests[0] and costs and costs.steps > PLAIN_STEPS:
+            return Outcome(self._last[1] - last[1], last[2], costs)
+        return None
 
     def _start_afresh(self) -> None:
         self._controller = Controller(self._drafters, self._history.acceptance, self._in_lockstep)
@@ -114,24 +130,31 @@ class Speculator:
             # The logits that its last token was chosen from.
             root = Draft(request.tokens[-2:-1], [-1])
             self._show_logits(request, VerifiedDraft(root, len(request.tokens) - 2, request.logits))
-        confidence = self._catch_up(request)
+        confidence, informed = self._catch_up(request)
         deepest = min(request.draft_limit(), self._decoder.positions.end) - len(request.tokens)
-        self._trees[request] = DraftTree(request, confidence, deepest, self._decoder.vocabulary)
+        self._trees[request] = DraftTree(request, confidence, deepest, self._decoder.vocabulary, informed)
         return self._trees[request]
 
-    def _catch_up(self, request: Request) -> float:
-        """Learns from the tokens that came since the request's latest tree, and returns its confidence."""
-        start, confidence = self._read.get(request, 0), 1.0
+    def _catch_up(self, request: Request) -> tuple[float, float]:
+        """Learns from the tokens that came since the request's latest tree, and returns its confidences."""
+        start, confidence, informed, learn = (
+            self._read.get(request, 0),
+            1.0,
+            1.0,
+            self._history.acceptance.learn,
+        )
         if tree := self._trees.get(request):
-            confidence, came = tree.confidence, request.tokens[start:]
+            confidence, informed, came = tree.confidence, tree.informed_confidence, request.tokens[start:]
             for depth, token in enumerate(came):
-                if not (candidates := tree.candidates.get(tuple(came[:depth]))):
+                if (candidates := tree.candidates.get(path := tuple(came[:depth]))) is None:
                     break
-                confidence = self._history.acceptance.learn(candidates, confidence, token, request.scope)
+                confidence = learn(candidates, confidence, token, request.scope)
+                if path in tree.informed:
+                    informed = learn(tree.informed[path], informed, token, (INFORMED, request.scope))
         for drafter in self._drafters:
             drafter.read(request, start)
         self._read[request] = len(request.tokens)
-        return confidence
+        return confidence, informed
 
     def _show_logits(self, request: Request, verified: VerifiedDraft | None) -> None:
         if verified:

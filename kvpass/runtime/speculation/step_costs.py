@@ -24,9 +24,15 @@ class StepCosts:
         self._factors = [1.0] * (max_nodes + 1)
         self._weights = [0.0] * (max_nodes + 1)  # how many timings stand behind each factor
         self._largest = 0
+        self._known: list[float] | None = None
 
     def factors(self) -> list[float]:
         """By the nodes in a tree, its root included, up to twice the most that have been timed."""
+        if self._known is None:
+            self._known = self._worked_out()
+        return self._known.copy()
+
+    def _worked_out(self) -> list[float]:
         factors = [0.0, self._factors[1]]
         for nodes in range(2, min(2 * self._largest + 2, len(self._factors))):
             slope = (factors[-1] - factors[1]) / (nodes - 1)
@@ -39,6 +45,17 @@ class StepCosts:
         for nodes in range(len(factors) - 2, 0, -1):
             factors[nodes] = min(factors[nodes], factors[nodes + 1])
         return factors
+
+    def seconds(self, nodes: int) -> float:
+        """Past the sizes that have a factor, each node costs what those do on average."""
+        if nodes == 1:
+            return self.base_seconds * self._factors[1]
+        factors = self.factors()
+        if nodes >= len(factors) > 2:
+            return self.base_seconds * (
+                factors[1] + (factors[-1] - factors[1]) / (len(factors) - 2) * (nodes - 1)
+            )
+        return self.base_seconds * factors[min(nodes, len(factors) - 1)]
 
     def record(self, nodes: int, seconds: float) -> None:
         """The first few steps must be plain ones, which set the base time."""
@@ -55,4 +72,4 @@ class StepCosts:
             self._factors[nodes] = factor * math.exp(error / (weight + 1))
             self.base_seconds *= math.exp(0.3 * error * weight / (weight + 1))
         self._weights[nodes] = min(weight + 1, _MAX_WEIGHT)
-        self._largest = max(self._largest, nodes)
+        self._largest, self._known = max(self._largest, nodes), None

@@ -73,7 +73,7 @@ def _put(address, value, kind=c_int):
 
 
 class Driver:
-    """Each method is the function of its name. Functions that have none succeed. A failed assert is an error."""
+    """Each method is the function of its name. All others succeed. A failed assert is an error."""
 
     def __init__(self, capability, folder):
         self.capability, self.launches, self.graphs, self.replays, self.errors = capability, [], [], 0, []

@@ -111,7 +111,7 @@ def test_a_vocabulary_of_the_same_size_may_still_be_another(tmp_path):
         (lambda folder: hooked(), "cannot be compiled: the module 'lm_head' has a forward hook"),
         (lambda folder: torch.nn.Linear(2, 2), "A draft needs a transformers causal language model"),
         (lambda folder: folder, "could not be loaded as a draft model"),
-        (lambda folder: folder / "missing", "Valid values: 'auto', 'off', 'self', a draft model"),
+        (lambda folder: folder / "missing", "Valid values: 'auto', 'ngram', 'off', 'self', a draft model"),
         *(
             (lambda folder, v=value: v, "Valid values: 'auto'")
             for value in ("on", "", True, None, 4, ["auto"])
