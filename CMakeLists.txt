@@ -8,7 +8,7 @@ include(CheckLanguage)
 check_language(CXX)
 if(CMAKE_CXX_COMPILER)
   enable_language(CXX)
-  find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.10 COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 endif()
 # The kernels are written with GCC's and Clang's extensions.
 if(MSVC OR NOT Python_FOUND)
@@ -19,14 +19,24 @@ endif()
 option(KVPASS_EMULATED "Emulate AVX-VNNI, AVX-512 and AMX, to test their kernels on a CPU with only AVX2" OFF)
 option(KVPASS_GENERIC_ONLY "Leave out the kernels for AVX and NEON, which take most of the build's time" OFF)
 option(KVPASS_QUICK_BUILD "Hardly optimise, and compile in a third of the time" OFF)
+option(KVPASS_WARNINGS "Turn on the compiler's warnings, some of which take time to find" OFF)
 option(KVPASS_SANITIZE "Check the kernels with ASan and UBSan" OFF)
+if(KVPASS_WARNINGS)
+  set(WARNINGS -Wall -Wextra)
+endif()
 if(KVPASS_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g1)
   add_link_options(-fsanitize=address,undefined)
 endif()
+# For the bindings, which take microseconds of a step. The kernels name their own level.
+set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG")
 if(KVPASS_QUICK_BUILD OR KVPASS_EMULATED)
-  set(CMAKE_CXX_FLAGS_RELEASE "-O0 -DNDEBUG") # for the bindings: the kernels name their own level
+  set(CMAKE_CXX_FLAGS_RELEASE "-O0 -DNDEBUG")
 endif()
+
+# Half of the time of a small file goes into the standard headers.
+option(CMAKE_UNITY_BUILD "Compile each variant as one file. Without this, a changed file recompiles alone" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -45,26 +55,41 @@ set(SOURCES ${CMAKE_CURRENT_SOURCE_DIR}/kvpass/kernels/cpu/csrc)
 set(FAMILIES products attention rowwise recurrent)
 list(TRANSFORM FAMILIES REPLACE .+ ${SOURCES}/ops/\\0.cpp OUTPUT_VARIABLE CHECKS)
 list(TRANSFORM FAMILIES REPLACE .+ ${SOURCES}/kernels/\\0.cpp OUTPUT_VARIABLE KERNELS)
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN kvpass
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN kvpass
   ${CHECKS} ${SOURCES}/cores.cpp
   ${SOURCES}/module.cpp ${SOURCES}/executor.cpp ${SOURCES}/openmp.cpp ${SOURCES}/packing.cpp ${SOURCES}/var.cpp
   ${SOURCES}/sealed_format.cpp ${SOURCES}/step.cpp ${SOURCES}/team.cpp ${SOURCES}/dispatch.cpp)
-target_compile_options(_native PRIVATE -Wall -Wextra)
+target_compile_options(_native PRIVATE ${WARNINGS})
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+
+# The kernels are unrolled and scheduled by hand. These passes take a fifth of GCC's time, and gain them nothing.
+# -O1 would halve their speed.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND TARGETS_X86)
+  set(SKIPPED_PASSES tree-vrp tree-pre tree-pta tree-bit-ccp tree-reassoc code-hoisting thread-jumps crossjumping
+    schedule-insns2 peephole2 ipa-cp ipa-sra ipa-icf ipa-modref partial-inlining)
+  list(TRANSFORM SKIPPED_PASSES PREPEND -fno-)
+  if(CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
+    list(REMOVE_ITEM SKIPPED_PASSES -fno-ipa-modref)
+  endif()
+endif()
 
 # A variant has all the kernels, unless it EXTENDS a base variant WITH those of a file in extensions/.
 function(add_variant name)
   cmake_parse_arguments(PARSE_ARGV 1 its "" "EXTENDS;WITH" FLAGS)
   if(its_EXTENDS)
+    get_target_property(full ${its_EXTENDS} FULL_VARIANT)
     add_library(${name} OBJECT ${SOURCES}/extension.cpp)
     target_compile_definitions(${name} PRIVATE KVPASS_BASE=${its_EXTENDS} KVPASS_EXTENSION="extensions/${its_WITH}.h")
   else()
+    set(full ${name})
     add_library(${name} OBJECT ${KERNELS} ${SOURCES}/variant.cpp ${SOURCES}/sampling.cpp)
   endif()
-  target_compile_definitions(${name} PRIVATE KVPASS_VARIANT=${name} KVPASS_SIMD="simd/${name}.h")
+  set_target_properties(${name} PROPERTIES FULL_VARIANT ${full})
+  target_compile_definitions(${name} PRIVATE KVPASS_VARIANT=${name} KVPASS_FULL_VARIANT=${full}
+    KVPASS_SIMD="simd/${name}.h")
   # With contraction off, only the kernels' own madd() fuses, so every code path rounds alike.
   target_compile_options(${name} PRIVATE -O2 -ffp-contract=off -fno-math-errno -fno-strict-aliasing
-    -Wall -Wextra ${its_FLAGS})
+    ${SKIPPED_PASSES} ${WARNINGS} ${its_FLAGS})
   if(KVPASS_SANITIZE OR KVPASS_EMULATED)
     target_compile_options(${name} PRIVATE -O0) # optimising the tiles then takes many minutes
   elseif(KVPASS_QUICK_BUILD)
@@ -83,7 +108,7 @@ if(TARGETS_X86 AND NOT KVPASS_GENERIC_ONLY)
     target_compile_definitions(_native PRIVATE KVPASS_EMULATED)
     target_sources(_native PRIVATE ${EMULATED}/intrinsics.cpp ${EMULATED}/tiles.cpp)
     set_source_files_properties(${EMULATED}/intrinsics.cpp ${EMULATED}/tiles.cpp
-      PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=off;-Wno-psabi;${AVX2}")
+      PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS "-O3;-ffp-contract=off;-Wno-psabi;${AVX2}")
     add_library(tile_traps MODULE ${EMULATED}/tile_traps.cpp ${EMULATED}/tiles.cpp)
     target_link_libraries(tile_traps PRIVATE ${CMAKE_DL_LIBS})
     foreach(flags AVX2_VNNI AVX512 AVX512_VNNI AVX512_BF16)

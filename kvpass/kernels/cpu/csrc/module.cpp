@@ -13,6 +13,7 @@
 
 #include "cores.h"
 #include "executor.h"
+#include "latch.h"
 #include "ops/bindings.h"
 #include "require.h"
 #include "sampling.h"

@@ -1,13 +1,12 @@
 #include "team.h"
 
-#include <chrono>
 #include <thread>
 
 #include "openmp.h"
 #include "require.h"
 
 #ifdef __x86_64__
-#include <immintrin.h>
+#include <pmmintrin.h>
 #endif
 
 namespace kvpass {
@@ -67,7 +66,7 @@ void spin_until(Condition is_met) {
 
 // Fewer threads may be granted than were asked for, so none starts until the first has told the size.
 struct Region {
-  const std::function<void(Team&, int)>& body;
+  TeamBody body;
   Team team{};
   std::atomic<bool> is_sized{false};
 
@@ -80,7 +79,7 @@ struct Region {
   void follow(int thread) noexcept {
     spin_until([&] { return is_sized.load(std::memory_order_acquire); });
     [[maybe_unused]] FixedFloatMode mode;
-    body(team, thread);
+    body.call(body.closure, team, thread);
   }
 };
 
@@ -108,7 +107,7 @@ void Team::check_size(int threads) {
   require(threads >= 1 && threads <= kMaxThreads, "the thread count must lie between 1 and 4096");
 }
 
-void Team::run(int threads, const std::function<void(Team&, int)>& body) {
+void Team::start(int threads, TeamBody body) {
   Region region{body};
   if (const OpenMP* runtime = OpenMP::of_torch()) {
     runtime->parallel(enter_from_openmp, &region, threads, 0);
@@ -138,20 +137,6 @@ void Team::barrier(ReadAhead& ahead) {
       __builtin_prefetch(reinterpret_cast<void*>(stream + ahead.fetched), 0, 2);
   }
   spin_until(has_passed);
-}
-
-void Latch::open() {
-  std::lock_guard lock(mutex_);
-  is_open_ = true;
-  opened_.notify_all();
-}
-
-void Latch::wait(int threads) {
-  Team::check_size(threads);
-  Team::run(threads, [&](Team&, int) {
-    std::unique_lock lock(mutex_);
-    opened_.wait_for(lock, std::chrono::milliseconds(100), [&] { return is_open_; });
-  });
 }
 
 }  // namespace kvpass

@@ -2,19 +2,29 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
-#include <functional>
-#include <mutex>
 
 #include "read_ahead.h"
 
 namespace kvpass {
 
+class Team;
+
+// Not a std::function, whose header would add a tenth to each variant's time to compile.
+struct TeamBody {
+  const void* closure;
+  void (*call)(const void* closure, Team&, int thread);
+};
+
 class Team {
  public:
   static void check_size(int threads);
   // Calls body(team, thread) on up to `threads` threads: those of torch's OpenMP runtime, or else new ones.
-  static void run(int threads, const std::function<void(Team&, int)>& body);
+  template <class Body>
+  static void run(int threads, const Body& body) {
+    start(threads, {&body, [](const void* it, Team& team, int thread) {
+                      (*static_cast<const Body*>(it))(team, thread);
+                    }});
+  }
   // Before a fork, whose child would wait for them for ever. The next region starts new ones.
   static void end_idle_threads();
 
@@ -25,23 +35,11 @@ class Team {
   int size = 1;
 
  private:
+  static void start(int threads, TeamBody body);
+
   alignas(64) std::atomic<Index> claimed_{0};
   alignas(64) std::atomic<int> arrived_{0};
   alignas(64) std::atomic<unsigned> generation_{0};
-};
-
-// Between two regions OpenMP's threads spin for milliseconds. On this they sleep, and leave the cores to
-// others.
-class Latch {
- public:
-  void open();
-  // For at most a tenth of a second, so that the caller can attend to signals.
-  void wait(int threads);
-
- private:
-  std::mutex mutex_;
-  std::condition_variable opened_;
-  bool is_open_ = false;
 };
 
 }  // namespace kvpass

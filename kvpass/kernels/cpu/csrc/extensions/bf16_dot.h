@@ -13,7 +13,7 @@ bool with_products(const Linear& op, Index, Body body) {
   bool all_float8 = true;
   for (const Operand& weight : op.weights) all_float8 &= has_float_codes(weight);
   if (all_float8 && op.round_inputs) return body(TypeOf<Float8Products<RoundedDot>>{});
-  return may_multiply_bf16(op) && body(TypeOf<DenseProducts<RoundedDot, BF16>>{});
+  return may_multiply_bf16(op) && body(TypeOf<DenseProducts<RoundedDot>>{});
 }
 
 template <class Body>

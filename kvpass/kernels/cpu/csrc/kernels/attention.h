@@ -36,7 +36,7 @@ class AttentionKernel {
     queries_ = own.take<float>(most_queries_ * op.kv.key_size);
     const bool is_latent = op.value_q.var >= 0;
     value_queries_ = own.take<float>(is_latent * most_queries_ * op.kv.value_size);
-    turned_ = own.take<float>(is_latent * TurnedValues::room_for(op.kv));
+    turned_ = own.take<float>(is_latent * kSpanBlocks * BlockProducts::turned_floats(op.kv));
     scores_ = own.take<float>(Multiplier::kRows * kSpan);
     work_.stride = BlockProducts::work_width(op.kv, format_);
     work_.data = own.take<float>(kOuterRows * work_.stride);
@@ -180,17 +180,19 @@ class AttentionKernel {
     const QueryTile& tile = unit.tile;
     const Index* sealed = step_.sealed_table(op_.kv, tile);
     const Index kv_head = unit.first_head / (op_.heads / op_.kv.kv_heads);
-    TurnedValues turned(op_.kv, turned_, unit.queries > Multiplier::kRows);
-    const BlockProducts blocks{
-        op_.kv, format_, step_.block_table(op_.kv, tile), sealed, kv_head, tile.last_position / kBlockSize,
-        work_,  spread_, BlockProducts::can_pair(op_),    turned};
-    multiplier_.for_each_group(blocks, unit.queries, [&](auto& products, Index first, auto rows) {
+    // If one group of queries alone reads the blocks, they take turns in one place, which stays in the cache.
+    const Index places = unit.queries > Multiplier::kRows ? kSpanBlocks : 1;
+    TurnedBlocks turned{turned_, places, BlockProducts::turned_floats(op_.kv), {}};
+    const BlockProducts blocks{{op_.kv, format_, step_.block_table(op_.kv, tile), sealed, kv_head,
+                                tile.last_position / kBlockSize, work_, spread_, BlockProducts::can_pair(op_),
+                                turned}};
+    multiplier_.for_each_group(blocks, unit.queries, [&](auto& products, Index first, Index rows) {
       attend_rows(products, rows, unit, span, first, {states + first * state_size_, state_size_});
     });
   }
 
-  template <class Products, class Rows>
-  void attend_rows(Products& blocks, Rows rows, const Unit& unit, Index span, Index first,
+  template <class Products>
+  void attend_rows(Products& blocks, Index rows, const Unit& unit, Index span, Index first,
                    PerQuery states) const {
     Range ranges[Multiplier::kRows], any{kSpan, 0};
     for (int r = 0; r < rows; ++r) {

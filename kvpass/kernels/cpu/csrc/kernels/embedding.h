@@ -6,6 +6,18 @@
 
 namespace kvpass::KVPASS_VARIANT {
 
+// What mix_vectors<kRotation>() gives, in two rounds of eights, which fit in registers.
+inline void mix_columns(Vec* values) {
+  static_assert(kRotation == 8 * 8);
+  for (Index first = 0; first < kRotation; first += 8) mix_vectors<8>(values + first);
+  for (Index first = 0; first < 8; ++first) {
+    Vec eight[8];
+    KVPASS_UNROLL for (int i = 0; i < 8; ++i) eight[i] = values[first + 8 * i];
+    mix_vectors<8>(eight);
+    KVPASS_UNROLL for (int i = 0; i < 8; ++i) values[first + 8 * i] = eight[i];
+  }
+}
+
 // values[column] holds one slab's weights for the vector of rows that starts at `first`.
 inline void unpack_slab(const Operand& table, Index first, Index slab, Vec* values) {
   const Packing& packing = *table.packing;
@@ -17,20 +29,23 @@ inline void unpack_slab(const Operand& table, Index first, Index slab, Vec* valu
   ExpandedSlab expanded;
   const char* chunks =
       packing.index_bits ? expanded.expand(table, start, count / kChunk) : start + packing.codes_at;
-  with_codes(packing, [&](auto codes, auto) {
+  Ints words[kSlab / 4];
+  with_codes(packing, [&](auto codes) {
     for (Index k = 0; k < count; k += 4) {
-      const char* chunk = chunks + k / kChunk * codes.kBits * kWordsBytes + 4 * lane;
-      const Ints four = codes.read(chunk, k % kChunk / 4, levels);
-      const Index group = k >> __builtin_ctzll(packing.group);
-      KVPASS_UNROLL for (int i = 0; i < 4; ++i) {
-        const Ints level = (four >> 8 * i & 255) - std::int32_t(packing.zero);
-        const Vec scaled = factors.scales[group] *
-                           (packing.float_codes ? float8_value(level) : __builtin_convertvector(level, Vec));
-        values[k + i] = packing.offsets == Offsets::none ? scaled : scaled + factors.offsets[group];
-      }
+      words[k / 4] =
+          codes.read(chunks + k / kChunk * codes.kBits * kWordsBytes + 4 * lane, k % kChunk / 4, levels);
     }
   });
-  for (Index k = 0; packing.rotated && k < count; k += kRotation) mix_vectors<kRotation>(values + k);
+  for (Index k = 0; k < count; k += 4) {
+    const Index group = k >> __builtin_ctzll(packing.group);
+    KVPASS_UNROLL for (int i = 0; i < 4; ++i) {
+      const Ints level = (words[k / 4] >> 8 * i & 255) - std::int32_t(packing.zero);
+      const Vec scaled = factors.scales[group] *
+                         (packing.float_codes ? float8_value(level) : __builtin_convertvector(level, Vec));
+      values[k + i] = packing.offsets == Offsets::none ? scaled : scaled + factors.offsets[group];
+    }
+  }
+  for (Index k = 0; packing.rotated && k < count; k += kRotation) mix_columns(values + k);
 }
 
 inline void write_lane(const Operand& table, const Vec* values, Index row, Index slab, float* out) {
@@ -43,7 +58,8 @@ inline void write_lane(const Operand& table, const Vec* values, Index row, Index
     if (packing.rotated) y *= input_factors(table, start + k);
     if (!packing.reordered) store(out + start + k, y, count - k);
     for (Index i = 0; packing.reordered && i < lesser(kLanes, count - k); ++i) {
-      out[lesser(input_of(table, order, start + k + i), packing.columns - 1)] = y[i];
+      const Index input = load_as<std::uint32_t>(inputs_of(table, order) + 4 * (start + k + i));
+      out[lesser(input, packing.columns - 1)] = y[i];
     }
   }
 }

@@ -202,7 +202,7 @@ class Float8Products : public PackedProducts<VectorBand> {
         inputs_(shared.take<Run>(runs_ * tokens)),
         room_(own.take<BandRoom>(1)) {}
 
-  void prepare(Index piece, const Group& group) const {
+  [[gnu::noinline]] void prepare(Index piece, const Group& group) const {
     const Index weights = op_.weights.size(), token = piece / weights, width = op_.weights[0].width;
     if constexpr (kMixes) {
       if (!has_float_codes(op_.weights[piece % weights])) PackedProducts::prepare(piece, group);

@@ -38,8 +38,8 @@ inline bool may_multiply_bf16(const Linear& op) {
   return op.round_inputs && op.weights[0].dtype == DType::bf16;
 }
 
-// The products of a linear whose weights are of type W. The other Products have the same members.
-template <class Dot, class W>
+// The products of a linear whose weights are floats. The other Products have the same members.
+template <class Dot>
 class DenseProducts {
   // Reading weights in place beats repacking them for a handful of tokens, and for up to kFewTokens
   // while their inputs fit in the L2 cache.
@@ -72,21 +72,24 @@ class DenseProducts {
   }
 
   // One of the `pieces` of the inputs, which come before any product.
-  void prepare(Index piece, const Group& group) const {
+  [[gnu::noinline]] void prepare(Index piece, const Group& group) const {
     matmul_.pack_inputs(piece * matmul_.tile_size,
                         [&](Index token) { return group.in(op_.x, matmul_.width, token); });
   }
 
   ReadAhead streams_of(Index weight, const Task& task) const {
-    return Matmul<Dot>::template streams_of<W>(op_.weights[weight], task.first, task.count);
+    return Matmul<Dot>::streams_of(op_.weights[weight], task.first, task.count);
   }
 
   // Returns the sums for some rows of one weight, as [token][stride] within `sums`.
   const float* multiply(Index weight, const Task& task, float* sums) const {
+    const Operand& matrix = op_.weights[weight];
     if (is_streamed) {
-      matmul_.template few_tokens<W>(op_.weights[weight], task.first, task.count, sums, stride, totals_);
+      Matmul<Dot>::with_stored(matrix, [&](auto type) {
+        matmul_.template few_tokens<decltype(type)>(matrix, task.first, task.count, sums, stride, totals_);
+      });
     } else {
-      matmul_.template many_tokens<W>(op_.weights[weight], task.first, task.count, sums, stride, panel_);
+      matmul_.many_tokens(matrix, task.first, task.count, sums, stride, panel_);
     }
     return sums;
   }
@@ -125,7 +128,7 @@ class PackedProducts {
         inputs_(shared.take<RoundedSlab>(op.weights.size() * slabs_ * tokens)),
         room_(own.take<typename Band::Room>(1)) {}
 
-  void prepare(Index piece, const Group& group) const {
+  [[gnu::noinline]] void prepare(Index piece, const Group& group) const {
     const Index weights = op_.weights.size(), token = piece / weights;
     matmul(piece % weights, token - token % batch)
         .round_inputs(group.in(op_.x, op_.weights[0].width, token), token % batch);
@@ -164,10 +167,41 @@ void share_out(Worker& worker, Index batches, Index outputs, MostRows most_rows,
   }
 }
 
+// Writes a task's outputs. Its sums are [token][stride].
+[[gnu::noinline]] inline void finish(const Linear& op, const Group& group, const Task& task,
+                                     const float* sums, const float* up_sums, Index stride) {
+  constexpr Index kLead = 8;
+  const Index first = task.first, count = task.count;
+  const Activation activation = op.activation;
+  const float* bias = op.bias.data ? row(op.bias, 0) + group.first_row + first : nullptr;
+  for (Index t = 0; t < task.tokens; ++t) {
+    float* out = group.in(op.out, group.outputs, task.first_token + t) + first;
+    const float* residual = op.residual.data ? row(op.residual, task.first_token + t) + first : nullptr;
+    // These short runs, a whole row apart, defeat the hardware's prefetcher.
+    for (Index at = 0; at < 4 * count + kCacheLine && t + kLead < task.tokens; at += kCacheLine) {
+      prefetch(out, 4 * kLead * op.out.stride + at);
+      if (residual) prefetch(residual, 4 * kLead * op.residual.stride + at);
+    }
+    for (Index i = 0; i < count; i += kLanes) {
+      const Index left = count - i;
+      Vec y = load(sums + t * stride + i, left);
+      if (bias) y += load(bias + i, left);
+      y = activate(activation, y);
+      if (up_sums) {
+        Vec up = load(up_sums + t * stride + i, left);
+        if (bias) up += load(bias + group.outputs + i, left);
+        y *= up;
+      }
+      if (residual) y += load(residual + i, left);
+      store(out + i, y, left);
+    }
+  }
+}
+
 template <class Products>
 class LinearKernel {
  public:
-  LinearKernel(const Linear& op, const Group& group, Carver& shared, Carver& own)
+  [[gnu::noinline]] LinearKernel(const Linear& op, const Group& group, Carver& shared, Carver& own)
       : products(op, group.tokens, shared, own),
         op_(op),
         group_(group),
@@ -183,14 +217,16 @@ class LinearKernel {
     if (op_.gated) {
       const bool is_stacked = op_.weights.size() == 1;
       const float* gate = multiply(0, task, 0, sums_);
-      return finish(task, gate, multiply(!is_stacked, task, is_stacked * group_.outputs, up_sums_));
+      const float* up = multiply(!is_stacked, task, is_stacked * group_.outputs, up_sums_);
+      return finish(op_, group_, task, gate, up, products.stride);
     }
     for (Index weight = 0, offset = 0; weight < Index(op_.weights.size()); ++weight) {
       const Index rows = op_.weights[weight].rows;
       Task part = task;
       part.first = greater(task.first, offset);
       part.count = lesser(task.first + task.count, offset + rows) - part.first;
-      if (part.count > 0) finish(part, multiply(weight, part, -offset, sums_), nullptr);
+      if (part.count > 0)
+        finish(op_, group_, part, multiply(weight, part, -offset, sums_), nullptr, products.stride);
       offset += rows;
     }
   }
@@ -198,35 +234,6 @@ class LinearKernel {
   const Products products;
 
  private:
-  void finish(const Task& task, const float* sums, const float* up_sums) const {
-    constexpr Index kLead = 8;
-    const Index first = task.first, count = task.count, stride = products.stride;
-    const Activation activation = op_.activation;
-    const float* bias = op_.bias.data ? row(op_.bias, 0) + group_.first_row + first : nullptr;
-    for (Index t = 0; t < task.tokens; ++t) {
-      float* out = group_.in(op_.out, group_.outputs, task.first_token + t) + first;
-      const float* residual = op_.residual.data ? row(op_.residual, task.first_token + t) + first : nullptr;
-      // These short runs, a whole row apart, defeat the hardware's prefetcher.
-      for (Index at = 0; at < 4 * count + kCacheLine && t + kLead < task.tokens; at += kCacheLine) {
-        prefetch(out, 4 * kLead * op_.out.stride + at);
-        if (residual) prefetch(residual, 4 * kLead * op_.residual.stride + at);
-      }
-      for (Index i = 0; i < count; i += kLanes) {
-        const Index left = count - i;
-        Vec y = load(sums + t * stride + i, left);
-        if (bias) y += load(bias + i, left);
-        y = activate(activation, y);
-        if (up_sums) {
-          Vec up = load(up_sums + t * stride + i, left);
-          if (bias) up += load(bias + group_.outputs + i, left);
-          y *= up;
-        }
-        if (residual) y += load(residual + i, left);
-        store(out + i, y, left);
-      }
-    }
-  }
-
   const Linear& op_;
   Group group_;
   float *sums_, *up_sums_;  // [batch][stride]

@@ -10,6 +10,14 @@
 
 namespace kvpass::KVPASS_VARIANT {
 
+// As load_some() is.
+template <class Dot, class T>
+[[gnu::noinline]] static typename Dot::Register read_some(const T* p, Index count) {
+  T padded[Dot::kStep] = {};
+  for (Index i = 0; i < count; ++i) padded[i] = p[i];
+  return Dot::read(padded);
+}
+
 template <class Dot>
 struct Matmul {
   using Register = typename Dot::Register;
@@ -37,10 +45,23 @@ struct Matmul {
 
   template <class T>
   static KVPASS_INLINE Register read(const T* p, Index available) {
-    if (available >= kStep) return Dot::read(p);
-    T padded[kStep] = {};
-    for (Index i = 0; i < available; ++i) padded[i] = p[i];
-    return Dot::read(padded);
+    return __builtin_expect(available >= kStep, true) ? Dot::read(p) : read_some<Dot>(p, available);
+  }
+
+  // Calls body(W{}) with the type of the weight's elements.
+  template <class Body>
+  static KVPASS_INLINE void with_stored(const Operand& weight, Body body) {
+    if constexpr (std::is_same_v<Dot, FloatDot>) {
+      with_type(weight.dtype, body);
+    } else {
+      body(BF16{});
+    }
+  }
+
+  static Index element_bytes(const Operand& weight) { return weight.dtype == DType::f32 ? 4 : 2; }
+
+  static const char* address(const Operand& weight, Index row, Index column) {
+    return static_cast<const char*>(weight.data) + (row * weight.stride + column) * element_bytes(weight);
   }
 
   // input(token) yields a token's floats.
@@ -55,23 +76,36 @@ struct Matmul {
     }
   }
 
+  // One step of the register tile. weight(r) yields row r's register.
+  template <int Tokens, class Weight>
+  static KVPASS_INLINE void add_step(Vec (&sums)[Tokens][4], const Register* x, Weight weight) {
+    Register w[kTileRows];
+    KVPASS_UNROLL for (int r = 0; r < kTileRows; ++r) w[r] = in_register(weight(r));
+    KVPASS_UNROLL for (int t = 0; t < Tokens; ++t) {
+      const Register input = in_register(x[t]);
+      KVPASS_UNROLL for (int r = 0; r < kTileRows; ++r) sums[t][r] = Dot::accumulate(w[r], input, sums[t][r]);
+    }
+  }
+
   // The register tile. weight(r, step) yields row r's register; take(t, sums) gets a token's results.
-  template <int Tokens, class Weight, class Take>
-  static KVPASS_INLINE void tile(const Register* x, Index count, Weight weight, Take take) {
+  // If the rows end in part of a step, `ends` has their registers for it.
+  template <int Tokens, bool Unrolled, class Weight, class Take>
+  static KVPASS_INLINE void tile(const Register* x, Index count, Weight weight, const Register* ends,
+                                 Take take) {
     Vec sums[Tokens][4];
     KVPASS_UNROLL for (int t = 0; t < Tokens; ++t) {
       KVPASS_UNROLL for (int r = 0; r < 4; ++r) sums[t][r] = Vec{};
     }
+    const auto add = [&](Index step) __attribute__((always_inline)) {
+      add_step(sums, x, [&](int r) __attribute__((always_inline)) { return weight(r, step); });
+    };
+    if constexpr (Unrolled) {
 #pragma GCC unroll 4
-    for (Index step = 0; step < count; ++step, x += Tokens) {
-      Register w[kTileRows];
-      KVPASS_UNROLL for (int r = 0; r < kTileRows; ++r) w[r] = in_register(weight(r, step));
-      KVPASS_UNROLL for (int t = 0; t < Tokens; ++t) {
-        const Register input = in_register(x[t]);
-        KVPASS_UNROLL for (int r = 0; r < kTileRows; ++r) sums[t][r] =
-            Dot::accumulate(w[r], input, sums[t][r]);
-      }
+      for (Index step = 0; step < count; ++step, x += Tokens) add(step);
+    } else {
+      for (Index step = 0; step < count; ++step, x += Tokens) add(step);
     }
+    if (ends) add_step(sums, x, [&](int r) __attribute__((always_inline)) { return ends[r]; });
     KVPASS_UNROLL for (int t = 0; t < Tokens; ++t) take(t, sums[t]);
   }
 
@@ -98,53 +132,60 @@ struct Matmul {
   }
 
   // Those that few_tokens() reads.
-  template <class W>
   static ReadAhead streams_of(const Operand& weight, Index first, Index count) {
     const Index run = ceil_div(count, kTileRows);
-    ReadAhead ahead{{}, 0, run * weight.stride * Index(sizeof(W))};
+    ReadAhead ahead{{}, 0, run * weight.stride * element_bytes(weight)};
     for (Index s = 0; s < ReadAhead::kStreams; ++s) {
-      ahead.streams[s] = std::uintptr_t(row<W>(weight, first + lesser(s % kTileRows * run, count - 1)));
+      ahead.streams[s] = std::uintptr_t(address(weight, first + lesser(s % kTileRows * run, count - 1), 0));
     }
     return ahead;
   }
 
   template <class W>
   KVPASS_INLINE void slab_in_place(const W* const* rows, Index first_step, Quad* totals) const {
-    const Index count = lesser(slab_steps, steps - first_step), available = width - first_step * kStep;
-    constexpr bool kWholeLines = kStep * sizeof(W) == kCacheLine;
-    const bool is_straight = kWholeLines && streams_into_l1 && tiles == 1;
-    const Index lead = tokens > 2 ? kLongLeadBytes : kLeadBytes;
-    const Index l1_lead = is_straight ? kStraightLeadBytes : kL1LeadBytes;
+    const Index available = lesser(slab_steps * kStep, width - first_step * kStep), count = available / kStep;
+    Register padded[kTileRows];
+    const Register* ends = available % kStep ? padded : nullptr;
+    for (Index r = 0; ends && r < kTileRows; ++r) {
+      padded[r] = read_some<Dot>(rows[r] + count * kStep, available % kStep);
+    }
     for (Index token = 0; token < tokens; token += tile_size) {
-      with_count<kTileTokens>(tile_tokens(token), [&](auto n) {
-        const Register* x = inputs + token * steps + first_step * n;
-        const auto add = [&](int t, const Vec* lanes) {
-          totals[token + t] = first_step ? totals[token + t] + sum_four(lanes) : sum_four(lanes);
-        };
-        if (count * kStep <= available) {
-          const auto weight_at = [&](int r, Index step) {
-            if (!is_straight) prefetch_to_l2(rows[r] + step * kStep, lead);
-            if constexpr (kWholeLines) prefetch(rows[r] + step * kStep, l1_lead);
-            return Dot::read(rows[r] + step * kStep);
-          };
-          tile<n>(x, count, weight_at, add);
-        } else {
-          tile<n>(
-              x, count,
-              [&](int r, Index step) { return read(rows[r] + step * kStep, available - step * kStep); }, add);
-        }
+      with_count<kTileTokens>(tile_tokens(token), [&](auto n) __attribute__((always_inline)) {
+        tile_in_place<W, n>(rows, inputs + token * steps + first_step * n, count, ends, totals + token,
+                            first_step > 0);
       });
     }
   }
 
+  // Not inlined, which leaves it all the general registers.
+  template <class W, int Tokens>
+  [[gnu::noinline]] void tile_in_place(const W* const* starts, const Register* x, Index count,
+                                       const Register* ends, Quad* totals, bool adds) const {
+    constexpr bool kWholeLines = kStep * sizeof(W) == kCacheLine;
+    const bool is_straight = kWholeLines && streams_into_l1 && tiles == 1;
+    const Index lead = tokens > 2 ? kLongLeadBytes : kLeadBytes;
+    [[maybe_unused]] const Index l1_lead = is_straight ? kStraightLeadBytes : kL1LeadBytes;
+    const W* rows[kTileRows];
+    KVPASS_UNROLL for (int r = 0; r < kTileRows; ++r) rows[r] = starts[r];
+    const auto weight_at = [&](int r, Index step) __attribute__((always_inline)) {
+      if (!is_straight) prefetch_to_l2(rows[r] + step * kStep, lead);
+      if constexpr (kWholeLines) prefetch(rows[r] + step * kStep, l1_lead);
+      return Dot::read(rows[r] + step * kStep);
+    };
+    tile<Tokens, (Tokens <= 2)>(x, count, weight_at, ends,
+                                [&](int t, const Vec* lanes) __attribute__((always_inline)) {
+                                  const Quad sum = sum_four(lanes);
+                                  totals[t] = adds ? totals[t] + sum : sum;
+                                });
+  }
+
   // The same sums, with each slab of up to kPanelRows rows widened once into `panel`.
-  template <class W>
   void many_tokens(const Operand& weight, Index first, Index count, float* sums, Index stride,
                    Register* panel) const {
     const Index most = round_up(ceil_div(count, ceil_div(count, kPanelRows)), kLanes);
     for (Index i = 0; i < count; i += most) {
       const Index rows = lesser(most, count - i), next_rows = lesser(most, count - i - rows);
-      through_panel<W>(weight, first + i, rows, next_rows, sums + i, stride, panel);
+      through_panel(weight, first + i, rows, next_rows, sums + i, stride, panel);
     }
   }
 
@@ -161,21 +202,22 @@ struct Matmul {
     }
   };
 
-  template <class W>
-  void through_panel(const Operand& weight, Index first, Index count, Index next_rows, float* sums,
-                     Index stride, Register* panel) const {
+  [[gnu::noinline]] void through_panel(const Operand& weight, Index first, Index count, Index next_rows,
+                                       float* sums, Index stride, Register* panel) const {
     // A tile of four rows takes the first steps of adding the lanes itself, and has a quarter as much to
     // store.
     constexpr int kFolded = kTileRows == 4 ? 4 : 1;
     Vec lanes[kTileTokens][kPanelRows / kFolded] = {};
     for (Index first_step = 0; first_step < steps; first_step += slab_steps) {
       const Index length = lesser(slab_steps, steps - first_step);
-      pack_panel<W>(weight, first, count, first_step, length, panel);
+      with_stored(weight, [&](auto type) {
+        pack_panel<decltype(type)>(weight, first, count, first_step, length, panel);
+      });
       const bool is_last = first_step + length == steps;
       // A row seldom begins with a cache line, so it reaches into one more.
-      NextPanel next{row<W>(weight, first + is_last * count) + !is_last * (first_step + length) * kStep,
-                     is_last ? next_rows : count, slab_steps * kStep * Index(sizeof(W)) + kCacheLine,
-                     weight.stride * Index(sizeof(W))};
+      NextPanel next{address(weight, first + is_last * count, !is_last * (first_step + length) * kStep),
+                     is_last ? next_rows : count, slab_steps * kStep * element_bytes(weight) + kCacheLine,
+                     weight.stride * element_bytes(weight)};
       const Index lines =
           ceil_div(next.rows * next.row_bytes, kCacheLine * tiles * ceil_div(count, kTileRows));
       for (Index token = 0; token < tokens; token += tile_size) {
@@ -191,7 +233,7 @@ struct Matmul {
               if (r == 0) prefetch(x, ahead + step * kPitch);
               return w[step * kTileRows + r];
             };
-            tile<n>(x, length, weight_at, [&](int t, const Vec* of_rows) {
+            tile<n, true>(x, length, weight_at, nullptr, [&](int t, const Vec* of_rows) {
               KVPASS_UNROLL for (int r = 0; r < kTileRows; r += kFolded) {
                 lanes[t][(i + r) / kFolded] = kFolded == 4 ? sum_groups(of_rows) : of_rows[r];
               }
@@ -214,8 +256,8 @@ struct Matmul {
   }
 
   template <class W>
-  void pack_panel(const Operand& weight, Index first, Index count, Index first_step, Index length,
-                  Register* panel) const {
+  [[gnu::noinline]] void pack_panel(const Operand& weight, Index first, Index count, Index first_step,
+                                    Index length, Register* panel) const {
     for (Index i = 0; i < count; i += kTileRows) {
       const W* rows[kTileRows];
       for (Index r = 0; r < kTileRows; ++r) rows[r] = row<W>(weight, first + lesser(i + r, count - 1));

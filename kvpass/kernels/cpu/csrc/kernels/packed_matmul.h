@@ -23,7 +23,7 @@ struct BandSlab {
   Ints levels;
   const char* codes[kBandPanels];
   Vec (*sums)[kBandVectors];  // by token
-  Index chunks, span_chunks;
+  Index chunks, span_steps;
   int group_shift;  // from a span to its group
   // As many bytes as the slab has are fetched from here on, spread evenly over all the work on it.
   const char* ahead[kBandPanels];
@@ -33,11 +33,14 @@ struct BandSlab {
 
 // Adds one slab to the sums of kPackedVectors vectors of rows, for the tokens from `token` on.
 // Earlier tiles have fetched `fetched` bytes ahead.
-template <class Codes, class Dot, bool Halves, int Tokens>
+template <class Codes, class Dot, int Tokens>
 [[gnu::noinline]] void packed_tile(const BandSlab& slab, Index vector, const RoundedSlab* x, Index token,
                                    Index fetched) {
   constexpr int kVectors = kPackedVectors, kPanels = kVectors / kPanelVectors;
-  constexpr int kSteps = Halves ? kChunkSteps / 2 : kChunkSteps;
+  // Steps in a turn of the loop. There are many of these tiles, and each unrolled step takes time to compile.
+  constexpr int kFit = kUnrolledProducts / (Tokens * kVectors);
+  constexpr int kSteps = greater(Codes::kPeriod, kFit >= 4 ? 4 : kFit >= 1 ? 2 : 1);
+  constexpr int kRun = Codes::kHalves ? kSteps / 2 : kSteps;
   constexpr Index kChunkBytes = Codes::kBits * kWordsBytes;
   const Index panel = vector / kPanelVectors;
   Vec* totals = slab.sums[token] + vector;
@@ -50,16 +53,15 @@ template <class Codes, class Dot, bool Halves, int Tokens>
       KVPASS_UNROLL for (int r = 0; r < kVectors; ++r) sums[t][r] = Dot::start(x[t].spans[span].first);
     }
   };
-  const auto accumulate = [&](Index chunk, int first_step) __attribute__((always_inline)) {
-    KVPASS_UNROLL for (int step = first_step; step < first_step + kSteps; ++step) {
+  const auto accumulate = [&](std::size_t first, int from) __attribute__((always_inline)) {
+    KVPASS_UNROLL for (int step = from; step < from + kRun; ++step) {
       Ints w[kVectors];
       KVPASS_UNROLL for (int r = 0; r < kVectors; ++r) {
         const char* codes = slab.codes[panel + r / kPanelVectors] + r % kPanelVectors * sizeof(Ints);
-        w[r] = in_register(Codes::read(codes + chunk * kChunkBytes, step, levels));
+        w[r] = in_register(Codes::read(codes + first * (kChunkBytes / kChunkSteps), step, levels));
       }
       KVPASS_UNROLL for (int t = 0; t < Tokens; ++t) {
-        const Ints inputs =
-            in_register(Ints{} + load_as<std::int32_t>(x[t].codes + chunk * kChunk + 4 * step));
+        const Ints inputs = in_register(Ints{} + load_as<std::int32_t>(x[t].codes + 4 * first + 4 * step));
         KVPASS_UNROLL for (int r = 0; r < kVectors; ++r) {
           sums[t][r] = in_register(Dot::accumulate(w[r], inputs, sums[t][r]));
         }
@@ -101,21 +103,15 @@ template <class Codes, class Dot, bool Halves, int Tokens>
     }
   };
 
-  for (Index chunk = 0, span = 0, chunks = slab.chunks; chunk < chunks; ++span) {
+  for (std::size_t step = 0, span = 0, steps = slab.chunks * kChunkSteps; step < steps; ++span) {
     start(span);
-    if constexpr (Halves) {
-      fetch_ahead(chunk);
-      accumulate(chunk, 0);
-      add_up(span++);
-      start(span);
-      accumulate(chunk++, kSteps);
-    } else {
-      const Index end = chunk + slab.span_chunks;
-      do {
-        fetch_ahead(chunk);
-        accumulate(chunk, 0);
-      } while (++chunk < end);
-    }
+    // Codes of 2 bits have one span in a period.
+    const std::size_t end = step + (Codes::kHalves || Codes::kBits == 2 ? kSteps : slab.span_steps);
+    do {
+      if (kSteps == kChunkSteps || step % kChunkSteps == 0) fetch_ahead(step / kChunkSteps);
+      accumulate(step, 0);
+      if constexpr (Codes::kHalves) add_up(span++), start(span), accumulate(step, kRun);
+    } while ((step += kSteps) < end);
     add_up(span);
   }
 }
@@ -155,26 +151,30 @@ class VectorBand {
 
   VectorBand(const Packing&, Index tokens) : tokens_(tokens) {}
 
-  template <class Stored, bool Halves>
+  template <class Stored>
   void add_products(Room& room, const RoundedSlab* x) const {
     using Dot = ByteDot<Stored::kLargest>;
-    if (tokens_ <= kFewTokens) return add_tiles<Stored, Dot, Halves>(room.slab, x);
+    if constexpr (kDecodesInTiles || Stored::kBits == 8) {
+      if (tokens_ <= kFewTokens) return add_tiles<Stored, Dot>(room.slab, x);
+    }
     room.decode<Stored>([](Ints levels) { return levels; });
-    add_tiles<Codes<8>, Dot, Halves>(room.slab, x);
+    add_tiles<Codes<8>, Dot>(room.slab, x);
   }
 
  private:
   // Up to this many tokens, decoding the codes in each tile costs less than storing them as bytes.
   static constexpr Index kFewTokens = 4 * kPackedTokens;
+  // Where a product takes a dozen instructions, that gains too little to compile tiles for each kind of code.
+  static constexpr bool kDecodesInTiles = kUnrolledProducts > 4;
 
-  template <class Stored, class Dot, bool Halves>
+  template <class Stored, class Dot>
   void add_tiles(BandSlab& band, const RoundedSlab* x) const {
     const Index tiles = ceil_div(tokens_, kPackedTokens), size = ceil_div(tokens_, tiles);
     band.bytes_a_chunk = round_up(ceil_div(band.bytes, tiles * band.chunks), kCacheLine);
     for (Index token = 0, fetched = 0; token < tokens_; token += size) {
       for (Index vector = 0; vector < kBandVectors; vector += kPackedVectors) {
         with_count<kPackedTokens>(lesser(size, tokens_ - token), [&](auto n) {
-          packed_tile<Stored, Dot, Halves, n>(band, vector, x, token, fetched);
+          packed_tile<Stored, Dot, n>(band, vector, x, token, fetched);
         });
       }
       fetched += band.chunks * band.bytes_a_chunk;
@@ -209,7 +209,7 @@ KVPASS_INLINE const float* sweep_bands(const Operand& weight, Index tokens, Inde
   band.levels = levels_of(packing);
   band.sums = room.sums;
   band.is_straight = is_straight;
-  band.span_chunks = packing.span / kChunk;
+  band.span_steps = packing.span / 4;
   band.group_shift = __builtin_ctzll(packing.group / packing.span);
   for (Index token = 0; token < tokens; ++token) {
     KVPASS_UNROLL for (int v = 0; v < kBandVectors; ++v) room.sums[token][v] = Vec{};
@@ -253,7 +253,7 @@ class PackedMatmul {
 
   void round_inputs(const float* x, Index token, Index order = 0) const {
     Index bias = 0;
-    with_codes(packing_, [&](auto codes, auto) { bias = ByteDot<codes.kLargest>::kBias; });
+    with_codes(packing_, [&](auto codes) { bias = ByteDot<codes.kLargest>::kBias; });
     for (Index slab = 0; slab < slabs_of(packing_.columns); ++slab) {
       for (Index at = 0; at < 4 * kSlab; at += kCacheLine) prefetch(x + (slab + 1) * kSlab, at);
       inputs_[slab * tokens_ + token].round(x, weight_, order, slab, packing_.zero - bias);
@@ -279,9 +279,7 @@ class PackedMatmul {
     const Band multiplier(packing_, tokens_);
     return sweep_bands(weight_, tokens_, first, count, sums, stride, room, [&](Index slab) {
       const RoundedSlab* x = inputs_ + slab * tokens_;
-      with_codes(packing_, [&](auto codes, auto halves) {
-        multiplier.template add_products<decltype(codes), halves>(room, x);
-      });
+      with_codes(packing_, [&](auto codes) { multiplier.template add_products<decltype(codes)>(room, x); });
       if (packing_.offsets != Offsets::none) add_offsets(room.slab, x);
     });
   }

@@ -10,13 +10,17 @@ constexpr int kPanelVectors = kPanel / kLanes, kChunkSteps = kChunk / 4;
 constexpr Index kMostSpans = 2 * kSlab / kChunk;
 
 // A chunk is `Size` runs of words. Codes that do not divide a byte are split: low bits first, then high.
-// If they have levels, none is above `Top`.
-template <int Size, int Top = 0>
+// If they have levels, none is above `Top`. With `Halves`, a period holds two spans.
+template <int Size, int Top = 0, bool Halves = false>
 struct Codes {
   static constexpr int kBits = Size, kLargest = Top ? Top : (1 << Size) - 1;
   static constexpr int kLowBits = Size == 8 ? 8 : Size >= 4 ? 4 : 2;
 
-  // The levels of inputs 4 * step to 4 * step + 3 of a chunk, a byte each.
+  static constexpr bool kHalves = Halves;
+  // After so many steps, the same shifts repeat a fixed number of bytes further on.
+  static constexpr int kPeriod = Size == kLowBits ? 8 / Size : kChunkSteps;
+
+  // The levels of inputs 4 * step to 4 * step + 3, a byte each, from the start of a chunk or of a period.
   static KVPASS_INLINE Ints read(const char* chunk, int step, Ints levels) {
     Ints codes = part<kLowBits, 0>(chunk, step);
     if constexpr (Size > kLowBits) codes |= part<Size - kLowBits, kLowBits>(chunk, step);
@@ -36,21 +40,17 @@ struct Codes {
 // Where small levels are multiplied as any are, they share those kernels.
 constexpr int kSmallLevels = std::is_same_v<ByteDot<127>, ByteDot<255>> ? 255 : 127;
 
-// Calls body(codes, halves). With `halves`, a chunk holds two spans.
 template <class Body>
 KVPASS_INLINE void with_codes(const Packing& packing, Body body) {
-  constexpr std::true_type halves;
-  constexpr std::false_type whole;
   switch (packing.code_bits) {
-    case 2: return body(Codes<2>{}, halves);
-    case 3: return body(Codes<3>{}, halves);
+    case 2: return body(Codes<2>{});
+    case 3: return body(Codes<3, 0, true>{});
     case 4:
-      if (!packing.has_levels) return body(Codes<4>{}, whole);
-      if (packing.span < kChunk) return body(Codes<4, 127>{}, halves);
-      return packing.largest < 128 ? body(Codes<4, kSmallLevels>{}, whole) : body(Codes<4, 255>{}, whole);
-    case 5: return body(Codes<5>{}, whole);
-    case 6: return packing.span < kChunk ? body(Codes<6>{}, halves) : body(Codes<6>{}, whole);
-    default: return packing.span < kChunk ? body(Codes<8>{}, halves) : body(Codes<8>{}, whole);
+      if (!packing.has_levels) return body(Codes<4>{});
+      return packing.largest < 128 ? body(Codes<4, kSmallLevels>{}) : body(Codes<4, 255>{});
+    case 5: return body(Codes<5>{});
+    case 6: return packing.span < kChunk ? body(Codes<6, 0, true>{}) : body(Codes<6>{});
+    default: return body(Codes<8>{});
   }
 }
 
@@ -96,10 +96,11 @@ KVPASS_INLINE Index order_of(const Operand& matrix, Index row) {
   return lesser(load_as<std::uint16_t>(numbers + 2 * (row % kPanel)), packing.orders - 1);
 }
 
-// Of a reordered matrix: the input that a column is multiplied with. It may be out of range.
-KVPASS_INLINE Index input_of(const Operand& matrix, Index order, Index column) {
-  const char* orders = static_cast<const char*>(matrix.data) + matrix.packing->order_at;
-  return load_as<std::uint32_t>(orders + 4 * (order * matrix.packing->padded_columns + column));
+// Of a reordered matrix: for each column, in 4 bytes, the input that it is multiplied with. It may be out of
+// range.
+KVPASS_INLINE const char* inputs_of(const Operand& matrix, Index order) {
+  const Packing& packing = *matrix.packing;
+  return static_cast<const char*>(matrix.data) + packing.order_at + 4 * order * packing.padded_columns;
 }
 
 // Of an E4M3 float in each lane's low byte.

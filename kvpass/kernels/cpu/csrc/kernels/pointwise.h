@@ -37,7 +37,7 @@ inline void run(const Gather& op, const Step&, Index rows, Worker& worker) {
 }
 
 // Columns at a time. Every term's values for them stay in the L1 cache.
-constexpr Index kStrip = 128;
+constexpr Index kStripColumns = 128;
 
 // Columns [first, first + count), and zeros to the end of the last vector.
 inline void read_strip(const Read& read, const float* source, Index first, Index count, float* to) {
@@ -50,7 +50,7 @@ inline void read_strip(const Read& read, const float* source, Index first, Index
   }
 }
 
-__attribute__((flatten)) inline void compute_strip(const Term& term, const float (*values)[kStrip],
+__attribute__((flatten)) inline void compute_strip(const Term& term, const float (*values)[kStripColumns],
                                                    Index count, float* to) {
   const auto each = [&](auto function) {
     const float *a = values[term.a], *b = values[term.b], *c = values[term.c];
@@ -89,10 +89,10 @@ __attribute__((flatten)) inline void compute_strip(const Term& term, const float
 
 inline void run(const Pointwise& op, const Step&, Index rows, Worker& worker) {
   const Index terms = op.terms.size(), width = op.out.width;
-  alignas(kCacheLine) float values[kMaxTerms][kStrip];
+  alignas(kCacheLine) float values[kMaxTerms][kStripColumns];
   for_each_row(worker, rows, [&](Index i) {
-    for (Index first = 0; first < width; first += kStrip) {
-      const Index count = lesser(kStrip, width - first);
+    for (Index first = 0; first < width; first += kStripColumns) {
+      const Index count = lesser(kStripColumns, width - first);
       for (Index t = 0; t < terms; ++t) {
         const Term& term = op.terms[t];
         if (term.function == Function::read) {

@@ -17,7 +17,7 @@ void with_multiplier(const Linear& op, Body body) {
   if (multiplies_bytes(op)) return body(TypeOf<PackedProducts<VectorBand>>{});
   if (has_orders(op)) return body(TypeOf<ReorderedProducts>{});
   if (dtype == DType::packed) return body(TypeOf<Float8Products<FloatDot>>{});
-  with_type(dtype, [&](auto type) { body(TypeOf<DenseProducts<FloatDot, decltype(type)>>{}); });
+  body(TypeOf<DenseProducts<FloatDot>>{});
 }
 
 template <class Body>

@@ -30,7 +30,7 @@ class ReorderedProducts : public PackedProducts<VectorBand> {
         inputs_(shared.take<RoundedSlab>(2 * slabs_ * tokens)),
         room_(own.take<BandRoom>(1)) {}
 
-  void prepare(Index token, const Group& group) const {
+  [[gnu::noinline]] void prepare(Index token, const Group& group) const {
     const float* x = group.in(op_.x, stack_.width, token);
     const Index first = order_at(group.first_row);
     const Index last = order_at(group.first_row + group.outputs * (1 + op_.gated) - 1);

@@ -61,10 +61,15 @@ struct RoundedSlab {
     const float* inputs = x + start;
     if (packing.reordered || available < count) {
       float* gathered = reinterpret_cast<float*>(values);
-      for (Index k = 0; k < count; ++k) {
-        const Index column = packing.reordered ? input_of(matrix, order, start + k) : start + k;
-        gathered[k] = k < available ? x[lesser(column, packing.columns - 1)] : 0;
+      const Index filled = lesser(available, count), last = packing.columns - 1;
+      if (packing.reordered) {
+        const char* columns = inputs_of(matrix, order) + 4 * start;
+        for (Index k = 0; k < filled; ++k)
+          gathered[k] = x[lesser(load_as<std::uint32_t>(columns + 4 * k), last)];
+      } else {
+        for (Index k = 0; k < filled; ++k) gathered[k] = inputs[k];
       }
+      for (Index k = filled; k < count; ++k) gathered[k] = 0;
       inputs = gathered;
     }
     for (Index k = 0; packing.rotated && k < count; k += kRotation) {

@@ -46,11 +46,10 @@ inline void run(const TopPlaces& op, const Step&, Index rows, Worker& worker) {
       return other == other && !(x[j] <= other);
     };
     for (Index j = 0; j < op.size; ++j) {
-      Index at = lesser(j, count);
-      for (; at > 0 && beats(j, top[at - 1]); --at) {
-        if (at < count) top[at] = top[at - 1];
-      }
-      if (at < count) top[at] = j;
+      if (j >= count && !beats(j, top[count - 1])) continue;
+      Index at = lesser(j, count - 1);
+      for (; at > 0 && beats(j, top[at - 1]); --at) top[at] = top[at - 1];
+      top[at] = j;
     }
   });
 }

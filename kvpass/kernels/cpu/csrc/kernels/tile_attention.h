@@ -24,11 +24,8 @@ class TileBlockProducts : public BlockProducts {
 
   void score(Index rows, PerQuery queries, Index block, Range slots, PerQuery scores, const void* next) {
     if (is_sealed(block)) {
-      return for_each_few(rows, [&](Index first, auto few) {
-        with_code(kv.bits, [&](auto code) {
-          score_sealed<decltype(code), decltype(few)::value>(queries.from(first), block, scores.from(first),
-                                                             next);
-        });
+      return for_each_few(rows, [&](Index first, Index few) {
+        in_floats::score(*this, few, queries.from(first), block, slots, scores.from(first), next);
       });
     }
     if (rounded_queries_ != queries.data) round_rows(queries, rows, kv.key_size, room_.queries);
@@ -40,25 +37,20 @@ class TileBlockProducts : public BlockProducts {
 
   void score_values(Index rows, PerQuery queries, Index block, PerQuery scores) {
     if (is_sealed(block)) {
-      return for_each_few(rows, [&](Index first, auto few) {
-        BlockProducts::score_values(few, queries.from(first), block, scores.from(first));
+      return for_each_few(rows, [&](Index first, Index few) {
+        in_floats::score_values(*this, few, queries.from(first), block, scores.from(first));
       });
     }
     if (rounded_value_queries_ != queries.data) round_rows(queries, rows, kv.value_size, room_.value_queries);
     rounded_value_queries_ = queries.data;
-    multiply(room_.value_queries, turned_pairs(block), kv.value_size, kBlockSize, {0, kBlockSize}, scores,
-             true);
+    multiply(room_.value_queries, in_floats::turned_pairs(*this, block), kv.value_size, kBlockSize,
+             {0, kBlockSize}, scores, true);
   }
 
   void add_values(Index rows, PerQuery weights, Index block, Range slots, PerQuery sums, const void* next) {
     if (is_sealed(block) || !is_read_whole(block)) {
-      return for_each_few(rows, [&](Index first, auto few) {
-        constexpr int kRows = few;
-        if (!is_sealed(block))
-          return add_slots<BF16, kRows>(weights.from(first), block, slots, sums.from(first), next);
-        with_code(kv.bits, [&](auto code) {
-          add_sealed<decltype(code), kRows>(weights.from(first), block, sums.from(first), next);
-        });
+      return for_each_few(rows, [&](Index first, Index few) {
+        in_floats::add_values(*this, few, weights.from(first), block, slots, sums.from(first), next);
       });
     }
     round_rows(weights, rows, kBlockSize, room_.weights);

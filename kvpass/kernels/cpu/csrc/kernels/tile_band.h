@@ -34,7 +34,7 @@ class TileBand {
     configure_tiles(height_, span_ / 4, kPanel);
   }
 
-  template <class Stored, bool>
+  template <class Stored>
   void add_products(Room& room, const RoundedSlab* x) const {
     using Bytes = std::uint8_t __attribute__((vector_size(sizeof(Ints))));
     room.decode<Stored>([zero = zero_](Ints levels) { return Ints(Bytes(levels) - zero); });

@@ -39,7 +39,7 @@ class TileProducts {
     }
   }
 
-  void prepare(Index piece, const Group& group) const {
+  [[gnu::noinline]] void prepare(Index piece, const Group& group) const {
     matmul_.pack_inputs(piece, [&](Index token) { return group.in(op_.x, matmul_.width, token); });
   }
 

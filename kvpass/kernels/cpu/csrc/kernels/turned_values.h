@@ -2,6 +2,7 @@
 // transposed, once for all the queries that read it.
 #pragma once
 
+#include "head_view.h"
 #include "sealed_record.h"
 #include "store_kv.h"
 
@@ -22,63 +23,76 @@ KVPASS_INLINE void transpose_square(Vec (&rows)[kLanes]) {
   if constexpr (Bit > 1) transpose_square<Bit / 2>(rows);
 }
 
+KVPASS_INLINE void store_transposed(Vec (&square)[kLanes], float* out) {
+  transpose_square(square);
+  KVPASS_UNROLL for (int i = 0; i < kLanes; ++i) store(out + i * kBlockSize, square[i]);
+}
+
+// A square of 16 is slow to compile, so all types of value share this one.
+[[gnu::noinline]] inline void store_copy_transposed(const Vec* rows, float* out) {
+  Vec square[kLanes];
+  KVPASS_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = rows[i];
+  store_transposed(square, out);
+}
+
 // The last few blocks, each as [row][kBlockSize]. A row is a channel of floats, or two channels of bf16.
 class TurnedValues {
  public:
-  static constexpr Index kPlaces = 4;
+  TurnedValues(const LayerKV& kv, TurnedBlocks& blocks) : kv_(kv), blocks_(blocks) {}
 
-  static Index room_for(const LayerKV& kv) { return kPlaces * block_room(kv); }
-
-  // If one group of queries alone reads the blocks, they take turns in one place, which stays in the cache.
-  TurnedValues(const LayerKV& kv, float* room, bool keeps_blocks)
-      : kv_(kv), room_(room), places_(keeps_blocks ? kPlaces : 1) {}
-
-  const float* as_pairs(Index block, const BF16* values) {
-    return turned(block, kv_.value_size / 2,
-                  [&](Index slot, Index j) { return load_as<Vec>(values + slot * kv_.value_size + 2 * j); });
+  const float* as_pairs(Index block, const BF16* values) const {
+    const Index size = kv_.value_size;
+    return turned(block, size / 2, [=](Index j) {
+      return [=](Index slot) { return load_as<Vec>(values + slot * size + 2 * j); };
+    });
   }
 
   template <class T>
-  const float* as_floats(Index block, const T* values) {
+  const float* as_floats(Index block, const T* values) const {
     const Index size = kv_.value_size;
-    return turned(block, size, [&](Index slot, Index j) { return load(values + slot * size + j, size - j); });
+    return turned(block, size, [=](Index j) {
+      return [=](Index slot) { return load(values + slot * size + j, size - j); };
+    });
   }
 
   // `spread` has room for a byte for each value, and a vector more.
-  const float* unsealed(Index block, const Record& record, std::uint8_t* spread) {
+  const float* unsealed(Index block, const Record& record, std::uint8_t* spread) const {
     const Index size = kv_.value_size;
     if (!holds(block)) spread_codes(record.codes<std::uint8_t>(kValues), kv_.bits, kBlockSize, size, spread);
-    return turned(block, size, [&](Index slot, Index j) {
-      const auto [step, zero] = record.channels(kValues, j);
-      return madd(load_row(reinterpret_cast<const Byte*>(spread) + slot * size + j, 0), step, zero);
+    return turned(block, size, [&](Index j) {
+      const Record::Channels channels = record.channels(kValues, j);
+      const Byte* codes = reinterpret_cast<const Byte*>(spread) + j;
+      return [=](Index slot) { return madd(load_row(codes + slot * size, 0), channels.step, channels.zero); };
     });
   }
 
  private:
-  static Index block_room(const LayerKV& kv) { return round_up(kv.value_size, kLanes) * kBlockSize; }
+  bool holds(Index block) const { return blocks_.held[block % blocks_.places] == block + 1; }
 
-  bool holds(Index block) const { return held_[block % places_] == block + 1; }
-
-  template <class Read>
-  const float* turned(Index block, Index rows, Read read) {
-    float* out = room_ + block % places_ * block_room(kv_);
+  // reader(j)(slot) yields a slot's vector of rows from j on.
+  template <class Reader>
+  const float* turned(Index block, Index rows, Reader reader) const {
+    float* out = blocks_.room + block % blocks_.places * blocks_.floats;
     if (holds(block)) return out;
-    held_[block % places_] = block + 1;
+    blocks_.held[block % blocks_.places] = block + 1;
     for (Index slot = 0; slot < kBlockSize; slot += kLanes) {
       for (Index j = 0; j < rows; j += kLanes) {
+        const auto read = reader(j);
         Vec square[kLanes];
-        KVPASS_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = read(slot + i, j);
-        transpose_square(square);
-        KVPASS_UNROLL for (int i = 0; i < kLanes; ++i) store(out + (j + i) * kBlockSize + slot, square[i]);
+        if constexpr (kLanes > 8) {
+          for (int i = 0; i < kLanes; ++i) square[i] = read(slot + i);
+          store_copy_transposed(square, out + j * kBlockSize + slot);
+        } else {
+          KVPASS_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = read(slot + i);
+          store_transposed(square, out + j * kBlockSize + slot);
+        }
       }
     }
     return out;
   }
 
   const LayerKV& kv_;
-  float* room_;
-  Index places_;
-  Index held_[kPlaces] = {};  // one more than the block in each place
+  TurnedBlocks& blocks_;
 };
 
 }  // namespace kvpass::KVPASS_VARIANT

@@ -7,11 +7,7 @@
 namespace kvpass {
 namespace {
 
-// Limits on heads and head sizes keep scratch sizes far from overflow.
-constexpr Index kMaxHeads = 1 << 12;
-constexpr Index kMaxHeadSize = 1 << 12;
-
-struct Checks : Resolver {
+struct AttentionChecks : Resolver {
   void operator()(StoreKV& op) const {
     layer(op.kv);
     activations(op.k, op.kv.kv_heads * op.kv.key_size);
@@ -96,7 +92,7 @@ struct Checks : Resolver {
 
 }  // namespace
 
-void resolve(AttentionOp& op, const Resolver& resolver) { std::visit(Checks{resolver}, op); }
+void resolve(AttentionOp& op, const Resolver& resolver) { std::visit(AttentionChecks{resolver}, op); }
 
 void define_attention(nb::module_& m) {
   nb::class_<Rotary>(m, "Rotary")

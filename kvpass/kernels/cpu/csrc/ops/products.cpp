@@ -6,9 +6,7 @@
 namespace kvpass {
 namespace {
 
-constexpr Index kMaxExperts = 1 << 16;
-
-struct Checks : Resolver {
+struct ProductChecks : Resolver {
   void operator()(Embedding& op) const {
     require_every_token();
     weights(op.table);
@@ -79,7 +77,7 @@ void construct_packing(Packing* self, Index columns, const Indices& levels, Inde
 
 }  // namespace
 
-void resolve(ProductsOp& op, const Resolver& resolver) { std::visit(Checks{resolver}, op); }
+void resolve(ProductsOp& op, const Resolver& resolver) { std::visit(ProductChecks{resolver}, op); }
 
 void define_products(nb::module_& m) {
   nb::enum_<Offsets>(m, "Offsets")

@@ -6,10 +6,7 @@
 namespace kvpass {
 namespace {
 
-// These keep sizes far from overflow.
-constexpr Index kMaxHeads = 1 << 12, kMaxRows = 1 << 12;
-
-struct Checks : Resolver {
+struct RecurrentChecks : Resolver {
   void operator()(CausalConv& op) const {
     const Index width = layer(op.state, op.out);
     require(op.state.heads == 1, "a convolution's state has one head");
@@ -55,7 +52,7 @@ struct Checks : Resolver {
   // Returns the result's width.
   Index layer(LayerState& state, Operand& out) const {
     require_every_token();
-    require(state.heads > 0 && state.heads <= kMaxHeads && state.rows > 0 && state.rows <= kMaxRows &&
+    require(state.heads > 0 && state.heads <= kMaxHeads && state.rows > 0 && state.rows <= kMaxHeadSize &&
                 state.columns > 0 && state.columns <= kMaxSize,
             "a state must have 1 to 4096 heads, and 1 to 4096 rows in each");
     floats(state.blocks, state.heads * state.rows * state.columns);
@@ -74,7 +71,7 @@ struct Checks : Resolver {
 
 }  // namespace
 
-void resolve(RecurrentOp& op, const Resolver& resolver) { std::visit(Checks{resolver}, op); }
+void resolve(RecurrentOp& op, const Resolver& resolver) { std::visit(RecurrentChecks{resolver}, op); }
 
 void define_recurrent(nb::module_& m) {
   using S = LayerState;

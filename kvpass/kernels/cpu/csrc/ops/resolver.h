@@ -7,6 +7,9 @@
 
 namespace kvpass {
 
+// These keep scratch sizes far from overflow.
+constexpr Index kMaxHeads = 1 << 12, kMaxHeadSize = 1 << 12, kMaxExperts = 1 << 16;
+
 // Points operands into their variables. It throws std::invalid_argument if running an instruction on
 // `rows` tokens of this step would touch memory outside them.
 class Resolver {

@@ -8,9 +8,7 @@
 namespace kvpass {
 namespace {
 
-constexpr Index kMaxExperts = 1 << 16;
-
-struct Checks : Resolver {
+struct RowwiseChecks : Resolver {
   void operator()(Norm& op) const {
     activations(op.x, op.x.width);
     activations(op.out, op.x.width);
@@ -174,7 +172,7 @@ void define_pointwise(nb::module_& m) {
 
 }  // namespace
 
-void resolve(RowwiseOp& op, const Resolver& resolver) { std::visit(Checks{resolver}, op); }
+void resolve(RowwiseOp& op, const Resolver& resolver) { std::visit(RowwiseChecks{resolver}, op); }
 
 void define_rowwise(nb::module_& m) {
   nb::enum_<Operation>(m, "Operation")

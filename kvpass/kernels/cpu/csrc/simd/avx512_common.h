@@ -13,6 +13,8 @@ constexpr int kAccumulators = 24;
 constexpr int kTileRows = 4, kTileTokens = 6;
 // The same for packed weights: vectors of rows by tokens.
 constexpr int kPackedVectors = 4, kPackedTokens = 5;
+// About so many of their products hide what a loop costs.
+constexpr int kUnrolledProducts = 32;
 // The most bytes of one token's input in a slab, so that a tile's inputs stay in the L1 cache.
 constexpr int kSlabBytes = 2560;
 

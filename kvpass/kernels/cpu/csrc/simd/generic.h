@@ -11,6 +11,8 @@ constexpr int kAccumulators = 12;
 constexpr int kTileRows = 3, kTileTokens = 3;
 // The same for packed weights: vectors of rows by tokens.
 constexpr int kPackedVectors = 4, kPackedTokens = 2;
+// About so many of their products hide what a loop costs.
+constexpr int kUnrolledProducts = 4;
 // The most bytes of one token's input in a slab, so that a tile's inputs stay in the L1 cache.
 constexpr int kSlabBytes = 4096;
 

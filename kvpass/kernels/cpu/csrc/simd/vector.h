@@ -47,21 +47,31 @@ KVPASS_INLINE void store(BF16* p, Vec x) {
 // The nearest whole numbers, ties to even, for magnitudes below 2^22.
 KVPASS_INLINE Ints nearest(Vec x) { return Ints(Bits(x + 0x1.8p23f) - Bits(splat(0x1.8p23f))); }
 
-// With `available` elements left at p: never reads past them, and fills the other lanes with zero.
+// A row's last few elements are rare, so callers share this code. It is static so that they know which
+// registers it leaves alone.
 template <class T>
-KVPASS_INLINE Vec load(const T* p, Index available) {
-  if (available >= kLanes) return load(p);
+[[gnu::noinline]] static Vec load_some(const T* p, Index count) {
   T padded[kLanes] = {};
-  for (Index i = 0; i < available; ++i) padded[i] = p[i];
+  for (Index i = 0; i < count; ++i) padded[i] = p[i];
   return load(padded);
 }
 
 template <class T>
-KVPASS_INLINE void store(T* p, Vec x, Index available) {
-  if (available >= kLanes) return store(p, x);
+[[gnu::noinline]] static void store_some(T* p, Vec x, Index count) {
   T padded[kLanes];
   store(padded, x);
-  for (Index i = 0; i < available; ++i) p[i] = padded[i];
+  for (Index i = 0; i < count; ++i) p[i] = padded[i];
+}
+
+// With `available` elements left at p: never reads past them, and fills the other lanes with zero.
+template <class T>
+KVPASS_INLINE Vec load(const T* p, Index available) {
+  return __builtin_expect(available >= kLanes, true) ? load(p) : load_some(p, available);
+}
+
+template <class T>
+KVPASS_INLINE void store(T* p, Vec x, Index available) {
+  __builtin_expect(available >= kLanes, true) ? store(p, x) : store_some(p, x, available);
 }
 
 // Both return b if either is NaN.
