@@ -87,7 +87,7 @@ def of_kernels(name: str, optimized: Callable[[], PreTrainedModel], steps: Seque
         return _failed(name, str(error))
     if others := [str(size) for size, own in zip(steps, chunked, strict=True) if not torch.equal(own, whole)]:
         return _failed(name, f"steps of {', '.join(others)} tokens give other bits than one long step")
-    graphs = sum(key[0] == "graph" for key in passed)
+    graphs = sum(isinstance(key, tuple) and key[0] == "graph" for key in passed)
     agree = f"{len(passed) - graphs} variants and {graphs} graphs agree with their references"
     return Finding("kernels", "ok", f"{name}: {agree}, and steps of any size give the same bits")
 

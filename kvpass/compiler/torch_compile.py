@@ -22,7 +22,7 @@ from kvpass.kernels.ops.attention import masked_attention
 from kvpass.kernels.selection import choose_backend, why_no_kernels
 from kvpass.kernels.single_ops import SingleOps
 from kvpass.options import Options
-from kvpass.passes.chain_row_ops import chain_row_ops
+from kvpass.passes.chains.finding import chain_row_ops
 from kvpass.passes.graph import Depends, op_of, val
 from kvpass.passes.pipeline import GRAPH_PASSES, run_passes
 from kvpass.passes.swap_attention import keep_attention_whole
@@ -93,7 +93,7 @@ def _rewrite(
         return readable(matrices, weights)
 
     if kernels is not None:
-        chain_row_ops(module.graph, device, kernels.chain, copies)
+        chain_row_ops(module.graph, device, kernels.make_program, copies, kernels.backend != "triton")
         for node in module.graph.find_nodes(op="call_function", target=masked_attention):
             if val(node).device == device:
                 node.target = kernels.masked_attention

@@ -10,12 +10,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from kvpass.kernels import ops
-from kvpass.kernels.single_ops import ChainedOp, SingleOps, Value
+from kvpass.kernels.single_ops import SingleOps
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _LEAST_ATTENTION = 1 << 23  # products; torch is quicker to begin, as on the small windows of some towers
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
-_X, _WEIGHTS, _BIAS = (Value(number, is_result=False) for number in range(3))
 
 
 class OnKernels(TorchFunctionMode):
@@ -48,9 +47,8 @@ class OnKernels(TorchFunctionMode):
         if bias is not None and bias.shape != weight.shape[:1]:
             return None
         rounds = input.dtype != torch.float32
-        op = ops.Linear(x=_X, weights=_WEIGHTS, bias=None if bias is None else _BIAS, round_inputs=rounds)  # type: ignore[arg-type]
-        inputs = input, [weight.detach().contiguous()], bias if bias is None else bias.detach()
-        return self._kernels.chain([ChainedOp(op, len(weight), input.dtype, True)], inputs)[0]
+        weights, bias = [weight.detach().contiguous()], bias if bias is None else bias.detach()
+        return self._kernels.on_rows(ops.Linear(x=input, weights=weights, bias=bias, round_inputs=rounds))
 
     def _layer_norm(
         self,
@@ -64,15 +62,13 @@ class OnKernels(TorchFunctionMode):
             return None
         if not input.shape[-1:] == weight.shape == bias.shape == tuple(normalized_shape):
             return None
-        op = ops.Norm(x=_X, size=len(weight), eps=eps, centred=True, weight=_WEIGHTS, bias=_BIAS)
-        inputs = input, weight.detach(), bias.detach()
-        return self._kernels.chain([ChainedOp(op, len(weight), input.dtype, True)], inputs)[0]
+        affine = {"weight": weight.detach(), "bias": bias.detach()}
+        return self._kernels.on_rows(ops.Norm(x=input, size=len(weight), eps=eps, centred=True, **affine))
 
     def _gelu(self, input: Tensor, approximate: str = "none") -> Tensor | None:
         if approximate not in _GELUS or not input.dim() or input.dtype not in _DTYPES:
             return None
-        op = ops.Activate(x=_X, activation=_GELUS[approximate])
-        return self._kernels.chain([ChainedOp(op, input.shape[-1], input.dtype, True)], [input])[0]
+        return self._kernels.on_rows(ops.Activate(x=input, activation=_GELUS[approximate]))
 
     def _convolution(
         self,

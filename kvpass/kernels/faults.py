@@ -18,7 +18,7 @@ class Faults:
 
     def add(self, what: str, consequence: str, error: Exception | None = None) -> None:
         """The caller goes on without the kernel if this returns. The listener hears of the first alone."""
-        cause = Unsupported(what, remedy=_REMEDY, detail=error and f"{type(error).__name__}: {error}")
+        cause = Unsupported(what, remedy=_REMEDY, detail=repr(error) if error else None)
         if self.listener is None:
             raise cause from error
         if self.has_any:

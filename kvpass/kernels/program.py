@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvpass.kernels.ops import Op, Operand
-from kvpass.kernels.packed import Format, PackedMatrix
+from kvpass.kernels.packed import PackedMatrix
 from kvpass.kernels.step import Step
 
 # What every program takes. The CPU's take more.
@@ -33,11 +33,11 @@ class Pool(NamedTuple):
 
 
 class RoundWeights(Op):
-    """Writes the codes of a rotated format that come nearest to `x`, and yields their scales."""
+    """Rounds the rows of `x` into a rotated matrix whose input factors are set, and yields their scales."""
 
     x: Operand
-    codes: Operand
-    form: Format
+    matrix: Operand
+    is_quick: bool = False  # it tries only the likeliest few scales
 
 
 class Program(ABC):
@@ -58,6 +58,10 @@ class Program(ABC):
     @abstractmethod
     def run(self, first: int, last: int, step: Step, timed: bool = False) -> list[float]:
         """Runs instructions [first, last), and returns the seconds of each if timed."""
+
+    @abstractmethod
+    def unbind(self) -> None:
+        """Lets go of all tensors, and keeps the instructions."""
 
     @abstractmethod
     def clear(self) -> None: ...

@@ -2,10 +2,9 @@
 
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,24 +15,10 @@ from kvpass.kernels.cpu.extension import OBSTACLE
 from kvpass.kernels.cpu.variants import native_backends, rounding_backends
 from kvpass.kernels.faults import Faults
 from kvpass.kernels.ops.attention import masked_attention
-from kvpass.kernels.packed import Format, PackedMatrix, Rounded
+from kvpass.kernels.packed import PackedMatrix
 from kvpass.kernels.program import WIDEST_HEAD, Columns, Pool, Program, RoundWeights
 from kvpass.kernels.selection import make_program
 from kvpass.kernels.step import BLOCK_SIZE, Step, blocks_for
-
-
-class Value(NamedTuple):
-    """One of a chain's inputs, or the result of one of its ops."""
-
-    number: int
-    is_result: bool
-
-
-class ChainedOp(NamedTuple):
-    op: ops.Linear | ops.Norm | ops.Activate  # a Value stands for each tensor, and for a linear's weights
-    width: int | None  # of its result, unless that differs from call to call
-    dtype: torch.dtype
-    is_returned: bool
 
 
 class _Call:
@@ -77,37 +62,21 @@ class SingleOps:
     def __init__(
         self, backend: str, device: torch.device | str = "cpu", faults: Faults | None = None
     ) -> None:
-        self._backend, self._device, self._faults = backend, torch.device(device), faults or Faults()
+        self.backend, self._device, self._faults = backend, torch.device(device), faults or Faults()
         self._local = threading.local()
 
-    def chain(self, chained: Sequence[ChainedOp], inputs: Sequence[Any]) -> list[Tensor | None]:
-        """Runs ops that all have the same rows in one call, and returns the results that are asked for."""
-        x = inputs[chained[0].op.x.number]
-        rows, results, places = x.shape[:-1], list[Tensor](), {}
+    def make_program(self) -> Program:
+        return make_program(self.backend, self._device, False, self._faults)
+
+    def on_rows(self, op: ops.Linear | ops.Norm | ops.Activate) -> Tensor:
+        """With tensors of any dtype, and an `x` of any rank."""
+        x, width = op.x, op.out_width()
+        out = x.new_empty(x.shape[:-1].numel(), width, dtype=torch.float32)
         with self._call() as call:
-
-            def tensor_of(value: Value) -> Any:
-                return (results if value.is_result else inputs)[value.number]
-
-            def place_of(value: Value) -> Any:
-                if value not in places:
-                    given = inputs[value.number]
-                    places[value] = (
-                        list(map(call.matrix, given)) if isinstance(given, list) else call.rows(given)
-                    )
-                return places[value]
-
-            for index, member in enumerate(chained):
-                width = member.width or member.op.map(Value, tensor_of).out_width()
-                results.append(x.new_empty(rows.numel(), width, dtype=torch.float32))
-                places[Value(index, is_result=True)] = out = call.matrix(results[-1])
-                call.program.add(member.op.map(Value, place_of), out)
-            if rows.numel():
-                call.program.run(0, len(chained), _step_of([0] * rows.numel()))
-        return [
-            out.view(*rows, out.shape[1]).to(member.dtype) if member.is_returned else None
-            for member, out in zip(chained, results, strict=True)
-        ]
+            weights = {"weights": list(map(call.matrix, op.weights))} if isinstance(op, ops.Linear) else {}
+            if len(out):
+                call.run(ops.changed(op, **weights).map(Tensor, call.rows), out, _step_of([0] * len(out)))
+        return out.view(*x.shape[:-1], width).to(x.dtype)
 
     def masked_attention(
         self,
@@ -176,19 +145,22 @@ class SingleOps:
         """Writes what `matrix.unpack` gives."""
         self.run(ops.Embedding(table=matrix, indices="token_ids"), out, _step_of(indices))
 
-    def round_weights(self, weights: Tensor, form: Format) -> Rounded:
-        """The codes and scales of a rotated format that come nearest to these rows of whole rotations."""
-        codes = weights.new_empty(weights.shape, dtype=torch.uint8)
-        scales = weights.new_empty(len(weights), weights.shape[1] // form.group, dtype=torch.float32)
-        op = RoundWeights(x=weights.float().contiguous(), codes=codes, form=form)
-        self.run(op, scales, _step_of([0] * len(weights)))
-        return Rounded(codes, scales)
+    def round_into(self, matrix: PackedMatrix, weights: Tensor, is_quick: bool) -> Tensor:
+        """Writes the codes and scales that come nearest to these rows, and returns the scales in fp32."""
+        groups = matrix.format.padded(matrix.shape[1]) // matrix.format.group
+        scales = weights.new_empty(len(weights), groups, dtype=torch.float32)
+        self.run(
+            RoundWeights(x=weights.contiguous(), matrix=matrix, is_quick=is_quick),
+            scales,
+            _step_of([0] * len(weights)),
+        )
+        return scales
 
     @contextmanager
     def _call(self) -> Iterator[_Call]:
         # One program a thread, kept for the sake of its scratch memory.
         if not hasattr(self._local, "program"):
-            self._local.program = make_program(self._backend, self._device, False, self._faults)
+            self._local.program = self.make_program()
         try:
             yield _Call(self._local.program)
         finally:

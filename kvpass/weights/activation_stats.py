@@ -84,7 +84,7 @@ def _held(matrix: Matrix) -> nn.Parameter:
 def likely_tokens(vocabulary: int) -> Tensor:
     """Vocabularies list common tokens first, and in text the chance of a token falls with its rank."""
     shares = torch.rand(_TEXTS, _TOKENS, generator=torch.Generator().manual_seed(0), device="cpu")
-    return (vocabulary ** (0.4 + 0.6 * shares.float())).long() - 1  # type: ignore[no-any-return]
+    return (vocabulary ** (0.4 + 0.6 * shares.float())).long() - 1
 
 
 def _synthetic_tokens(model: PreTrainedModel) -> Tensor:

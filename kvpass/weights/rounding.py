@@ -9,9 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvpass.errors import KVPassError
+from kvpass.kernels.interpreter import NARROW_DTYPES
 from kvpass.kernels.packed import ROTATION, Format, PackedMatrix, row_runs
 from kvpass.kernels.single_ops import native_ops
 from kvpass.weights.origin import releasing
+from kvpass.weights.read_only import unpacked
 
 # Rotated weights are close to normally distributed, so these lie closer together in the middle.
 _LEVELS = (1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241)
@@ -20,6 +22,11 @@ _6_BITS = Format(6, ROTATION, zero=32, rotated=True)
 _8_BITS = Format(8, ROTATION, zero=128, rotated=True)
 # For each value of `weights`: the format of most matrices, and that of the sensitive ones.
 FORMATS = {"int8": (_8_BITS, _8_BITS), "int4": (_4_BITS, _6_BITS)}
+# For drafts. Without VNNI, levels below 128 take two thirds of the instructions.
+DRAFT_FORMATS = (
+    Format(4, ROTATION, zero=64, levels=tuple((n + 1) // 2 for n in _LEVELS), rotated=True),
+    _6_BITS,
+)
 
 _SAMPLED_ROWS = 512
 # Rounding favours an input only up to this size, against the median, as the rest of its group pays for it.
@@ -42,21 +49,21 @@ def round_into(
 
 
 def rounding_steps(
-    matrix: PackedMatrix, weights: Tensor, input_squares: Tensor | None, name: str
+    matrix: PackedMatrix, weights: Tensor, input_squares: Tensor | None, name: str, is_quick: bool = False
 ) -> Iterator[None]:
     """The same work, with a pause after its input factors and after each few rows."""
     factors = _input_factors(weights, input_squares, matrix.format.padded(weights.shape[1]))
     matrix.input_factors.copy_(factors)
     yield
     for run in row_runs(*weights.shape):
-        rows = F.pad(weights[run].cpu().float(), (0, len(factors) - weights.shape[1]))
-        rounded = native_ops().round_weights(rows / factors, matrix.format)
-        if not rounded.scales.half().isfinite().all():
+        rows = unpacked(weights[run].detach()).cpu()
+        rows = rows if rows.dtype in NARROW_DTYPES else rows.float()
+        scales = native_ops().round_into(matrix.narrowed(run.start, len(rows)), rows, is_quick)
+        if not scales.half().isfinite().all():
             raise KVPassError(
                 f"The weight {name!r} cannot be quantised: it holds values that are not finite, or that are "
                 "millions of times larger than the rest. Check the checkpoint, or leave out weights=."
             )
-        matrix.write(run.start, rounded)
         yield
 
 

@@ -23,12 +23,24 @@ import tiny
 
 @pytest.fixture(autouse=True)
 def native_ops(monkeypatch):
-    """Counts the ops that reach the executor."""
+    """Counts the ops that the executor runs."""
     torch.compiler.reset()
-    counts, add = Counter(), CpuProgram.add
-    monkeypatch.setattr(
-        CpuProgram, "add", lambda self, op, *rest: counts.update([op.name]) or add(self, op, *rest)
-    )
+    return counting_ops(monkeypatch, CpuProgram)
+
+
+def counting_ops(monkeypatch, kind):
+    counts, add, run = Counter(), kind.add, kind.run
+
+    def noting_add(program, op, *rest):
+        vars(program).setdefault("names", {})[program.length] = op.name
+        add(program, op, *rest)
+
+    def counting_run(program, first, last, step):
+        counts.update(program.names[index] for index in range(first, last))
+        return run(program, first, last, step)
+
+    monkeypatch.setattr(kind, "add", noting_add)
+    monkeypatch.setattr(kind, "run", counting_run)
     return counts
 
 
@@ -83,10 +95,82 @@ def test_generate_gives_the_baselines_tokens_and_stops_compiling(native_ops, gra
     settled = len(graphs)
     assert torch.equal(reply(model, 200), reply(baseline, 200))
     assert len(graphs) == settled <= 3
-    assert native_ops["attend"] == 204 and native_ops["linear"] >= 4 * 204
+    assert native_ops["attend"] + native_ops["dense_attend"] == 204 and native_ops["linear"] >= 4 * 204
     # Neither the heads that share a key nor a static cache are copied.
-    [keys] = (node.kwargs["k"].meta["val"] for node in graphs[-1].graph.nodes if "causal" in node.kwargs)
-    assert keys.shape[1] == (2 if kind == "llama" else 4) and "index_copy.default" not in graphs[-1].code
+    assert "expand" not in graphs[-1].code and "index_copy" not in graphs[-1].code
+
+
+def calls_in(graph):
+    return sum(getattr(node.target, "__name__", "") == "run_chain" for node in graph.graph.nodes)
+
+
+@pytest.mark.parametrize(
+    ("kind", "cache", "lengths", "settings"),
+    [
+        ("qwen3", "dynamic", [5], {}),
+        ("gpt_neox", "static", [5, 3], {}),
+        pytest.param("mistral", "dynamic", [7, 2], {"sliding_window": 4}, marks=pytest.mark.slow),
+        pytest.param("phi3", "static", [5], {}, marks=pytest.mark.slow),
+        pytest.param("granite", "dynamic", [5, 5], {"residual_multiplier": 0.3}, marks=pytest.mark.slow),
+    ],
+)
+@torch.no_grad()
+def test_a_step_of_one_token_is_one_call_with_its_rotary_and_its_cache(
+    graphs, kind, cache, lengths, settings
+):
+    model, inputs = tiny.model(kind, **settings), tiny.prompts(*lengths)
+    mask, results = torch.cat([inputs["attention_mask"], torch.ones(len(lengths), 1).long()], 1), []
+    for forward in (torch.compile(model.forward, backend="kvpass", fullgraph=True), model.forward):
+        past = {CACHE_ARGUMENT: (kv := CACHES[cache](model))}
+        model(**inputs, **past)
+        logits = forward(input_ids=inputs["input_ids"][:, -1:], attention_mask=mask, **past).logits
+        results.append([logits, *(x for layer in kv.layers for x in (layer.keys, layer.values))])
+    torch.testing.assert_close(*results, rtol=0, atol=1e-3)
+    assert calls_in(graphs[0]) == 1 and "masked_attention" not in graphs[0].code
+
+
+def moved_about(x, scale, other):
+    y = WIDE(x).view(-1, 1, 2, 4)
+    turned = torch.cat([-y[..., 1::2], y[..., ::2], other[:, None, :, None]], -1).transpose(2, 3)
+    mixed = turned * scale / 3 - y[:, :, 1, :1, None] + other[:, None, None].expand(-1, 1, 5, 2)
+    return NARROW(F.gelu(mixed).flatten(1)[:, 2:]), turned, mixed[:, 0, 1:], y.sum(), y + y[:1]
+
+
+@pytest.mark.parametrize(("rows", "dynamic"), [(1, False), (2, False), (5, True)])
+def test_small_ops_between_linears_give_torchs_values_and_strides(native_ops, graphs, rows, dynamic):
+    inputs = torch.randn(rows, 8), torch.randn(2), torch.randn(rows, 2)
+    for tensor in inputs[::2] if dynamic else ():
+        torch._dynamo.mark_dynamic(tensor, 0)
+    ours = torch.compile(moved_about, backend="kvpass")(*inputs)
+    torch.testing.assert_close(ours, moved_about(*inputs), check_stride=rows > 1)
+    assert calls_in(graphs[0]) == 1 and native_ops["pointwise"] >= 5
+
+
+@torch.no_grad()
+def test_a_copy_from_before_a_write_keeps_its_values_in_a_later_chain():
+    def step(x, cache):
+        old = cache.clone()
+        cache.index_copy_(1, torch.tensor([0]), x[:, :1])
+        return WIDE(cache) * old
+
+    x, cache = torch.randn(2, 1, 8)
+    torch.testing.assert_close(torch.compile(step, backend="kvpass")(x, cache.clone()), step(x, cache))
+
+
+@torch.no_grad()
+def test_a_write_past_a_static_cache_raises_and_the_next_call_works(native_ops):
+    def step(x, cache, place):
+        new = WIDE(x).view(1, 2, 1, 4)
+        return F.scaled_dot_product_attention(new, cache.index_copy_(2, place, new), cache)
+
+    x, cache, compiled = torch.randn(1, 8), torch.randn(1, 2, 3, 4), torch.compile(step, backend="kvpass")
+    twin = cache.clone()
+    with pytest.raises(IndexError, match="index 3 is out of bounds"):
+        compiled(x, cache, torch.tensor([3]))
+    torch.testing.assert_close(
+        *([f(x, kv, torch.tensor([1])), kv] for f, kv in ((compiled, cache), (step, twin)))
+    )
+    assert native_ops["write_row"] == 1
 
 
 class PlainDecoder(nn.Module):
@@ -132,6 +216,7 @@ def test_a_decoder_that_is_not_from_transformers_gives_its_own_logits(native_ops
     model = PlainDecoder()
     torch.testing.assert_close(logits(torch.compile(model, backend="kvpass", fullgraph=True)), logits(model))
     assert len(graphs) <= 3 and not any("slice_scatter" in graph.code for graph in graphs)
+    native_ops["attend"] += native_ops["dense_attend"]
     assert [native_ops[op] / 80 for op in ("attend", "norm", "gated_linear", "linear")] == [1, 2, 1, 3]
 
 
@@ -246,10 +331,7 @@ def test_options_that_need_optimize_are_named():
 def test_the_triton_kernels_serve_a_compiled_forward(monkeypatch, cache):
     from kvpass.kernels.triton.program import TritonProgram
 
-    ops, add = Counter(), TritonProgram.add
-    monkeypatch.setattr(
-        TritonProgram, "add", lambda self, op, *rest: ops.update([op.name]) or add(self, op, *rest)
-    )
+    ops = counting_ops(monkeypatch, TritonProgram)
     baseline = tiny.model(num_hidden_layers=1, device=tiny.TRITON_DEVICE)
     model, inputs = copy.deepcopy(baseline), tiny.prompts(9, 4)
     model.compile(backend="kvpass", options={"backend": "triton"})
@@ -269,7 +351,7 @@ def test_a_bf16_model_keeps_its_dtypes_and_accuracy(native_ops, graphs):
     ours, exact = torch.compile(model, backend="kvpass")(ids).logits, copy.deepcopy(model).float()(ids).logits
     assert ours.dtype == torch.bfloat16 and native_ops["attend"] == 2
     # All between two attentions is one call.
-    assert sum(getattr(node.target, "__name__", "") == "run_chain" for node in graphs[0].graph.nodes) == 3
+    assert calls_in(graphs[0]) == 3
     assert (ours - exact).abs().mean() <= (model(ids).logits - exact).abs().mean()
 
 

@@ -187,11 +187,8 @@ def test_a_packed_matrix_must_be_all_there_in_a_known_format(program, matrix, co
         ("linear", {"x": Columns(8, 0, 8), "weights": [WEIGHT]}, "only weights and tables"),
         ("linear", {"x": Columns(0, 0, 4), "weights": [Columns(8, 0, 4)]}, "whole rows"),
         ("linear", {"x": X, "weights": [WEIGHT, Columns(8, 0, 8)]}, "differ in dtype"),
-        (
-            "round_weights",
-            {"x": X, "codes": Columns(7, 0, 8), "form": Format(8, 64, rotated=True)},
-            "wrong width",
-        ),
+        ("round_weights", {"x": X, "matrix": Columns(8, 0, 8)}, "only rotated groups"),
+        ("round_weights", {"x": X, "matrix": WEIGHT}, "only a packed matrix"),
     ],
 )
 def test_a_packed_matrix_is_refused_where_it_does_not_fit(program, op, arguments, complaint):

@@ -366,10 +366,11 @@ def test_an_input_that_is_not_finite_spoils_its_own_token_and_no_other(variant, 
 
 @pytest.mark.parametrize("form", OWN_FORMATS, ids=lambda form: form.bits)
 def test_the_search_for_scales_beats_scaling_by_the_largest_weight(variant, form):
-    weights, codes = torch.randn(33, 192), torch.empty(33, 192, dtype=torch.uint8)
-    scales = run(variant, "round_weights", 3, plain_step(33), 2, x=weights, codes=codes, form=form)
+    weights, matrix = torch.randn(33, 192), random_matrix(form, 33, 192, first_row=16)
+    matrix.input_factors.fill_(1)
+    run(variant, "round_weights", 3, plain_step(33), 2, x=weights, matrix=matrix)
     levels = torch.tensor(form.levels or range(1 << form.bits)) - form.zero
     groups = (rotate(weights) / 64).view(33, 3, 64)
-    error = (levels[codes.long()].view_as(groups) * scales[..., None] - groups).square().sum()
+    error = (matrix.unpack(torch.arange(33)) - weights).square().sum() / 64
     plain = groups.abs().amax(-1, keepdim=True) / levels[-1]
     assert error < 0.95 * (groups[..., None] - plain[..., None] * levels).square().amin(-1).sum()

@@ -47,6 +47,9 @@ class CpuProgram(Program):
         threads.team.ran_at = time.monotonic()
         return seconds
 
+    def unbind(self) -> None:
+        self._executor.unbind()
+
     def clear(self) -> None:
         self._executor.clear()
         self.length = 0

@@ -3,13 +3,14 @@
 import dataclasses
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from typing_extensions import Self, dataclass_transform
 
 # A tensor for the reference and the shape rule. Elsewhere it is what stands for one: a node in a graph,
 # a Var in a plan, and Columns or a Pool in a program.
 Operand: TypeAlias = Any
+AnyOp = TypeVar("AnyOp", bound="Op")
 _SCALARS = {int, float, bool, str, type(None)}
 
 
@@ -75,10 +76,6 @@ def map_leaves(value: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
     return [map_leaves(item, kind, function) for item in value] if isinstance(value, (list, tuple)) else value
 
 
-if TYPE_CHECKING:
-    from dataclasses import replace as changed
-else:
-
-    def changed(op: Op, /, **changes: Any) -> Op:
-        """As `dataclasses.replace`, but arguments that were not given stay so."""
-        return type(op)(**vars(op) | changes)
+def changed(op: AnyOp, /, **changes: Any) -> AnyOp:
+    """As `dataclasses.replace`, but arguments that were not given stay so."""
+    return type(op)(**vars(op) | changes)

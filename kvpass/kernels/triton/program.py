@@ -97,9 +97,12 @@ class TritonProgram(Program):
             del known.replays[next(iter(known.replays))]
         return replay
 
-    def clear(self) -> None:
+    def unbind(self) -> None:
         self._ranges.clear()
         self._bound.clear()
+
+    def clear(self) -> None:
+        self.unbind()
         self._instructions.clear()
         self.length = 0
 

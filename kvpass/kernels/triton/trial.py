@@ -55,7 +55,8 @@ def passes(cases: Iterable[Case], target: Target, device: torch.device) -> bool:
                 return False
         else:
             results += pairs
-    return not results or _is_close(*map(torch.cat, zip(*results, strict=True)), _tolerance(case))
+    ours, theirs = ([pair[side] for pair in results] for side in (0, 1))
+    return not results or _is_close(torch.cat(ours), torch.cat(theirs), _tolerance(case))
 
 
 def _tolerance(case: Case) -> float:

@@ -51,7 +51,7 @@ class DraftModel(ExpensiveDrafter):
                 self._given_up.discard(request)
 
     def candidates(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Candidate]]:
-        latest = (self._expected.get(request, (None, {})) for request in requests)
+        latest = (self._expected.get(request, ((), TopTokens())) for request in requests)
         return [_as_candidates(top) * (own == path) for (own, top), path in zip(latest, paths, strict=True)]
 
     def run(self, requests: Sequence[Request], paths: Sequence[Path]) -> None:

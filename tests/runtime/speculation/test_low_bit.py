@@ -6,6 +6,7 @@ import math
 import threading
 import weakref
 
+import hybrids
 import pytest
 import torch
 
@@ -16,7 +17,6 @@ from kvpass.runtime.speculation.low_bit.copy_decoder import CopyDecoder
 from kvpass.runtime.speculation.low_bit.drafter import LowBitDrafter
 from kvpass.runtime.speculation.speculator import Speculator
 
-import hybrids
 import tiny
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.05}
@@ -151,7 +151,7 @@ def test_none_is_made_past_a_limit(monkeypatch, obstacle):
 def test_the_first_token_waits_for_none_and_an_interrupted_one_is_begun_again(monkeypatch):
     model, plain = pair(tiny.model(**WIDE))
     with monkeypatch.context() as patch:
-        patch.setattr(matrices, "rounding_steps", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(matrices, "rounding_steps", lambda *_, **__: (_ for _ in ()).throw(KeyboardInterrupt))
         tiny.answer(model, tiny.text(9), new=1)
         with pytest.raises(KeyboardInterrupt):
             with_its_copy(model)

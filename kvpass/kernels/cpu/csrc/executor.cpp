@@ -25,9 +25,11 @@ void Executor::bind(Index var, const Var& matrix) {
   variables_[var] = matrix;
 }
 
+void Executor::unbind() { variables_.clear(); }
+
 void Executor::clear() {
   program_.clear();
-  variables_.clear();
+  unbind();
 }
 
 char* Executor::reserve_scratch(Index bytes) {

@@ -16,6 +16,7 @@ class Executor {
   void append(Instruction instruction, bool on_wanted);
   void bind(Index var, const Var& matrix);
   // Forgets the instructions and variables, but keeps the scratch memory.
+  void unbind();
   void clear();
 
   // Runs instructions [first, last), and returns the seconds that each took if `timed`.

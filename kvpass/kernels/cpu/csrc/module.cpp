@@ -60,6 +60,12 @@ class GuardedExecutor {
     keep(var, packed_var(var_of(bytes), packing, first_row, rows), bytes);
   }
 
+  void unbind() {
+    Exclusive use(busy_);
+    executor_.unbind();
+    owners_.clear();
+  }
+
   void clear() {
     Exclusive use(busy_);
     executor_.clear();
@@ -246,6 +252,7 @@ NB_MODULE(_native, m) {
       .def("bind_packed", &GuardedExecutor::bind_packed, "var"_a, "bytes"_a.noconvert(), "packing"_a,
            "first_row"_a, "rows"_a)
       .def("abandon_run", &GuardedExecutor::abandon_run)
+      .def("unbind", &GuardedExecutor::unbind)
       .def("clear", &GuardedExecutor::clear)
       .def("run", &GuardedExecutor::run, "first"_a, "last"_a, "step"_a, "threads"_a, "timed"_a = false);
 }

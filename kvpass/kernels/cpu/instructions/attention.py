@@ -4,6 +4,7 @@ from typing import Any
 from kvpass.kernels import ops
 from kvpass.kernels.cpu.extension import native
 from kvpass.kernels.cpu.instructions.table import KERNELS, kernel, operand
+from kvpass.kernels.ops.dense_attention import AppendRow, DenseAttend, WriteRow
 from kvpass.kernels.program import Columns
 
 
@@ -28,4 +29,10 @@ def _attend(op: ops.Attend, out: Any) -> Any:
 kernel(ops.StoreKV, lambda op, _: native.StoreKV(operand(op.k), operand(op.v), _rotary(op), _layer(op)))
 kernel(ops.SealKV, lambda op, _: native.SealKV(_layer(op)))
 kernel(ops.Attend, _attend)
+kernel(AppendRow, lambda op, y: native.WriteRow(y, operand(op.x), operand(None), operand(op.past)))
+kernel(WriteRow, lambda op, _: native.WriteRow(*map(operand, (op.cache, op.x, op.place, None))))
+kernel(
+    DenseAttend,
+    lambda op, y: native.DenseAttend(y, *map(operand, (op.q, op.k, op.v, op.bias)), op.kv_heads, op.scale),
+)
 kernel(ops.HeadLinear, lambda op, out: KERNELS[ops.ExpertLinear](op, out))

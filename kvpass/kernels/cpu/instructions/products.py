@@ -1,3 +1,4 @@
+from functools import lru_cache
 from typing import Any
 
 from kvpass.kernels import ops
@@ -7,6 +8,7 @@ from kvpass.kernels.packed import Format
 from kvpass.kernels.program import RoundWeights
 
 
+@lru_cache(maxsize=256)
 def packing(form: Format, columns: int) -> Any:
     fields = {name: value for name, value in vars(form).items() if name != "grid"}  # the matrix has a copy
     fields |= {"offsets": native.Offsets[form.offsets], "index_bits": form.index_bits}
@@ -19,12 +21,8 @@ def _linear(op: ops.Product, out: Any) -> Any:
     return native.Linear(out, *operands, native.Activation[op.activation], op.gated, op.round_inputs)
 
 
-def _round_weights(op: RoundWeights, out: Any) -> Any:
-    return native.RoundWeights(out, operand(op.codes), operand(op.x), packing(op.form, op.x.width))
-
-
 kernel(ops.Embedding, lambda op, y: native.Embedding(y, operand(op.table), op.indices == "table_rows"))
 kernel(ops.Linear, _linear)
 kernel(ops.GatedLinear, _linear)
 kernel(ops.ExpertLinear, lambda op, y: native.ExpertLinear(_linear(op, y), operand(op.chosen), op.experts))
-kernel(RoundWeights, _round_weights)
+kernel(RoundWeights, lambda op, y: native.RoundWeights(y, operand(op.matrix), operand(op.x), op.is_quick))

@@ -16,7 +16,7 @@ from kvpass.runtime.cache.pool import NULL_BLOCK
 from kvpass.runtime.decoder import Decoder
 from kvpass.weights.activation_stats import likely_tokens
 from kvpass.weights.digest import digest_of
-from kvpass.weights.rounding import FORMATS, rounding_steps
+from kvpass.weights.rounding import DRAFT_FORMATS, rounding_steps
 
 # Routers and adapters are narrower. They are cheap to read, and a router's errors cost the most.
 _LEAST_OUTPUTS, _LEAST_INPUTS = 512, 256
@@ -38,7 +38,7 @@ def layouts_of(originals: dict[Var, Tensor]) -> dict[str, tuple[Format, tuple[in
     """By their numbers. Bits pay most in the small matrices that all of a group of heads read."""
     width = min(matrix.shape[1] for matrix in originals.values())
     return {
-        str(number): (FORMATS["int4"][len(matrix) < width], (len(matrix), matrix.shape[1]))
+        str(number): (DRAFT_FORMATS[len(matrix) < width], (len(matrix), matrix.shape[1]))
         for number, matrix in enumerate(originals.values())
     }
 
@@ -73,6 +73,8 @@ def rounding(decoder: Decoder, packed: dict[Var, PackedMatrix]) -> Iterator[None
                 squares = probe.read(vars(instruction.op)["x"], step).square().mean(0).nan_to_num(0)
                 yield
                 for var in own:
-                    yield from rounding_steps(left.pop(var), probe.bound(var), squares, "of a draft")
+                    yield from rounding_steps(
+                        left.pop(var), probe.bound(var), squares, "of a draft", is_quick=True
+                    )
 
     return steps()

@@ -1,6 +1,7 @@
 // The kernels of ops/attention.h. Compiled as variant.cpp is.
 #include KVPASS_SIMD
 #include "attention.h"
+#include "dense_attention.h"
 #include "float_products.h"
 #include "seal_kv.h"
 #include "store_kv.h"

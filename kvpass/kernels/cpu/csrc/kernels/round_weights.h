@@ -7,8 +7,8 @@ namespace kvpass::KVPASS_VARIANT {
 
 class GroupRounder {
  public:
-  explicit GroupRounder(const Packing& packing)
-      : packing_(packing), levels_(levels_of(packing)), top_((1 << packing.bits) - 1) {
+  GroupRounder(const Packing& packing, bool is_quick)
+      : packing_(packing), levels_(levels_of(packing)), top_((1 << packing.bits) - 1), is_quick_(is_quick) {
     Packing edges;
     for (int i = 1; i < 16; ++i) edges.levels[i] = (packing.levels[i - 1] + packing.levels[i] + 1) / 2;
     edges_ = levels_of(edges);
@@ -21,7 +21,8 @@ class GroupRounder {
     const float reach = packing_.zero - (packing_.has_levels ? packing_.levels[0] : 0);
     float best_inverse = 0, best_scale = most * 0, best_error = __builtin_inff();
     // Clipping the largest value a little makes the steps finer. The levels are lopsided, so signs matter.
-    for (int trial = 0; trial < kTrials && most > 0x1p-60f; ++trial) {
+    const int first = is_quick_ ? kFirstQuickTrial : 0, end = is_quick_ ? first + kQuickTrials : kTrials;
+    for (int trial = first; trial < end && most > 0x1p-60f; ++trial) {
       const float stretch = 1 + (trial / 2 - kTrials / 6) * kStretch / (top_ + 1);
       const float inverse = (trial % 2 ? -reach : reach) * stretch / most, guess = 1 / inverse;
       // Taken from what is left over, as the sums of the values themselves would cancel in fp32.
@@ -41,7 +42,7 @@ class GroupRounder {
   }
 
  private:
-  static constexpr int kTrials = 18;
+  static constexpr int kTrials = 18, kFirstQuickTrial = 6, kQuickTrials = 4;
   static constexpr float kStretch = 0.7f;
 
   KVPASS_INLINE Ints code_of(Vec x) const {
@@ -63,21 +64,55 @@ class GroupRounder {
   const Packing& packing_;
   Ints levels_, edges_;
   int top_;
+  bool is_quick_;
 };
 
-inline void run(const RoundWeights& op, const Step&, Index rows, Worker& worker) {
-  const GroupRounder rounder(op.packing);
-  const Index group = op.packing.group;
-  for_each_row(worker, rows, [&](Index i) {
-    for (Index k = 0; k < op.x.width; k += kRotation) {
-      Vec values[kRotationVectors];
-      for (int v = 0; v < kRotationVectors; ++v) values[v] = load(row(op.x, i) + k + v * kLanes) / kRotation;
-      rotate(values);
-      for (Index j = 0; j < kRotation; j += group) {
-        row(op.out, i)[(k + j) / group] =
-            rounder.round(values + j / kLanes, row<std::uint8_t>(op.codes, i) + k + j);
+// The part of a chunk's codes that is `width` bits wide, from bit `at` on. `words` are one row's.
+KVPASS_INLINE void store_part(char* words, const std::uint32_t* codes, Index width, Index at) {
+  for (Index word = 0; word < width; ++word) {
+    std::uint32_t joined = 0;
+    for (Index i = 0; i * width < 8; ++i)
+      joined |= (*codes++ >> at & 0x01010101u * ((1u << width) - 1)) << i * width;
+    __builtin_memcpy(words + (at + word) * kWordsBytes, &joined, 4);
+  }
+}
+
+inline void round_row(const RoundWeights& op, const GroupRounder& rounder, Index i) {
+  const Packing& packing = *op.matrix.packing;
+  const Index bits = packing.bits, low_bits = bits == 8 ? 8 : bits >= 4 ? 4 : 2, lane = i % kPanel;
+  for (Index k = 0; k < packing.columns; k += kRotation) {
+    Vec values[kRotationVectors];
+    with_type(op.x.dtype, [&](auto type) {
+      for (Index v = 0, at = k; v < kRotationVectors; ++v, at += kLanes) {
+        values[v] =
+            at < packing.columns ? load(row<decltype(type)>(op.x, i) + at, packing.columns - at) : Vec{};
       }
+    });
+    for (int v = 0; v < kRotationVectors; ++v) {
+      values[v] = values[v] / input_factors(op.matrix, k + v * kLanes) / kRotation;
     }
+    rotate(values);
+    std::uint32_t codes[kRotation / 4];
+    const float scale = row(op.out, i)[k / kRotation] =
+        rounder.round(values, reinterpret_cast<std::uint8_t*>(codes));
+
+    char* slab = const_cast<char*>(slab_of(op.matrix, (packing.first_row + i) / kPanel, k / kSlab));
+    store(reinterpret_cast<F16*>(slab) + k % kSlab / kRotation * kPanel + lane, splat(scale), 1);
+    for (Index chunk = 0; chunk < kRotation / kChunk; ++chunk) {
+      char* words = slab + packing.codes_at + (k % kSlab / kChunk + chunk) * bits * kWordsBytes + 4 * lane;
+      store_part(words, codes + chunk * kChunkSteps, low_bits, 0);
+      store_part(words, codes + chunk * kChunkSteps, bits - low_bits, low_bits);
+    }
+  }
+}
+
+inline void run(const RoundWeights& op, const Step&, Index rows, Worker& worker) {
+  const Packing& packing = *op.matrix.packing;
+  const GroupRounder rounder(packing, op.is_quick);
+  for_each_task(worker, ceil_div(rows, kPanel), [&](Index panel) {
+    __builtin_memset(const_cast<char*>(slab_of(op.matrix, packing.first_row / kPanel + panel, 0)), 0,
+                     packing.panel_bytes);
+    for (Index i = panel * kPanel; i < lesser(rows, (panel + 1) * kPanel); ++i) round_row(op, rounder, i);
   });
 }
 

@@ -8,6 +8,39 @@ namespace kvpass {
 namespace {
 
 struct AttentionChecks : Resolver {
+  // Returns its length.
+  Index dense_cache(Operand& cache, Index heads) const {
+    matrix(cache);
+    require(heads > 0 && heads <= kMaxHeads && cache.rows % (rows_ * heads) == 0,
+            "a cache's rows do not divide among its heads");
+    require(cache.rows == 1 || cache.stride == cache.width, "a cache's rows have gaps");
+    return cache.rows / (rows_ * heads);
+  }
+
+  void operator()(WriteRow& op) const {
+    activations(op.x, op.x.width);
+    require(op.cache.width > 0 && op.x.width % op.cache.width == 0, "a row does not divide into heads");
+    const Index heads = op.x.width / op.cache.width, length = dense_cache(op.cache, heads);
+    require(present(op.place) != present(op.past), "a row needs either a place or a past");
+    if (present(op.place)) return floats(op.place, 1);
+    require(dense_cache(op.past, heads) == length - 1 && op.past.width == op.cache.width &&
+                op.past.dtype == op.cache.dtype,
+            "a cache is not its past and one row more");
+  }
+
+  void operator()(DenseAttend& op) const {
+    const Index length = dense_cache(op.k, op.kv_heads);
+    require(dense_cache(op.v, op.kv_heads) == length && op.k.dtype == op.v.dtype, "keys and values differ");
+    activations(op.q, op.q.width);
+    require(op.q.width % (op.kv_heads * op.k.width) == 0, "queries do not divide among the heads");
+    activations(op.out, op.q.width / op.k.width * op.v.width);
+    if (!present(op.bias)) return;
+    floats(op.bias, 1);
+    require((op.bias.rows == length || op.bias.rows == rows_ * length) &&
+                (op.bias.rows == 1 || op.bias.stride == 1),
+            "a bias has not one value for each position");
+  }
+
   void operator()(StoreKV& op) const {
     layer(op.kv);
     activations(op.k, op.kv.kv_heads * op.kv.key_size);
@@ -101,6 +134,10 @@ void define_attention(nb::module_& m) {
       .def(nb::init<O, O, Index, Index, Index, O, Index, Index>(), "keys"_a, "values"_a, "kv_heads"_a,
            "key_size"_a, "value_size"_a, "sealed"_a, "bits"_a, "group"_a);
   nb::class_<StoreKV>(m, "StoreKV").def(nb::init<O, O, Rotary, LayerKV>(), "k"_a, "v"_a, "rotary"_a, "kv"_a);
+  nb::class_<WriteRow>(m, "WriteRow").def(nb::init<O, O, O, O>(), "cache"_a, "x"_a, "place"_a, "past"_a);
+  nb::class_<DenseAttend>(m, "DenseAttend")
+      .def(nb::init<O, O, O, O, O, Index, float>(), "out"_a, "q"_a, "k"_a, "v"_a, "bias"_a, "kv_heads"_a,
+           "scale"_a);
   nb::class_<SealKV>(m, "SealKV").def(nb::init<LayerKV>(), "kv"_a);
   nb::class_<Attend>(m, "Attend")
       .def(nb::init<O, O, Rotary, LayerKV, O, Index, Index, float, float, bool, bool, O, O, O>(), "out"_a,

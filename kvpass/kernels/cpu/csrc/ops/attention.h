@@ -1,4 +1,4 @@
-// The instructions on the paged KV cache.
+// The instructions on the paged KV cache, and on a dense one that the caller keeps.
 #pragma once
 
 #include "../operand.h"
@@ -52,6 +52,21 @@ struct Attend {
   Operand value_q;    // [tokens, heads * value_size]: a score gains the product of this and the value
 };
 
-using AttentionOp = std::variant<StoreKV, SealKV, Attend>;
+// A dense cache is [tokens * kv_heads * length, size]: each of the step's tokens is a sequence's.
+// This writes each head's part of x to its row of the number in `place`, if it has such a row. Without a
+// place it writes the last row, after the rows in `past`.
+struct WriteRow {
+  Operand cache, x, place, past;
+};
+
+// Each query reads all of its head's rows.
+struct DenseAttend {
+  Operand out, q, k, v;
+  Operand bias;  // [length, 1] or [tokens * length, 1], added to the scores
+  Index kv_heads;
+  float scale;
+};
+
+using AttentionOp = std::variant<StoreKV, SealKV, Attend, WriteRow, DenseAttend>;
 
 }  // namespace kvpass

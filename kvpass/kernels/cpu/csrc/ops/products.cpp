@@ -57,12 +57,18 @@ struct ProductChecks : Resolver {
   }
 
   void operator()(RoundWeights& op) const {
-    const Packing& packing = op.packing;
-    require(packing.rotated && packing.group <= kRotation, "only small rotated groups can be rounded");
-    activations(op.x, packing.padded_columns);
-    activations(op.out, packing.padded_columns / packing.group);
-    matrix(op.codes, true);
-    require(op.codes.width == op.x.width && op.codes.rows >= rows_, "the codes do not match the weights");
+    weights(op.matrix);
+    require(op.matrix.packing, "only a packed matrix can be rounded into");
+    const Packing& form = *op.matrix.packing;
+    require(form.rotated && form.group == kRotation && form.offsets == Offsets::none &&
+                !(form.step_bits || form.wide || form.powers || form.reordered || form.float_codes ||
+                  form.index_bits),
+            "only rotated groups with plain scales can be rounded");
+    matrix(op.x);
+    require(op.x.width == form.columns && op.x.rows >= rows_ && op.matrix.rows >= rows_ &&
+                form.first_row % kPanel == 0,
+            "the weights do not match whole panels of the matrix");
+    activations(op.out, form.padded_columns / form.group);
   }
 };
 
@@ -95,7 +101,7 @@ void define_products(nb::module_& m) {
   nb::class_<ExpertLinear>(m, "ExpertLinear")
       .def(nb::init<Linear, O, Index>(), "linear"_a, "chosen"_a, "experts"_a);
   nb::class_<RoundWeights>(m, "RoundWeights")
-      .def(nb::init<O, O, O, Packing>(), "out"_a, "codes"_a, "x"_a, "packing"_a);
+      .def(nb::init<O, O, O, bool>(), "out"_a, "matrix"_a, "x"_a, "is_quick"_a);
 }
 
 }  // namespace kvpass

@@ -31,10 +31,10 @@ struct ExpertLinear {
   Index experts;
 };
 
-// Rotates each row of x, and writes its codes and, to `out`, its groups' scales.
+// Rounds each row of x into the packed matrix, whose input factors are set. `out` gets its groups' scales.
 struct RoundWeights {
-  Operand out, codes, x;
-  Packing packing;
+  Operand out, matrix, x;
+  bool is_quick;  // it tries only the likeliest few scales
 };
 
 using ProductsOp = std::variant<Embedding, Linear, ExpertLinear, RoundWeights>;
