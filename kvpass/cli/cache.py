@@ -24,7 +24,7 @@ def stats(
     cache_dir: Annotated[Path | None, typer.Option(metavar="folder", help="A folder of KV.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Shows the size of a KV folder, and of the plans, checks, packed weights and bases in KVPASS_HOME."""
+    """Shows the size of a KV folder, and of the plans, checks, trials, weights and bases in KVPASS_HOME."""
     sizes = {"kv": [file.size for file in _folder(cache_dir).files()]} if cache_dir else {}
     sizes |= {store: list(_stored(store).values()) for store in home.STORES}
     _show_sizes(sizes, cache_dir, "", as_json)
@@ -69,7 +69,7 @@ def clear(
         str | None, typer.Argument(metavar="MODEL", help="Only its KV, with these options.")
     ] = None,
     clears_home: Annotated[
-        bool, typer.Option("--home", help="Remove the plans, checks, packed weights and bases.")
+        bool, typer.Option("--home", help="Remove the plans, checks, trials, packed weights and bases.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:

@@ -13,12 +13,13 @@ from kvpass.hf.turns import Turns
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.parallel.ranks import Ranks
 from kvpass.runtime.request import Request
+from kvpass.runtime.speculation.speculator import MAX_ROWS
 from kvpass.system import debug
 from kvpass.upstream.transformers_private import CACHE_ARGUMENT, pad_token
 
 
 class Decoding:
-    """All rows take each token together, for as long as they fit."""
+    """All rows take each token together, for as long as they fit, unless they gain by going apart."""
 
     def __init__(
         self,
@@ -47,6 +48,9 @@ class Decoding:
         # With no end id, finished rows go on generating until all have stopped.
         self.pad = int(pad) if self.stopper.knows_an_end and (pad := pad_token(config)) is not None else None
         self.keeps_stopped_rows = computes_pads or self.pad is None
+        # Rows that have left the engine would be computed again for a returned cache. A GPU cannot skip draws.
+        is_free = not computes_pads and ranks.count == 1 and (input_ids.is_cpu or not self.samples)
+        self._goes_apart = is_free and self.overflow.rows_are_independent and 1 < len(requests) <= MAX_ROWS
 
     def run(self) -> Any:
         decoder, overflow = self.engine.decoder, self.overflow
@@ -60,6 +64,10 @@ class Decoding:
         while running and self.engine.run(running, stays_in_lockstep):
             decoder.times = times.get("decode")
             running = self._take_a_token(running)
+            if self._goes_apart and running and (proposer := running[0].proposer):
+                proposer.leave_lockstep()
+                self.engine.run(running, stays_in_lockstep)
+                break
         self.progress.steps = max(request.steps for request in self.requests)
         sequences = Turns(self).run() if running else self.ids.tensor
         decoder.times = None

@@ -1,4 +1,7 @@
-"""Finishes a batch that does not fit in `cache_memory`. Rows join as others leave, with the same tokens."""
+"""Finishes a batch with each row at its own pace, and with the same tokens.
+
+A row then keeps what its drafts guessed right. If they do not all fit in `cache_memory`, rows join as others leave.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -52,8 +55,8 @@ class Turns:
                 joining.append(active[-1])
             for row in joining:
                 requests[row].tokens += self._new[row][len(requests[row].tokens) - self._lengths[row] :]
-            self._engine.add([requests[row] for row in joining])
-            if not all(requests[row].is_ready for row in active):
+                self._engine.add([requests[row]])
+            if active and not any(requests[row].is_ready for row in active):
                 self._decoding.progress.steps += self._engine.step([requests[row] for row in active])
         self._decoding.progress.rounds += self._longest - 1
         padded = [new + [self._decoding.pad or 0] * (self._longest - len(new)) for new in self._new]

@@ -61,5 +61,8 @@ class Proposer(Protocol):
     def observe(self, requests: Sequence["Request"], was_alone: bool) -> None:
         """After that step, which may have had other rows too."""
 
+    def leave_lockstep(self) -> None:
+        """From now on no request waits for another's tokens."""
+
     def finish(self, requests: Sequence["Request"]) -> None:
         """They have been removed from the engine."""

@@ -77,6 +77,10 @@ class _LeadersDrafts:
         if self._own:
             self._own.observe(requests, was_alone)
 
+    def leave_lockstep(self) -> None:
+        if self._proposer:
+            self._proposer.leave_lockstep()
+
     def finish(self, requests: Sequence[Request]) -> None:
         if self._own:
             self._own.finish(requests)

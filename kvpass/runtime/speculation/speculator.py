@@ -98,6 +98,10 @@ class Speculator:
                 if self._last:
                     self._last = *self._last[:2], seconds / costs.seconds(1)
 
+    def leave_lockstep(self) -> None:
+        self._in_lockstep = False
+        self._start_afresh()
+
     def finish(self, requests: Sequence[Request]) -> None:
         with self._history.lock:
             try:

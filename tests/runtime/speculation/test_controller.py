@@ -82,5 +82,5 @@ def test_drafting_rests_where_it_saves_nothing(monkeypatch, rows, most_plans):
     plans, plan = [], Controller.plan
     monkeypatch.setattr(Controller, "plan", lambda *arguments: plans.append(1) or plan(*arguments))
     optimized, _ = tiny.pair()
-    optimized.generate(**tiny.prompts(*[9] * rows), max_new_tokens=120, do_sample=True, temperature=50.0)
+    tiny.detailed(optimized, tiny.prompts(*[9] * rows), max_new_tokens=120, do_sample=True, temperature=50.0)
     assert bool(most_plans) <= len(plans) <= most_plans and kvpass.report(optimized).last.steps == 119

@@ -184,6 +184,23 @@ def test_callbacks_see_the_same_calls_and_stop_inside_a_draft(foretold, inputs):
     assert kvpass.report(ours).last.tokens_per_step > 1.3
 
 
+@pytest.mark.parametrize("settings", [{}, SAMPLED, {"repetition_penalty": 1.3, "eos_token_id": 17}], ids=str)
+def test_each_row_of_a_batch_keeps_what_it_guessed_right(foretold, settings):
+    (ours, plain), results = twins(), []
+
+    class Silent(BaseStreamer):
+        put = end = lambda *_: None
+
+    for model, streamer in ((plain, None), (ours, None), (twins()[0], Silent())):
+        torch.manual_seed(5)
+        texts = model.generate(**BATCH, max_new_tokens=NEW, streamer=streamer, **settings)
+        results.append((texts.tolist(), torch.get_rng_state().tolist(), kvpass.report(model).last.steps))
+        foretell([] if foretold else foretold, BATCH, texts)
+    wanted, apart, in_lockstep = results
+    assert wanted[:2] == apart[:2] == in_lockstep[:2]
+    assert apart[2] < in_lockstep[2] < wanted[2]
+
+
 def test_an_end_id_inside_a_draft_ends_the_text_there(foretold):
     ours, plain = twins()
     assert_same(ours, plain, ALONE, foretold)
