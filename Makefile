@@ -1,4 +1,5 @@
 PYTHON ?= python3
+DIST ?= dist
 VENV := .venv
 BIN := $(VENV)/bin
 SYSTEM_PATH := $(PATH)
@@ -7,15 +8,21 @@ export PATH := $(abspath $(BIN)):$(PATH)
 NATIVE := $(shell find kvpass/kernels/cpu/csrc -type f)
 CPP := $(NATIVE) $(wildcard tests/emulated/*.h tests/emulated/*.cpp) benchmarks/ceilings.cpp
 PYTEST := $(BIN)/pytest -q -n auto --dist loadgroup
+# The kernels compile while the packages install.
+AT_ONCE = $(MAKE) -s -j2
+REPAIR_WHEEL = $(if $(filter Darwin,$(shell uname)),delocate-wheel,auditwheel repair)
 GPU_TESTS := tests/test_gpu.py tests/test_triton_backend.py tests/kernels/test_triton_ops.py tests/compiler/test_torch_compile.py \
 	tests/runtime/streaming/test_streaming.py tests/runtime/parallel/test_spread.py
 BENCHMARKS := bench bench-compile kv-quality parity models \
 	$(addprefix bench-,adapters agents architectures attention batches cache checkpoint_formats checks chunks compression \
-		hybrids images parallel quantization scoring server speculation streaming sweep training variants)
+		hybrids images install parallel quantization scoring server speculation streaming sweep training variants)
 
-.PHONY: demo test test-slow test-clients test-emulated test-emulated-full test-trapped count-tiles test-qemu test-qemu-full test-clang build-emulated build-arm test-sanitized test-package gpu-check gpu-wheels $(BENCHMARKS) lint format install clean
+.PHONY: demo test test-slow test-clients test-emulated test-emulated-full test-trapped count-tiles test-qemu test-qemu-full test-clang build-emulated build-arm test-sanitized test-package test-oldest test-newest wheel gpu-check gpu-wheels $(BENCHMARKS) lint format install clean
 
-demo: install
+# It installs only kvpass and its dependencies, and leaves Python to compile the few modules that it imports.
+demo: export PIP_COMPILE := 0
+demo:
+	@$(AT_ONCE) $(VENV)/.kvpass $(VENV)/.dependencies
 	$(BIN)/python examples/demo.py
 
 # Idle OpenMP threads would spin on the core of another test.
@@ -33,7 +40,7 @@ test-clients: install
 
 # Builds the kernels into build/$(1), with the CMake arguments $(2).
 define build_kernels
-	cmake -S . -B build/$(1) -G Ninja -DCMAKE_BUILD_TYPE=Release --log-level=WARNING \
+	cmake -S . -B build/$(1) -G Ninja -DCMAKE_BUILD_TYPE=Release -DKVPASS_WARNINGS=ON --log-level=WARNING \
 		-DPython_EXECUTABLE=$(abspath $(BIN))/python -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir) $(2)
 	cmake --build build/$(1)
 endef
@@ -96,9 +103,20 @@ test-sanitized: install
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(PYTEST) --capture=sys -m "not triton" tests/kernels
 
-# Installs the last commit through git, and a wheel that was built with no compiler, and runs each.
+# This machine's wheel and the sdist, into dist/. The wheel is built from the sdist, which tests that.
+wheel: $(VENV)/.wheel-tools
+	rm -rf build/wheel
+	$(BIN)/python -m build --no-isolation --outdir build/wheel
+	$(REPAIR_WHEEL) -w $(DIST) build/wheel/*.whl
+	cp build/wheel/*.tar.gz $(DIST)
+
+# Installs the last commit through git, the wheel, and one that was built with no compiler, and runs each.
 test-package: install
 	bash tests/check_package.sh
+
+# With the oldest or the newest Python and dependencies that pyproject.toml accepts. ARGS replaces the quick set of tests.
+test-oldest test-newest: $(VENV)/.uv
+	bash tests/check_versions.sh $(@:test-%=%) $(ARGS)
 
 # The GPU tests and benchmark, with no network, on the torch, transformers and Triton that $(PYTHON) has.
 # It installs kvpass and wheels/ into build/gpu, and changes nothing else.
@@ -133,21 +151,41 @@ format: $(VENV)/.tools
 	$(BIN)/ruff format -q .
 	@$(BIN)/clang-format -i $(CPP)
 
-install: $(VENV)/.kvpass
+install:
+	@$(AT_ONCE) $(VENV)/.kvpass $(VENV)/.tools
 
-# These come first, so that kernels can compile while the rest installs.
 $(VENV)/.build-tools:
+	@echo "Making $(VENV), with the build tools"
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q -c requirements-dev.txt cmake nanobind ninja
+	$(BIN)/pip install -q -c requirements-dev.txt cmake nanobind ninja scikit-build-core
 	touch $@
 
-$(VENV)/.tools: requirements-dev.txt | $(VENV)/.build-tools
-	$(BIN)/pip install -q -r requirements-dev.txt
+$(VENV)/.dependencies: requirements-dev.txt pyproject.toml | $(VENV)/.build-tools
+	@echo "Installing torch, transformers and the other dependencies"
+	$(BIN)/python tools/requirements.py > $@.txt
+	$(BIN)/pip install -c requirements-dev.txt -r $@.txt
 	touch $@
 
-# The build folder is kept, so a changed kernel recompiles alone.
-$(VENV)/.kvpass: $(VENV)/.tools pyproject.toml CMakeLists.txt $(NATIVE)
-	$(BIN)/pip install -q --no-build-isolation -Cbuild-dir=build/editable -e ".[plot,serve]"
+$(VENV)/.tools: requirements-dev.txt pyproject.toml | $(VENV)/.build-tools
+	@echo "Installing the dependencies, and the tools for tests and linting"
+	$(BIN)/python tools/requirements.py plot serve > $@.txt
+	$(BIN)/pip install -q -r requirements-dev.txt -r $@.txt
+	touch $@ $(VENV)/.dependencies
+
+$(VENV)/.wheel-tools: | $(VENV)/.build-tools
+	$(BIN)/pip install -q build 'auditwheel; sys_platform == "linux"' 'patchelf; sys_platform == "linux"' \
+		'delocate; sys_platform == "darwin"'
+	touch $@
+
+$(VENV)/.uv: | $(VENV)/.build-tools
+	$(BIN)/pip install -q uv
+	touch $@
+
+# The build folder is kept, so that only what has changed recompiles. Only -v shows the compiler's progress.
+# Without make's flags, ninja uses every core.
+$(VENV)/.kvpass: pyproject.toml CMakeLists.txt $(NATIVE) | $(VENV)/.build-tools
+	@echo "Compiling the kernels, which takes up to a minute"
+	MAKEFLAGS= $(BIN)/pip install -v --no-deps --no-build-isolation -Cbuild-dir=build/editable -Ccmake.args=--log-level=WARNING -e .
 	touch $@
 
 clean:
