@@ -36,7 +36,9 @@ def test_each_kind_gives_the_baselines_logits_and_cache_and_takes_that_back(kind
     cases = (optimized, ours), (baseline, ours), (baseline, theirs)
     first, *others = (
         tiny.logits(
-            made, {"input_ids": ids, "attention_mask": mask}, cache=copy.deepcopy(tiny.cache_of(output))
+            made,
+            {"input_ids": ids, "attention_mask": mask},
+            **tiny.passing(copy.deepcopy(tiny.cache_of(output))),
         )
         for made, output in cases
         if made is optimized or kind != "mamba"
@@ -176,17 +178,21 @@ def test_a_changed_cache_and_one_without_recurrent_layers_run_on_the_original_co
     tiny.cache_of(output).layers[0].recurrent_states[0].mul_(2)
     with pytest.warns(kvpass.FallbackWarning, match="not as this optimized model left them"):
         ours, theirs = (
-            tiny.logits(made, {"input_ids": output.sequences}, cache=copy.deepcopy(tiny.cache_of(output)))
+            tiny.logits(
+                made, {"input_ids": output.sequences}, **tiny.passing(copy.deepcopy(tiny.cache_of(output)))
+            )
             for made in (optimized, baseline)
         )
     assert torch.equal(ours, theirs)
     with pytest.warns(kvpass.FallbackWarning, match="layout"), pytest.raises(IndexError):
-        optimized.generate(**tiny.prompts(9), cache=DynamicCache(), max_new_tokens=2)
+        optimized.generate(**tiny.prompts(9), **tiny.passing(DynamicCache()), max_new_tokens=2)
 
 
 def test_a_kv_cache_refuses_recurrent_layers_by_name():
     with pytest.raises(kvpass.KVPassError, match="recurrent layers"):
-        hybrids.model().generate(**tiny.prompts(4), cache=kvpass.KVCache(kv="int8"), max_new_tokens=1)
+        hybrids.model().generate(
+            **tiny.prompts(4), **tiny.passing(kvpass.KVCache(kv="int8")), max_new_tokens=1
+        )
 
 
 def test_time_steps_that_only_a_prompt_limits_fall_back():

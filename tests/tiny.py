@@ -5,6 +5,8 @@ import re
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -16,6 +18,8 @@ from kvpass.system.sizes import parse_size
 from kvpass.upstream.transformers_private import CACHE_ARGUMENT
 from kvpass.weights.dispatched import device_of
 
+# Whether transformers is at least the one that kvpass is developed with.
+IS_RECENT = Version(transformers.__version__) >= Version("5.27")
 NATIVE_BACKENDS = list(native_backends())
 BACKENDS = [*NATIVE_BACKENDS, "torch"]
 TRITON_DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -177,6 +181,10 @@ def answer(made, prompt, new=3, **settings):
 def reuse_of(made):
     [reuse] = kvpass.report(made).last.reuse
     return reuse
+
+
+def passing(cache):
+    return {CACHE_ARGUMENT: cache}
 
 
 def cache_of(output):

@@ -36,6 +36,7 @@ def write_state(cache: Any, place: StatePlace, state: Tensor, columns: int) -> N
     layer = cache.layers[place.layer]
     if place.is_conv:
         layer.update_conv_state(state, place.number)
-        layer.cumulative_length_linear.fill_(columns)
+        if hasattr(layer, "cumulative_length_linear"):  # older releases do not count them
+            layer.cumulative_length_linear.fill_(columns)
     else:
         layer.update_recurrent_state(state, place.number)

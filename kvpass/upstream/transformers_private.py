@@ -23,8 +23,9 @@ from kvpass.upstream.torch_private import IGNORED_BY_DDP, INTERCEPTION
 CACHE_ARGUMENT = (
     "cache" if "cache" in inspect.signature(GenerateDecoderOnlyOutput).parameters else "past_key_values"
 )
-# The argument with which a forward pass takes the output of its vision tower.
-ENCODED_ARGUMENT = "mm_encoder_outputs"
+# The argument with which a forward pass takes the output of its vision tower. Older releases have none.
+_ENCODED_ARGUMENT = "mm_encoder_outputs"
+_HAS_ENCODED_ARGUMENT = hasattr(GenerationMixin, "_prepare_multimodal_encoder_kwargs_for_generation")
 _MAX_GGUF_ENTRIES = 1 << 16
 _MODE_ARGUMENTS = "_extract_generation_mode_kwargs"
 # What `generate` and `optimize` keep on a model between calls. A forward pass reads none of it.
@@ -90,6 +91,18 @@ def between_expert_matrices(module: Any, x: Tensor) -> Tensor:
 
 def after_expert_matrices(module: Any, x: Tensor, chosen: Tensor) -> Tensor:
     return module._apply_post_expert_norm(x, chosen) if getattr(module, "has_post_expert_norm", False) else x
+
+
+def takes_image_features(model: PreTrainedModel) -> bool:
+    return not _HAS_ENCODED_ARGUMENT or _ENCODED_ARGUMENT in inspect.signature(model.forward).parameters
+
+
+def with_image_features(replica: PreTrainedModel, features: Any) -> dict[str, Any]:
+    """The arguments with which a forward pass takes these for its tower's output. It may change `replica`."""
+    if _HAS_ENCODED_ARGUMENT:
+        return {_ENCODED_ARGUMENT: {"image": features}}
+    replica.base_model.get_image_features = lambda *_, **__: features
+    return {"pixel_values": features.pooler_output[0]}  # only the tower would read them
 
 
 def revision_of(config: PreTrainedConfig) -> str | None:

@@ -35,6 +35,7 @@ def adapted(model, **settings):
     )
 
 
+CHECKPOINTING = "activation_checkpointing" if tiny.IS_RECENT else "gradient_checkpointing"
 MODELS = {
     "lora": lambda: adapted(tiny.model()),
     "weights that begin as bf16 values": lambda: tiny.model("gemma2").bfloat16().float(),
@@ -52,10 +53,10 @@ def test_optimizer_steps_and_switches_of_mode_capture_nothing(kind, recordings, 
     optimizers = [torch.optim.AdamW(m.parameters(), 0.02, fused=True) for m in (optimized, baseline)]
     for step in range(5):
         for model, optimizer in zip((optimized, baseline), optimizers, strict=True):
-            model.train().activation_checkpointing_enable()
+            getattr(model.train(), f"{CHECKPOINTING}_enable")()
             model(**INPUTS, labels=INPUTS["input_ids"], use_cache=False).loss.backward()
             optimizer.step(), optimizer.zero_grad()
-            model.train(step % 2 == 0).activation_checkpointing_disable()
+            getattr(model.train(step % 2 == 0), f"{CHECKPOINTING}_disable")()
         # The first steps show each mode once, and fill what began as zeros.
         recordings.clear()
         tiny.assert_parity(optimized, baseline, tiny.batch([[3, 4] * 35]))

@@ -1,8 +1,7 @@
 """Finds out how a model takes an image's features, and checks that against its original code."""
 
 import functools
-import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -22,7 +21,7 @@ from kvpass.kernels.interpreter import interpret
 from kvpass.kernels.plan import Var
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.image_layout import Image, ImageLayout
-from kvpass.upstream.transformers_private import CACHE_ARGUMENT, ENCODED_ARGUMENT
+from kvpass.upstream.transformers_private import CACHE_ARGUMENT, takes_image_features, with_image_features
 from kvpass.weights.model_tensors import replicate
 
 # Two images among text.
@@ -36,7 +35,7 @@ def checked_layout(
 ) -> ImageLayout:
     """For features of this depth, positions of so many axes or none, and these token types."""
     plan = decoder.plan
-    if not plan.embeddings or ENCODED_ARGUMENT not in inspect.signature(model.forward).parameters:
+    if not plan.embeddings or not takes_image_features(model):
         raise Unsupported(_OTHERWISE)
     run_mixers_on_torch(original := replicate(model))
     # Features after the first are added to what each of the first layers gives.
@@ -83,16 +82,17 @@ def _original_logits(
     types = dict.fromkeys(type_names, torch.tensor([_IS_IMAGE], device=device).long())
     rows = torch.cat([image.features for image in images], 1)
 
-    def logits(contain: Callable[[Tensor], Any]) -> Tensor:
-        given = ModelOutput(pooler_output=contain(rows[0]), deepstack_features=list(map(contain, rows[1:])))
-        arguments = {ENCODED_ARGUMENT: {"image": given}, "use_cache": False, **types}
+    def logits(first: Any, deeper: list[Any]) -> Tensor:
+        given = ModelOutput(pooler_output=first, deepstack_features=deeper)
+        arguments = {**with_image_features(model, given), "use_cache": False, **types}
         tokens = torch.tensor([ids], device=device)
         return plain_forward(model, tokens, positions[..., None, :].to(device), **arguments).logits[0]
 
-    # Some models want a list of images, and others a batch.
-    with suppress(AttributeError, TypeError):
-        return logits(lambda own: [own])
-    return logits(lambda own: own[None])
+    # Some models want a list of images, and others a batch. Older ones want the deeper features joined.
+    for deeper in ([[own] for own in rows[1:]], list(rows[1:])):
+        with suppress(AttributeError, TypeError):
+            return logits([rows[0]], deeper)
+    return logits(rows[0][None], list(rows[1:, None]))
 
 
 def _axis_of_each_column(model: PreTrainedModel, decoder: Decoder, axes: int) -> tuple[Var, Tensor]:

@@ -133,7 +133,9 @@ def _add(model: PreTrainedModel, adapter: Adapter, name: str) -> None:
         for key, own, needed in found.mismatched_keys
     }
     misfits |= dict.fromkeys(found.unexpected_keys, "has no place in the model")
-    misfits = misfits or dict.fromkeys(found.missing_keys, "is missing")
+    # An older transformers also misses tensors of the base, and of the adapters that were added before.
+    missing = (key for key in found.missing_keys if name in key.split("."))
+    misfits = misfits or dict.fromkeys(missing, "is missing")
     if misfits:
         first = min(misfits, key=lambda key: [part.zfill(8) for part in key.split(".")])
         raise KVPassError(

@@ -57,7 +57,9 @@ def test_sampled_replies_differ_from_each_other_and_do_not_depend_on_who_runs_to
     few, many = (
         model.generate_batch(PROMPTS[:1] * 2, config, small(seed=1, max_requests_per_batch=n)) for n in (1, 9)
     )
-    assert list(few) == list(baseline.generate_batch(PROMPTS[:1] * 2, config, small()))
+    assert list(few) == [f"req_{i}{child}" for i in range(2) for child in ("__child#0", "__child#1", "")]
+    if tiny.IS_RECENT:  # an older transformers returns none of the children
+        assert list(few) == list(baseline.generate_batch(PROMPTS[:1] * 2, config, small()))
     assert tokens_of(few) == tokens_of(many)
     assert len(set(map(tuple, tokens_of(few)))) == 6
 
