@@ -1,6 +1,5 @@
 """The contestants that run in this process. Those in other files have the same methods."""
 
-import os
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -11,6 +10,7 @@ from transformers import AutoModelForCausalLM, CompileConfig, DynamicCache
 from transformers.generation import BaseStreamer
 
 import kvpass
+from kvpass.system.prefixes import common_length
 from kvpass.upstream.transformers_private import CACHE_ARGUMENT
 
 
@@ -117,7 +117,7 @@ class HandedBack(Generate):
         super().__init__(name, source, dtype)
 
     def _token_times(self, prompt: list[int], new: int, **settings: Any) -> list[float]:
-        kept = len(os.path.commonprefix([self._cached, prompt[:-1]]))
+        kept = common_length(self._cached, prompt[:-1])
         self._cache.crop(kept - self._cache.get_seq_length())
         self._cached = prompt
         return super()._token_times(prompt, new, **{CACHE_ARGUMENT: self._cache})

@@ -30,6 +30,7 @@ grep -E '^(torch|transformers)==' "build/$age/versions.txt"
 # What leans hardest on torch's and transformers' inner workings.
 quick=(
   tests/test_api.py tests/hf/test_{generate,beams}.py tests/upstream
+  tests/hf/test_never_stale.py::test_each_route_is_followed
   tests/hf/test_images.py::test_each_family_gives_the_baselines_tokens_and_the_same_bits_on_a_hit
   tests/test_hybrids.py::test_each_kind_gives_the_baselines_logits_and_cache_and_takes_that_back
   tests/weights/test_adapters.py::test_requests_for_several_adapters_are_each_answered_as_alone

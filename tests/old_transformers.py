@@ -5,7 +5,7 @@ import re
 import pytest
 
 _REASONS = {
-    r"test_long_rope\.py": "its longrope cannot be captured, and falls back",
+    r"test_long_rope\.py|past_the_rope_switch": "its longrope cannot be captured, and falls back",
     r"test_hybrids\.py.*\[mamba[]-]": "its Mamba reads pads and has a cache of its own, and falls back",
     r"test_experts\.py.*\[transposed": "its Aria falls back",
     r"test_attention_that_leaves_o.*\[indexed": "its DeepSeek-V3.2 falls back",

@@ -5,6 +5,8 @@ The cycle collector would walk through all of torch and transformers as they are
 
 import atexit
 import gc
+import sys
 
 gc.set_threshold(200_000)
-atexit.register(gc.freeze)
+# The commands do this for themselves.
+atexit.register(lambda: "kvpass.cli" in sys.modules or gc.freeze())

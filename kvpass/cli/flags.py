@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import gc
 import inspect
 import sys
 import typing
@@ -15,6 +14,7 @@ import typer
 import kvpass
 from kvpass.errors import KVPassError
 from kvpass.options import Options
+from kvpass.system import garbage
 from kvpass.system.garbage import collection_paused
 from kvpass.upstream.versions import check_transformers
 
@@ -59,7 +59,7 @@ class Loading:
             check_transformers()
             _ = kvpass.load  # which imports all the rest
             if is_first:
-                gc.freeze()  # or the collector walks through all of that, until Python has exited
+                garbage.freeze()  # or the collector walks through all of that, until Python has exited
         import torch
         import transformers
 

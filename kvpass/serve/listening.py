@@ -1,7 +1,6 @@
 """A server's life: its socket, its two threads, and its end."""
 
 import asyncio
-import gc
 import signal
 import socket
 import sys
@@ -21,6 +20,7 @@ from kvpass.serve.app import make_app
 from kvpass.serve.limits import Limits
 from kvpass.serve.service import Service, trained_context
 from kvpass.serve.worker import Worker
+from kvpass.system import garbage
 from kvpass.text.syntax.learning import UNSURE
 
 _BACKLOG = 2048
@@ -91,7 +91,7 @@ def serve(
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop)
     sys.setswitchinterval(_SWITCH_SECONDS)
-    gc.freeze()  # else a large body sets off collections that walk through all of torch and transformers
+    garbage.freeze()  # else a large body sets off collections that walk through all of torch and transformers
     # The model stays on this thread. On another, OpenMP would start a second pool, and both would spin less.
     web = threading.Thread(target=server.run, args=([bound],), name="kvpass web", daemon=True)
     web.start()

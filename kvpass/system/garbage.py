@@ -3,7 +3,9 @@
 It would walk through all that torch and transformers have imported, which takes a third of a load.
 """
 
+import atexit
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -25,6 +27,19 @@ def collection_paused() -> Iterator[None]:
         yield
     finally:
         _resume()
+
+
+def freeze() -> None:
+    """For a command's process: the collector leaves all present objects alone, also as Python exits."""
+    gc.freeze()
+    atexit.register(_unfreeze_for_triton)
+
+
+def _unfreeze_for_triton() -> None:
+    """Newer Tritons are bound by nanobind, which prints each of their types that is left as a leak."""
+    bindings = getattr(sys.modules.get("triton._C.libtriton"), "__dict__", {})
+    if any(type(value).__module__ == "nanobind" for value in bindings.values()):
+        gc.unfreeze()
 
 
 def _resume() -> None:

@@ -1,10 +1,11 @@
 """From tokens that come one by one to text that may be shown: no half character, no part of a stop string."""
 
 import copy
-import os
 from collections.abc import Collection, Sequence
 
 from transformers import PreTrainedTokenizerBase
+
+from kvpass.system.prefixes import common_length
 
 _BROKEN = "\ufffd"  # what a tokenizer makes of half a character
 _LONGEST_CONTEXT = 8
@@ -95,7 +96,7 @@ class TextStream:
         return self._take(self._detokenizer.decode(self._window))
 
     def _take(self, text: str) -> str:
-        new = text[len(os.path.commonprefix([self._known, text])) :]
+        new = text[common_length(self._known, text) :]
         del self._window[: self._read]
         self._read, self._known = len(self._window), self._detokenizer.decode(self._window)
         self.length += len(new)

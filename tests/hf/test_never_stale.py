@@ -10,6 +10,7 @@ import sys
 import types
 import weakref
 from pathlib import Path
+from typing import TypeVar
 
 import pytest
 import torch
@@ -166,3 +167,9 @@ def test_a_buffer_of_a_subclass_is_watched_and_a_sparse_one_falls_back():
     optimized.lm_head.gate = baseline.lm_head.gate = torch.ones(tiny.VOCABULARY).to_sparse()
     with pytest.warns(kvpass.FallbackWarning):
         tiny.assert_parity(optimized, baseline, edits.INPUTS, accelerated=False, **SHORT)
+
+
+def test_an_attribute_that_hides_its_dict_is_guarded_like_any_other():
+    model = tiny.model()
+    model.kind = TypeVar("kind")  # from Python 3.12 on, it has a dict and no `__dict__`
+    tiny.assert_parity(kvpass.optimize(model, strict=True), tiny.model(), tiny.prompts(5))

@@ -16,6 +16,7 @@ import threading
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from contextvars import ContextVar
 from itertools import chain
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, GetSetDescriptorType, ModuleType
@@ -158,7 +159,8 @@ class _Reachable:
         elif not issubclass(kind, _OPAQUE) and package_of(kind.__module__) != "kvpass":
             if kind.__dictoffset__:
                 # Python makes this on demand, which would later look like a change.
-                self._enter_attributes(object.__getattribute__(value, "__dict__"))
+                with suppress(AttributeError):  # from Python 3.12 on, a TypeVar keeps its own hidden
+                    self._enter_attributes(object.__getattribute__(value, "__dict__"))
             self._hold(value)
 
     def _enter_attributes(self, attributes: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """The guards on a model's own modules, which tell a switch of its mode from any other change."""
 
 import gc
+import sys
 from collections.abc import Collection, Iterator
 from itertools import chain
 from typing import Any
@@ -21,6 +22,8 @@ class ModuleGuards:
         """`unread` are attributes of the model itself."""
         self.modules = list(model.modules())
         self._attributes, self._unread = list(map(vars, self.modules)), unread
+        # In some releases of Python 3.13, the collector finds an object's attributes only through the object.
+        self._holders = [*self._attributes, *(self.modules if sys.version_info[:2] == (3, 13) else ())]
         self._hooks = [attributes[FORWARD_HOOKS] for attributes in self._attributes]
         self._settled = self._without_mode()
         self._note_mode()
@@ -52,7 +55,7 @@ class ModuleGuards:
     def _all(self) -> list[Any]:
         """Far quicker than to leave some out. The collector skips keys that are texts."""
         names = chain.from_iterable(self._attributes)
-        return [*gc.get_referents(*self._attributes, *self._lists), *names, *self._classes(), *self.hooks()]
+        return [*gc.get_referents(*self._holders, *self._lists), *names, *self._classes(), *self.hooks()]
 
     def _without_mode(self) -> list[Any]:
         items = (chain(own, own.values()) for own in self.guarded())

@@ -3,9 +3,10 @@
 import heapq
 from collections.abc import Sequence
 from itertools import pairwise
-from os.path import commonprefix
 
 import numpy as np
+
+from kvpass.system.prefixes import common_length
 
 # What a reply is taken to cost, and the shortest common beginning that is worth keeping, in characters.
 _REPLY, _WORTH_SHARING = 128, 16
@@ -38,9 +39,7 @@ class _PrefixTree:
 
     def __init__(self, texts: list[str]) -> None:
         # With the text before.
-        self._common = np.array(
-            [0, *(len(commonprefix(pair)) for pair in pairwise(texts))][: len(texts)], int
-        )
+        self._common = np.array([0, *(common_length(*pair) for pair in pairwise(texts))][: len(texts)], int)
         self._sums = np.cumsum([0, *(np.array(list(map(len, texts)), int) + _REPLY - self._common)])
         self._of_all = self._shared(range(len(texts))) if len(texts) > 1 else 0
 

@@ -1,5 +1,4 @@
 import math
-import os
 import time
 from collections.abc import Sequence
 
@@ -11,6 +10,7 @@ from kvpass.runtime.longrope import request_for
 from kvpass.runtime.request import Request
 from kvpass.runtime.speculation.drafter import Candidate, ExpensiveDrafter, Outcome, Path, Source
 from kvpass.runtime.speculation.top_tokens import TopTokens, top_tokens
+from kvpass.system.prefixes import common_length
 
 _FIRST, _OTHER = Source("the draft model's choice", 3.5), Source("the draft model's runner-up", 1.8)
 _OFFERED = 3
@@ -80,7 +80,7 @@ class DraftModel(ExpensiveDrafter):
         agreed, vocabulary = self._agreed.get(request, 0), self._engine.decoder.vocabulary
         # Its table may lack the target's last few ids. Any token will do in their place.
         rest = [token if 0 <= token < vocabulary else 0 for token in (*request.tokens[agreed:], *path)]
-        common = len(os.path.commonprefix([twin.tokens[agreed:], rest]))
+        common = common_length(twin.tokens[agreed:], rest)
         # The last token is computed again, for its logits.
         if (length := min(agreed + common, agreed + len(rest) - 1)) < twin.computed:
             with self._engine.exclusive() as cache:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from contextlib import suppress
-from os.path import commonprefix
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -15,6 +14,7 @@ from kvpass.runtime.cache.prefix import Prefix
 from kvpass.runtime.request import Request
 from kvpass.runtime.speculation.draft_tree import DraftTree
 from kvpass.runtime.texts import warm
+from kvpass.system.prefixes import common_length
 
 import fake_model
 
@@ -77,7 +77,7 @@ class Cache(RuleBasedStateMachine):
     @rule(texts=st.lists(TEXTS, min_size=1, max_size=3), salt=SALTS, chunk=st.sampled_from([None, 50]))
     def begin(self, texts, salt, chunk):
         def common(text, known):
-            return max((len(commonprefix([bytes(text[:-1]), t])) for s, t in known if s == salt), default=0)
+            return max((common_length(bytes(text[:-1]), t) for s, t in known if s == salt), default=0)
 
         requests = [Request(text, salt, max_step_tokens=chunk) for text in texts]
         most = common(texts[0], self.computed)

@@ -19,6 +19,7 @@ from kvpass.runtime.cache.tiers.fingerprint import Fingerprint
 from kvpass.runtime.cache.tiers.folder import Folder
 from kvpass.runtime.cache.tiers.tier import Blocks, Hit, Tier
 from kvpass.system import forks
+from kvpass.system.prefixes import common_length
 from kvpass.system.sizes import format_size
 
 DEFAULT_CAP = 10 << 30
@@ -124,7 +125,7 @@ class DiskTier(Tier):
             return None
         ours, found = _sketch(tokens), []
         likeness = {
-            path: len(os.path.commonprefix([sketch, ours]))
+            path: common_length(sketch, ours)
             for path, sketch in self._children(parent, ours[: more_than + 1])
         }
         for path in sorted(likeness, key=likeness.__getitem__)[-_CANDIDATES:]:

@@ -1,7 +1,6 @@
 """Runs the copy on a request's own blocks. The step that verifies a draft overwrites what it left there."""
 
 import math
-import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,6 +18,7 @@ from kvpass.runtime.speculation.low_bit.copy_decoder import MAX_ROWS, CopyDecode
 from kvpass.runtime.speculation.low_bit.upkeep import Upkeep
 from kvpass.runtime.speculation.model_candidates import Foresight, likeliest
 from kvpass.runtime.speculation.step_costs import PLAIN_STEPS, StepCosts
+from kvpass.system.prefixes import common_length
 
 _RECENT = 256  # tokens, by which the head's size is chosen
 # What a token that the head lacks costs, against the same share of a step's bytes.
@@ -112,7 +112,7 @@ class LowBitDrafter(ExpensiveDrafter):
         if self._cache.recurrent:
             holder, known = self._state_after
             known = known if holder is own and known == tokens[: len(known)] else ()
-        return range(len(os.path.commonprefix([known, tokens[:-1]])), len(tokens))
+        return range(common_length(known, tokens[:-1]), len(tokens))
 
     def _has_room(self, request: Request, path: Path) -> bool:
         try:
