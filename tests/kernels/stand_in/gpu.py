@@ -77,7 +77,7 @@ class AbsentGpu:
         # Triton adds two addresses of scratch memory.
         assert launched.parameters == [*expected, bytes(8), bytes(8)], compiled.name
         if compiled.hash not in self.kernels:
-            self.kernels[compiled.hash] = _facts_of(compiled, launched)
+            self.kernels[compiled.hash] = _facts_of(launch, compiled, launched)
 
 
 def _passed(argument, is_specialised):
@@ -90,8 +90,11 @@ def _passed(argument, is_specialised):
     return [struct.pack("<f" if type(argument) is float else "<i" if argument < 2**31 else "<q", argument)]
 
 
-def _facts_of(compiled, launched):
+def _facts_of(launch, compiled, launched):
     written = len(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)", compiled.asm["ptx"]))
+    if "mma.sync" in compiled.asm["ptx"]:
+        # Of parts that are multiplied at once only the diagonal is read, and a warp's tiles can lie off it.
+        written //= max(getattr(argument, "together", 1) for argument in launch.arguments)
     # One that writes to no register is what the assembler leaves of a product that it has dropped.
     kept = written and len(re.findall(r"\bHG?MMA\S* R\d", listing(compiled.asm["cubin"], "-sass")))
     facts = {"shared": launched.shared, "registers": launched.function.registers}
