@@ -18,7 +18,7 @@ endif()
 
 option(KVPASS_EMULATED "Emulate AVX-VNNI, AVX-512 and AMX, to test their kernels on a CPU with only AVX2" OFF)
 option(KVPASS_GENERIC_ONLY "Leave out the kernels for AVX and NEON, which take most of the build's time" OFF)
-option(KVPASS_QUICK_BUILD "Hardly optimise, and compile in a third of the time" OFF)
+option(KVPASS_QUICK_BUILD "Hardly optimise, for tests that do not depend on speed" OFF)
 option(KVPASS_WARNINGS "Turn on the compiler's warnings, some of which take time to find" OFF)
 option(KVPASS_SANITIZE "Check the kernels with ASan and UBSan" OFF)
 if(KVPASS_WARNINGS)
@@ -62,8 +62,8 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN 
 target_compile_options(_native PRIVATE ${WARNINGS})
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
-# The kernels are unrolled and scheduled by hand. These passes take a fifth of GCC's time, and gain them nothing.
-# -O1 would halve their speed.
+# The kernels are unrolled by hand, and these passes only cost time to compile. -O1 goes too far: without the
+# second CSE and more, tiles copy their sums from register to register, and some run at half the speed.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND TARGETS_X86)
   set(SKIPPED_PASSES tree-vrp tree-pre tree-pta tree-bit-ccp tree-reassoc code-hoisting thread-jumps crossjumping
     schedule-insns2 peephole2 ipa-cp ipa-sra ipa-icf ipa-modref partial-inlining)

@@ -9,7 +9,7 @@ namespace kvpass {
 
 class Team;
 
-// Not a std::function, whose header would add a tenth to each variant's time to compile.
+// Not a std::function, whose header is slow to compile, as every variant includes this one.
 struct TeamBody {
   const void* closure;
   void (*call)(const void* closure, Team&, int thread);
