@@ -51,6 +51,18 @@ include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" TARGETS_X86)
 check_cxx_symbol_exists(__AARCH64EL__ "" TARGETS_ARM)
 
+# The kernels are unrolled by hand, and these passes only cost time to compile. -O1 goes too far: without the
+# second CSE and more, tiles copy their sums from register to register, and some run at half the speed.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND TARGETS_X86 AND NOT KVPASS_EMULATED)
+  set(SKIPPED_PASSES tree-vrp tree-pre tree-pta tree-bit-ccp tree-reassoc code-hoisting thread-jumps crossjumping
+    schedule-insns2 peephole2 ipa-cp ipa-sra ipa-icf ipa-modref partial-inlining inline-functions)
+  list(TRANSFORM SKIPPED_PASSES PREPEND -fno-)
+  if(CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
+    list(REMOVE_ITEM SKIPPED_PASSES -fno-ipa-modref)
+  endif()
+  add_compile_options(${SKIPPED_PASSES} --param=ggc-min-heapsize=262144) # KiB, before it collects garbage
+endif()
+
 set(SOURCES ${CMAKE_CURRENT_SOURCE_DIR}/kvpass/kernels/cpu/csrc)
 set(FAMILIES products attention rowwise recurrent)
 list(TRANSFORM FAMILIES REPLACE .+ ${SOURCES}/ops/\\0.cpp OUTPUT_VARIABLE CHECKS)
@@ -61,17 +73,6 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN 
   ${SOURCES}/sealed_format.cpp ${SOURCES}/step.cpp ${SOURCES}/team.cpp ${SOURCES}/dispatch.cpp)
 target_compile_options(_native PRIVATE ${WARNINGS})
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
-
-# The kernels are unrolled by hand, and these passes only cost time to compile. -O1 goes too far: without the
-# second CSE and more, tiles copy their sums from register to register, and some run at half the speed.
-if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND TARGETS_X86)
-  set(SKIPPED_PASSES tree-vrp tree-pre tree-pta tree-bit-ccp tree-reassoc code-hoisting thread-jumps crossjumping
-    schedule-insns2 peephole2 ipa-cp ipa-sra ipa-icf ipa-modref partial-inlining)
-  list(TRANSFORM SKIPPED_PASSES PREPEND -fno-)
-  if(CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
-    list(REMOVE_ITEM SKIPPED_PASSES -fno-ipa-modref)
-  endif()
-endif()
 
 # A variant has all the kernels, unless it EXTENDS a base variant WITH those of a file in extensions/.
 function(add_variant name)
@@ -89,7 +90,7 @@ function(add_variant name)
     KVPASS_SIMD="simd/${name}.h")
   # With contraction off, only the kernels' own madd() fuses, so every code path rounds alike.
   target_compile_options(${name} PRIVATE -O2 -ffp-contract=off -fno-math-errno -fno-strict-aliasing
-    ${SKIPPED_PASSES} ${WARNINGS} ${its_FLAGS})
+    ${WARNINGS} ${its_FLAGS})
   if(KVPASS_SANITIZE OR KVPASS_EMULATED)
     target_compile_options(${name} PRIVATE -O0) # optimising the tiles then takes many minutes
   elseif(KVPASS_QUICK_BUILD)
@@ -99,7 +100,7 @@ function(add_variant name)
   target_sources(_native PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
-add_variant(generic)
+# The longest to compile come first, so that no core is left idle at the end.
 if(TARGETS_X86 AND NOT KVPASS_GENERIC_ONLY)
   target_compile_definitions(_native PRIVATE KVPASS_X86)
   set(AVX2 -mavx2 -mfma -mf16c)
@@ -126,8 +127,8 @@ if(TARGETS_X86 AND NOT KVPASS_GENERIC_ONLY)
     set(AVX512_BF16 ${AVX512_VNNI} -mavx512bf16)
     set(TILES ${SOURCES}/simd/tiles.h)
   endif()
-  add_variant(avx2 FLAGS ${AVX2})
   add_variant(avx512 FLAGS ${AVX512})
+  add_variant(avx2 FLAGS ${AVX2})
   add_variant(avx512_vnni EXTENDS avx512 WITH byte_dot FLAGS ${AVX512_VNNI})
   add_variant(avx512_bf16 EXTENDS avx512_vnni WITH bf16_dot FLAGS ${AVX512_BF16})
 
@@ -161,5 +162,6 @@ elseif(TARGETS_ARM AND NOT KVPASS_GENERIC_ONLY)
   add_variant(neon_dot EXTENDS neon WITH byte_dot FLAGS ${NEON} -march=armv8.2-a+dotprod)
   add_variant(neon_bf16 EXTENDS neon_dot WITH bf16_dot FLAGS ${NEON} -march=armv8.2-a+dotprod+bf16)
 endif()
+add_variant(generic)
 
 install(TARGETS _native LIBRARY DESTINATION kvpass/kernels/cpu)
