@@ -11,8 +11,7 @@ PYTEST := $(BIN)/pytest -q -n auto --dist loadgroup
 # The kernels compile while the packages install.
 AT_ONCE = $(MAKE) -s -j2
 REPAIR_WHEEL = $(if $(filter Darwin,$(shell uname)),delocate-wheel,auditwheel repair)
-GPU_TESTS := tests/test_gpu.py tests/test_triton_backend.py tests/kernels/test_triton_ops.py tests/compiler/test_torch_compile.py \
-	tests/runtime/streaming/test_streaming.py tests/runtime/parallel/test_spread.py
+GPU_TESTS = $(shell grep -rlE --include='test_*.py' 'mark\.(gpu|triton)' tests)
 BENCHMARKS := bench bench-compile kv-quality parity models \
 	$(addprefix bench-,adapters agents architectures attention batches cache checkpoint_formats checks chunks compression \
 		hybrids images install parallel quantization scoring server speculation streaming sweep training variants)

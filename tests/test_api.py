@@ -132,6 +132,7 @@ def test_the_report_prints_and_is_json_ready():
     assert data == {
         "backend": tiny.BACKENDS[0],
         "fallbacks": [],
+        "draft_bytes": 0,
         "weight_bytes": 2 * optimized.num_parameters(),
         "kv_bytes_per_token": 2 * 2 * 2 * 16 * 2,
         "last": {"accelerated": True, "prompt_tokens": 9, "reused_tokens": 0, "new_tokens": 5, "steps": 4},

@@ -48,7 +48,7 @@ class Decoding:
         # With no end id, finished rows go on generating until all have stopped.
         self.pad = int(pad) if self.stopper.knows_an_end and (pad := pad_token(config)) is not None else None
         self.keeps_stopped_rows = computes_pads or self.pad is None
-        # Rows that have left the engine would be computed again for a returned cache. A GPU cannot skip draws.
+        # A returned cache would need the rows that have left computed again. A GPU cannot skip draws.
         is_free = not computes_pads and ranks.count == 1 and (input_ids.is_cpu or not self.samples)
         self._goes_apart = is_free and self.overflow.rows_are_independent and 1 < len(requests) <= MAX_ROWS
 

@@ -111,12 +111,12 @@ class OptimizedGenerate:
                 release_checkpoint(self.model)
                 origin.release()
             self.speculation.prepare()
-            if (engine := self.current_engine()) is not None:
-                self.speculation.prepare_copy(engine, origin)
+            if is_served := self.current_engine() is not None:
+                self.speculation.prepare_copy(self.engines, origin)
         except BaseException:
             swap_parameters(self.model, originals)
             raise
-        if engine is None:
+        if not is_served:
             # On the original code, packed weights would be slower as well as less exact.
             swap_parameters(self.model, originals)
             self._note_unapplied("the model fell back", "weights", "parallel")

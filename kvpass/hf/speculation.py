@@ -53,10 +53,10 @@ class Speculation:
         if self._options.speculate != "self" and (draft := self._own_draft()) and draft.engine() is None:
             raise _refusal(draft, "speculate")
 
-    def prepare_copy(self, engine: Engine, origin: Origin) -> None:
+    def prepare_copy(self, engines: list[Engine], origin: Origin) -> None:
         """For a model that is compiled: makes the copy that drafts with `speculate="self"`."""
         # Weights that were made or changed in this process are not written down.
-        self.upkeep.stored_for = engine.name if self._model.name_or_path else None
+        self.upkeep.stored_for = {engine.name for engine in engines if self._model.name_or_path}
         if self._options.speculate == "self":
             # The model reads those pages of the checkpoint, so they stay.
             origin = origin._replace(release=Origin().release)

@@ -1,6 +1,6 @@
 """Finishes a batch with each row at its own pace, and with the same tokens.
 
-A row then keeps what its drafts guessed right. If they do not all fit in `cache_memory`, rows join as others leave.
+A row then keeps its right guesses. If they do not all fit in `cache_memory`, rows join as others leave.
 """
 
 from collections import defaultdict, deque

@@ -178,7 +178,7 @@ def test_what_cache_warms_a_later_command_finds_until_it_is_cleared(run, folder,
         return {name: store["files"] for name, store in run("cache", "stats", *given).results[0].items()}
 
     assert run("cache", "warm", folder, system, *given).results[0]["disk_bytes"]
-    assert files() == {"kv": 4, "plans": 1, "checks": 2, "weights": 0, "bases": 0}
+    assert files() == {"kv": 4, "plans": 1, "checks": 2, "trials": 0, "weights": 0, "bases": 0}
     assert (
         run("generate", folder, "Hi", system, "--max-new-tokens=1", *given).results[0]["reused_tokens"] > 200
     )

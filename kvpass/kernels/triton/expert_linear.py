@@ -16,7 +16,7 @@ from kvpass.kernels.triton import rowwise
 from kvpass.kernels.triton.activations import activated
 from kvpass.kernels.triton.launch import Context, Kernels, Launch, Rows, require, tiles_of
 from kvpass.kernels.triton.linear import DTYPES, Factor, load_inputs, load_weights, with_inputs
-from kvpass.kernels.triton.linear_tiles import Tiling
+from kvpass.kernels.triton.linear_tiles import Tiling, can_pipeline
 from kvpass.kernels.triton.packed_weights import inputs_of
 from kvpass.kernels.triton.primitives import (
     await_inputs,
@@ -152,7 +152,8 @@ def expert_linear(ctx: Context, op: ops.ExpertLinear, out: Tensor) -> list[Launc
     )
     dtype = torch.bfloat16 if packing else factor.data.dtype if op.round_inputs else torch.float32
     ordered = bool(packing and packing.orders)
-    tiling = _tiling(factor.inputs, DTYPES[dtype], ordered)
+    stages = 3 if can_pipeline(ctx, gated, factor.x.element_size(), DTYPES[dtype]) else 1
+    tiling = _tiling(factor.inputs, DTYPES[dtype], ordered, stages)
     product = Launch(
         _expert_linear,
         (tiles_of(outputs, tiling.outputs), experts + 1),
@@ -164,11 +165,11 @@ def expert_linear(ctx: Context, op: ops.ExpertLinear, out: Tensor) -> list[Launc
     return [*copying, *turning, listing, product]
 
 
-def _tiling(inputs: int, dtype: tl.dtype, ordered: bool) -> Tiling:
+def _tiling(inputs: int, dtype: tl.dtype, ordered: bool, stages: int) -> Tiling:
     part = round_up(inputs, SLAB // 2)
     shape = {"outputs": PANEL if dtype == tl.float32 or ordered else 64, "tokens": 16, "depth": 64}
     return Tiling(
-        1, part, part != inputs, dtype, turned=False, together=1, **shape, warps=4, stages=3, ahead=0
+        1, part, part != inputs, dtype, turned=False, together=1, **shape, warps=4, stages=stages, ahead=0
     )
 
 

@@ -32,6 +32,11 @@ def count_parts(rows: int, inputs: int) -> int:
     return 4 if rows <= FEW_ROWS and inputs >= 512 else 1
 
 
+def can_pipeline(ctx: Context, gated: bool, input_size: int, dtype: tl.dtype) -> bool:
+    """For sm_100's tensor memory, Triton 3.6 fails on two products that share inputs which it converts."""
+    return not (ctx.target.capability // 20 == 5 and gated and 8 * input_size != dtype.primitive_bitwidth)
+
+
 def choose_tiling(
     ctx: Context,
     outputs: int,
@@ -63,6 +68,7 @@ def choose_tiling(
     x = together * tokens * depth * (1 + turned) * input_size
     # One stage's room is kept for converting the operands.
     stages = max(1, min(stages, ctx.target.shared_bytes // (weights + x) - 1))
+    stages = stages if can_pipeline(ctx, gated, input_size, dtype) else 1
 
     ahead = 0
     if ctx.target.overlaps and ctx.rows <= 32 and weight_size and aligned:

@@ -78,8 +78,8 @@ class _LeadersDrafts:
             self._own.observe(requests, was_alone)
 
     def leave_lockstep(self) -> None:
-        if self._proposer:
-            self._proposer.leave_lockstep()
+        if self._own:
+            self._own.leave_lockstep()
 
     def finish(self, requests: Sequence[Request]) -> None:
         if self._own:

@@ -35,7 +35,7 @@ class Upkeep:
     """One model's, for all its engines. Its callers take turns."""
 
     def __init__(self, weight_memory: int | None) -> None:
-        self.stored_for: str | None = None  # the name of the one engine whose copy may be kept on disk
+        self.stored_for: set[str] = set()  # the names of the engines whose copy may be kept on disk
         self._weight_memory = weight_memory
         self._tokens = self._cost = 1.0  # running means of a step, the second in plain steps
         self._drops = 0
@@ -116,7 +116,7 @@ class Upkeep:
         size = sum(matrix.nbytes for matrix in originals.values())
         # What is not copied is read whole at each of its steps.
         if size >= max(LEAST_BYTES, decoder.weight_bytes / 2):
-            copy = Copy(originals, is_stored=engine.name == self.stored_for)
+            copy = Copy(originals, is_stored=engine.name in self.stored_for)
             budget = (self._weight_memory or 2 * decoder.weight_bytes) - decoder.weight_bytes
             if copy.nbytes <= min(MOST_SHARE * decoder.weight_bytes, budget):
                 if 3 * copy.nbytes > free_memory(decoder.backend.device):
