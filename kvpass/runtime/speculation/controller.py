@@ -14,8 +14,8 @@ from kvpass.runtime.speculation.step_costs import StepCosts
 
 # A node pays a part of its cost back in later steps, through what the drafters learn from its logits.
 _SHARE_OF_COST = 0.8
-# A right token puts off what the drafters after it would have brought, and loses none of it.
-_WORTH_OF_A_TOKEN = 1.5
+# A right token brings the guesses after it too, but needs nodes. Measured, those two nearly cancel.
+_WORTH_OF_A_TOKEN = 1.1
 INFORMED = "informed"  # with a scope, it names the weights for nodes that have such candidates
 
 
@@ -47,9 +47,10 @@ class Controller:
             if max(hopes) <= best_profit:
                 break
             node_cost = min((f - factors[nodes - 1]) / k for k, f in enumerate(factors[nodes:], 1))
-            self._expand(
-                [tree for tree in grown if tree.can_deepen], rate * node_cost, rate / costs.base_seconds
-            )
+            # No child is likelier than its parent.
+            worth = rate * node_cost if len(trees) == 1 else 0.0
+            parents = [tree for tree in grown if tree.can_deepen and tree.probabilities[-1] > worth]
+            self._expand(parents, rate * node_cost, rate / costs.base_seconds)
             if not (grown := [tree for tree in trees if tree.grow()]):
                 break
             total = sum(map(self._joint, zip_longest(*(tree.reach for tree in trees), fillvalue=0.0)))
@@ -93,7 +94,8 @@ class Controller:
         right = self._joint([self._acceptance.likeliest(type(drafter))] * len(trees))
         reach = self._joint(tree.probabilities[-1] for tree in trees)
         best, best_profit, gain = None, 0.0, 0.0
-        for guessed in range(drafter.most_guesses + 1):
+        has_hope = _WORTH_OF_A_TOKEN * reach * right > tokens_a_second * seconds
+        for guessed in range(has_hope * (drafter.most_guesses + 1)):
             guesses = [
                 max(own.items(), key=itemgetter(1), default=(-1, 0.0)) for own in self._guesses(trees, paths)
             ]

@@ -15,7 +15,7 @@ _DRAWN = Source("what a close model draws with the same random numbers", 1.0)
 _DRAWN_NEXT = Source("what it draws in the place of that", 0.15)
 _OFFERED = 3
 # Rounding moves a logit by a few tenths, so a lead of 1 is nearly always kept.
-_SHARPNESS = 4
+_SHARPNESS = 3
 
 
 def likeliest(logits: Tensor) -> list[list[Candidate]]:  # [rows, vocabulary]

@@ -65,7 +65,7 @@ class StepCosts:
         if self.steps <= PLAIN_STEPS:
             self.base_seconds = min(self.base_seconds or seconds, seconds)
         else:
-            factor = self._factors[nodes] if weight > 0.5 else self.factors()[nodes]
+            factor = self._factors[nodes] if weight > 0.5 else self.seconds(nodes) / self.base_seconds
             # A step that was held up says little.
             limit = 0.25 if weight > 1.5 else 0.7
             error = max(-2 * limit, min(math.log(seconds / (self.base_seconds * factor)), limit))

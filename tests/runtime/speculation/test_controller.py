@@ -49,6 +49,14 @@ def test_a_tree_grows_with_acceptance_and_shrinks_with_cost():
     assert settled_size(0.2, gentle, rows=4) == 1
 
 
+def test_a_size_far_past_those_that_were_timed_can_be_priced_and_timed():
+    costs = StepCosts(MAX_NODES)
+    for nodes in [1] * PLAIN_STEPS + [9, 40, MAX_NODES]:
+        assert not costs.steps or costs.seconds(nodes) >= costs.seconds(1)
+        costs.record(nodes, 0.9 + 0.1 * nodes)
+    assert 2 < costs.seconds(40) < 8
+
+
 def test_a_tree_stops_where_nodes_begin_to_cost():
     assert settled_size(0.8, lambda nodes: max(1, 0.5 * nodes - 2)) == 6
 

@@ -31,8 +31,7 @@ class _Round:
 
     foresight: Foresight | None
     computed: Path = ()  # whose KV is in place. It begins with the request's last token.
-    logits: dict[Path, Tensor] = field(default_factory=dict)
-    greedy: dict[Path, list[Candidate]] = field(default_factory=dict)
+    answers: dict[Path, list[Candidate] | Tensor] = field(default_factory=dict)  # or the logits to draw from
 
 
 class LowBitDrafter(ExpensiveDrafter):
@@ -79,13 +78,17 @@ class LowBitDrafter(ExpensiveDrafter):
             self._head_size = self._best_head_size(copy, requests)
         self._engine.decoder.positions.reserve(max(step.table_rows) + 1)
 
-        logits, row = copy(step, self._head_size).clone(), 0
+        logits, row = copy(step, self._head_size), 0
         for request, (path, missing) in asked.items():
             own = self._rounds[request]
             own.computed, paths = (request.tokens[-1], *path), [path[:depth] for depth in missing]
-            own.logits |= zip(paths, logits[row : (row := row + len(missing))], strict=True)
+            rows = logits[row : (row := row + len(missing))]
             if own.foresight is None:
-                own.greedy |= zip(paths, likeliest(logits[row - len(missing) : row]), strict=True)
+                own.answers |= zip(paths, likeliest(rows), strict=True)
+            else:  # a draw takes longer, and most guesses are never asked about
+                own.answers |= zip(
+                    paths, F.pad(rows, (0, copy.width - rows.shape[1]), value=-math.inf), strict=True
+                )
         self._costs(copy, requests).record(max(step.lengths), time.perf_counter() - started)
         self._upkeep.note_use()
 
@@ -93,10 +96,9 @@ class LowBitDrafter(ExpensiveDrafter):
         return [self._candidates(self._round(r), path) for r, path in zip(requests, paths, strict=True)]
 
     def _candidates(self, own: _Round, path: Path) -> list[Candidate]:
-        if own.foresight is None or self._copy is None or path not in own.logits:
-            return own.greedy.get(path, [])
-        logits = F.pad(own.logits[path], (0, self._copy.width - self._head_size), value=-math.inf)
-        return own.foresight.candidates(logits, len(path))
+        if isinstance(answer := own.answers.get(path, []), list):
+            return answer
+        return own.foresight.candidates(answer, len(path)) if own.foresight else []
 
     def _round(self, request: Request) -> _Round:
         if request not in self._rounds:
@@ -106,7 +108,7 @@ class LowBitDrafter(ExpensiveDrafter):
     def _missing(self, request: Request, path: Path) -> range:
         """The depths of the nodes that a step has to compute for it, from the root's 0 on."""
         own, tokens = self._round(request), (request.tokens[-1], *path)
-        if path in own.logits:
+        if path in own.answers:
             return range(0)
         known = own.computed
         if self._cache.recurrent:

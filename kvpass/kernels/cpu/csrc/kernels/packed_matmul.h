@@ -44,7 +44,9 @@ template <class Codes, class Dot, int Tokens>
   constexpr Index kChunkBytes = Codes::kBits * kWordsBytes;
   const Index panel = vector / kPanelVectors;
   Vec* totals = slab.sums[token] + vector;
-  const Ints levels = slab.levels;
+  // A Dot that centres its levels finds them centred in the table, and the two flips below cancel.
+  constexpr std::int32_t kFlip = Codes::kHasLevels ? std::int32_t(0x01010101u * Dot::kBias) : 0;
+  const Ints levels = slab.levels ^ kFlip;
   Ints sums[Tokens][kVectors];
   x += token;
 
@@ -58,7 +60,7 @@ template <class Codes, class Dot, int Tokens>
       Ints w[kVectors];
       KVPASS_UNROLL for (int r = 0; r < kVectors; ++r) {
         const char* codes = slab.codes[panel + r / kPanelVectors] + r % kPanelVectors * sizeof(Ints);
-        w[r] = in_register(Codes::read(codes + first * (kChunkBytes / kChunkSteps), step, levels));
+        w[r] = in_register(Codes::read(codes + first * (kChunkBytes / kChunkSteps), step, levels)) ^ kFlip;
       }
       KVPASS_UNROLL for (int t = 0; t < Tokens; ++t) {
         const Ints inputs = in_register(Ints{} + load_as<std::int32_t>(x[t].codes + 4 * first + 4 * step));

@@ -16,7 +16,7 @@ struct Codes {
   static constexpr int kBits = Size, kLargest = Top ? Top : (1 << Size) - 1;
   static constexpr int kLowBits = Size == 8 ? 8 : Size >= 4 ? 4 : 2;
 
-  static constexpr bool kHalves = Halves;
+  static constexpr bool kHalves = Halves, kHasLevels = Top > 0;
   // After so many steps, the same shifts repeat a fixed number of bytes further on.
   static constexpr int kPeriod = Size == kLowBits ? 8 / Size : kChunkSteps;
 
