@@ -14,8 +14,8 @@ from kvpass.runtime.speculation.step_costs import StepCosts
 
 # A node pays a part of its cost back in later steps, through what the drafters learn from its logits.
 _SHARE_OF_COST = 0.8
-# A right token brings the guesses after it too, but needs nodes. Measured, those two nearly cancel.
-_WORTH_OF_A_TOKEN = 1.1
+# A right token brings the guesses after it too. An expensive drafter's run adds about so many nodes.
+_WORTH_OF_A_TOKEN, _NODES_OF_A_RUN = 1.5, 3
 INFORMED = "informed"  # with a scope, it names the weights for nodes that have such candidates
 
 
@@ -93,8 +93,8 @@ class Controller:
             return None if seconds else paths
         right = self._joint([self._acceptance.likeliest(type(drafter))] * len(trees))
         reach = self._joint(tree.probabilities[-1] for tree in trees)
-        best, best_profit, gain = None, 0.0, 0.0
-        has_hope = _WORTH_OF_A_TOKEN * reach * right > tokens_a_second * seconds
+        best, best_profit, gain = None, _NODES_OF_A_RUN * tokens_a_node, 0.0
+        has_hope = _WORTH_OF_A_TOKEN * reach * right - tokens_a_second * seconds > best_profit
         for guessed in range(has_hope * (drafter.most_guesses + 1)):
             guesses = [
                 max(own.items(), key=itemgetter(1), default=(-1, 0.0)) for own in self._guesses(trees, paths)

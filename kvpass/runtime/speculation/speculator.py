@@ -14,6 +14,7 @@ from kvpass.runtime.speculation.common_tokens import CommonTokens
 from kvpass.runtime.speculation.controller import INFORMED, Controller
 from kvpass.runtime.speculation.draft_tree import DraftTree
 from kvpass.runtime.speculation.drafter import Drafter, ExpensiveDrafter, Outcome
+from kvpass.runtime.speculation.ledger import Ledger
 from kvpass.runtime.speculation.near_misses import NearMisses
 from kvpass.runtime.speculation.step_costs import PLAIN_STEPS, StepCosts
 from kvpass.runtime.speculation.successors import Successors
@@ -24,8 +25,6 @@ from kvpass.system import forks
 MAX_NODES = BLOCK_SIZE  # a tree branches only within a block
 # More rows hardly ever all guess right, and their step is bound by arithmetic anyway.
 MAX_ROWS = 8
-# Planning costs time too. After _PATIENCE steps that saved none, only one in _REST is planned.
-_PATIENCE, _REST = 12, 6
 _TOP_TOKENS = 10  # of the likeliest tokens after each node
 
 
@@ -57,46 +56,47 @@ class Speculator:
         self._history = history
         self._drafters = [*history.drafters, *more_drafters]
         self._expensive = [drafter for drafter in more_drafters if isinstance(drafter, ExpensiveDrafter)]
-        self._in_lockstep = in_lockstep
-        self._last: tuple[Request, int, float] | None = None  # alone in the latest step: its length, the cost
+        self._in_lockstep = self._waits_for_all = in_lockstep
+        self._last: tuple[Request, int] | None = None  # that was alone in the latest step, and its length
         self._trees: dict[Request, DraftTree] = {}  # each request's latest
         self._read: dict[Request, int] = {}  # how many of its tokens the drafters have seen
         self._drafts: list[Draft] = []  # of the step that is running
-        self._fruitless_steps = 0
-        self._free_tokens = 0  # of the latest step's requests: those that took no step
         self._start_afresh()
 
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
-        before, self._free_tokens = self._free_tokens, sum(len(r.tokens) - r.steps for r in requests)
-        self._drafts, self._fruitless_steps = [], 1 + self._fruitless_steps * (before == self._free_tokens)
+        self._drafts = []
         with self._history.lock:
             last = self._outcome(requests)
             for drafter in self._expensive:
                 drafter.before_step(last)
-        if len(requests) > MAX_ROWS or (self._fruitless_steps > _PATIENCE and self._fruitless_steps % _REST):
+        if len(requests) > MAX_ROWS or not self._ledger.should_plan(requests):
             return []
         self._started, history = time.perf_counter(), self._history
         with history.lock:
             if (rows := len(requests)) not in history.costs:
-                history.costs[rows] = StepCosts(MAX_NODES // rows)
+                history.costs[rows] = StepCosts(MAX_NODES // rows, rows)
             trees, self._nodes = [self._new_tree(request) for request in requests], 1
+            self._expensive_seconds = 0.0
             if history.costs[rows].steps >= PLAIN_STEPS:
                 self._nodes = self._controller.plan(trees, history.costs[rows])
+                self._expensive_seconds = self._controller.expensive_seconds
         self._drafts = [tree.draft(self._nodes) for tree in trees]
+        self._planned = time.perf_counter()
         return self._drafts
 
     def observe(self, requests: Sequence[Request], was_alone: bool) -> None:
         if not self._drafts:
             return
+        computing = time.perf_counter() - self._planned
         with self._history.lock:
             for request in requests:
                 self._show_logits(request, request.verified)
             # Memory may have been too short for the whole drafts.
             if was_alone and [r.verified and r.verified.draft for r in requests] == self._drafts:
                 costs, seconds = self._history.costs[len(requests)], time.perf_counter() - self._started
-                costs.record(self._nodes, seconds - self._controller.expensive_seconds)
-                if self._last:
-                    self._last = *self._last[:2], seconds / costs.seconds(1)
+                costs.record(self._nodes, seconds - self._expensive_seconds)
+                costs.least_planning = min(costs.least_planning, seconds - computing)
+                self._ledger.cost = seconds / costs.plain_seconds
 
     def leave_lockstep(self) -> None:
         self._in_lockstep = False
@@ -120,14 +120,14 @@ class Speculator:
 
     def _outcome(self, requests: Sequence[Request]) -> Outcome | None:
         last, costs = self._last, self._history.costs.get(1)
-        self._last = (requests[0], len(requests[0].tokens), 1.0) if len(requests) == 1 else None
+        self._last = (requests[0], len(requests[0].tokens)) if len(requests) == 1 else None
         if last and self._last and last[0] is requests[0] and costs and costs.steps > PLAIN_STEPS:
-            return Outcome(self._last[1] - last[1], last[2], costs)
+            return Outcome(self._last[1] - last[1], self._ledger.cost or 1.0, costs)
         return None
 
     def _start_afresh(self) -> None:
         self._controller = Controller(self._drafters, self._history.acceptance, self._in_lockstep)
-        self._fruitless_steps = 0
+        self._ledger = Ledger(self._waits_for_all)
 
     def _new_tree(self, request: Request) -> DraftTree:
         if request not in self._trees and request.logits is not None and len(request.tokens) > 1:

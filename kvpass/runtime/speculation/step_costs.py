@@ -18,7 +18,9 @@ class StepCosts:
     The base swings with other load and the context's length, so it follows quickly and the factors slowly.
     """
 
-    def __init__(self, max_nodes: int) -> None:
+    def __init__(self, max_nodes: int, rows: int = 1) -> None:
+        self._rows = rows
+        self.least_planning = math.inf  # in seconds: the part of a step that is spent on its drafts
         self.base_seconds = 0.0  # for a factor of 1
         self.steps = 0
         self._factors = [1.0] * (max_nodes + 1)
@@ -36,7 +38,7 @@ class StepCosts:
         factors = [0.0, self._factors[1]]
         for nodes in range(2, min(2 * self._largest + 2, len(self._factors))):
             slope = (factors[-1] - factors[1]) / (nodes - 1)
-            least = _MIN_SLOPE * min(1, _NODES_OF_MIN_SLOPE / nodes)
+            least = self._rows * _MIN_SLOPE * min(1, _NODES_OF_MIN_SLOPE / nodes)
             guess, weight = factors[-1] + max(least, slope), self._weights[nodes]
             factors.append(
                 (weight * self._factors[nodes] + _WEIGHT_OF_GUESS * guess) / (weight + _WEIGHT_OF_GUESS)
@@ -45,6 +47,11 @@ class StepCosts:
         for nodes in range(len(factors) - 2, 0, -1):
             factors[nodes] = min(factors[nodes], factors[nodes + 1])
         return factors
+
+    @property
+    def plain_seconds(self) -> float:
+        """Of a step for which nothing is planned."""
+        return max(self.seconds(1) - self.least_planning, self.seconds(1) / 2)
 
     def seconds(self, nodes: int) -> float:
         """Past the sizes that have a factor, each node costs what those do on average."""

@@ -13,6 +13,7 @@ from kvpass.runtime.speculation.acceptance import Acceptance
 from kvpass.runtime.speculation.controller import Controller
 from kvpass.runtime.speculation.draft_tree import DraftTree
 from kvpass.runtime.speculation.drafter import Candidate, Drafter, Source
+from kvpass.runtime.speculation.ledger import Ledger
 from kvpass.runtime.speculation.speculator import MAX_NODES
 from kvpass.runtime.speculation.step_costs import PLAIN_STEPS, StepCosts
 
@@ -55,6 +56,21 @@ def test_a_size_far_past_those_that_were_timed_can_be_priced_and_timed():
         assert not costs.steps or costs.seconds(nodes) >= costs.seconds(1)
         costs.record(nodes, 0.9 + 0.1 * nodes)
     assert 2 < costs.seconds(40) < 8
+
+
+@pytest.mark.parametrize(
+    ("cost", "second_row", "waits_for_all", "rests"),
+    [(1.2, 1, True, False), (1.8, 1, True, True), (1.1, 0, True, True), (1.1, 0, False, False)],
+)
+def test_drafting_rests_where_right_guesses_do_not_pay(cost, second_row, waits_for_all, rests):
+    ledger, requests, plans = Ledger(waits_for_all), [Request([0]), Request([0])], 0
+    for _ in range(120):
+        if is_planned := ledger.should_plan(requests):
+            plans, ledger.cost = plans + 1, cost
+        for request, guesses in zip(requests, (1, second_row), strict=True):
+            request.tokens += [0] * (1 + guesses * is_planned * (plans % 2))
+            request.steps += 1
+    assert plans < 45 if rests else plans == 120
 
 
 def test_a_tree_stops_where_nodes_begin_to_cost():

@@ -4,6 +4,7 @@ import copy
 import gc
 import math
 import threading
+import time
 import weakref
 
 import hybrids
@@ -16,6 +17,7 @@ from kvpass.runtime.speculation.low_bit.copy import Copy
 from kvpass.runtime.speculation.low_bit.copy_decoder import CopyDecoder
 from kvpass.runtime.speculation.low_bit.drafter import LowBitDrafter
 from kvpass.runtime.speculation.speculator import Speculator
+from kvpass.runtime.speculation.step_costs import StepCosts
 
 import tiny
 
@@ -97,6 +99,29 @@ def test_rows_of_a_batch_and_a_full_cache_keep_their_tokens(make):
     model, plain = pair(make(**WIDE), cache_memory="800KiB")
     with_its_copy(model)
     assert torch.equal(*(tiny.logits(m, tiny.prompts(60, 9, 63), max_new_tokens=50) for m in (model, plain)))
+
+
+def test_steps_are_timed_without_the_copys_runs_while_rows_come_and_go(monkeypatch):
+    model, plain = pair(tiny.model(**WIDE))
+    timings, record, run = [], StepCosts.record, LowBitDrafter.run
+    monkeypatch.setattr(StepCosts, "record", lambda *a: timings.append(a[2]) or record(*a))
+    with_its_copy(model)
+    monkeypatch.setattr(LowBitDrafter, "run", lambda *a: time.sleep(0.005) or run(*a))
+    texts = (m.generate(**tiny.prompts(9, 9, 9, 9), max_new_tokens=20) for m in (model, plain))
+    assert torch.equal(*texts) and min(timings) > 0
+
+
+def test_a_copy_that_once_seemed_slow_is_tried_again(monkeypatch):
+    model, plain = pair(tiny.model(**WIDE))
+    upkept, decoder = (
+        with_its_copy(model).generate.speculation.upkeep,
+        model.generate.current_engine().decoder,
+    )
+    costs = upkept._copy.decoder_for(decoder).costs[1]
+    monkeypatch.setattr(StepCosts, "record", lambda *_: None)
+    before = costs.seconds(1)
+    tokens_per_step(model, plain, tiny.text(9), **NO_LOOPS)
+    assert costs.seconds(1) < 0.95 * before
 
 
 def test_its_head_ends_early_only_for_a_text_of_common_tokens(monkeypatch):

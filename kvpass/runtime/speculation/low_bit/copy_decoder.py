@@ -40,6 +40,10 @@ class CopyDecoder:
             sizes = (round_up(self.width >> halved, PANEL) for halved in range(1, _HEAD_SIZES))
             self.head_sizes |= {n: 1 - share * (1 - n / self.width) for n in sizes if n >= _SHORTEST_HEAD}
 
+    def has_run(self, head_size: int) -> bool:
+        """The first step with a head takes several times as long."""
+        return head_size in self._seen
+
     def __call__(self, step: Step, head_size: int) -> Tensor:
         """The logits of so many tokens. They last until the next step."""
         if head_size not in self._backends:

@@ -23,6 +23,8 @@ from kvpass.system.prefixes import common_length
 _RECENT = 256  # tokens, by which the head's size is chosen
 # What a token that the head lacks costs, against the same share of a step's bytes.
 _PRICE_OF_A_MISS = 4.0
+# With each step a run seems this much quicker, or one that was held up would be the last to be timed.
+_HOPE = 0.99
 
 
 @dataclass
@@ -48,6 +50,8 @@ class LowBitDrafter(ExpensiveDrafter):
     def before_step(self, last: Outcome | None) -> None:
         self._rounds, self._head_size = {}, 0
         self._copy = self._upkeep.step(self._engine, last)
+        for costs in self._copy.costs.values() if self._copy else ():
+            costs.base_seconds *= _HOPE
 
     def finish(self, requests: Sequence[Request]) -> None:
         self._rounds, self._copy = {}, None
@@ -78,6 +82,7 @@ class LowBitDrafter(ExpensiveDrafter):
             self._head_size = self._best_head_size(copy, requests)
         self._engine.decoder.positions.reserve(max(step.table_rows) + 1)
 
+        is_first = not copy.has_run(self._head_size)
         logits, row = copy(step, self._head_size), 0
         for request, (path, missing) in asked.items():
             own = self._rounds[request]
@@ -89,7 +94,8 @@ class LowBitDrafter(ExpensiveDrafter):
                 own.answers |= zip(
                     paths, F.pad(rows, (0, copy.width - rows.shape[1]), value=-math.inf), strict=True
                 )
-        self._costs(copy, requests).record(max(step.lengths), time.perf_counter() - started)
+        if not is_first:
+            self._costs(copy, requests).record(max(step.lengths), time.perf_counter() - started)
         self._upkeep.note_use()
 
     def candidates(self, requests: Sequence[Request], paths: Sequence[Path]) -> list[list[Candidate]]:

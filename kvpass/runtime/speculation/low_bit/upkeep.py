@@ -104,7 +104,7 @@ class Upkeep:
             return
         if self._hopeful_steps >= STEPS_BEFORE_ROUNDING:
             earned = _SHARE_OF_SAVINGS * (last.tokens - last.cost) + _SHARE_OF_A_STEP * last.tokens
-            self._credit, plain = min(self._credit + earned, _MOST_CREDIT), last.costs.seconds(1)
+            self._credit, plain = min(self._credit + earned, _MOST_CREDIT), last.costs.plain_seconds
             if self._credit > 0:
                 started = time.perf_counter()
                 self._copy.round(engine.decoder, self._credit * plain)
