@@ -16,7 +16,7 @@ BENCHMARKS := bench bench-compile kv-quality parity models \
 	$(addprefix bench-,adapters agents architectures attention batches cache checkpoint_formats checks chunks compression \
 		hybrids images install parallel quantization scoring server speculation streaming sweep training variants)
 
-.PHONY: demo test test-slow test-clients test-emulated test-emulated-full test-trapped count-tiles test-qemu test-qemu-full test-clang build-emulated build-arm test-sanitized test-package test-oldest test-newest wheel gpu-check gpu-wheels $(BENCHMARKS) lint format install clean
+.PHONY: demo test test-slow test-generations test-clients test-emulated test-emulated-full test-trapped count-tiles test-qemu test-qemu-full test-clang build-emulated build-arm test-sanitized test-package test-oldest test-newest wheel gpu-check gpu-wheels $(BENCHMARKS) lint format install clean
 
 # It installs only kvpass and its dependencies, and leaves Python to compile the few modules that it imports.
 demo: export PIP_COMPILE := 0
@@ -30,6 +30,9 @@ test: install
 
 test-slow: install
 	$(PYTEST) -m slow
+
+test-generations: install
+	$(PYTEST) -m generations tests/kernels/test_triton_launches.py
 
 # Agent frameworks against the server. They are large, and get an environment of their own.
 test-clients: install

@@ -7,7 +7,8 @@ from kvpass.runtime.request import Request
 
 # Planning costs time too. After _PATIENCE steps that saved none, only one in _REST is planned.
 _PATIENCE, _REST = 12, 6
-_FADING = 0.9  # of the balance, with each planned step
+# The balance fades with each planned step. It must outlast a run of bad luck, and a good text repays it soon.
+_FADING, _MOST_DEBT = 0.98, 3.0
 
 
 class Ledger:
@@ -28,7 +29,7 @@ class Ledger:
         before, self._free_tokens = self._free_tokens, self._joint(free[r] - self._at_first[r] for r in free)
         gain = self._free_tokens - before
         if self.cost is not None or gain:
-            self._balance = _FADING * self._balance + gain - max(0.0, (self.cost or 1) - 1)
+            self._balance = max(-_MOST_DEBT, _FADING * self._balance + gain - max(0.0, (self.cost or 1) - 1))
         self.cost = None
         self._fruitless_steps = 1 if gain > 0 and self._balance > 0 else self._fruitless_steps + 1
         return self._fruitless_steps <= _PATIENCE or self._fruitless_steps % _REST == 0
