@@ -59,7 +59,9 @@ class DenseProducts {
   const bool is_streamed =
       batch <= kHandful ||
       (batch <= kFewTokens && batch * matmul_.steps * Index(sizeof(Register)) <= kCachedInputBytes);
-  const Index most_rows = is_streamed ? kStreamedRows : matmul_.panelled_rows(), stride = most_rows;
+  const Index most_rows = is_streamed ? kStreamedRows : matmul_.panelled_rows();
+  // The odd cache line keeps the tokens' sums out of each other's cache sets.
+  const Index stride = most_rows + is_streamed * kCacheLine / sizeof(float);
 
   DenseProducts(const Linear& op, Index tokens, Carver& shared, Carver& own)
       : op_(op), matmul_{op.weights[0].width, tokens} {

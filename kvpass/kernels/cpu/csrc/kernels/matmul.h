@@ -152,7 +152,7 @@ struct Matmul {
     for (Index token = 0; token < tokens; token += tile_size) {
       with_count<kTileTokens>(tile_tokens(token), [&](auto n) __attribute__((always_inline)) {
         tile_in_place<W, n>(rows, inputs + token * steps + first_step * n, count, ends, totals + token,
-                            first_step > 0);
+                            first_step > 0, token / tile_size);
       });
     }
   }
@@ -160,23 +160,30 @@ struct Matmul {
   // Not inlined, which leaves it all the general registers.
   template <class W, int Tokens>
   [[gnu::noinline]] void tile_in_place(const W* const* starts, const Register* x, Index count,
-                                       const Register* ends, Quad* totals, bool adds) const {
-    constexpr bool kWholeLines = kStep * sizeof(W) == kCacheLine;
-    const bool is_straight = kWholeLines && streams_into_l1 && tiles == 1;
-    const Index lead = tokens > 2 ? kLongLeadBytes : kLeadBytes;
-    [[maybe_unused]] const Index l1_lead = is_straight ? kStraightLeadBytes : kL1LeadBytes;
+                                       const Register* ends, Quad* totals, bool adds, Index turn) const {
+    constexpr Index kStepBytes = kStep * sizeof(W);
+    constexpr bool kWholeLines = kStepBytes == kCacheLine, kIsAlone = Tokens <= 2;
     const W* rows[kTileRows];
     KVPASS_UNROLL for (int r = 0; r < kTileRows; ++r) rows[r] = starts[r];
-    const auto weight_at = [&](int r, Index step) __attribute__((always_inline)) {
-      if (!is_straight) prefetch_to_l2(rows[r] + step * kStep, lead);
-      if constexpr (kWholeLines) prefetch(rows[r] + step * kStep, l1_lead);
-      return Dot::read(rows[r] + step * kStep);
+    // Each tile of tokens fetches its share, so that memory is as busy during the last as during the first.
+    const Index pitch = kIsAlone ? kStepBytes : ceil_div(kStepBytes, tiles), fetched = turn * count * pitch;
+    const auto multiply = [&](auto is_straight, Index lead) __attribute__((always_inline)) {
+      const auto weight_at = [&](int r, Index step) __attribute__((always_inline)) {
+        is_straight ? prefetch(rows[r], lead + step * pitch) : prefetch_to_l2(rows[r], lead + step * pitch);
+        if (kWholeLines && kIsAlone && !is_straight) prefetch(rows[r] + step * kStep, kL1LeadBytes);
+        return Dot::read(rows[r] + step * kStep);
+      };
+      tile<Tokens, kIsAlone>(x, count, weight_at, ends,
+                             [&](int t, const Vec* lanes) __attribute__((always_inline)) {
+                               const Quad sum = sum_four(lanes);
+                               totals[t] = adds ? totals[t] + sum : sum;
+                             });
     };
-    tile<Tokens, (Tokens <= 2)>(x, count, weight_at, ends,
-                                [&](int t, const Vec* lanes) __attribute__((always_inline)) {
-                                  const Quad sum = sum_four(lanes);
-                                  totals[t] = adds ? totals[t] + sum : sum;
-                                });
+    if constexpr (kWholeLines) {
+      if (streams_into_l1)
+        return multiply(std::true_type{}, tiles == 1 ? kStraightLeadBytes : kSlabBytes + fetched);
+    }
+    multiply(std::false_type{}, (tokens > 2 ? kLongLeadBytes : kLeadBytes) + fetched);
   }
 
   // The same sums, with each slab of up to kPanelRows rows widened once into `panel`.

@@ -31,12 +31,16 @@ struct BandSlab {
   bool is_straight;  // into the L1 cache
 };
 
-// Adds one slab to the sums of kPackedVectors vectors of rows, for the tokens from `token` on.
+// A tile's vectors of rows. One token needs four, or each product would wait for the one before it.
+template <int Tokens>
+constexpr int kTileVectors = Tokens == 1 ? greater(4, kPackedVectors) : kPackedVectors;
+
+// Adds one slab to the sums of a tile's rows, for the tokens from `token` on.
 // Earlier tiles have fetched `fetched` bytes ahead.
 template <class Codes, class Dot, int Tokens>
 [[gnu::noinline]] void packed_tile(const BandSlab& slab, Index vector, const RoundedSlab* x, Index token,
                                    Index fetched) {
-  constexpr int kVectors = kPackedVectors, kPanels = kVectors / kPanelVectors;
+  constexpr int kVectors = kTileVectors<Tokens>, kPanels = kVectors / kPanelVectors;
   // Steps in a turn of the loop. There are many of these tiles, and each unrolled step takes time to compile.
   constexpr int kFit = kUnrolledProducts / (Tokens * kVectors);
   constexpr int kSteps = greater(Codes::kPeriod, kFit >= 4 ? 4 : kFit >= 1 ? 2 : 1);
@@ -156,10 +160,12 @@ class VectorBand {
   template <class Stored>
   void add_products(Room& room, const RoundedSlab* x) const {
     using Dot = ByteDot<Stored::kLargest>;
-    if constexpr (kDecodesInTiles || Stored::kBits == 8) {
-      if (tokens_ <= kFewTokens) return add_tiles<Stored, Dot>(room.slab, x);
+    if constexpr (Stored::kBits < 8) {
+      if constexpr (kDecodesInTiles) {
+        if (tokens_ <= kFewTokens) return add_tiles<Stored, Dot>(room.slab, x);
+      }
+      room.decode<Stored>([](Ints levels) { return levels; });
     }
-    room.decode<Stored>([](Ints levels) { return levels; });
     add_tiles<Codes<8>, Dot>(room.slab, x);
   }
 
@@ -174,11 +180,11 @@ class VectorBand {
     const Index tiles = ceil_div(tokens_, kPackedTokens), size = ceil_div(tokens_, tiles);
     band.bytes_a_chunk = round_up(ceil_div(band.bytes, tiles * band.chunks), kCacheLine);
     for (Index token = 0, fetched = 0; token < tokens_; token += size) {
-      for (Index vector = 0; vector < kBandVectors; vector += kPackedVectors) {
-        with_count<kPackedTokens>(lesser(size, tokens_ - token), [&](auto n) {
+      with_count<kPackedTokens>(lesser(size, tokens_ - token), [&](auto n) {
+        for (Index vector = 0; vector < kBandVectors; vector += kTileVectors<n>) {
           packed_tile<Stored, Dot, n>(band, vector, x, token, fetched);
-        });
-      }
+        }
+      });
       fetched += band.chunks * band.bytes_a_chunk;
     }
   }
@@ -198,8 +204,10 @@ KVPASS_INLINE const float* sweep_bands(const Operand& weight, Index tokens, Inde
   const Index first_panel = first / kPanel, panels = ceil_div(first + count, kPanel) - first_panel;
   // A band's panels come from far-apart runs: a few long streams are what a prefetcher follows best.
   const Index run = ceil_div(panels, kBandPanels);
-  const bool is_straight = streams_into_l1 && tokens <= kPackedTokens;
-  const Index lead = is_straight ? kStraightLeadBytes : tokens > 2 ? kLongLeadBytes : kLeadBytes;
+  const bool is_straight = streams_into_l1 && tokens <= 4 * kPackedTokens;
+  // Several tiles of tokens share the fetching, and the first needs all of the next slab.
+  const Index straight_lead = tokens > kPackedTokens ? packing.slab_bytes + 512 : kStraightLeadBytes;
+  const Index lead = is_straight ? straight_lead : tokens > 2 ? kLongLeadBytes : kLeadBytes;
   const auto start_of = [&](Index p, Index i, Index slab) {
     return slab_of(weight, first_panel + lesser(p * run + i, panels - 1), slab);
   };
