@@ -55,11 +55,12 @@ def __getattr__(name: str) -> Any:
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("kvpass")
     if name in __all__:
-        importlib.import_module("kvpass.upstream.versions").check_transformers()
         # All at once, so that no later call stops to import.
-        for home, names in _HOMES.items():
-            module = importlib.import_module(f"kvpass.{home}")
-            globals().update({public: globals().get(public) or getattr(module, public) for public in names})
+        with importlib.import_module("kvpass.system.garbage").collection_paused():
+            importlib.import_module("kvpass.upstream.versions").check_transformers()
+            for home, names in _HOMES.items():
+                module = importlib.import_module(f"kvpass.{home}")
+                globals().update({own: globals().get(own) or getattr(module, own) for own in names})
         return globals()[name]
     if name.isidentifier() and name[0] != "_" and importlib.util.find_spec(f"kvpass.{name}"):
         return importlib.import_module(f"kvpass.{name}")

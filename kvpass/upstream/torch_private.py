@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.backends.common import aot_autograd
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import unset_fake_temporarily as with_real_tensors
 from torch.fx import GraphModule, Node
@@ -157,6 +156,8 @@ def aot_backend(
 ) -> Callable[..., Any]:
     """A dynamo backend that hands `compiler` an ATen graph whose only writes, to inputs, come last."""
     settings = {"decompositions": dict(decompositions), "keep_inference_input_mutations": True}
+    from torch._dynamo.backends.common import aot_autograd  # which takes a third of a second
+
     return aot_autograd(fw_compiler=compiler, **settings)
 
 
