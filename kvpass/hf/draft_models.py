@@ -102,7 +102,8 @@ def _load(name: str, device: torch.device) -> PreTrainedModel:
 def _vocabulary_mismatch(draft: PreTrainedModel, target: PreTrainedModel) -> str | None:
     """By their tokenizers where both are on this machine, and else by their sizes alone."""
     ours, theirs = (model.config.get_text_config().vocab_size for model in (draft, target))
-    tokens, wanted = _tokens_of(draft.name_or_path), _tokens_of(target.name_or_path)
+    tokens = _tokens_of(draft.name_or_path)
+    wanted = tokens and _tokens_of(target.name_or_path)
     if abs(ours - theirs) > (_MAX_PADDING if tokens and wanted else 0):
         return f"the draft model has another vocabulary ({ours} tokens, against the model's {theirs})"
     if tokens and wanted and len(tokens.items() & wanted.items()) < _MIN_AGREEMENT * len(wanted):

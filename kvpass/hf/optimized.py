@@ -112,7 +112,7 @@ class OptimizedGenerate:
                 origin.release()
             self.speculation.prepare()
             if is_served := self.current_engine() is not None:
-                self.speculation.prepare_copy(self.engines, origin)
+                self.speculation.prepare_own(self.engines, origin)
         except BaseException:
             swap_parameters(self.model, originals)
             raise
@@ -159,7 +159,7 @@ class OptimizedGenerate:
     def close(self) -> None:
         """Frees the engine, which this object's own cycles would keep until a garbage collection."""
         self._tracked.drop()
-        self.speculation.upkeep.release()
+        self.speculation.close()
 
     def report(self) -> Report:
         with self._tracked.lock:
@@ -179,7 +179,7 @@ class OptimizedGenerate:
             self._last,
             decoder.streamed.bytes_a_step,
             decoder.kv.state_bytes,
-            self.speculation.upkeep.nbytes,
+            self.speculation.nbytes,
         )
 
     def _note_unapplied(self, cause: str, *options: str) -> None:

@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 from kvpass.errors import KVPassError
 from kvpass.hf.causal_lm import causal_lm_in
 from kvpass.hf.draft_models import CompiledDraft
+from kvpass.hf.prediction_layers import CompiledPrediction, prediction_of
 from kvpass.options import Options
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.speculation.draft_model import DraftModel
@@ -29,9 +30,19 @@ class Speculation:
         self._lock = forks.new_lock()
         self._draft: CompiledDraft | None = None  # of the option
         self._assistant: CompiledDraft | None = None  # the latest that a call has passed
+        self._prediction: CompiledPrediction | None = None
         self.upkeep = Upkeep(parse_size(options.weight_memory))
         self._turns = forks.new_lock()  # for each history, as they share the upkeep
         self.start_afresh()
+
+    @property
+    def nbytes(self) -> int:
+        """Of the default drafters' own weights."""
+        return self.upkeep.nbytes + self.upkeep.others_bytes
+
+    def close(self) -> None:
+        self._keep_prediction(None)
+        self.upkeep.release()
 
     def note_change(self) -> None:
         """The model is compiled again."""
@@ -53,11 +64,13 @@ class Speculation:
         if self._options.speculate != "self" and (draft := self._own_draft()) and draft.engine() is None:
             raise _refusal(draft, "speculate")
 
-    def prepare_copy(self, engines: list[Engine], origin: Origin) -> None:
-        """For a model that is compiled: makes the copy that drafts with `speculate="self"`."""
+    def prepare_own(self, engines: list[Engine], origin: Origin) -> None:
+        """Once the model is compiled: loads its prediction layer, or makes the copy for "self"."""
         # Weights that were made or changed in this process are not written down.
         self.upkeep.stored_for = {engine.name for engine in engines if self._model.name_or_path}
-        if self._options.speculate == "self":
+        if self._options.speculate == "auto":
+            self._keep_prediction(prediction_of(self._model, engines[-1].decoder, self._options))
+        elif self._options.speculate == "self":
             # The model reads those pages of the checkpoint, so they stay.
             origin = origin._replace(release=Origin().release)
             self._draft = CompiledDraft("self", self._model, self._options, origin)
@@ -80,8 +93,19 @@ class Speculation:
             return None
         more_drafters: list[Drafter] = [DraftModel(draft_engine)] if draft_engine else []
         if draft is None and self._options.speculate == "auto":
-            more_drafters.append(LowBitDrafter(engine, self.upkeep))
+            more_drafters += filter(
+                None, [self._prediction_layer(engine), LowBitDrafter(engine, self.upkeep)]
+            )
         return Speculator(engine.decoder, self._history, more_drafters, in_lockstep)
+
+    def _prediction_layer(self, engine: Engine) -> Drafter | None:
+        if (prediction := self._prediction) and prediction.shares_weights_with(self._model):
+            return prediction.drafter(engine.decoder)
+        self._keep_prediction(None)  # or it would keep the old embedding in memory
+        return None
+
+    def _keep_prediction(self, prediction: CompiledPrediction | None) -> None:
+        self._prediction, self.upkeep.others_bytes = prediction, prediction.nbytes if prediction else 0
 
     def _own_draft(self) -> CompiledDraft | None:
         with self._lock:

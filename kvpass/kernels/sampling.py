@@ -5,6 +5,7 @@ the kernels as capsules, unchecked, and what the kernels refuse is left to torch
 """
 
 import functools
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,9 @@ from kvpass.system import forks
 # A generator's state is read and written in two calls.
 _turn = forks.new_lock()
 _REFUSALS = (TypeError, ValueError, BufferError, RuntimeError)
+
+TopTokens = dict[int, float]  # tokens and their probabilities, the likeliest first
+_LEAST_PROBABILITY = 0.001
 
 
 class Truncation(NamedTuple):
@@ -37,6 +41,16 @@ def argmax(scores: Tensor) -> list[int]:
     except _REFUSALS:
         tokens = None
     return tokens or scores.argmax(-1).tolist()
+
+
+def top_tokens(scores: Tensor, count: int) -> list[TopTokens]:
+    """For each row of [rows, vocabulary]. The probabilities are rough. A row with a NaN has none."""
+    with suppress(*_REFUSALS):
+        if variant := scores.is_cpu and _native_variant():
+            return list(native.likeliest(variant, to_dlpack(scores), count, _LEAST_PROBABILITY))
+    probabilities, tokens = scores.softmax(-1).topk(min(count, scores.shape[-1]))
+    rows = zip(tokens.tolist(), probabilities.tolist(), strict=True)
+    return [{t: p for t, p in zip(*row, strict=True) if p > _LEAST_PROBABILITY} for row in rows]
 
 
 def draw(scores: Tensor, truncation: Truncation, generator: torch.Generator | None = None) -> list[int]:

@@ -35,7 +35,7 @@ class Batch:
             step.table_rows += request.table_rows(positions)
             if request.overlay is not NO_OVERLAY:
                 request.overlay.add_to(step, first, start)
-            if request.on_logits:
+            if request.on_logits or (request.proposer and request.proposer.reads_hidden):
                 step.hidden = self.hidden
             step.lengths.append(len(positions))
             step.wanted += range(first + first_wanted(request, end) - start, first + len(positions))

@@ -55,6 +55,10 @@ class VerifiedDraft:
 class Proposer(Protocol):
     """Where speculation meets the scheduler."""
 
+    @property
+    def reads_hidden(self) -> bool:
+        """Whether the steps have to keep its requests' `hidden`."""
+
     def propose(self, requests: Sequence["Request"]) -> Sequence[Draft]:
         """A draft for each, or none at all. They have one pending token each, and run in the next step."""
 

@@ -46,6 +46,8 @@ class Request:
     computed: int = field(default=0, init=False)  # how many tokens have their KV
     is_ready: bool = field(default=False, init=False)  # it has its logits, or an error
     logits: Tensor | None = field(default=None, init=False)  # [1, vocabulary], after its last token
+    # If its proposer reads them: the hidden states of its last few computed tokens, or of a draft's nodes.
+    hidden: Tensor | None = field(default=None, init=False)
     error: Exception | None = field(default=None, init=False)
     reuse: Reuse | None = field(default=None, init=False)
     steps: int = field(default=0, init=False)  # since its first logits

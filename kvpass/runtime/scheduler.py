@@ -67,6 +67,7 @@ class Scheduler:
                 continue
             nodes = len(draft.tokens) if draft else 1
             own = (logits if nodes == rows else logits[row - 1 : row - 1 + nodes]).clone()
+            request.hidden = batch.hidden[0][row - 1 : row - 1 + nodes] if batch.hidden else None
             request.steps += request.logits is not None
             request.logits, row = own if nodes == 1 else own[:1], row + nodes - 1
             request.verified = VerifiedDraft(draft, end - 1, own) if draft else None

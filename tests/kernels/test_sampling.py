@@ -77,6 +77,24 @@ def test_argmax_takes_the_first_of_the_largest(variant, size, seed):
     assert sampling.native.argmax(variant, scores) == scores.argmax(-1).tolist()
 
 
+@pytest.mark.parametrize("variant", native_backends().values())
+@given(st.sampled_from([1, 3, 64, 131, 50_257]), st.integers(0, 99))
+def test_the_likeliest_tokens_come_in_order_with_nearly_their_probabilities(variant, size, seed):
+    scores = 6 * torch.randn(3, size + 9, generator=torch.Generator().manual_seed(seed))[:, :size]
+    probabilities, tokens = scores.softmax(-1).topk(min(4, size))
+    for row, found in enumerate(sampling.native.likeliest(variant, scores, 4, 0.001)):
+        assert list(found) == tokens[row, : len(found)].tolist()
+        assert list(found.values()) == pytest.approx(probabilities[row, : len(found)].tolist(), rel=0.05)
+        assert (probabilities[row, len(found) :] <= 0.001).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["natively", "on torch"])
+def test_a_row_that_is_not_finite_has_no_likeliest_tokens(dtype):
+    scores = torch.zeros(3, 2, dtype=dtype)
+    scores[0, 0], scores[1] = torch.nan, -torch.inf
+    assert sampling.top_tokens(scores, 10) == [{}, {}, {0: 0.5, 1: 0.5}]
+
+
 @pytest.mark.parametrize(
     "spoil",
     [

@@ -142,6 +142,7 @@ class PrefixCache:
             return
         # A copy, as the request's own thread may be following the draft further.
         path, request.verified = verified.path.copy(), None
+        request.hidden = None if request.hidden is None else request.hidden[path]
         for group in self.groups:
             group.keep_draft(request, verified.start, path)
         self.advance(request, verified.start + len(path))

@@ -66,6 +66,7 @@ class _LeadersDrafts:
 
     _own: Proposer | None
     _ranks: Ranks
+    reads_hidden = False
 
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
         own = self._own.propose(requests) if self._own else []

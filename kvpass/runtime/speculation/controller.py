@@ -65,7 +65,11 @@ class Controller:
         """Offers each tree's newest node its children. The prices say what a node and a second cost."""
         paths, requests = [tree.paths[-1] for tree in trees], [tree.request for tree in trees]
         probabilities = self._guesses(trees, paths)
-        for drafter in self._expensive if trees else ():
+        # The quickest goes first, and its answers are then the guesses that the others have to beat.
+        drafters = self._expensive if trees else []
+        if len(drafters) > 1:
+            drafters = sorted(drafters, key=lambda drafter: drafter.seconds_for(requests, paths))
+        for drafter in drafters:
             started = time.perf_counter()
             if (ahead := self._worth_running(drafter, trees, tokens_a_node, tokens_a_second)) is not None:
                 drafter.run(requests, ahead)
@@ -126,7 +130,8 @@ class Controller:
         for tree, candidates in zip(trees, answers, strict=True):
             path, scope = tree.paths[-1], (INFORMED, tree.request.scope)
             own = tree.informed[path] = tree.informed.get(path, tree.candidates[path]) + candidates
-            probabilities.append(self._acceptance.probabilities(own, tree.informed_confidence, scope))
+            tree.guesses[path] = self._acceptance.probabilities(own, tree.informed_confidence, scope)
+            probabilities.append(tree.guesses[path])
         # The runners-up count for half: they need nodes of their own, and are seldom followed.
         likely = fmean(max(own.values(), default=0) / 2 + sum(own.values()) / 2 for own in probabilities)
         self._acceptance.note_likeliest(type(drafter), likely, 0.03)

@@ -1,15 +1,15 @@
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
 from kvpass.errors import KVPassError
+from kvpass.kernels.sampling import TopTokens, top_tokens
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.longrope import request_for
 from kvpass.runtime.request import Request
 from kvpass.runtime.speculation.drafter import Candidate, ExpensiveDrafter, Outcome, Path, Source
-from kvpass.runtime.speculation.top_tokens import TopTokens, top_tokens
 from kvpass.system.prefixes import common_length
 
 _FIRST, _OTHER = Source("the draft model's choice", 3.5), Source("the draft model's runner-up", 1.8)
@@ -74,20 +74,30 @@ class DraftModel(ExpensiveDrafter):
 
     def _follow(self, request: Request, path: Path) -> Request:
         """Gives the twin the request's text and the path. It keeps the KV of what they had in common."""
-        if (twin := self._twins.get(request)) is None:
-            plan = self._engine.decoder.plan
-            twin = self._twins[request] = request_for(plan, [], salt=request.salt, client=request.client)
-        agreed, vocabulary = self._agreed.get(request, 0), self._engine.decoder.vocabulary
-        # Its table may lack the target's last few ids. Any token will do in their place.
-        rest = [token if 0 <= token < vocabulary else 0 for token in (*request.tokens[agreed:], *path)]
+        twin = self._twin_of(request)
+        agreed = self._agreed.get(request, 0)
+        rest = self._in_vocabulary((*request.tokens[agreed:], *path))
         common = common_length(twin.tokens[agreed:], rest)
         # The last token is computed again, for its logits.
-        if (length := min(agreed + common, agreed + len(rest) - 1)) < twin.computed:
-            with self._engine.exclusive() as cache:
-                cache.rewind(twin, length)
+        self._rewind(twin, min(agreed + common, agreed + len(rest) - 1))
         twin.rewinds_to = len(request.tokens) - 1
         twin.tokens[agreed:], self._agreed[request] = rest, len(request.tokens)
         return twin
+
+    def _in_vocabulary(self, tokens: Iterable[int]) -> list[int]:
+        """Its table may lack the target's last few ids. Any token will do in their place."""
+        return [token if 0 <= token < self._engine.decoder.vocabulary else 0 for token in tokens]
+
+    def _twin_of(self, request: Request) -> Request:
+        if request not in self._twins:
+            plan = self._engine.decoder.plan
+            self._twins[request] = request_for(plan, [], salt=request.salt, client=request.client)
+        return self._twins[request]
+
+    def _rewind(self, twin: Request, length: int) -> None:
+        if length < twin.computed:
+            with self._engine.exclusive() as cache:
+                cache.rewind(twin, length)
 
 
 def _as_candidates(expected: TopTokens) -> list[Candidate]:

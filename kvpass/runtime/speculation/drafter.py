@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from kvpass.kernels.sampling import TopTokens
 from kvpass.runtime.draft import VerifiedDraft
 from kvpass.runtime.request import Request
 from kvpass.runtime.speculation.step_costs import StepCosts
-from kvpass.runtime.speculation.top_tokens import TopTokens
 
 Path = tuple[int, ...]  # draft tokens that would follow a request's own
 MAX_SCOPES = 64  # of which a table by scope keeps the latest
@@ -55,6 +55,7 @@ class ExpensiveDrafter(Drafter):
     """It runs a model, and so is asked only where that is likely to pay."""
 
     most_guesses = 0  # of other drafters, that it takes along in a run
+    reads_hidden = False  # a request's `hidden`
 
     def before_step(self, last: Outcome | None) -> None:
         """Even before one that gets no draft."""

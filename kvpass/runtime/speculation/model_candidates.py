@@ -5,10 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from kvpass.kernels.sampling import Truncation, draw, skip
+from kvpass.kernels.sampling import Truncation, draw, skip, top_tokens
 from kvpass.runtime.request import Request
 from kvpass.runtime.speculation.drafter import Candidate, Source
-from kvpass.runtime.speculation.top_tokens import top_tokens
 
 _LIKELY = Source("a close model's likeliest tokens", 30.0)
 _DRAWN = Source("what a close model draws with the same random numbers", 1.0)

@@ -3,10 +3,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
+from kvpass.kernels.sampling import TopTokens
 from kvpass.runtime.draft import VerifiedDraft
 from kvpass.runtime.request import Request
 from kvpass.runtime.speculation.drafter import Candidate, Drafter, Path, Source
-from kvpass.runtime.speculation.top_tokens import TopTokens
 
 _VERIFIED = Source("what the model has already said after this very text", 20.0)
 _RUNNER_UP = Source("a runner-up for the last token", 0.2)

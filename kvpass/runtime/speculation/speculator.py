@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
+from kvpass.kernels.sampling import top_tokens
 from kvpass.kernels.step import BLOCK_SIZE
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.draft import Draft, VerifiedDraft
@@ -19,7 +20,6 @@ from kvpass.runtime.speculation.near_misses import NearMisses
 from kvpass.runtime.speculation.step_costs import PLAIN_STEPS, StepCosts
 from kvpass.runtime.speculation.successors import Successors
 from kvpass.runtime.speculation.suffix_index import SuffixIndex
-from kvpass.runtime.speculation.top_tokens import top_tokens
 from kvpass.system import forks
 
 MAX_NODES = BLOCK_SIZE  # a tree branches only within a block
@@ -56,6 +56,7 @@ class Speculator:
         self._history = history
         self._drafters = [*history.drafters, *more_drafters]
         self._expensive = [drafter for drafter in more_drafters if isinstance(drafter, ExpensiveDrafter)]
+        self.reads_hidden = any(drafter.reads_hidden for drafter in self._expensive)
         self._in_lockstep = self._waits_for_all = in_lockstep
         self._last: tuple[Request, int] | None = None  # that was alone in the latest step, and its length
         self._trees: dict[Request, DraftTree] = {}  # each request's latest

@@ -2,10 +2,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from kvpass.kernels.sampling import TopTokens
 from kvpass.runtime.draft import VerifiedDraft
 from kvpass.runtime.request import Request
 from kvpass.runtime.speculation.drafter import Candidate, Drafter, Path, Source, context_of
-from kvpass.runtime.speculation.top_tokens import TopTokens
 
 _SOURCES = {1: Source("a token's successor", 1.1), 2: Source("a pair's successor", 1.5)}
 _KEPT = 6

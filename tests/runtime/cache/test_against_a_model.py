@@ -26,6 +26,8 @@ SALTS = st.sampled_from([None, None, "a"])
 
 
 class Guesses:
+    reads_hidden = False
+
     def __init__(self, guesses):
         self.guesses = guesses
 

@@ -13,7 +13,6 @@ from kvpass.runtime.speculation.near_misses import NearMisses
 from kvpass.runtime.speculation.speculator import default_drafters
 from kvpass.runtime.speculation.successors import Successors
 from kvpass.runtime.speculation.suffix_index import SuffixIndex
-from kvpass.runtime.speculation.top_tokens import top_tokens
 
 import tiny
 
@@ -84,15 +83,6 @@ def test_a_reply_is_remembered_under_its_salt_until_the_cache_is_cleared():
     assert tokens_a_step("a") > 4 > 2 > tokens_a_step("b")
     kvpass.cache(optimized).clear()
     assert tokens_a_step("a") == pytest.approx(fresh, rel=0.1)
-
-
-@pytest.mark.parametrize("vocabulary", [2, 131, 512, 50_257])
-def test_the_likeliest_token_is_found_in_a_vocabulary_of_any_size(vocabulary):
-    logits = 5 * torch.randn(4, vocabulary)
-    logits[2, 0], logits[3] = torch.nan, -torch.inf
-    found = top_tokens(logits, 10)
-    assert [next(iter(row)) for row in found[:2]] == logits[:2].argmax(1).tolist()
-    assert found[2:] == [{}, {}] and all(token < vocabulary for row in found for token in row)
 
 
 def test_chances_come_to_match_how_often_each_kind_of_clue_is_right():

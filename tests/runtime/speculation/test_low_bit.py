@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import kvpass
+from kvpass.runtime.speculation import room
 from kvpass.runtime.speculation.low_bit import matrices, upkeep
 from kvpass.runtime.speculation.low_bit.copy import Copy
 from kvpass.runtime.speculation.low_bit.copy_decoder import CopyDecoder
@@ -90,7 +91,8 @@ def test_it_saves_most_steps_of_a_sampled_text_and_changes_no_bit(make, options)
 def test_it_guesses_a_greedy_text_that_the_other_drafters_cannot():
     model, plain = pair(tiny.model(**WIDE))
     without = kvpass.optimize(copy.deepcopy(plain), speculate="ngram")
-    ours, theirs = (tokens_per_step(with_its_copy(m), plain, tiny.text(30), new=30) for m in (model, without))
+    prompt = tiny.text(30, seed=5)  # whose reply does not loop
+    ours, theirs = (tokens_per_step(with_its_copy(m), plain, prompt, new=30) for m in (model, without))
     assert ours > 1.5 * theirs and not kvpass.report(without).draft_bytes
 
 
@@ -166,7 +168,7 @@ def test_none_is_made_past_a_limit(monkeypatch, obstacle):
         "int8": {"weights": "int8"},
     }
     if obstacle == "free memory":
-        monkeypatch.setattr(upkeep, "free_memory", lambda device: 1 << 20)
+        monkeypatch.setattr(room, "free_memory", lambda device: 1 << 20)
     model = kvpass.optimize(made, **options.get(obstacle, {}))
     if obstacle == "not finite":
         made.lm_head.weight.data[5, 5] = -math.inf

@@ -156,6 +156,28 @@ std::vector<Index> argmax_rows(const std::string& variant, const Tensor& scores)
   return choose_tokens(scores, find_sampling(variant).argmax);
 }
 
+// For each row, a dict from token to probability.
+nb::list likeliest_rows(const std::string& variant, const Tensor& scores, Index most, float least) {
+  require(most > 0, "a count is out of range");
+  const SamplingKernels& kernels = find_sampling(variant);
+  // No Python object is made in the loop, as that may run code that uses this thread's Candidates.
+  std::vector<Index> tokens;
+  std::vector<float> weights;
+  const auto ends = choose_tokens(scores, [&](const float* row, Index size, const Candidates& found) {
+    for (Index i = 0, count = kernels.likeliest(row, size, most, found); i < count; ++i) {
+      if (found.weights[i] > least) tokens.push_back(found.tokens[i]), weights.push_back(found.weights[i]);
+    }
+    return Index(tokens.size());
+  });
+  nb::list rows;
+  for (Index row = 0, i = 0; row < Index(ends.size()); ++row) {
+    nb::dict own;
+    for (; i < ends[row]; ++i) own[nb::int_(tokens[i])] = weights[i];
+    rows.append(own);
+  }
+  return rows;
+}
+
 std::vector<Index> draw_rows(const std::string& variant, const Tensor& scores, double temperature,
                              Index top_k, double top_p, double min_p, const Bytes& state) {
   require(temperature > 1e-30 && temperature < 1e30, "a temperature is out of range");
@@ -234,6 +256,7 @@ NB_MODULE(_native, m) {
   m.def("draw", &draw_rows, "variant"_a, "scores"_a.noconvert(), "temperature"_a, "top_k"_a, "top_p"_a,
         "min_p"_a, "state"_a.noconvert());
   m.def("argmax", &argmax_rows, "variant"_a, "scores"_a.noconvert());
+  m.def("likeliest", &likeliest_rows, "variant"_a, "scores"_a.noconvert(), "most"_a, "least"_a);
   m.def("skip_draws", &skip_draws, "variant"_a, "rows"_a, "vocabulary"_a, "state"_a.noconvert());
   define_instructions(m);
   nb::class_<Step>(m, "Step").def(nb::init<Indices, Indices, Indices, Tables, Indices, Tables, Indices,

@@ -224,10 +224,28 @@ Index argmax(const float* scores, Index size, const Candidates& found) {
   return token;
 }
 
+Index likeliest(const float* scores, Index size, Index most, const Candidates& found) {
+  constexpr Index kCounted = 128;  // about so many tokens share all the probability
+  const Row row(scores, size, 1, found.run_tops);
+  if (!row.is_valid()) return 0;
+  const Index count = row.gather(__builtin_fmaxf(row.floor_of_count(kCounted), row.score_at(10)), found);
+  const float total = Weighted{found.scores, found.weights, count}.weight_from(kLowest);
+  most = lesser(most, count);
+  for (Index rank = 0; rank < most; ++rank) {
+    Index best = rank;
+    for (Index i = rank; i < count; ++i) best = found.weights[i] > found.weights[best] ? i : best;
+    const std::int32_t token = found.tokens[best];
+    const float weight = found.weights[best];
+    found.tokens[best] = found.tokens[rank], found.weights[best] = found.weights[rank];
+    found.tokens[rank] = token, found.weights[rank] = weight / total;
+  }
+  return most;
+}
+
 void skip(Index uniforms, TwisterState& state) { Twister(state).skip_uniforms(uniforms); }
 
 }  // namespace
 
-extern const SamplingKernels sampling = {draw, argmax, skip};
+extern const SamplingKernels sampling = {draw, argmax, likeliest, skip};
 
 }  // namespace kvpass::KVPASS_VARIANT

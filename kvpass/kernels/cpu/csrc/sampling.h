@@ -36,6 +36,9 @@ struct SamplingKernels {
   Index (*draw)(const float* scores, Index size, const Truncation&, TwisterState&, const Candidates&);
   // The first of the largest, or -1 likewise.
   Index (*argmax)(const float* scores, Index size, const Candidates&);
+  // Puts up to `most` tokens first in the Candidates, the likeliest first, with their probabilities as
+  // weights. Returns how many: none for such scores as above.
+  Index (*likeliest)(const float* scores, Index size, Index most, const Candidates&);
   void (*skip)(Index uniforms, TwisterState&);
 };
 

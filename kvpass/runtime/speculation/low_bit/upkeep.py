@@ -6,18 +6,16 @@ import time
 import torch
 
 from kvpass.errors import KVPassError
-from kvpass.kernels.cpu.variants import native_backends
-from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.speculation.drafter import Outcome
 from kvpass.runtime.speculation.low_bit.copy import Copy
 from kvpass.runtime.speculation.low_bit.copy_decoder import CopyDecoder
 from kvpass.runtime.speculation.low_bit.matrices import originals_of, sample_of
+from kvpass.runtime.speculation.room import can_draft_beside, check_free_memory, fits_beside
 from kvpass.runtime.speculation.step_costs import StepCosts
 from kvpass.system.sizes import free_memory
 
 LEAST_BYTES = 128 << 20  # of matrices. A smaller model's step is mostly other work.
-MOST_SHARE = 0.35  # of the weights' bytes
 # What is assumed before it is made: its step's cost against the model's, and how often it is right.
 _COST, _ACCEPTANCE, _LEAST_GAIN = 0.33, 0.88, 1.1
 # In steps at which it would have paid. A short program so keeps all that the other drafters save.
@@ -36,6 +34,7 @@ class Upkeep:
 
     def __init__(self, weight_memory: int | None) -> None:
         self.stored_for: set[str] = set()  # the names of the engines whose copy may be kept on disk
+        self.others_bytes = 0  # of the other drafters' weights
         self._weight_memory = weight_memory
         self._tokens = self._cost = 1.0  # running means of a step, the second in plain steps
         self._drops = 0
@@ -78,7 +77,7 @@ class Upkeep:
         except KVPassError as error:  # too little memory, or weights that are not finite
             _log.debug("No copy to draft with: %s", error)
             self._drop()
-        is_ready = self._copy and self._copy.is_whole and _can_have_one(engine.decoder)
+        is_ready = self._copy and self._copy.is_whole and can_draft_beside(engine.decoder)
         return self._copy.decoder_for(engine.decoder) if self._copy and is_ready else None
 
     def _would_pay(self, costs: StepCosts) -> bool:
@@ -112,15 +111,13 @@ class Upkeep:
 
     def _new_copy(self, engine: Engine) -> Copy | None:
         decoder = engine.decoder
-        originals = originals_of(decoder) if _can_have_one(decoder) else {}
+        originals = originals_of(decoder) if can_draft_beside(decoder) else {}
         size = sum(matrix.nbytes for matrix in originals.values())
         # What is not copied is read whole at each of its steps.
         if size >= max(LEAST_BYTES, decoder.weight_bytes / 2):
             copy = Copy(originals, is_stored=engine.name in self.stored_for)
-            budget = (self._weight_memory or 2 * decoder.weight_bytes) - decoder.weight_bytes
-            if copy.nbytes <= min(MOST_SHARE * decoder.weight_bytes, budget):
-                if 3 * copy.nbytes > free_memory(decoder.backend.device):
-                    raise KVPassError("memory is short")
+            if fits_beside(decoder, copy.nbytes + self.others_bytes, self._weight_memory):
+                check_free_memory(copy.nbytes)
                 return copy
         self._unfit = {engine.name}
         return None
@@ -133,7 +130,7 @@ class Upkeep:
         self._steps, self._uses, self._gain = 0, 0, 0.0
         has_changed = (
             engine.name != self._made_for
-            and _can_have_one(engine.decoder)
+            and can_draft_beside(engine.decoder)
             and copy.decoder_for(engine.decoder) is not None
         )
         self._stale_reviews += has_changed and sample_of(originals_of(engine.decoder)) != copy.sample
@@ -145,8 +142,3 @@ class Upkeep:
     def _drop(self) -> None:
         self.release(for_steps=STEPS_AFTER_A_DROP << self._drops)
         self._drops += 1
-
-
-def _can_have_one(decoder: Decoder) -> bool:
-    """On a GPU, the host's work for a step would take most of what a copy saves."""
-    return decoder.is_plain and decoder.backend.name in native_backends()
