@@ -11,6 +11,8 @@ from contextlib import closing
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from benchmarks import avx2
+
 SHARED_FIELDS: dict[str, Any] = {}  # of every client's chats
 
 
@@ -83,7 +85,7 @@ class KvpassServer:
         command = [
             sys.executable,
             "-m",
-            "kvpass",
+            "benchmarks.avx2" if avx2.is_held() else "kvpass",
             "serve",
             source,
             f"--threads={threads}",

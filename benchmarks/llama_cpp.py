@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import http.client
 import json
+import os
 import re
 import shutil
 import socket
@@ -11,12 +12,14 @@ import subprocess
 import sys
 import tarfile
 import time
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from gguf import GGUFReader
 
+from benchmarks import avx2
 from benchmarks.machine import WORK, folder_of, output_of
 
 _RELEASE = "0.3.38"
@@ -127,13 +130,30 @@ class LlamaServer:
             return json.load(connection.getresponse())
 
 
+def completion_command(source: str, file_type: str, threads: int, prompt: str) -> list[object]:
+    """It prints one token after the prompt."""
+    options = f"-t {threads} -n 1 -c 512 --temp 0 -no-cnv --no-display-prompt --no-warmup".split()
+    return [_build("llama-completion"), "-m", gguf_file(source, file_type), "-p", prompt, *options]
+
+
 def _build(program: str) -> Path:
     if not (_PROGRAMS / program).exists():
         print(f"Building {program} in {WORK}. This takes some minutes, once.", file=sys.stderr)
         if not (WORK / "build" / "build.ninja").exists():
             _configure()
         output_of("cmake", "--build", WORK / "build", "--target", program)
+    if avx2.is_held():
+        _use_kernels_for_avx2()
     return _PROGRAMS / program
+
+
+@cache
+def _use_kernels_for_avx2() -> None:
+    """They are one shared library, which takes the native one's place in every program."""
+    folder, units = WORK / "build-avx2", ("SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C")
+    _run_cmake(folder, "-DGGML_NATIVE=OFF", *(f"-DGGML_{unit}=ON" for unit in units))
+    output_of("cmake", "--build", folder, "--target", "ggml-cpu")
+    os.environ["LD_LIBRARY_PATH"] = str(folder / "bin")
 
 
 def _configure() -> None:
@@ -141,8 +161,12 @@ def _configure() -> None:
     output_of(*pip, "--no-binary", "llama-cpp-python", f"llama-cpp-python=={_RELEASE}")
     with tarfile.open(f"{_PACKAGE}.tar.gz") as archive:
         archive.extractall(WORK, filter="data")
-    flags = "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-DLLAMA_{name}=OFF" for name in _LEFT_OUT)
-    output_of("cmake", "-G", "Ninja", "-S", _SOURCE, "-B", WORK / "build", *flags)
+    _run_cmake(WORK / "build", "-DGGML_NATIVE=ON")
+
+
+def _run_cmake(folder: Path, *flags: str) -> None:
+    flags += "-DCMAKE_BUILD_TYPE=Release", *(f"-DLLAMA_{name}=OFF" for name in _LEFT_OUT)
+    output_of("cmake", "-G", "Ninja", "-S", _SOURCE, "-B", folder, *flags)
 
 
 def gguf_file(source: str, file_type: str) -> Path:

@@ -7,12 +7,16 @@ import platform
 import re
 import subprocess
 import sys
+import time
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from statistics import harmonic_mean
 from typing import Any
 
 import platformdirs
+
+from benchmarks import avx2
 
 # Peers are built once, outside the checkout.
 WORK = Path(os.environ.get("KVPASS_PEERS") or platformdirs.user_cache_dir("kvpass-peers"))
@@ -78,6 +82,18 @@ def output_of(*command: object, env: dict[str, str] | None = None) -> str:
     return done.stdout
 
 
+def seconds_to_output(command: Sequence[object]) -> float:
+    """Offline, as the hub's answers are no engine's time."""
+    words, start = list(map(str, command)), time.perf_counter()
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(words, env=os.environ | {"HF_HUB_OFFLINE": "1"}, **streams) as process:
+        has_spoken, seconds = bool(process.stdout.read(1)), time.perf_counter() - start
+        process.stdout.read()
+    if process.returncode or not has_spoken:
+        raise SystemExit(f"{' '.join(words)} failed.")
+    return seconds
+
+
 def figures_of(module: str, *arguments: object, **env: str) -> dict[str, Any]:
     """What another module of this folder prints as JSON, in a process of its own."""
     return json.loads(output_of(sys.executable, "-m", f"benchmarks.{module}", *arguments, env=env))
@@ -87,7 +103,8 @@ def figures_of(module: str, *arguments: object, **env: str) -> dict[str, Any]:
 def _library() -> ctypes.CDLL:
     WORK.mkdir(parents=True, exist_ok=True)
     source, target = Path(__file__).with_name("ceilings.cpp"), WORK / "ceilings.so"
-    flags = "-O3", "-std=c++17", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"
+    cpu = "haswell" if avx2.is_held() else "native"
+    flags = "-O3", "-std=c++17", f"-march={cpu}", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"
     output_of(os.environ.get("CXX", "c++"), *flags, source, "-o", target)
     library = ctypes.CDLL(str(target))
     for function in (library.read_gb_s, library.peak_gflop_s, library.peak_byte_gop_s):

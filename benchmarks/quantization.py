@@ -40,7 +40,7 @@ class Bench:
             raise SystemExit(f"The text has {len(ids)} tokens, but {needed} are needed. Lower --windows.")
         self.windows = torch.tensor(ids[:needed]).view(-1, _WINDOW)
         self.full = self.contestant("bf16", args.model, dtype=torch.bfloat16)
-        self.truth = self.logits(self.full)
+        self.truth = None if args.only_speed else self.logits(self.full)
         self.theirs = Perplexity(args.model, folder, args.windows, args.threads)
 
     def contestant(self, name: str, source: Any, **options: Any) -> Generate:
@@ -52,7 +52,9 @@ class Bench:
         engine = contestant.model.generate.current_engine()
         return torch.cat([score(engine, window[:-1].tolist())[_WINDOW // 2 :] for window in self.windows])
 
-    def quality(self, contestant: Generate) -> dict[str, Any]:
+    def quality(self, contestant: Generate) -> dict[str, Any] | None:
+        if self.args.only_speed:
+            return None
         logits = self.truth if contestant is self.full else self.logits(contestant)
         return Metrics.of(logits, self.truth, self.windows[:, _WINDOW // 2 + 1 :].flatten()).summary()
 
@@ -62,7 +64,10 @@ class Bench:
         peers: list[Any] = [LlamaCpp(args.model, file_type, args.threads)] if file_type else []
         rows = {ours.name: (size, self.quality(ours))}
         if file_type:
-            rows[peers[0].name] = peers[0].weight_bytes, self.theirs.of(file_type)
+            rows[peers[0].name] = (
+                peers[0].weight_bytes,
+                None if args.only_speed else self.theirs.of(file_type),
+            )
         if with_full:
             peers.append(self.full)
             rows[self.full.name] = kvpass.report(self.full.model).weight_bytes, self.quality(self.full)
@@ -75,7 +80,8 @@ class Bench:
             shares.append(decode[ours.name][-1] * size / 1e9 / machine.read_gb_s)
 
         for name, (nbytes, quality) in rows.items():
-            cells = [f"{nbytes / 1e6:.0f}", f"{quality['divergence']:.4f}", f"{quality['perplexity']:.3f}"]
+            cells = [f"{nbytes / 1e6:.0f}"]
+            cells += [f"{quality['divergence']:.4f}", f"{quality['perplexity']:.3f}"] if quality else ["", ""]
             for rates in (decode, prefill):
                 ratio = f" (the first is {median_ratio(rates[ours.name], rates[name]):.2f}x)"
                 cells.append(f"{median(rates[name]):.1f}" + ratio * (name != ours.name))
@@ -120,6 +126,8 @@ class Bench:
 def main() -> None:
     parser = Parser(__doc__, rounds=3)
     parser.add_choices("--parts", ["weights", "gguf", "awq", "memory"])
+    parser.add_avx2()
+    parser.add_argument("--only-speed", action="store_true", help="leave out KL and perplexity")
     parser.add_argument("--types", nargs="+", default=["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL"])
     parser.add_argument("--text", type=Path, help="a text file, in place of Python's language reference")
     parser.add_argument("--windows", type=count, default=8, help=f"of {_WINDOW} tokens, from the start")

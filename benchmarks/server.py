@@ -32,6 +32,7 @@ def main() -> None:
     tests = {test.__name__: test for test in (throughput, chats, soak, heavy)}
     parser = Parser(__doc__, rounds=3)
     parser.add_choices("--tests", tests)
+    parser.add_avx2()
     parser.add_argument("--requests", type=int, default=2000, help="of the soak")
     parser.add_argument("--no-peers", action="store_true", help="measure kvpass alone")
     parser.add_argument("--cache-salt", help="one that all clients send, so that they trust each other")

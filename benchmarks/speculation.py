@@ -47,7 +47,7 @@ def main() -> None:
     parser = Parser(__doc__)
     parser.add_choices("--kinds", ["chat", "sampled", "hot", "rows", "code", "text"])
     parser.add_argument("--weights", choices=["int8", "int4"])
-    parser.add_argument("--backend", default="auto")
+    parser.add_avx2()
     parser.add_argument("--modes", nargs="+", default=["auto"], help="values of speculate, beside off")
     parser.add_argument("--draft", help="a draft model to try on open chat too, with the peers")
     parser.add_argument("--no-peers", action="store_true", help="measure kvpass alone")
@@ -74,7 +74,7 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="left")
     with contextlib.ExitStack() as stack:
         os.environ["KVPASS_HOME"] = stack.enter_context(tempfile.TemporaryDirectory())  # as on a new machine
-        options = {"backend": args.backend, "weights": args.weights, "strict": True}
+        options = {"weights": args.weights, "strict": True}
         model, _ = kvpass.load(args.model, dtype=torch.bfloat16, speculate="off", **options)
         models = {"off": model} | {
             m: kvpass.optimize(replicate(model), speculate=m, **options) for m in args.modes

@@ -2,6 +2,7 @@
 
 import argparse
 import random
+import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,8 +19,8 @@ from benchmarks import tasks
 from benchmarks.arguments import Parser, count
 from benchmarks.contestants import Compiled, Generate, in_turns
 from benchmarks.kvboost_peer import KvBoost
-from benchmarks.llama_cpp import LlamaCpp, LlamaServer
-from benchmarks.machine import Ceilings, figures_of
+from benchmarks.llama_cpp import LlamaCpp, LlamaServer, completion_command
+from benchmarks.machine import Ceilings, figures_of, seconds_to_output
 from benchmarks.openvino_peer import OpenVino
 from benchmarks.overhead import share_outside_kernels
 from benchmarks.plot import draw
@@ -27,7 +28,7 @@ from benchmarks.prompts import read_prompts
 from benchmarks.roofline import Roofline
 from benchmarks.tables import median_and_range, median_ratio, print_header, print_row
 
-TESTS = ("decode", "prefill", "long", "replies", "overhead", "startup")
+TESTS = ("decode", "prefill", "long", "replies", "overhead", "startup", "shell")
 PEERS = ("llama.cpp", "openvino", "transformers", "compiled", "kvboost")
 # By bits a weight: kvpass's `weights`, llama.cpp's file types and OpenVINO's format.
 _FORMATS = {
@@ -113,6 +114,28 @@ class Contest:
             f"{median(run['memory'] for run in later):.2f}x the weights."
         )
 
+    def shell(self) -> None:
+        """From a command's start to its first token, with all files in the page cache."""
+        args, prompt = self.args, "A compiler is a program that"
+        ours = ["generate", args.model, prompt, "--raw", "--max-new-tokens", 1, "--threads", args.threads]
+        imports = "from transformers import AutoTokenizer, LlamaForCausalLM; print(flush=True)"
+        commands = {
+            "kvpass": [
+                sys.executable,
+                "-m",
+                "kvpass",
+                *ours,
+                *["--weights", self._weights] * bool(self._weights),
+            ],
+            "only importing transformers": [sys.executable, "-c", f"import gc; gc.disable(); {imports}"],
+        }
+        if self._has("llama.cpp"):
+            commands["llama.cpp"] = completion_command(args.model, self._file_types[0], args.threads, prompt)
+        rounds = [list(map(seconds_to_output, commands.values())) for _ in range(1 + args.rounds)][1:]
+        print_header(f"{self.bits} bits: from a shell to the first token", "seconds (range)")
+        for name, own in zip(commands, zip(*rounds, strict=True), strict=True):
+            print_row(name, median_and_range(own, 2))
+
     def close(self) -> None:
         for peer in (*vars(self).get("_servers", ()), *vars(self).get("_openvino", ())):
             peer.close()
@@ -190,6 +213,7 @@ def main() -> None:
     parser = Parser(__doc__, rounds=5)
     parser.add_choices("--bits", _FORMATS, type=int)
     parser.add_choices("--tests", TESTS)
+    parser.add_avx2()
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="the last three at 16 bits")
     parser.add_argument("--no-llama-cpp", action="store_true", help="leave out the peer that must be built")
     parser.add_argument("--long-rounds", type=count, default=1, help="of the long prompt's prefill")
