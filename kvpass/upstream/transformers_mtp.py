@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedModel, modeling_layers
 
 
@@ -23,7 +24,7 @@ def names_of_layer(model: PreTrainedModel, stored: Iterable[str]) -> list[str]:
     return [name for name in stored if unread.search(name) and re.search(r"mtp|layers\.\d", name)]
 
 
-def read_layer(replica: PreTrainedModel, folder: Path) -> nn.Module:
+def read_layer(replica: PreTrainedModel, folder: Path) -> Any:
     """The first, if there are several. It changes the replica's config."""
     config = replica.config.get_text_config()
     # A config that says nothing of the layer has one, of the kind of the model's last.
@@ -32,13 +33,13 @@ def read_layer(replica: PreTrainedModel, folder: Path) -> nn.Module:
         if getattr(config, kinds, None) and not getattr(config, f"mtp_{kinds}", None):
             setattr(config, f"mtp_{kinds}", getattr(config, kinds)[-1:] * count)
     replica.config.name_or_path, replica.config.dtype = str(folder), replica.dtype
-    layer: nn.Module = modeling_layers.MtpModel.from_pretrained(replica, device_map={"": "cpu"}).layers[0]
+    layer = modeling_layers.MtpModel.from_pretrained(replica, device_map={"": "cpu"}).layers[0]
     if type(layer) is not modeling_layers.MtpLayer or layer.post_norm is None:
         raise ValueError("it is not a decoder layer between a projection and a norm")
     return layer
 
 
-def as_a_model(layer: nn.Module, replica: PreTrainedModel) -> PreTrainedModel:
+def as_a_model(layer: Any, replica: PreTrainedModel) -> PreTrainedModel:
     """A causal LM of that one layer, with the replica's embedding and head. It takes `inputs_of`."""
     config = layer.config
     config.num_hidden_layers, config.name_or_path = 1, ""
@@ -56,7 +57,7 @@ def as_a_model(layer: nn.Module, replica: PreTrainedModel) -> PreTrainedModel:
     return model.eval()
 
 
-def inputs_of(layer: nn.Module, embeddings: Tensor, hidden: Tensor) -> Tensor:
+def inputs_of(layer: Any, embeddings: Tensor, hidden: Tensor) -> Tensor:
     """From tokens' embeddings, and the hidden states that they were chosen from."""
     dtype = layer.eh_proj.weight.dtype
     halves = [layer.enorm(embeddings.to(dtype)), layer.hnorm(hidden.to(dtype))]
