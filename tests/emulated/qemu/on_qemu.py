@@ -4,6 +4,7 @@ import pytest
 from hypothesis import Phase, settings
 
 from kvpass.kernels.cpu import extension
+from kvpass.kernels.cpu.instructions.products import packing
 
 from cpus import BUILD, native
 
@@ -26,6 +27,7 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True)
 def cpu_of_the_variant(request):
+    packing.cache_clear()  # its objects live in one CPU's process
     if "variant" not in request.fixturenames:
         return
     native.variant = request.getfixturevalue("variant")
