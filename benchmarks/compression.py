@@ -233,7 +233,7 @@ def _restored(engine: Engine, codec: Codec, sizes: list[int], trial: Trial) -> T
 def _continued(engine: Engine, request: Request, trial: Trial, run: range) -> Tensor:
     """The logits at these positions, for a request that ends with the first of them."""
     logits: list[Tensor] = []
-    request.logits_from, request.on_logits = run.start, lambda _, part: logits.append(part.clone())
+    request.logits_from, request.on_logits = run.start, lambda _, part, __: logits.append(part.clone())
     with engine.serving([request]):
         engine.run([request])
         request.tokens += trial.tokens[run.start + 1 : run.stop]

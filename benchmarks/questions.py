@@ -1,4 +1,7 @@
-"""Made-up texts with questions whose answers can be checked. A seed gives the same ones everywhere."""
+"""Made-up texts with questions whose answers can be checked. A seed gives the same ones everywhere.
+
+The repair of chunks was tuned on these. `held_out.py` has those that it is judged on.
+"""
 
 import random
 from typing import NamedTuple
@@ -7,6 +10,7 @@ from typing import NamedTuple
 class Question(NamedTuple):
     text: str
     answers: tuple[str, ...]  # the reply has to contain them all
+    lead: str = ""  # the words before the answer, in its document
 
 
 class Case(NamedTuple):
@@ -15,13 +19,18 @@ class Case(NamedTuple):
     questions: list[Question]
 
 
-def _words(text: str) -> list[str]:
+def reordered(documents: list[str]) -> list[str]:
+    """Six, so that none keeps its place, or the one before it."""
+    return [documents[index] for index in (5, 3, 1, 4, 2, 0)]
+
+
+def words(text: str) -> list[str]:
     return text.split()
 
 
-_SYLLABLES = _words("bar den fal gor hel kin lor mar nor pel ras sul tor val wen zan")
-_ENDINGS = _words("ford ton wick holm by mouth stead bridge")
-_FIRST_NAMES = _words(
+_SYLLABLES = words("bar den fal gor hel kin lor mar nor pel ras sul tor val wen zan")
+_ENDINGS = words("ford ton wick holm by mouth stead bridge")
+_FIRST_NAMES = words(
     "Anna Boris Clara David Elena Felix Greta Hugo Irene Jonas Karin Lucas Maria Oscar Paula Simon"
 )
 # For each subject: the words before the fact, the question, and the answers.
@@ -30,23 +39,23 @@ _FACTS = {
     "export": (
         "The main export of {} is",
         "What is the main export of {}?",
-        _words("copper wool timber salt cheese glass honey marble paper rope silver tea"),
+        words("copper wool timber salt cheese glass honey marble paper rope silver tea"),
     ),
     "emblem": (
         "The animal on the flag of {} is the",
         "Which animal is on the flag of {}?",
-        _words("bear wolf otter stag heron falcon badger lynx swan horse salmon boar"),
+        words("bear wolf otter stag heron falcon badger lynx swan horse salmon boar"),
     ),
     "founding": ("{} was founded in the year", "When was {} founded?", list(map(str, range(1100, 1800)))),
     "festival": (
         "The festival of {} is held in the month of",
         "In which month is the festival of {} held?",
-        _words("January February March April June July August September October November December"),
+        words("January February March April June July August September October November December"),
     ),
     "colour": (
         "The trams of {} are painted",
         "What colour are the trams of {}?",
-        _words("red green blue yellow white black orange purple brown grey"),
+        words("red green blue yellow white black orange purple brown grey"),
     ),
 }
 _SUBJECTS = [
@@ -97,7 +106,8 @@ def towns(seed: int) -> Case:
         documents.append(f"Document: {name}\n" + " ".join(draw.sample(told + filler, 27)) + "\n\n")
 
     def about(subject: str, index: int) -> Question:
-        return Question(_FACTS[subject][1].format(names[index]), (facts[subject][index],))
+        lead, text = (form.format(names[index]) for form in _FACTS[subject][:2])
+        return Question(text, (facts[subject][index],), lead)
 
     questions = [about(*pair) for pair in draw.sample([(s, i) for s in facts for i in range(count)], 21)]
     for _ in range(5):
@@ -105,33 +115,4 @@ def towns(seed: int) -> Case:
         both = f"{names[first]} and {names[second]}"
         answers = facts["mayor"][first], facts["mayor"][second]
         questions.append(Question(f"Who are the mayors of {both}?", answers))
-    # No document keeps its place, or the one before it.
-    return Case(documents, [documents[index] for index in (5, 3, 1, 4, 2, 0)], questions)
-
-
-def source_file(seed: int) -> Case:
-    """A module of about 3,000 tokens, before and after an edit near its top."""
-    draw = random.Random(seed)
-    verbs, nouns = (
-        ["load", "check", "send", "merge", "parse", "store", "index"],
-        ["order", "invoice", "ticket", "parcel", "report", "user"],
-    )
-    names = draw.sample([f"{verb}_{noun}" for verb in verbs for noun in nouns], 40)
-    limits = dict(zip(names, draw.sample(range(100, 1000), len(names)), strict=True))
-    body = "".join(
-        f'def {name}(items, timeout={limit}):\n    """{name.replace("_", " ").capitalize()}s, '
-        f'{draw.choice(_REMARKS)}."""\n    results = []\n    for item in items:\n'
-        f"        if item.{draw.choice(nouns)} is {draw.choice(['None', 'not None'])}:\n"
-        f'            log.warning("skipped %s", item)\n            continue\n'
-        f"        results.append(item.{draw.choice(verbs)}(timeout))\n    return results\n\n\n"
-        for name, limit in limits.items()
-    )
-    old, new = draw.sample(range(10, 100), 2)
-    top = "```python\nimport logging\n{}\nlog = logging.getLogger(__name__)\nMAX_RETRIES = {}\n\n\n"
-    questions = [Question("What is the value of MAX_RETRIES?", (str(new),))] + [
-        Question(f"What is the default timeout of {name}?", (str(limits[name]),))
-        for name in draw.sample(names, 25)
-    ]
-    return Case(
-        [top.format("", old) + body + "```\n"], [top.format("import sys\n", new) + body + "```\n"], questions
-    )
+    return Case(documents, reordered(documents), questions)

@@ -47,7 +47,7 @@ class Options:
     weight_memory: int | str | None = _option(None, "size", "Stream the weights that do not fit in this.")
     parallel: str | None = _option(None, ("tensor",), "Run one model on all the ranks of a job.")
     recompute: float | None = _option(
-        None, "share", "How much of reused chunks is repaired. By default 0.15."
+        None, "share", "How much of reused chunks is repaired. By default as much as they need."
     )
     cache_codec: str | None = _option(None, ("compact",), "Compress idle KV about 12 times. Lossy.")
 

@@ -75,8 +75,6 @@ def bench(
     job |= {"text": text and _text_in(text), "wants_perplexity": text is not None}
     ours = _measure("kvpass", job | {"options": dataclasses.asdict(options)})
     theirs = _measure("transformers", job | {"options": None, "wants_perplexity": "perplexity" in ours})
-    if options.reuse == "chunks" or options.cache_codec:
-        log("warning: perplexity does not show what --reuse chunks or --cache-codec costs.")
     result = {"model": model, **vars(workload), "kvpass": ours, "transformers": theirs}
     show(result, _table(model, ours, theirs), as_json)
     if plot:
@@ -123,7 +121,8 @@ def _table(model: str, ours: Results, theirs: Results) -> str:
     console = Console(markup=False, highlight=False, color_system=None, width=100)
     with console.capture() as captured:
         console.print(table)
-    return f"{model}: backend {ours['backend']}, {ours['threads']} threads\n{captured.get().rstrip()}"
+    head = f"{model}: backend {ours['backend']}, {ours['threads']} threads"
+    return "\n".join([head, captured.get().rstrip(), *(own["summary"] for own in ours["approximations"])])
 
 
 def _rounded(value: float) -> str:

@@ -25,6 +25,7 @@ from kvpass.cli.output import warnings_as_lines
 from kvpass.errors import KVPassError
 from kvpass.hf.settings import GREEDY
 from kvpass.options import Options
+from kvpass.quality.approximations import approximations
 from kvpass.quality.verification import lossy_parts
 from kvpass.runtime.scoring import score
 from kvpass.text.prompts import encode
@@ -77,10 +78,21 @@ def measure(
     results |= {"memory_bytes": _peak_memory(model.device, imports), "threads": torch.get_num_threads()}
     if options:
         results |= {"backend": (report := kvpass.report(model)).backend, "fallbacks": report.fallbacks}
+        results["approximations"] = _approximations(model, ids[:longest].tolist(), workload)
     if wants_perplexity or (options and lossy_parts(model, options["kv"])):
         windows = ids[: workload.perplexity_tokens].split(min(_WINDOW, longest))
         results["perplexity"] = _perplexity(model, windows, bool(options))
     return results
+
+
+def _approximations(model: Any, ids: list[int], workload: Workload) -> list[Results]:
+    """The text's own next tokens stand for a reply."""
+    length = min(workload.prompt_tokens, len(ids) - 1)
+    engine, texts = (
+        optimized_generate(model).current_engine(),
+        [(ids[:length], ids[length:][: workload.new_tokens])],
+    )
+    return [vars(own) | {"summary": str(own)} for own in (approximations(engine, texts) if engine else ())]
 
 
 def _round(

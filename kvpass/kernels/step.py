@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
@@ -33,6 +33,14 @@ class Patch(NamedTuple):
     adds: bool = False  # to what is there, and else they take its place
 
 
+class Watch(NamedTuple):
+    """Asks for some rows' queries. The decoder adds those of each of these layers to `seen`."""
+
+    rows: range
+    layers: range
+    seen: list[Any]
+
+
 @dataclass(slots=True)
 class Step:
     """A flat list of tokens: some from each sequence, one sequence after another."""
@@ -51,6 +59,7 @@ class Step:
     # With drafts: for each draft token the row that it follows, and -1 for every other token.
     parents: list[int] = field(default_factory=list)
     patches: list[Patch] = field(default_factory=list)  # for the decoder
+    watches: list[Watch] = field(default_factory=list)  # for the decoder
     # If it is a list, the decoder adds the wanted rows' hidden states to it, where it can tell those.
     hidden: list[Tensor] | None = None
     # The row of the position table that each token reads. If empty, the positions.

@@ -17,6 +17,7 @@ from kvpass.errors import KVPassError
 from kvpass.hf.causal_lm import causal_lm_in
 from kvpass.hf.settings import GREEDY
 from kvpass.kernels.interpreter import NARROW_DTYPES
+from kvpass.quality.approximations import Approximation, approximations
 from kvpass.quality.baselines import before_rounding, fp32_logits, rounded_by_kvpass
 from kvpass.quality.metrics import Metrics, divergence
 from kvpass.runtime.scoring import score
@@ -99,6 +100,8 @@ class Verdict:
     baseline_perplexity: float | None = None
     divergence: float | None = None
     top1_agreement: float | None = None
+    # What `reuse="chunks"` and `cache_codec` cost. They have no part in `ok`.
+    approximations: list[Approximation] = dataclasses.field(default_factory=list)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -113,7 +116,8 @@ class Verdict:
             figures.append(f"perplexity {self.perplexity:.4g} against {self.baseline_perplexity:.4g}")
         if self.divergence is not None:
             figures.append(f"KL divergence {self.divergence:.2g}, top-1 agreement {self.top1_agreement:.1%}")
-        return "\n  ".join(filter(None, [head, ", ".join(figures), *map(str, self.comparisons)]))
+        lines = [head, ", ".join(figures), *map(str, self.approximations), *map(str, self.comparisons)]
+        return "\n  ".join(filter(None, lines))
 
 
 def verify(
@@ -132,7 +136,9 @@ def verify(
     generate = optimized_generate(model)
     losses = lossy_parts(generate.model, generate.options.kv)
     if prompts is None:
-        prompts = [*_PROMPTS, *[_PROSE] * bool(losses), *[_LONG_PROMPT] * bool(generate.options.kv)]
+        options = generate.options
+        needs_length = options.kv or options.cache_codec or options.reuse == "chunks"
+        prompts = [*_PROMPTS, *[_PROSE] * bool(losses), *[_LONG_PROMPT] * bool(needs_length)]
     prompts = [prompts] if isinstance(prompts, str) else prompts
     if not prompts:
         raise KVPassError("There are no prompts to verify. Pass at least one, or None for the built-in ones.")
@@ -142,7 +148,7 @@ def verify(
     # torch's sums depend on how many tokens are in a step.
     on_torch = engine and (engine.decoder.backend.name == "torch" or engine.decoder.backend.ops_left_to_torch)
 
-    comparisons, metrics = [], Metrics()
+    comparisons, metrics, texts = [], Metrics(), []
     for prompt in prompts:
         ids = encode(tokenizer := tokenizer_of(tokenizer), prompt).to(device_of(generate.model))
         # A salt of its own makes the first run cold without clearing the user's cache.
@@ -156,6 +162,7 @@ def verify(
         unoptimized = functools.partial(type(original).generate, original)
         theirs = _greedy(unoptimized, ids.to(device_of(original)), max_new_tokens, use_cache=True)
         logits = torch.cat(ours.logits)
+        texts += [(ids[0].tolist(), ours.sequences[0, ids.shape[1] :].tolist())] * accelerated
         error = baseline_error = lost = None
         if needs_fp32 and engine is not None and accelerated:
             # All see the same tokens, so the comparison holds even where their own texts would part.
@@ -179,6 +186,7 @@ def verify(
             Comparison(text, len(logits), accelerated, repeatable, difference, error, baseline_error, lost)
         )
     verdict = _judge(comparisons, losses, generate.report().fallbacks)
+    verdict = dataclasses.replace(verdict, approximations=approximations(engine, texts) if engine else [])
     return dataclasses.replace(verdict, **metrics.summary() if metrics.tokens else {})  # type: ignore[arg-type]
 
 

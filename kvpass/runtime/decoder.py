@@ -16,7 +16,7 @@ from kvpass.kernels.ops import Attend, Embedding, PagedOp, changed
 from kvpass.kernels.ops.attention import with_values
 from kvpass.kernels.plan import Instruction, Plan, Var
 from kvpass.kernels.selection import make_backend
-from kvpass.kernels.step import Step
+from kvpass.kernels.step import Step, Watch
 from kvpass.runtime.bound_plan import BoundPlan
 from kvpass.runtime.cache.state_storage import add_logs
 from kvpass.runtime.cache.storage import BlockTable, KVStorage, windows_of
@@ -119,9 +119,13 @@ class Decoder:
 
     def __call__(self, step: Step) -> Tensor:
         """Writes the step's KV, which must have room. The wanted rows' logits last until the next step."""
-        if step.hidden is None or not step.wanted or (var := self.head_input) is None:
-            return self._run(step, {})
-        return self._run(step, {var: lambda: step.hidden.append(self.backend.read(var, step).clone())})  # type: ignore[union-attr]
+        pauses: dict[Var, Callable[[], None]] = {}
+        for layer, (before, _) in enumerate(self._before_attention) if step.watches else ():
+            if watches := [watch for watch in step.watches if layer in watch.layers]:
+                pauses[before.out] = functools.partial(self._note_queries, step, watches, layer)
+        if (hidden := step.hidden) is not None and step.wanted and (var := self.head_input) is not None:
+            pauses[var] = lambda: hidden.append(self.backend.read(var, step).clone())
+        return self._run(step, pauses)
 
     def head(self, hidden: Tensor) -> Tensor:
         """The logits of a step's hidden states, with that step's bits. They last until the next step."""
@@ -146,25 +150,24 @@ class Decoder:
         return None
 
     def watch(self, step: Step, layers: range) -> tuple[Tensor, list[Queries]]:
-        """A copy of those, with these layers' queries."""
-        seen: list[Queries] = []
+        """A copy of the step's logits, with these layers' queries."""
+        watch = Watch(range(len(step.token_ids)), layers, [])
+        return self(dataclasses.replace(step, watches=[watch])).clone(), watch.seen
 
-        def note(op: Attend, size: int) -> None:
-            q = self.backend.read(op.q, step)
-            cos, sin = (var and self.backend.read(var, step) for var in (op.cos, op.sin))
-            rotated = changed(op, cos=cos, sin=sin).rotate(q.unflatten(1, (-1, size)))
-            if op.value_q:
-                rotated = with_values(rotated, self.backend.read(op.value_q, step))
-            slopes, sinks = (var and self.backend.bound(var) for var in (op.slopes, op.sinks))
+    def _note_queries(self, step: Step, watches: Sequence[Watch], layer: int) -> None:
+        op = self._before_attention[layer][1]
+        slopes, sinks = (var and self.backend.bound(var) for var in (op.slopes, op.sinks))
+        for rows, _, seen in watches:
+            q, cos, sin, value_q = (
+                var and self.backend.read(var, step)[rows.start : rows.stop]
+                for var in (op.q, op.cos, op.sin, op.value_q)
+            )
+            rotated = changed(op, cos=cos, sin=sin).rotate(
+                q.unflatten(1, (-1, self.plan.layers[layer].key_size))
+            )
+            rotated = rotated if value_q is None else with_values(rotated, value_q)
             scoring = op.scoring._replace(slopes=slopes, sinks=sinks)
             seen.append(Queries(rotated.to(torch.float32, copy=True), scoring))
-
-        pauses = {
-            before.out: functools.partial(note, attend, self.plan.layers[layer].key_size)
-            for layer, (before, attend) in enumerate(self._before_attention)
-            if layer in layers
-        }
-        return self._run(step, pauses).clone(), seen
 
     def _run(self, step: Step, pauses: Mapping[Var, Callable[[], None]]) -> Tensor:
         """Each of the `pauses`, which are in the plan's order, is called once its var is computed."""

@@ -71,11 +71,11 @@ class Engine:
         with self._lock, InferenceMode(True):
             try:
                 self._begin()
-                if (batch := self.scheduler.schedule(policy)).ends:
+                if (batch := self.scheduler.schedule(policy)).ends or batch.prefills:
                     step = batch.step(self._cache.groups)
                     # A step that is interrupted has changed nothing, unless it overwrites states.
                     self._needs_repair = bool(step.visits)
-                    logits = self.decoder(step)
+                    logits = self.decoder(step) if step.token_ids else torch.empty(0, 0)
                     self._needs_repair = True
                     self.scheduler.commit(batch, logits)
                     self._needs_repair, self._stepped_at = False, time.monotonic()

@@ -11,6 +11,7 @@ from kvpass.runtime.cache.prefix import Salt
 from kvpass.runtime.cache.reuse import Reuse
 from kvpass.runtime.draft import Proposer, VerifiedDraft
 from kvpass.runtime.overlay import NO_OVERLAY, Overlay
+from kvpass.runtime.prefill import Prefill
 
 if TYPE_CHECKING:
     from kvpass.runtime.cache.prefix_cache import PrefixCache
@@ -53,6 +54,7 @@ class Request:
     steps: int = field(default=0, init=False)  # since its first logits
     # Its latest draft, of which only the root counts as computed yet.
     verified: VerifiedDraft | None = field(default=None, init=False)
+    prefill: Prefill | None = field(default=None, init=False)  # from its look-up, until that has ended
 
     @property
     def scope(self) -> Salt:
@@ -61,7 +63,7 @@ class Request:
 
     @property
     def pending(self) -> int:
-        return len(self.tokens) - self.computed
+        return self.prefill.pending if self.prefill else len(self.tokens) - self.computed
 
     def twin(self: AnyRequest) -> AnyRequest:
         """With the same text, and no KV yet."""

@@ -40,9 +40,11 @@ class Scheduler:
             if self._waiting:
                 self._admit(policy)
             for request, count in list(policy.shares(self._running, self._step_tokens)):
-                if request in self._running:
+                if request.prefill:
+                    batch.prefills[request] = request.prefill.schedule(count)
+                elif request in self._running:
                     self._add_tokens(batch, request, count)
-            if batch.ends and not self._drafts_overflowed:
+            if batch.ends and not (batch.prefills or self._drafts_overflowed):
                 self._add_drafts(batch)
         return batch
 
@@ -72,6 +74,9 @@ class Scheduler:
             request.logits, row = own if nodes == 1 else own[:1], row + nodes - 1
             request.verified = VerifiedDraft(draft, end - 1, own) if draft else None
             del self._running[request]
+        for request, own_rows in batch.prefills.items():
+            assert request.prefill
+            request.prefill.commit(own_rows)
         for proposer, requests in batch.proposers.items():
             proposer.observe(requests, was_alone=len(requests) == len(batch.ends))
         # Last, as their owners then go on with them.
@@ -206,6 +211,7 @@ class Scheduler:
                     return None
                 self._preempt(youngest)
                 batch.ends.pop(youngest, None)
+                batch.prefills.pop(youngest, None)
         return None
 
     def _refuse(self, request: Request) -> None:

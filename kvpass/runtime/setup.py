@@ -26,8 +26,7 @@ from kvpass.runtime.cache.tiers.fingerprint import Fingerprint
 from kvpass.runtime.cache.tiers.folder import Folder
 from kvpass.runtime.cache.tiers.host import HostTier
 from kvpass.runtime.cache.tiers.tier import Blocks, Tier
-from kvpass.runtime.chunks.blending import ChunkLookup
-from kvpass.runtime.chunks.repair import DEFAULT_SHARE
+from kvpass.runtime.chunks.lookup import ChunkLookup
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.out_of_memory import reporting_memory
@@ -52,10 +51,7 @@ class _Tiers(NamedTuple):
 
 
 def make_engine(decoder: Decoder, options: Options, note: Note) -> Engine:
-    limit, share = (
-        parse_size(options.cache_memory),
-        DEFAULT_SHARE if options.recompute is None else options.recompute,
-    )
+    limit, share = parse_size(options.cache_memory), options.recompute
     tiers = _Tiers(None, [], []) if options.reuse == "off" else _tiers(decoder, options, note)
     decoder.backend.faults.listener = note
     root, cache = (
@@ -77,7 +73,7 @@ def make_engine(decoder: Decoder, options: Options, note: Note) -> Engine:
             note(cause, 'reuse="chunks" keeps to prefixes')
         else:
             # With every token computed again there is nothing to borrow, and the KV is exact.
-            lookup = borrowing if share < 1 else lookup
+            lookup = lookup if share == 1 else borrowing
     return RankEngine(decoder, lookup) if isinstance(decoder, ShardedDecoder) else Engine(decoder, lookup)
 
 

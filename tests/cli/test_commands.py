@@ -211,6 +211,13 @@ def test_verify_and_bench_fail_for_a_model_that_falls_back(run, tmp_path, monkey
     assert measured.status == 1 and not measured.out and "not causal" in measured.err
 
 
+def test_bench_says_what_chunks_and_the_codec_cost(run, folder, monkeypatch):
+    monkeypatch.setattr("kvpass.cli.bench._measure", lambda _, job: bench_worker.measure(**job))
+    trial = "--rounds=1", "--new-tokens=2", "--prompt-tokens=200"
+    done = run("bench", folder, *trial, "--reuse=chunks", "--recompute=0.2", "--cache-codec=compact")
+    assert 'reuse="chunks": KL divergence' in done.out and 'cache_codec="compact": KL divergence' in done.out
+
+
 def test_bench_takes_no_perplexity_from_the_original_code(run, folder, monkeypatch):
     monkeypatch.setattr("kvpass.cli.bench._measure", lambda _, job: bench_worker.measure(**job))
     trial = "--rounds=1", "--new-tokens=2", "--prompt-tokens=8"

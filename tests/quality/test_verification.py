@@ -136,3 +136,21 @@ def test_rounded_weights_without_a_checkpoint_need_a_baseline(tokenizer):
     with pytest.raises(kvpass.KVPassError, match="baseline="):
         kvpass.verify(optimized, tokenizer, "Hello")
     assert kvpass.verify(optimized, tokenizer, "H", baseline, max_new_tokens=4).ok
+
+
+@pytest.mark.parametrize("kv", [None, "int8"])
+def test_what_chunks_and_the_codec_cost_is_measured_on_the_prompts_that_are_long_enough(tokenizer, kv):
+    def costs(prompts, recompute):
+        options = {"reuse": "chunks", "recompute": recompute, "cache_codec": "compact", "kv": kv}
+        verdict = kvpass.verify(
+            kvpass.optimize(tiny.model(), **options), tokenizer, prompts, max_new_tokens=4
+        )
+        assert all(str(own) in str(verdict) for own in verdict.approximations)
+        return json.loads(json.dumps(verdict.to_dict()))["approximations"], str(verdict)
+
+    text = tokenizer.decode(tiny.text(300))
+    (chunks, codec), _ = costs(["Hello", text], 0.1)
+    assert (chunks["prompts"], codec["prompts"]) == (1, 1) and codec["approximate_tokens"] % 64 == 0
+    assert all(own["divergence"] > 1e-4 and own["approximate_tokens"] > 128 for own in (chunks, codec))
+    assert costs([text], 0.999)[0][0]["divergence"] == 0
+    assert "not measured" in costs(["Hello"], 0.1)[1]

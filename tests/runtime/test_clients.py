@@ -155,7 +155,7 @@ def test_within_a_salt_reuse_goes_to_the_token(salt, reused):
 
 @pytest.mark.parametrize("salt", [None, "a"])
 def test_chunks_are_borrowed_only_within_a_salt(salt):
-    batcher, document = batcher_with(reuse="chunks"), tiny.text(300, 1)
+    batcher, document = batcher_with(reuse="chunks", recompute=0.2), tiny.text(300, 1)
     run(batcher, Client(SECRET + document, salt=salt))
     [reused] = run(batcher, Client([0, *document, 0], salt=salt))
     assert reused == (300 if salt else 0)

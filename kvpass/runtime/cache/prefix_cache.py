@@ -200,7 +200,7 @@ class PrefixCache:
         self.index.let_go(state.entries)
         for group in self.groups:
             group.release(request)
-        request.computed = 0
+        request.computed, request.prefill = 0, None
         del self.sequences[request]
         return state.entries
 
@@ -217,7 +217,7 @@ class PrefixCache:
     def reset(self, keep: bool) -> None:
         """Detaches all requests. With `keep`, entries and pins stay, even after an interrupted call."""
         for request in self.sequences:
-            request.computed, request.verified = 0, None
+            request.computed, request.verified, request.prefill = 0, None, None
         self.sequences = {}
         for tier in {*self.all_tiers, *self.budget.charged}:  # first, as they may still be reading blocks
             tier.reset()

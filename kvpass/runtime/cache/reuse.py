@@ -23,13 +23,13 @@ class Reuse:
     restored_tokens: int = 0  # how many of the approximate ones lie in the prefix, which was compact once
 
     def __str__(self) -> str:
-        borrowed, stop = (
-            self.approximate_tokens - self.restored_tokens,
-            _STOPS[self.stop].format(self.stop_token),
-        )
-        kinds = {"from disk": self.disk_tokens, "approximately": self.restored_tokens}
+        borrowed = self.approximate_tokens - self.restored_tokens
+        # Borrowed tokens may have come from the disk too.
+        kinds = {"from disk": self.disk_tokens * (not borrowed), "approximately": self.restored_tokens}
         origin = ", ".join(f"{count} {kind}" for kind, count in kinds.items() if count)
-        then = f"; then {borrowed} approximately, {self.recomputed_tokens} of them recomputed"
-        return (
-            f"{self.tokens - borrowed} tokens{f' ({origin})' * bool(origin)}: {stop}{then * bool(borrowed)}"
-        )
+        stop = _STOPS[self.stop].format(self.stop_token)
+        parts = [f"{self.tokens - borrowed} tokens{f' ({origin})' * bool(origin)}: {stop}"]
+        if borrowed:
+            parts.append(f"then {borrowed} approximately, {self.recomputed_tokens} of them recomputed")
+            parts += [f"{self.disk_tokens} of all from disk"] * bool(self.disk_tokens)
+        return "; ".join(parts)

@@ -1,4 +1,4 @@
 """`reuse="chunks"`: KV that was computed at another place in another text is moved, and partly repaired.
 
-`sources` finds the known text. This package may import the cache, the decoder and the requests.
+`lookup` is the way in. This package may import the cache, the decoder and the requests.
 """

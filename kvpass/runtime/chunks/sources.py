@@ -1,13 +1,13 @@
-"""Finds cached text at any offset of a prompt. The KV itself stays in the prefix cache's blocks."""
+"""Finds cached text at any offset of a prompt. The KV itself stays in the prefix cache and its tiers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from kvpass.kernels.step import BLOCK_SIZE
-from kvpass.runtime.cache.index import Entry, PrefixIndex
+from kvpass.runtime.cache.index import BlockKey, PrefixIndex
 from kvpass.runtime.cache.prefix import Salt, count_tokens
 
 # A shorter match saves little once its seam is repaired.
@@ -24,9 +24,9 @@ _NOT_LENT = -1
 
 @dataclass(frozen=True, eq=False)
 class CachedText:
-    """A text whose request has ended. Its blocks may be evicted, from the last one back."""
+    """A text whose request has ended. Its blocks may be lost, from the last one back."""
 
-    entries: list[Entry]
+    keys: list[BlockKey]
     # Those that it borrowed itself are not lent, as errors would grow with every copy.
     tokens: np.ndarray
 
@@ -36,8 +36,8 @@ class _Place(NamedTuple):
     position: int
 
     @property
-    def entry(self) -> Entry:
-        return self.source.entries[self.position // BLOCK_SIZE]
+    def key(self) -> BlockKey:
+        return self.source.keys[self.position // BLOCK_SIZE]
 
 
 class Match(NamedTuple):
@@ -47,38 +47,41 @@ class Match(NamedTuple):
     positions: range
     shift: int
 
+    @property
+    def there(self) -> range:
+        return range(self.positions.start + self.shift, self.positions.stop + self.shift)
+
 
 class Sources:
-    def __init__(self, index: PrefixIndex) -> None:
-        self._index = index
+    def __init__(self, index: PrefixIndex, is_in_a_tier: Callable[[BlockKey], bool]) -> None:
+        self._index, self._is_in_a_tier = index, is_in_a_tier
         self.clear()
 
     def clear(self) -> None:
         self._anchors: dict[tuple[Salt, int], list[_Place]] = {}
         self._added_tokens, self._prune_at = 0, _MIN_PRUNED
+        self._lengths: dict[CachedText, int] = {}  # as `_cached` has found them, within one call
 
     def add(
-        self, salt: Salt, entries: Sequence[Entry], text: Sequence[int], borrowed: Sequence[range]
+        self, salt: Salt, keys: list[BlockKey], borrowed: Sequence[range] = (), length: int | None = None
     ) -> None:
-        tokens = np.array(text, np.int64)
+        tokens = np.frombuffer(b"".join(key.tokens for key in keys), "<u4")[:length].astype(np.int64)
         for run in (range(SINK_TOKENS), *borrowed):
             tokens[run.start : run.stop] = _NOT_LENT
-        source = CachedText(list(entries), tokens)
-        for position, key in _anchors_of(tokens[: self._cached(source)]):
+        source, self._lengths = CachedText(keys, tokens), {}
+        for position, anchor in _anchors_of(tokens):
             new = _Place(source, position)
-            older = [
-                old for old in self._live(self._anchors.get((salt, key), ())) if old.entry is not new.entry
-            ]
-            # Pinned ones stay longest.
-            older.sort(key=lambda place: not place.entry.holders)
-            self._anchors[salt, key] = [new, *older[: _MAX_SOURCES - 1]]
+            older = [old for old in self._live(self._anchors.get((salt, anchor), ())) if old.key != new.key]
+            if len(older) >= _MAX_SOURCES:
+                older.sort(key=self._is_idle)  # pinned ones stay longest
+            self._anchors[salt, anchor] = [new, *older[: _MAX_SOURCES - 1]]
         self._added_tokens += len(tokens)
         if self._added_tokens > self._prune_at:
             self._prune()
 
     def matches(self, salt: Salt, text: Sequence[int], start: int) -> list[Match]:
         """From the position `start` on, in order."""
-        tokens, found = np.array(text, np.int64), list[Match]()
+        tokens, found, self._lengths = np.array(text, np.int64), list[Match](), {}
         for place, key in _anchors_of(tokens[start:]):
             place += start
             if found and place < found[-1].positions.stop:
@@ -105,17 +108,24 @@ class Sources:
     def _live(self, places: Iterable[_Place]) -> list[_Place]:
         return [place for place in places if place.position < self._cached(place.source)]
 
+    def _is_idle(self, place: _Place) -> bool:
+        entry = self._index.find(place.key.parent, place.key.tokens)
+        return not (entry and entry.holders)
+
     def _cached(self, source: CachedText) -> int:
         """How many of its tokens still have their KV."""
-        entries = source.entries
-        while entries and entries[-1] not in self._index:
-            entries.pop()
-        length = (len(entries) - 1) * BLOCK_SIZE + count_tokens(entries[-1].tokens) if entries else 0
-        return min(length, len(source.tokens))
+        if source not in self._lengths:
+            keys = source.keys
+            while keys and not (self._index.find(*keys[-1][:2]) or self._is_in_a_tier(keys[-1])):
+                keys.pop()
+            length = (len(keys) - 1) * BLOCK_SIZE + count_tokens(keys[-1].tokens) if keys else 0
+            self._lengths[source] = min(length, len(source.tokens))
+        return self._lengths[source]
 
     def _prune(self) -> None:
         self._anchors = {key: live for key, places in self._anchors.items() if (live := self._live(places))}
         self._added_tokens, self._prune_at = 0, max(_MIN_PRUNED, _ONE_ANCHOR_IN * len(self._anchors))
+        self._lengths = {}
 
 
 def _anchors_of(tokens: np.ndarray) -> list[tuple[int, int]]:

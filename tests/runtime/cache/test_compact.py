@@ -122,7 +122,7 @@ def test_the_exact_start_of_a_partly_evicted_text_counts_as_exact():
 
 
 def test_chunks_and_a_restored_prefix_are_counted_together(tmp_path):
-    model = kvpass.optimize(tiny.model(), **COMPACT, reuse="chunks", cache_dir=tmp_path)
+    model = kvpass.optimize(tiny.model(), **COMPACT, reuse="chunks", recompute=0.2, cache_dir=tmp_path)
     start, document = tiny.text(130), tiny.text(200, seed=1)
     through_the_disk(model, start)
     tiny.answer(model, document)

@@ -1,10 +1,10 @@
 """`reuse="chunks"`."""
 
 import copy
+import itertools
 import json
 import math
 
-import numpy as np
 import pytest
 import torch
 
@@ -12,6 +12,7 @@ import kvpass
 from kvpass.kernels.step import Step
 from kvpass.runtime.cache.storage import BlockTable
 from kvpass.runtime.chunks import repair
+from kvpass.runtime.request import Request
 
 import tiny
 
@@ -26,7 +27,7 @@ def prompt(*order):
 
 def chunked(kind="llama", options=None, **overrides):
     """A model that has seen the documents, and its twin that never reuses KV."""
-    options = {"strict": True} | (options or {})
+    options = {"strict": True, "recompute": 0.3} | (options or {})
     model, twin = tiny.pair(kind, options=options | {"reuse": "chunks"}, **overrides)
     tiny.answer(model, prompt(0, 1, 2))
     shared = {name: value for name, value in options.items() if name in ("kv", "backend", "speculate")}
@@ -101,13 +102,6 @@ def test_approximate_kv_is_never_served_as_exact_or_written_to_the_disk(tmp_path
     assert error(model, cold, reply) == 0 and not tiny.reuse_of(model).approximate_tokens
 
 
-def test_the_tokens_that_are_read_most_are_chosen_after_those_at_a_seam():
-    runs, interest = [range(10, 60), range(70, 120)], np.zeros(130)
-    interest[[5, 40, 65, 100, 101]] = 9, 3, 9, 2, 1
-    assert sorted(repair.choose(runs, 0.04, None)) == [10, 11, 70, 71]
-    assert sorted(repair.choose(runs, 0.18, lambda: interest)) == [*range(10, 18), 40, *range(70, 78), 100]
-
-
 @pytest.mark.parametrize(("kind", "window"), [("llama", {}), ("mistral", {"sliding_window": 9})])
 def test_interest_is_the_square_of_the_models_own_attention(kind, window):
     model, baseline = tiny.pair(kind, **window)
@@ -116,14 +110,12 @@ def test_interest_is_the_square_of_the_models_own_attention(kind, window):
     expected = baseline(torch.tensor([ids]), output_attentions=True).attentions[1][0].square().sum((0, 1))
     with torch.inference_mode():
         _, [queries] = decoder.watch(Step(ids, list(range(40)), [40], [[0]], []), range(1, 2))
-        actual = repair.interest_of(
-            queries, decoder.kv.read(1, [BlockTable([0], [0])], 40)[0], torch.ones(40)
-        )
+        actual = repair.interest_of(queries, decoder.kv.read(1, [BlockTable([0], [0])], 40)[0])
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-5)
 
 
 def test_warmed_documents_are_found_but_for_their_sink_and_new_ones_are_learnt():
-    model = kvpass.optimize(tiny.model(**DEEP), reuse="chunks")
+    model = kvpass.optimize(tiny.model(**DEEP), reuse="chunks", recompute=0.3)
     kvpass.cache(model).warm(DOCUMENTS[:2])
     tiny.answer(model, prompt(1, 2, 0))
     assert tiny.reuse_of(model).approximate_tokens == 150 - 4 + 97 - 4
@@ -185,7 +177,7 @@ def test_a_batch_whose_borrowed_copies_do_not_fit_together_takes_turns():
 
 
 def test_a_pinned_document_is_still_found_once_later_texts_with_it_are_evicted():
-    model = kvpass.optimize(tiny.model(), reuse="chunks", cache_memory=16 * tiny.BLOCK_BYTES)
+    model = kvpass.optimize(tiny.model(), reuse="chunks", recompute=0.3, cache_memory=16 * tiny.BLOCK_BYTES)
     kvpass.cache(model).warm(DOCUMENTS[:2], pin=True)
     for seed in range(6):
         tiny.answer(model, tiny.text(9, seed + 20) + DOCUMENTS[1])
@@ -196,22 +188,126 @@ def test_a_pinned_document_is_still_found_once_later_texts_with_it_are_evicted()
 
 
 @pytest.mark.parametrize("spare", [0, 3])
-def test_the_guess_at_the_reply_ends_with_the_position_table(spare):
+def test_a_prompt_may_fill_the_position_table(spare):
     text = prompt(2, 0, 1)
     model, cold = chunked("gptj", num_hidden_layers=1, rotary_dim=8, max_position_embeddings=len(text) + 3)
     assert error(model, cold, [5] * (3 - spare) + text) < 1e-4 and tiny.reuse_of(model).approximate_tokens
 
 
-def test_an_interrupted_repair_leaves_nothing_that_is_found(monkeypatch):
+@pytest.mark.parametrize(
+    "place", ["chunks.moving.Mover._copy", "decoder.Decoder._note_queries", "chunks.selection.best"]
+)
+def test_an_interrupted_repair_leaves_nothing_that_is_found(monkeypatch, place):
     (model, _), (undisturbed, _) = chunked(**DEEP), chunked(**DEEP)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("kvpass.runtime.decoder.Decoder.watch", lambda *_, **__: _interrupt())
+        patch.setattr(f"kvpass.runtime.{place}", lambda *_, **__: _interrupt())
         tiny.answer(model, prompt(2, 0, 1))
     assert error(model, undisturbed, prompt(2, 0, 1)) == 0
+    assert model.generate.current_engine().lookup.cache.budget.held_bytes == 0
 
 
 def _interrupt():
     raise KeyboardInterrupt
+
+
+def test_by_default_more_is_recomputed_the_further_borrowed_kv_is_off():
+    shares = []
+    for spread in (0.002, 0.02, 0.3):
+        model, cold = chunked(options={"recompute": None}, num_hidden_layers=4, initializer_range=spread)
+        off = error(model, cold, prompt(2, 0, 1))
+        reuse = tiny.reuse_of(model)
+        shares.append(reuse.recomputed_tokens / reuse.approximate_tokens if reuse.approximate_tokens else 1)
+    assert shares[0] == pytest.approx(0.1, abs=0.01) and shares[0] < shares[1] < shares[2] == 1
+    # Where a repair would cost nearly as much, it is the cold run, and serves as an exact prefix.
+    assert off == error(model, cold, prompt(2, 0, 1)) == 0 and tiny.reuse_of(model).stop == "whole"
+
+
+@pytest.mark.parametrize("kv", [None, "int8"])
+def test_the_size_of_steps_changes_no_bit_of_a_repair(kv):
+    (whole, _), (cut, _) = (chunked(options={"kv": kv}, **DEEP) for _ in range(2))
+    logits = tiny.answer(cut, prompt(2, 0, 1), prefill_chunk_size=7)[1]
+    assert torch.equal(logits, tiny.answer(whole, prompt(2, 0, 1))[1])
+    assert tiny.reuse_of(cut) == tiny.reuse_of(whole) and tiny.reuse_of(cut).recomputed_tokens
+
+
+def test_another_request_gets_a_token_in_each_step_of_a_repair():
+    (model, cold), (alone, _) = chunked(**DEEP), chunked(**DEEP)
+    engine, stream = model.generate.current_engine(), Request(tiny.text(5, seed=30))
+    repaired = Request(prompt(2, 0, 1), allows_chunks=True, max_step_tokens=16)
+    with engine.serving([stream, repaired]):
+        engine.add([stream, repaired])
+        while not repaired.is_ready:
+            engine.step([stream, repaired])
+            assert stream.is_ready
+            stream.tokens.append(int(stream.logits.argmax()))
+            engine.add([stream])
+    assert (steps := len(stream.tokens) - 5) > repaired.reuse.recomputed_tokens / 16
+    assert (
+        stream.tokens == tiny.answer(cold, stream.tokens[:5], steps, min_new_tokens=0, eos_token_id=None)[0]
+    )
+    assert torch.equal(repaired.logits, tiny.answer(alone, prompt(2, 0, 1), 1)[1])
+
+
+@pytest.mark.parametrize("kv", [None, "int8"])
+def test_a_request_that_leaves_at_any_step_of_its_repair_leaves_only_exact_kv(kv):
+    model, cold = chunked(options={"kv": kv}, **DEEP)
+    engine, text = model.generate.current_engine(), tiny.text(70, seed=5) + prompt(2, 0)
+    for steps in itertools.count(1):
+        with engine.serving([request := Request(text.copy(), allows_chunks=True, max_step_tokens=48)]):
+            engine.add([request])
+            for _ in range(steps):
+                engine.step([request])
+            if not request.prefill:
+                break
+        assert engine.lookup.cache.budget.held_bytes == 0 and not request.reuse.approximate_tokens
+    kvpass.cache(model).warm(text)
+    assert steps > 3 and error(model, cold, text) == 0
+
+
+def test_a_source_that_is_evicted_during_a_repair_is_computed_instead():
+    model, cold = chunked(num_hidden_layers=1)
+    engine = model.generate.current_engine()
+    with engine.serving([request := Request(prompt(2, 0, 1), allows_chunks=True, max_step_tokens=4)]):
+        engine.add([request])
+        engine.step([request])
+        with engine.exclusive() as cache:
+            cache.shrink(cache.budget.limit() - cache.budget.held_bytes)
+        engine.run([request])
+    assert request.reuse.approximate_tokens == 210
+    torch.testing.assert_close(request.logits, tiny.answer(cold, prompt(2, 0, 1), 1)[1], rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("kv", [None, "int8"])
+@pytest.mark.parametrize("seen", [DOCUMENTS, [prompt(0, 1, 2)]], ids=["one by one", "in a prompt"])
+def test_documents_in_cache_dir_are_found_by_a_new_engine_under_their_salt_alone(tmp_path, kv, seen):
+    options = {"reuse": "chunks", "recompute": 0.3, "cache_dir": tmp_path, "kv": kv}
+    first = kvpass.optimize(tiny.model(**DEEP), **options)
+    kvpass.cache(first).warm(seen, cache_salt="ours")
+    kvpass.cache(first).flush()
+    later, text = kvpass.optimize(tiny.model(**DEEP), **options), [5, *prompt(2, 0, 1)]
+    logits = tiny.answer(later, text, cache_salt="ours")[1]
+    reuse = tiny.reuse_of(later)
+    assert reuse.disk_tokens >= reuse.approximate_tokens >= 445 and "from disk" in str(reuse)
+    assert torch.equal(logits, tiny.answer(first, text, cache_salt="ours")[1])
+    for salt in (None, "theirs"):
+        tiny.answer(later, text, cache_salt=salt)
+        assert tiny.reuse_of(later).tokens == 0
+
+
+@pytest.mark.parametrize("damaged", [slice(0, 4), slice(44, 48), slice(-40, -36)], ids=str)
+def test_a_damaged_file_costs_only_its_document(tmp_path, damaged):
+    options = {"reuse": "chunks", "recompute": 0.3, "cache_dir": tmp_path}
+    model, cold = tiny.pair(options=options, num_hidden_layers=1)
+    kvpass.cache(model).warm(DOCUMENTS[0])
+    kvpass.cache(model).flush()
+    for path in tmp_path.rglob("*.kv"):
+        contents = bytearray(path.read_bytes())
+        contents[damaged] = b"\1\2\3\4"
+        path.write_bytes(contents)
+    kvpass.cache(model).warm(DOCUMENTS[2])
+    kvpass.cache(model).flush()
+    kvpass.cache(model).clear(disk=False)
+    assert error(model, cold, prompt(0, 2)) < 1e-4 and tiny.reuse_of(model).approximate_tokens == 210 - 4
 
 
 def test_streamed_weights_give_the_same_bits():

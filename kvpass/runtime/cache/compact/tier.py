@@ -17,7 +17,7 @@ class CompactTier(Tier):
     """The block that came, or came again, longest ago leaves first. A text arrives from its end."""
 
     def __init__(self, codec: Codec, disk: DiskTier | None) -> None:
-        self._codec, self._disk = codec, disk
+        self.codec, self._disk = codec, disk
         self.reset()
 
     def reset(self) -> None:
@@ -28,7 +28,7 @@ class CompactTier(Tier):
         # A restored block keeps its payload, so that it is not rounded a second time.
         if entry.prefix in self._payloads:
             self._payloads.move_to_end(entry.prefix)
-        elif entry.place and (payload := self._codec.encode(entry)):
+        elif entry.place and (payload := self.codec.encode(entry)):
             self._payloads[entry.prefix] = payload
             self.charged_bytes += len(payload)
 
@@ -47,8 +47,11 @@ class CompactTier(Tier):
             payloads.append(payload)
             on_disk.append(in_memory is None)
             place = place or key.place
-        for packed, is_from_disk in zip(self._codec.decode(payloads, place) if place else (), on_disk):  # noqa: B905
+        for packed, is_from_disk in zip(self.codec.decode(payloads, place) if place else (), on_disk):  # noqa: B905
             yield Hit(packed, is_from_disk, is_lossy=True)
+
+    def has(self, key: BlockKey) -> bool:
+        return key.parent.then(key.tokens) in self._payloads
 
     def stats(self) -> dict[str, int]:
         return {"compact_blocks": len(self._payloads), "compact_bytes": self.charged_bytes}

@@ -130,12 +130,30 @@ class DiskTier(Tier):
         }
         for path in sorted(likeness, key=likeness.__getitem__)[-_CANDIDATES:]:
             with self._forgiving(path):
-                theirs = block_file.peek_tokens(path)
-                if self._path(parent, theirs, sealed=False) != path:
-                    raise block_file.UnusableFile("is damaged, or holds another text")
-                found.append(theirs)
+                found.append(self._tokens_in(path, parent, sealed=False))
         best = max(found, key=lambda theirs: common_tokens(theirs, tokens), default=b"")
         return best if common_tokens(best, tokens) > more_than else None
+
+    def has(self, key: BlockKey) -> bool:
+        with self._forgiving():
+            return self._is_ours and self._path(key.parent, key.tokens, key.sealed).exists()
+        return False
+
+    def texts(self, root: Prefix) -> Iterator[list[Tokens]]:
+        unread = [(root, list[Tokens]())] if self._is_ours else []
+        while unread:
+            (parent, text), known = unread.pop(), len(unread)
+            for path, sketch in sorted(self._children(parent, "")):
+                with self._forgiving(path):
+                    tokens = self._tokens_in(path, parent, sealed=not sketch)
+                    unread.append((parent.then(tokens), [*text, tokens]))
+            if text and len(unread) == known:
+                yield text
+
+    def _tokens_in(self, path: Path, parent: Prefix, sealed: bool) -> Tokens:
+        if self._path(parent, tokens := block_file.peek_tokens(path), sealed) != path:
+            raise block_file.UnusableFile("is damaged, or holds another text")
+        return tokens
 
     def offer(self, entry: Entry) -> None:
         # A block behind a window may leave before its text has ended.

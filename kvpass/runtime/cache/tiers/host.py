@@ -42,6 +42,9 @@ class HostTier(Tier):
         entry = self._index.find(key.parent, key.tokens)
         return Hit(self._copies[entry]) if entry and entry.sealed == key.sealed else None
 
+    def has(self, key: BlockKey) -> bool:
+        return self.fetch(key) is not None
+
     def nearest(self, key: BlockKey, more_than: int) -> Tokens | None:
         entry = self._index.nearest(key.parent, key.tokens)
         return entry.tokens if entry and common_tokens(entry.tokens, key.tokens) > more_than else None

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from kvpass.runtime.cache.index import BlockKey, Entry
-from kvpass.runtime.cache.prefix import Tokens
+from kvpass.runtime.cache.prefix import Prefix, Tokens
 from kvpass.runtime.cache.storage import Payload
 
 
@@ -55,6 +55,14 @@ class Tier:
     def nearest(self, key: BlockKey, more_than: int) -> Tokens | None:
         """The tokens of the exact block that begins with the most of the key's, if more than given."""
         return None
+
+    def has(self, key: BlockKey) -> bool:
+        """Whether `fetch_run` is likely to give it. It reads no payload."""
+        return False
+
+    def texts(self, root: Prefix) -> Iterator[list[Tokens]]:
+        """The blocks' tokens of each text under this root that may have come from another process."""
+        return iter(())
 
     def wait_for(self, entry: Entry) -> None:
         """One of the entry's blocks is about to be freed."""
