@@ -15,7 +15,7 @@ GPU_TESTS = $(shell grep -rlE --include='test_*.py' 'mark\.(gpu|triton)' tests)
 BENCHMARKS := bench bench-compile kv-quality parity models \
 	$(addprefix bench-,adapters agents architectures attention batches cache checkpoint_formats checks chunks chunk_losses \
 		chunk_overheads compression \
-		hybrids images install parallel quantization scoring server speculation streaming sweep training variants)
+		hybrids images install kv_decode parallel quantization scoring server speculation streaming sweep training variants)
 
 .PHONY: demo test test-slow test-generations test-clients test-emulated test-emulated-full test-trapped count-tiles test-qemu test-qemu-full test-clang build-emulated build-arm test-sanitized test-package test-oldest test-newest wheel gpu-check gpu-wheels $(BENCHMARKS) lint format install clean
 

@@ -8,7 +8,6 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from statistics import median
 from typing import NamedTuple
 
 import torch
@@ -20,7 +19,7 @@ import kvpass
 from benchmarks import llama_cpp
 from benchmarks.arguments import Parser, count
 from benchmarks.prompts import read_text
-from benchmarks.tables import print_header
+from benchmarks.tables import median_and_range, median_ratio, print_header
 from kvpass.kernels.faults import Faults
 from kvpass.kernels.sealed import BITS
 from kvpass.kernels.step import BLOCK_SIZE
@@ -77,7 +76,7 @@ class Result:
 
 
 def main() -> None:
-    parser = Parser(__doc__)
+    parser = Parser(__doc__, rounds=5)
     parser.add_argument("--text", type=Path, help="a text file, in place of Python's language reference")
     parser.add_argument("--windows", type=count, default=8, help=f"of {_WINDOW} tokens, from the start")
     parser.add_argument("--documents", type=count, default=3, help=f"with {len(_THINGS)} planted facts each")
@@ -88,6 +87,7 @@ def main() -> None:
         "--llama-cpp", nargs="*", default=["q8_0", "q5_0", "q4_1", "q4_0"], help="cache types"
     )
     parser.add_argument("--plot", type=Path)
+    parser.add_argument("--only-restore", action="store_true", help="time a restore, and nothing else")
     args = parser.start()
     text = read_text(args.text)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -100,13 +100,13 @@ def main() -> None:
 
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
     results = []
-    for result in _results(model, trials, text, args):
+    for result in () if args.only_restore else _results(model, trials, text, args):
         if not results:
             print_header("KV", "smaller by", "KL", "perplexity", "facts recalled")
         print(result, flush=True)
         results.append(result)
-    _time_a_restore(model, ids[: _LONG + 1])
-    if args.plot:
+    _time_a_restore(model, ids[: _LONG + 1], args.rounds)
+    if args.plot and results:
         _plot(results[1:], args.model, args.plot)
 
 
@@ -241,7 +241,7 @@ def _continued(engine: Engine, request: Request, trial: Trial, run: range) -> Te
     return torch.cat(logits)
 
 
-def _time_a_restore(model: PreTrainedModel, prompt: list[int]) -> None:
+def _time_a_restore(model: PreTrainedModel, prompt: list[int], rounds: int) -> None:
     """Through the public interface, from the disk tier."""
     ids = torch.tensor([prompt])
 
@@ -254,13 +254,12 @@ def _time_a_restore(model: PreTrainedModel, prompt: list[int]) -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         cache = kvpass.cache(kvpass.optimize(model, cache_codec="compact", cache_dir=folder))
-        salts = ["a", "b", "c"]
-        cold, restored = map(
-            median, zip(*[(first_token(salt), first_token(salt)) for salt in salts], strict=True)
-        )
+        salts = list(map(str, range(rounds)))
+        cold, restored = zip(*[(first_token(salt), first_token(salt)) for salt in salts], strict=True)
         ratio = len(salts) * _LONG * kvpass.report(model).kv_bytes_per_token / cache.stats().disk_bytes
         kvpass.restore(model)
-    speed = f"{cold:.2f} s to recompute, {restored:.2f} s to restore ({cold / restored:.1f}x)"
+    speed = f"{median_and_range(cold, 2)} s to recompute, {median_and_range(restored, 2)} s to restore"
+    speed += f" ({median_ratio(cold, restored):.1f}x)"
     print(f"\n{_LONG} tokens: {ratio:.1f}x smaller on disk, in whole pages; {speed}.")
 
 

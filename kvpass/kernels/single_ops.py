@@ -137,8 +137,8 @@ class SingleOps:
             )
             call.program.run(0, 1, step)
 
-    def linear(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
-        """Writes x @ weight.T, with x perhaps rounded to bf16."""
+    def linear(self, x: Tensor, weight: Tensor | PackedMatrix, out: Tensor) -> None:
+        """Writes x @ weight.T, with x perhaps rounded: to bf16, or to 8 bits for a packed weight."""
         self.run(ops.Linear(x=x, weights=[weight], round_inputs=True), out, _step_of([0] * len(x)))
 
     def unpack(self, matrix: PackedMatrix, indices: list[int], out: Tensor) -> None:

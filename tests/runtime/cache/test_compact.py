@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import kvpass
 from kvpass.quality.metrics import divergence
-from kvpass.runtime.cache.compact import basis_file, channels, entropy, fitting, sampling
+from kvpass.runtime.cache.compact import basis_file, codec, entropy, fitting, sampling
+from kvpass.runtime.cache.compact.basis import Basis
 from kvpass.system import home
 from kvpass.weights.pages import new_pages
 
@@ -55,12 +56,24 @@ def test_a_restored_prefix_gives_nearly_the_cold_logits(tmp_path, kind, dtype, o
     assert 0 < (restored - cold).norm() < 0.08 * cold.norm()
 
 
+@pytest.mark.skipif(not tiny.NATIVE_BACKENDS, reason="needs the kernels")
+@pytest.mark.parametrize("kept", [0, 61, 128])
+def test_the_product_with_the_basis_adds_little_to_the_error_of_rounding(kept):
+    chance = torch.Generator().manual_seed(0)
+    component = torch.linalg.qr(torch.randn(128, 128, generator=chance)).Q[:, :kept].bfloat16().contiguous()
+    basis = Basis(torch.zeros(128), torch.ones(128), [component], torch.arange(kept))
+    codes = (torch.randn(64, kept, generator=chance) * (50 if kept == 128 else 3)).round()
+    basis.write_vectors(codes, vectors := torch.empty(64, 128))
+    assert (basis.packed[0] is not None) == (kept == 61)
+    assert (vectors - codes @ component.float().T).square().mean() < 0.01 / 12
+
+
 def test_a_restore_that_finds_no_memory_says_so_and_loses_nothing(tmp_path, monkeypatch):
     model = kvpass.optimize(tiny.model(), **COMPACT, cache_dir=tmp_path)
     restored = through_the_disk(model, prompt := tiny.text(400))[1]
     kvpass.cache(model).clear(disk=False)
     with monkeypatch.context() as patch, pytest.raises(kvpass.KVPassError, match="ran out of memory"):
-        patch.setattr(channels, "new_pages", lambda size: new_pages(1 << 60))
+        patch.setattr(codec, "new_pages", lambda size: new_pages(1 << 60))
         tiny.answer(model, prompt, new=1)
     assert torch.equal(tiny.answer(model, prompt, new=1)[1], restored)
 
@@ -119,6 +132,17 @@ def test_the_exact_start_of_a_partly_evicted_text_counts_as_exact():
     for prompt in (text, tiny.text(260, seed=1), text):
         tiny.answer(model, prompt, new=1)
     assert (tiny.reuse_of(model).tokens, tiny.reuse_of(model).approximate_tokens) == (256, 128)
+
+
+@pytest.mark.parametrize("kv", [None, "int8"])
+def test_chunks_are_borrowed_from_compact_files(tmp_path, kv):
+    options = {"reuse": "chunks", "recompute": 0.2, "cache_dir": tmp_path, "kv": kv}
+    model, cold = tiny.pair(options=COMPACT | options, num_hidden_layers=1)
+    through_the_disk(model, document := tiny.text(700, seed=1))
+    kvpass.cache(model).clear(disk=False)
+    logits, expected = (tiny.answer(made, [5, *document[100:], 6], new=1)[1] for made in (model, cold))
+    assert tiny.reuse_of(model).approximate_tokens == tiny.reuse_of(model).disk_tokens == 640 - 100
+    assert (logits - expected).norm() < 0.08 * expected.norm()
 
 
 def test_chunks_and_a_restored_prefix_are_counted_together(tmp_path):

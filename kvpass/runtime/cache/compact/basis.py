@@ -2,13 +2,20 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kvpass.kernels.cpu.variants import native_backends
+from kvpass.kernels.packed import PackedMatrix
 from kvpass.kernels.single_ops import native_ops
 from kvpass.system.forks import cached_property
 from kvpass.weights.digest import digest_of
+from kvpass.weights.pages import new_pages
+from kvpass.weights.rounding import FORMATS, round_into
+
+# A group that keeps more of its components has a step so fine that 8 bits would not do.
+_MAX_PACKED_SHARE = 0.7
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,12 +37,21 @@ class Basis:
         return digest_of(self.tensors.values())
 
     @cached_property
-    def _places(self) -> Tensor:
-        return self.order.argsort()
+    def packed(self) -> list[PackedMatrix | None]:
+        """The components at 8 bits, whose product is faster. Its error is far below the codes' own."""
+        return [
+            _packed(own) if native_backends() and 0 < own.shape[1] <= _MAX_PACKED_SHARE * len(own) else None
+            for own in self.components
+        ]
+
+    @cached_property
+    def _places(self) -> np.ndarray:
+        return self.order.argsort().numpy()
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors.values())
+        packed = (own.data for own in self.packed if own is not None)
+        return sum(tensor.nbytes for tensor in (*self.tensors.values(), *packed))
 
     def codes_of(self, vectors: Tensor) -> Tensor:  # [channels, tokens] -> [codes, tokens]
         scaled = (vectors - self.means[:, None]).div_(self.steps[:, None])
@@ -45,14 +61,15 @@ class Basis:
         # To the nearest. A dead zone saves bits, but its errors all point one way, and cost more than those.
         return codes[self.order].round_()
 
-    def write_by_group(self, codes: Tensor, by_group: Tensor) -> None:
+    def write_by_group(self, codes: np.ndarray, by_group: np.ndarray) -> None:
         """[codes, tokens] -> [tokens, codes], in the components' order."""
-        torch.gather(codes.T, 1, self._places.expand_as(by_group), out=by_group)
+        np.copyto(by_group, codes.take(self._places, 0).T)
 
     def write_vectors(self, by_group: Tensor, vectors: Tensor) -> None:  # [tokens, channels]
-        for component, channels, own in self._groups(vectors, by_group, dim=1):
+        groups = self._groups(vectors, by_group, dim=1)
+        for packed, (component, channels, own) in zip(self.packed, groups, strict=True):
             if native_backends() and component.numel():
-                native_ops().linear(own, component, out=channels)
+                native_ops().linear(own, component if packed is None else packed, out=channels)
             else:
                 channels.copy_(own @ component.float().T)
         torch.addcmul(self.means, vectors, self.steps, out=vectors)
@@ -60,3 +77,10 @@ class Basis:
     def _groups(self, vectors: Tensor, codes: Tensor, dim: int) -> "zip[tuple[Tensor, Tensor, Tensor]]":
         channels, counts = zip(*(component.shape for component in self.components), strict=True)
         return zip(self.components, vectors.split(channels, dim), codes.split(counts, dim), strict=True)
+
+
+def _packed(component: Tensor) -> PackedMatrix:
+    form, (rows, columns) = FORMATS["int8"][0], component.shape
+    packed = PackedMatrix(new_pages(form.nbytes(rows, columns)), form, (rows, columns))
+    round_into(packed, component, None, lambda: None, "the codec's basis")
+    return packed

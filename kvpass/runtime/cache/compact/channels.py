@@ -15,7 +15,6 @@ from kvpass.kernels.step import BLOCK_SIZE, Step
 from kvpass.runtime.cache.index import Place
 from kvpass.runtime.decoder import Decoder
 from kvpass.runtime.rotation import Rotation, key_rotations
-from kvpass.weights.pages import new_pages
 
 
 class Channels:
@@ -43,8 +42,8 @@ class Channels:
                 target.unflatten(1, (layer.kv_heads, -1)).copy_(source.transpose(0, 1))
         return vectors
 
-    def packed(self, vectors: Tensor, sealed: bool, place: Place) -> Tensor:
-        """[tokens, channels] -> [blocks, bytes], for the holder of the engine's lock."""
+    def packed(self, vectors: Tensor, sealed: bool, place: Place, room: Tensor) -> Tensor:
+        """[tokens, channels] -> [blocks, bytes] in the `room`, for the holder of the engine's lock."""
         tokens, blocks = len(vectors), len(vectors) // BLOCK_SIZE
         self._positions.reserve(place.table_row + tokens)
         own, first = self._rows(place, tokens)
@@ -52,7 +51,7 @@ class Channels:
             rotation: rotation.move(first, own)._asdict() for rotation in set(self.rotations) if rotation
         }
         step = Step([0] * tokens, list(range(tokens)), [tokens], [list(range(blocks))], [])
-        packed = new_pages(blocks * self._storage.packed_bytes(sealed, BLOCK_SIZE)).view(blocks, -1)
+        packed = room[: blocks * self._storage.packed_bytes(sealed, BLOCK_SIZE)].view(blocks, -1)
         for layer, rotation, stored, k, v in self._by_layer(packed, sealed, vectors):
             pools = (
                 [vectors.new_empty(blocks, *part.shape) for part in layer.exact_parts] if sealed else stored

@@ -43,7 +43,7 @@ def encode(codes: np.ndarray) -> bytes:
 
 
 def decode(payload: bytes, rows: int, columns: int) -> np.ndarray:
-    """As fp32."""
+    """As 16-bit integers, unless one needs more."""
     try:
         counts = _HEADER.unpack_from(payload)
         data = zlib.decompressobj(wbits=-15).decompress(payload[_HEADER.size :], max_bytes(rows * columns))
@@ -59,8 +59,9 @@ def decode(payload: bytes, rows: int, columns: int) -> np.ndarray:
     places = np.flatnonzero(narrow == _MARK)
     if len(outliers) != len(places) * _OUTLIER.itemsize:
         raise Damaged
-    codes = narrow.astype(np.float32)
-    codes[places] = outliers.view(_OUTLIER)
+    wide = outliers.view(_OUTLIER)
+    codes = narrow.astype(np.int16 if np.array_equal(wide.astype(np.int16), wide) else np.int32)
+    codes[places] = wide
     return codes.reshape(rows, columns)
 
 
