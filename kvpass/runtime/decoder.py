@@ -158,13 +158,10 @@ class Decoder:
         op = self._before_attention[layer][1]
         slopes, sinks = (var and self.backend.bound(var) for var in (op.slopes, op.sinks))
         for rows, _, seen in watches:
-            q, cos, sin, value_q = (
-                var and self.backend.read(var, step)[rows.start : rows.stop]
-                for var in (op.q, op.cos, op.sin, op.value_q)
-            )
-            rotated = changed(op, cos=cos, sin=sin).rotate(
-                q.unflatten(1, (-1, self.plan.layers[layer].key_size))
-            )
+            own = slice(rows.start, rows.stop)
+            q = self.backend.read(op.q, step)[own].unflatten(1, (-1, self.plan.layers[layer].key_size))
+            cos, sin, value_q = (v and self.backend.read(v, step)[own] for v in (op.cos, op.sin, op.value_q))
+            rotated = changed(op, cos=cos, sin=sin).rotate(q)
             rotated = rotated if value_q is None else with_values(rotated, value_q)
             scoring = op.scoring._replace(slopes=slopes, sinks=sinks)
             seen.append(Queries(rotated.to(torch.float32, copy=True), scoring))

@@ -58,8 +58,10 @@ class Repair:
         worth = yield from self._look(self._own, seams, samples)
         errors = self._errors(before, self._values_at(samples))
         deviation = selection.deviation_of(self._runs, len(worth), samples, errors)
-        if share is None and (share := selection.share_for(deviation[borrowed])) > _MAX_SHARE:
-            return None
+        if share is None:
+            share = selection.share_for(deviation[borrowed])
+            if share > _MAX_SHARE:
+                return None
 
         worth *= deviation
         chosen = selection.best(worth, self._stale, round(share * len(borrowed)) - self._repaired)
