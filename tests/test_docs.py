@@ -150,7 +150,7 @@ def test_a_pages_commands_succeed(page, model, readers_files):
     save_adapters(page, model)
     for arguments in commands(page, model):
         # The server has its own test. `bench` starts two processes, and tests/cli runs it.
-        if arguments[0] not in ("serve", "bench"):
+        if arguments[0] not in ("serve", "bench") and ("cuda" not in arguments or torch.cuda.is_available()):
             run(arguments)
 
 

@@ -56,7 +56,11 @@ class Replay:
             key = "graph", *dict.fromkeys(launcher.key_of(task) for task in self.tasks if task.launches)
         except Exception:  # the launcher meets it again
             return self._run_each(step, self._waits)
-        before = None if launcher.verdicts.of(key) == PASSED else Snapshot(self.tasks, step)
+        has_passed = launcher.verdicts.of(key) == PASSED
+        # A step from empty states would not show a graph that misreads them.
+        if not has_passed and step.visits and all(visit.load < 0 for own in step.visits for visit in own):
+            return self._run_each(step, self._waits)
+        before = None if has_passed else Snapshot(self.tasks, step)
         # This also loads the kernels, which is better not done while recording.
         self._run_each(step, waits=before is not None)
         if not launcher.has_kernels_for(self.tasks) or (graph := self._record()) is None:
