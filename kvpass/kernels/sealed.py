@@ -35,7 +35,15 @@ class SealedFormat:
     @property
     def finer_steps(self) -> int:
         """The step that covers a channel's range is tried, and this many finer ones that clip it."""
-        return {3: 4, 2: 7}.get(self.bits, 2)
+        return {3: 1, 2: 3}.get(self.bits, 2)
+
+    @property
+    def spares_sinks(self) -> bool:
+        """Whether the values' centres are moved so that the tokens with the smallest values err least.
+
+        Those are attention sinks. Nearly every query reads them, so one can cost more than all of its block.
+        """
+        return self.bits < 4
 
     @property
     def record_bytes(self) -> int:
@@ -58,15 +66,19 @@ class SealedFormat:
     def seal(self, keys: Tensor, values: Tensor) -> Tensor:  # [..., BLOCK_SIZE, size] -> [..., record_bytes]
         keys = keys.float()
         key_centres, key_steps, key_base, key_codes, chosen = self._quantise(keys, self.refined)
-        value_centres, value_steps, value_base, value_codes, _ = self._quantise(values.float(), 0)
+        values = values.float()
+        value_centres, value_steps, value_base, value_codes, _ = self._quantise(values, 0)
+        if self.spares_sinks:
+            step = _steps(value_steps, value_base)
+            missed = values - value_centres.float() - (value_codes - self._middle) * step
+            value_centres = (
+                value_centres.float() + (_shares(values) * missed).sum(-2, keepdim=True)
+            ).bfloat16()
+            value_codes = self._nearest((values - value_centres.float()) / step)
 
         step = _steps(key_steps, key_base)
         error = (keys - key_centres.float()) / step + self._middle - key_codes
-        finer = (
-            (2**self.bits * error.take_along_dim(chosen, -1) + self._middle)
-            .round()
-            .clamp(0, 2 * self._middle)
-        )
+        finer = self._nearest(2**self.bits * error.take_along_dim(chosen, -1))
         fields = [
             torch.cat([key_centres, value_centres], -1).view(torch.uint8),
             *(key_steps, value_steps, key_base, value_base, chosen),
@@ -94,6 +106,9 @@ class SealedFormat:
     def _middle(self) -> float:
         return (2**self.bits - 1) / 2
 
+    def _nearest(self, steps_from_centre: Tensor) -> Tensor:
+        return (steps_from_centre + self._middle).round().clamp(0, 2 * self._middle)
+
     def _quantise(self, x: Tensor, refined: int) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """Centres, steps, their base, codes, and the channels to refine. All but codes have one row."""
         low, high = x.aminmax(dim=-2, keepdim=True)
@@ -109,7 +124,7 @@ class SealedFormat:
         chosen = harm[..., :REFINABLE].argsort(dim=-1, descending=True, stable=True)[..., :refined]
 
         def codes_for(steps: Tensor) -> Tensor:
-            return (deviation / _steps(steps, base) + self._middle).round().clamp(0, 2 * self._middle)
+            return self._nearest(deviation / _steps(steps, base))
 
         def error_of(steps: Tensor) -> Tensor:
             rounded = (codes_for(steps) - self._middle) * _steps(steps, base)
@@ -138,6 +153,15 @@ class SealedFormat:
         lines = F.pad(lines, (0, 0, 0, -lines.shape[-2] % self.bits)).int().unflatten(-2, (-1, self.bits))
         words = (lines << _places(self.bits, 8, field.device)).sum(-2, keepdim=True, dtype=torch.int32)
         return (words >> _places(8, self.bits, field.device) & 2**self.bits - 1).flatten(-3, -2).float()
+
+
+def _shares(values: Tensor) -> Tensor:
+    """Each token's, in inverse proportion to the square of its values' summed magnitudes."""
+    sizes = values.abs().sum(-1, keepdim=True)
+    # With one mean value more, a token of a narrow head is not small by chance.
+    sizes += sizes.sum(-2, keepdim=True) / (BLOCK_SIZE * values.shape[-1]) + torch.finfo(torch.float32).tiny
+    weights = (sizes.amin(-2, keepdim=True) / sizes).square()
+    return weights / weights.sum(-2, keepdim=True)
 
 
 def _places(count: int, width: int, device: torch.device) -> Tensor:

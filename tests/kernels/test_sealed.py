@@ -49,7 +49,15 @@ def test_outlier_channels_cost_the_others_nothing(bits, plant):
     assert (error[[3, 35]] <= 1.2 * RELATIVE_ERROR[8] * keys.std((0, 1))[[3, 35]]).all()
 
 
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("bits", [3, 2])
+def test_a_token_with_small_values_is_spared_most_of_the_error(bits):
+    values = torch.randn(40, BLOCK_SIZE, 64)
+    values[:, 9] /= 30
+    errors = (round_trip(bits, values, values)[1] - values).std((0, 2))
+    assert errors[9] < 0.15 * errors.median() and errors.median() < 1.15 * RELATIVE_ERROR[bits]
+
+
+@pytest.mark.parametrize("bits", [8, 4, 3, 2])
 def test_constant_channels_come_back_as_they_were(bits):
     x = torch.tensor([0.0, 3.0, -1e30, 0.1]).expand(BLOCK_SIZE, 4)
     torch.testing.assert_close(

@@ -31,6 +31,7 @@ class Heads:
     bits: int = 0
     refined: int = 0
     finer_steps: int = 0
+    spares_sinks: bool = False
     record_bytes: int = 0
     steps: int = 0
     bases: int = 0
@@ -77,7 +78,8 @@ def pools_of(op: ops.PagedOp) -> tuple[Pools, Heads]:
         )
         form = SealedFormat(bits, key_size, value_size)
         require(sealed.shape[1:] == (kv_heads, form.record_bytes), "the sealed pool is misshapen")
-        sizes += bits, form.refined, form.finer_steps, form.record_bytes, *accumulate(form.field_bytes)
+        sizes += bits, form.refined, form.finer_steps, form.spares_sinks, form.record_bytes
+        sizes += accumulate(form.field_bytes)
     require(
         all(pool is None or pool[0].is_contiguous() for pool in (keys, values, sealed)), "a block has gaps"
     )

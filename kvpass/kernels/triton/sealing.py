@@ -21,6 +21,7 @@ from kvpass.kernels.triton.primitives import (
 
 _SHIFT, _LEAST, _GREATEST = map(tl.constexpr, (form.RANK_SHIFT, form.MIN_RANK, form.GREATEST_RANK))
 _REFINABLE = tl.constexpr(form.REFINABLE)
+_TINY = tl.constexpr(2.0**-126)
 
 
 @inlined
@@ -127,6 +128,17 @@ def _write_scales(
             chosen = min_of(tl.where(harm == max_of(harm), channels, SIZE))
             tl.store(record + H.chosen + index, chosen.to(tl.uint8))
             best, harm = tl.where(channels == chosen, steps, best), tl.where(channels == chosen, -1.0, harm)
+
+    if OF_VALUES and H.spares_sinks:
+        sizes = sum_of(tl.abs(x), 0)
+        sizes += sum_of(sizes, 0) / (BLOCK * SIZE) + _TINY
+        weights = min_of(sizes) / sizes
+        weights *= weights
+        step = tl.broadcast_to(_step(best, base)[:, None], x.shape)
+        missed = (
+            deviation - (_nearest(tl.div_rn(deviation, step) + LARGEST / 2, LARGEST) - LARGEST / 2) * step
+        )
+        centres += sum_of((weights / sum_of(weights, 0))[None, :] * missed, 1)
 
     at = channels + OF_VALUES * H.key_size
     store(record.to(tl.pointer_type(tl.bfloat16)) + at, centres, exists)

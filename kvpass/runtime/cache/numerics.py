@@ -6,6 +6,7 @@ from torch import Tensor
 from kvpass.kernels.cpu.variants import numerics_of
 from kvpass.kernels.interpreter import TorchCall
 from kvpass.kernels.ops import Attend, Product
+from kvpass.kernels.sealed import SealedFormat
 from kvpass.runtime.decoder import Decoder
 from kvpass.weights.packed_tensor import file_matrix_of, format_of
 
@@ -16,7 +17,10 @@ def kernels_of(decoder: Decoder) -> str:
     """The same for decoders that compute the same bits from the same plan and weights."""
     multiplies_bf16 = _multiplies_bf16(decoder)
     # A decoder on several devices names a variant for each.
-    return " ".join(numerics_of(word, multiplies_bf16) for word in decoder.backend.variant.split(" "))
+    words = [numerics_of(word, multiplies_bf16) for word in decoder.backend.variant.split(" ")]
+    # Entries that were sealed another way have the same format and plan, and must miss.
+    forms = (SealedFormat(kv.bits, kv.key_size, kv.value_size) for kv in decoder.plan.layers if kv.bits)
+    return " ".join(words + ["sparing sinks"] * any(form.spares_sinks for form in forms))
 
 
 def _multiplies_bf16(decoder: Decoder) -> bool:

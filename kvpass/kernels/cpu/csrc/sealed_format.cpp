@@ -16,9 +16,10 @@ Index count_refined(Index bits, Index size) {
 SealedFormat::SealedFormat(Index bits, Index key_size, Index value_size)
     : refined(count_refined(bits, std::min(key_size, kRefinable))),
       key_rows(bits == 4 ? (key_size + refined + 1) / 2 * 2 : key_size + refined),
-      finer_steps(bits == 2   ? 7
-                  : bits == 3 ? 4
+      finer_steps(bits == 2   ? 3
+                  : bits == 3 ? 1
                               : 2),
+      spares_sinks(bits < 4),
       middle(((1 << bits) - 1) / 2.0f),
       refinement(1 << bits) {
   Index end = 0;

@@ -49,7 +49,10 @@ class Sealer {
       const T* values = block_values<T>(kv_, block, kv_head) + token * size;
       for (Index j = 0; j < size; j += kLanes) store(x_ + token * width_ + j, load(values + j, size - j));
     }
+    float shares[kBlockSize];
+    if (format.spares_sinks) find_shares(size, shares);
     scale(record, kValues, size, 0);
+    for (Index j = 0; format.spares_sinks && j < size; j += kLanes) move_centres(record, j, size - j, shares);
     std::uint8_t* value_codes = record.codes<std::uint8_t>(kValues);
     for (Index token = 0; token < kBlockSize; ++token) {
       for (Index j = 0; j < size; ++j) put(value_codes, size, token, j, nearest_code(x_[token * width_ + j]));
@@ -126,6 +129,34 @@ class Sealer {
     ranks_[j / kLanes] = rank < kLeastRank ? kLeastRank : rank > kGreatestRank ? kGreatestRank : rank;
     // Queries tend to be large in the channels in which keys are.
     for (int i = 0; i < kLanes; ++i) harm_[j + i] = __builtin_sqrtf(squares[i]);
+  }
+
+  // Each token's, in inverse proportion to the square of its values' summed magnitudes.
+  void find_shares(Index size, float* shares) const {
+    float least = __builtin_inff(), all = 0, total = 0;
+    for (Index token = 0; token < kBlockSize; ++token) {
+      float sum = 0;
+      for (Index j = 0; j < size; ++j) sum += __builtin_fabsf(x_[token * width_ + j]);
+      all += shares[token] = sum;
+      least = sum < least ? sum : least;
+    }
+    const float mean = all / (kBlockSize * size) + __FLT_MIN__;
+    for (Index token = 0; token < kBlockSize; ++token) {
+      const float ratio = (least + mean) / (shares[token] + mean);
+      total += shares[token] = ratio * ratio;
+    }
+    for (Index token = 0; token < kBlockSize; ++token) shares[token] /= total;
+  }
+
+  // By the tokens' mean error, weighted by their shares. The codes in x_ move along.
+  void move_centres(const Record& record, Index j, Index available, const float* shares) const {
+    BF16* centres = record.centres(kValues) + j;
+    const Vec step = record.channels(kValues, j).step, before = load(centres, available);
+    Vec missed{};
+    for_each_token(j, [&](float* x) { missed += *shares++ * (load(x) - nearest_code(load(x))); });
+    store(centres, before + missed * step, available);
+    const Vec moved = (load(centres, available) - before) / step;
+    for_each_token(j, [&](float* x) { store(x, load(x) - moved); });
   }
 
   Ints best_rank(Index j, Ints covering, Ints least) const {
