@@ -15,6 +15,8 @@ _SINKS = 30
 _PIECE_TOKENS, _PRIOR_SAMPLES = 512, 1
 # Samples are computed from stale KV too, and so show only a part of the deviation.
 _SHARE_PER_DEVIATION, _MIN_SHARE = 1.6, 0.1
+# Below this deviation, harm falls with its square.
+_SMALL_DEVIATION = 0.2
 
 
 def by_depth(runs: Sequence[range]) -> np.ndarray:
@@ -47,7 +49,8 @@ def deviation_of(runs: Sequence[range], length: int, samples: np.ndarray, errors
 
 def share_for(deviation: np.ndarray) -> float:
     """Of the borrowed tokens, whose deviations these are. Documents that look alike deviate most."""
-    return max(_MIN_SHARE, _SHARE_PER_DEVIATION * float(deviation.mean()))
+    mean = float(deviation.mean())
+    return max(_MIN_SHARE, _SHARE_PER_DEVIATION * mean * min(1, mean / _SMALL_DEVIATION))
 
 
 def best(worth: np.ndarray, among: np.ndarray, count: int) -> np.ndarray:
