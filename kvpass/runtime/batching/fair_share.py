@@ -28,7 +28,8 @@ class FairShare(Policy):
             return
         room -= len(decoding)
         if self._has_short_steps:  # that take about as long at any depth
-            depth = max(request.computed for request in prompts)
+            # A prefill's rows may lie anywhere in its prompt.
+            depth = max(len(request.tokens) if request.prefill else request.computed for request in prompts)
             room = min(room, PROMPT_TOKENS_AMONG_STREAMS // min(1 + depth // _DEPTH_PER_COST, _MAX_COST))
         if (lightest := _lightest(prompts)) is not prompts[0]:
             prompts.remove(lightest)

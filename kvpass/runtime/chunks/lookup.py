@@ -26,7 +26,7 @@ from kvpass.runtime.request import Request
 MIN_BORROWED = 128
 _MOVED_TOGETHER = 512  # tokens
 # In tokens computed: to move one token, to fetch a block from a tier, and to list one that is on disk.
-_MOVE_COST, _FETCH_COST, _LIST_COST = 1 / 24, 8, 1 / 4
+_MOVE_COST, _FETCH_COST, _LIST_COST = 1 / 10, 8, 1 / 4
 
 
 class ChunkLookup(Lookup):

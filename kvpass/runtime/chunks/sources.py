@@ -1,6 +1,6 @@
 """Finds cached text at any offset of a prompt. The KV itself stays in the prefix cache and its tiers."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -81,14 +81,9 @@ class Sources:
 
     def matches(self, salt: Salt, text: Sequence[int], start: int) -> list[Match]:
         """From the position `start` on, in order."""
-        tokens, found, self._lengths = np.array(text, np.int64), list[Match](), {}
-        for place, key in _anchors_of(tokens[start:]):
-            place += start
-            if found and place < found[-1].positions.stop:
-                continue
-            known = self._live(self._anchors.get((salt, key), ()))
-            extended = (self._extended(tokens, start, place, theirs) for theirs in known)
-            if (best := max(extended, key=lambda match: len(match.positions), default=None)) is None:
+        found = list[Match]()
+        for best in sorted(self._candidates(salt, text, start), key=lambda match: match.positions.start):
+            if found and best.positions.stop <= found[-1].positions.stop:
                 continue
             # A short match on text that several documents share gives way to the document's own.
             earlier = [match for match in found if match.positions.start < best.positions.start]
@@ -96,6 +91,19 @@ class Sources:
             if best.positions.stop - first >= MIN_MATCH:
                 found = [*earlier, best._replace(positions=range(first, best.positions.stop))]
         return found
+
+    def _candidates(self, salt: Salt, text: Sequence[int], start: int) -> Iterator[Match]:
+        """The rarest anchors go first. Each finds its whole document, so those that many share need no trial."""
+        tokens, is_covered, self._lengths = np.array(text, np.int64), np.zeros(len(text), bool), {}
+        anchors = (
+            (start + place, self._anchors.get((salt, key))) for place, key in _anchors_of(tokens[start:])
+        )
+        for _, place, known in sorted((len(known), place, known) for place, known in anchors if known):
+            if not is_covered[place] and (live := self._live(known)):
+                extended = (self._extended(tokens, start, place, theirs) for theirs in live)
+                best = max(extended, key=lambda match: len(match.positions))
+                is_covered[best.positions.start : best.positions.stop] = True
+                yield best
 
     def _extended(self, tokens: np.ndarray, start: int, place: int, known: _Place) -> Match:
         source, there = known

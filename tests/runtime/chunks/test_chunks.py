@@ -10,8 +10,10 @@ import torch
 
 import kvpass
 from kvpass.kernels.step import Step
+from kvpass.runtime.batching import fair_share
 from kvpass.runtime.cache.storage import BlockTable
 from kvpass.runtime.chunks import repair
+from kvpass.runtime.chunks.sources import Sources
 from kvpass.runtime.request import Request
 
 import tiny
@@ -262,6 +264,27 @@ def test_a_request_that_leaves_at_any_step_of_its_repair_leaves_only_exact_kv(kv
         assert engine.lookup.cache.budget.held_bytes == 0 and not request.reuse.approximate_tokens
     kvpass.cache(model).warm(text)
     assert steps > 3 and error(model, cold, text) == 0
+
+
+def test_among_streams_a_repair_gets_steps_as_short_as_its_prompts_end_would(monkeypatch):
+    model, _ = chunked(**DEEP)
+    engine, request = model.generate.current_engine(), Request(prompt(2, 0, 1), allows_chunks=True)
+    monkeypatch.setattr(fair_share, "_DEPTH_PER_COST", len(request.tokens))
+    with engine.serving([request]), engine.exclusive():
+        engine.lookup.attach(request)
+        assert request.prefill
+        shares = fair_share.FairShare(has_short_steps=True).shares([request], 512)
+        assert list(shares) == [(request, fair_share.PROMPT_TOKENS_AMONG_STREAMS // 2)]
+
+
+def test_text_that_many_documents_share_adds_no_work_to_finding_one(monkeypatch):
+    model, shared = kvpass.optimize(tiny.model(), reuse="chunks", recompute=0.3), tiny.text(100, seed=40)
+    documents = [[*tiny.text(5, seed=n), *shared, *tiny.text(60, seed=50 + n)] for n in range(8)]
+    kvpass.cache(model).warm(documents)
+    tried, extended = [], Sources._extended
+    monkeypatch.setattr(Sources, "_extended", lambda *a: tried.append(a) or extended(*a))
+    tiny.answer(model, [7, *documents[0][4:], 8], new=1)
+    assert tiny.reuse_of(model).approximate_tokens == 161 and len(tried) == 1
 
 
 def test_a_source_that_is_evicted_during_a_repair_is_computed_instead():

@@ -18,8 +18,8 @@ from kvpass.runtime.chunks.sources import SINK_TOKENS
 from kvpass.weights.pages import new_pages
 from kvpass.weights.threads import on_threads
 
-# Blocks are restored in runs: enough to pay for reading the basis, and more if their vectors fit in this.
-_MIN_RUN, _RUN_BYTES = 4, 48 << 20
+# Enough to pay for reading the basis, and few enough that their vectors take little fresh memory.
+_BLOCKS_TOGETHER = 4
 
 
 class Codec:
@@ -27,7 +27,6 @@ class Codec:
         self.basis = basis
         self._storage = storage
         self._channels = channels
-        self._run = max(_MIN_RUN, _RUN_BYTES // (BLOCK_SIZE * channels.count * torch.float32.itemsize))
         _ = basis.packed  # now, so that no request waits for it
         self._sink_bytes = SINK_TOKENS * channels.count * torch.bfloat16.itemsize
         self.max_bytes = self._sink_bytes + entropy.max_bytes(len(basis.order) * BLOCK_SIZE)
@@ -51,16 +50,16 @@ class Codec:
         Each lasts until the next is asked for.
         """
         # All runs share this room, as fresh pages are slow to write.
-        tokens = min(len(payloads), self._run) * BLOCK_SIZE
+        tokens = min(len(payloads), _BLOCKS_TOGETHER) * BLOCK_SIZE
         room = [_floats(tokens, n) for n in (len(self.basis.order), self._channels.count)]
         sizes = (self._storage.packed_bytes(sealed, BLOCK_SIZE) for sealed in (False, True))
         packed = functools.partial(
             self._channels.packed, room=new_pages(max(1, tokens // BLOCK_SIZE * max(sizes)))
         )
         with suppress(entropy.Damaged):
-            for first in range(0, len(payloads), self._run):
+            for first in range(0, len(payloads), _BLOCKS_TOGETHER):
                 start = place.later(first * BLOCK_SIZE)
-                run = list(payloads[first : first + self._run])
+                run = list(payloads[first : first + _BLOCKS_TOGETHER])
                 codes, vectors = (part[: len(run) * BLOCK_SIZE] for part in room)
                 self._write_vectors(run, start.position == 0, codes, vectors)
                 sealed = self._storage.is_quantised
