@@ -93,7 +93,7 @@ class Sources:
         return found
 
     def _candidates(self, salt: Salt, text: Sequence[int], start: int) -> Iterator[Match]:
-        """The rarest anchors go first. Each finds its whole document, so those that many share need no trial."""
+        """The rarest anchors go first. One finds its whole document, and the common ones need no trial."""
         tokens, is_covered, self._lengths = np.array(text, np.int64), np.zeros(len(text), bool), {}
         anchors = (
             (start + place, self._anchors.get((salt, key))) for place, key in _anchors_of(tokens[start:])
