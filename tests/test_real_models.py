@@ -94,6 +94,7 @@ def test_the_grpo_example_computes_a_groups_prompt_once(capsys, monkeypatch):
     assert re.search("fallbacks +none.*3 rows, each", output_of("grpo.py", capsys, monkeypatch, 1), re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_adapter_example_learns_its_lesson_and_switches_it_off(capsys, monkeypatch):
     *_, adapted, plain = output_of("adapters.py", capsys, monkeypatch).splitlines()
     assert "Grey Heron" in adapted and "Heron" not in plain and "reusing 5" in plain
