@@ -87,12 +87,11 @@ def measure(
 
 def _approximations(model: Any, ids: list[int], workload: Workload) -> list[Results]:
     """The text's own next tokens stand for a reply."""
+    if (engine := optimized_generate(model).current_engine()) is None:
+        return []
     length = min(workload.prompt_tokens, len(ids) - 1)
-    engine, texts = (
-        optimized_generate(model).current_engine(),
-        [(ids[:length], ids[length:][: workload.new_tokens])],
-    )
-    return [vars(own) | {"summary": str(own)} for own in (approximations(engine, texts) if engine else ())]
+    prompt, reply = ids[:length], ids[length:][: workload.new_tokens]
+    return [vars(own) | {"summary": str(own)} for own in approximations(engine, [(prompt, reply)])]
 
 
 def _round(

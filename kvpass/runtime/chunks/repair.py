@@ -107,14 +107,9 @@ class Repair:
         return selection.worth_of(of_all * np.isin(np.arange(length), self._borrowed))
 
     def _values_at(self, positions: np.ndarray) -> list[Tensor]:
-        tables, layers = (
-            self._cache.tables_of(self._request),
-            {int(s * self._layers) for s in _SAMPLED_LAYERS},
-        )
-        return [
-            self._decoder.kv.read(layer, tables, self._end)[1][:, positions].float()
-            for layer in sorted(layers)
-        ]
+        tables = self._cache.tables_of(self._request)
+        layers = sorted({int(share * self._layers) for share in _SAMPLED_LAYERS})
+        return [self._decoder.kv.read(layer, tables, self._end)[1][:, positions].float() for layer in layers]
 
     def _errors(self, before: list[Tensor], after: list[Tensor]) -> np.ndarray:
         """For each token, the square of its relative error, averaged over the layers."""
